@@ -1,0 +1,1 @@
+"""Errors, fingerprints, seeds and file writes. Imports nothing else of Cuecheck."""

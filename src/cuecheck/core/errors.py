@@ -1,0 +1,28 @@
+"""The error that users are meant to read, and helpers for wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file or setting, the cause and the mend."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Quote the first few items and count the rest."""
+    names = [f"'{item}'" for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def choices(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = list(known)
+    near = difflib.get_close_matches(typed, names, n=1, cutoff=0.75)
+    return f"Did you mean '{near[0]}'?" if near else f"Choose from {listing(names, 16)}."
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error on one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

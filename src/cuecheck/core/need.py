@@ -1,0 +1,7 @@
+"""What a plug-in may ask of a model."""
+
+from enum import StrEnum
+
+
+class Need(StrEnum):
+    GRADIENTS = "gradients"

@@ -1,0 +1,1 @@
+"""What an audit records, and how it is saved and opened."""

@@ -1,0 +1,150 @@
+"""The schema of `audit.json`. docs/formats.md describes it for users."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, PrivateAttr
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.spec import InputSpec
+from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.measures import Measure
+from cuecheck.stats.rules import Rule, Verdict
+
+SCHEMA_VERSION = 1
+
+
+class Cost(BaseModel):
+    """An image that goes forward and backward counts once in each."""
+
+    seconds: float = 0.0
+    forward_images: int = 0
+    backward_images: int = 0
+
+
+class ClassMatch(BaseModel):
+    name: str  # in the data
+    output: int
+    model_name: str | None
+    images: int
+
+
+class ModelRecord(BaseModel):
+    source: str
+    fingerprint: str  # of the weights
+    signature: list[float]  # of the outputs on a fixed input, which flags can change
+    outputs: int
+    preprocessing: InputSpec
+    notes: list[str]  # what was assumed while loading
+
+
+class DataRecord(BaseModel):
+    source: str
+    fingerprint: str
+    units: int
+
+
+class Subject(BaseModel):
+    model: ModelRecord
+    data: DataRecord
+    classes: list[ClassMatch]
+    matched_by: str
+    only_present_classes: bool
+
+
+class ProbePlan(BaseModel):
+    revision: int
+    settings: dict[str, Any]
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of those that settings name
+
+
+class Plan(BaseModel):
+    seed: int
+    probes: dict[str, ProbePlan]
+
+
+class Environment(BaseModel):
+    versions: dict[str, str]
+    device: str
+    precision: str
+    inference: str  # which speed-ups passed the check against the plain model
+    created: str
+    command: list[str] | None = None  # names the model and data; None from Python
+
+
+class SkippedImage(BaseModel):
+    path: str
+    reason: str
+    label: str
+
+
+class Images(BaseModel):
+    used: int
+    skipped: list[SkippedImage]
+
+
+class Judgement(BaseModel):
+    verdict: Verdict
+    estimates: dict[str, Estimate]
+    judged: dict[str, Estimate] = Field(default_factory=dict)  # at the corrected level
+    images: int = 0
+    images_needed: int | None = None
+
+
+class ProbeResult(BaseModel):
+    status: Literal["ok", "skipped", "failed"]
+    reason: str | None = None
+    verdict: Verdict | None = None
+    cue: str | None = None
+    description: str = ""
+    estimates: dict[str, Estimate] = Field(default_factory=dict)
+    classes: dict[str, Judgement] = Field(default_factory=dict)
+    judged: dict[str, Estimate] = Field(default_factory=dict)
+    images_needed: int | None = None
+    cost: Cost = Field(default_factory=Cost)
+    measures: dict[str, Measure] = Field(default_factory=dict)
+    rule: Rule | None = None
+    level: float | None = None
+    class_column: str | None = None
+    details: dict[str, Any] = Field(default_factory=dict)
+    table: str | None = None
+    exhibits: dict[str, str] = Field(default_factory=dict)
+
+
+class AuditRecord(BaseModel):
+    """All that reports read. `arrays` holds the .npz files that the record names."""
+
+    schema_version: int = SCHEMA_VERSION
+    accuracy: Estimate
+    balanced_accuracy: Estimate
+    images: Images
+    results: dict[str, ProbeResult]
+    warnings: list[str]
+    subject: Subject
+    plan: Plan
+    environment: Environment
+    table: str = "tables/clean.npz"
+
+    _arrays: dict[str, Arrays] = PrivateAttr(default_factory=dict)
+
+    @property
+    def arrays(self) -> dict[str, Arrays]:
+        return self._arrays
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AuditRecord) and self.model_dump() == other.model_dump()
+
+    def array_files(self) -> list[str]:
+        files = [self.table]
+        for result in self.results.values():
+            files += [result.table] if result.table else []
+            files += result.exhibits.values()
+        return files
+
+    def class_titles(self) -> dict[str, str]:
+        """Each class as a person would name it: 'tench (n01440764)' for the folder n01440764."""
+        return {
+            match.name: match.name
+            if (match.model_name or match.name).casefold() == match.name.casefold()
+            else f"{match.model_name} ({match.name})"
+            for match in self.subject.classes
+        }

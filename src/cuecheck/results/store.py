@@ -1,0 +1,78 @@
+"""An audit on disk: `audit.json` and the .npz files that it names."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+import numpy as np
+from pydantic import ValidationError
+
+from cuecheck.core.errors import InputError, brief
+from cuecheck.core.files import Arrays, read_arrays, read_text, write_arrays, write_text
+from cuecheck.results.record import SCHEMA_VERSION, AuditRecord
+
+RECORD_FILE = "audit.json"
+ARRAYS_VERSION = 1
+
+Record = TypeVar("Record", bound=AuditRecord)
+
+
+def to_json(audit: AuditRecord) -> str:
+    # ASCII, so that no terminal's encoding can damage what --json prints.
+    return json.dumps(audit.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
+
+
+def save(audit: AuditRecord, folder: Path) -> None:
+    """The record goes last, so that it never names a file that is not there yet."""
+    for name in audit.array_files():
+        versioned = {**audit.arrays[name], "format_version": np.array(ARRAYS_VERSION)}
+        write_arrays(folder / name, versioned)
+    write_text(folder / RECORD_FILE, to_json(audit))
+
+
+def load(folder: Path, kind: type[Record]) -> Record:
+    """The record with its arrays."""
+    audit = load_record(folder, kind)
+    for name in audit.array_files():
+        relative = PurePosixPath(name.replace("\\", "/"))
+        if relative.is_absolute() or ".." in relative.parts or ":" in name:
+            raise InputError(
+                f"{folder / RECORD_FILE} names '{name}', which is outside its folder. "
+                "Repeat the audit to write it again."
+            )
+        audit.arrays[name] = read_versioned(folder / relative)
+    return audit
+
+
+def load_record(folder: Path, kind: type[Record]) -> Record:
+    path = folder / RECORD_FILE
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Name the --out folder of a finished audit.")
+    mend = "Restore it, or repeat the audit."
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+        version = int(content["schema_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a Cuecheck audit ({brief(error)}). {mend}") from error
+    _require_known(path, version, SCHEMA_VERSION)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged at '{where}': {first['msg']}. {mend}") from error
+
+
+def read_versioned(path: Path) -> Arrays:
+    arrays = read_arrays(path)
+    _require_known(path, int(arrays.pop("format_version", ARRAYS_VERSION)), ARRAYS_VERSION)
+    return arrays
+
+
+def _require_known(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}, and this Cuecheck reads up to {newest}. "
+            "Upgrade Cuecheck."
+        )

@@ -1,0 +1,1 @@
+"""Measures, their intervals, and the rules that turn them into verdicts."""

@@ -1,0 +1,135 @@
+"""Intervals for rates, their sums and their ratios.
+
+A rate gets Wilson's interval at its effective sample size, so that several images of one
+unit count for less than as many separate ones (Korn and Graubard, 1998). Rates are combined
+by recovering variances from those limits (Newcombe, 1998; Zou and Donner, 2008), with the
+correlation that shared units give them. Unlike a bootstrap, this stays honest at 0% and 100%
+and at the far tails that a correction for 1,000 classes asks for.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+from scipy.optimize import brentq
+from scipy.special import ndtri, stdtrit
+
+
+class Estimate(BaseModel):
+    """A value with its interval. All three are None when it is undefined."""
+
+    model_config = ConfigDict(frozen=True)
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A weighted share of rows, with what each unit adds to its error."""
+
+    value: float
+    weights: NDArray[np.float64]  # [units], summing to 1
+    errors: NDArray[np.float64]  # [units], summing to 0
+    independent_size: float  # the sample size if no two rows shared a unit
+    clustered: bool
+
+    @classmethod
+    def of(cls, hits: NDArray[Any], weights: NDArray[Any], units: NDArray[Any]) -> "Rate":
+        """`weights` is zero for rows left out; `units` numbers each row's unit from zero."""
+        share = weights / weights.sum()
+        value = float(weights[hits].sum() / weights[weights > 0].sum())
+        if hits[weights > 0].all():
+            value = 1.0
+        by_unit = np.bincount(units, share).astype(np.float64)
+        return cls(
+            value=value,
+            weights=by_unit,
+            errors=np.bincount(units, share * (hits - value)).astype(np.float64),
+            independent_size=1 / float(share @ share),
+            clustered=bool(np.count_nonzero(by_unit) < np.count_nonzero(share)),
+        )
+
+    def limits(self, level: float) -> tuple[float, float]:
+        tail = (1 + level) / 2
+        z = float(ndtri(tail))
+        return wilson(self.value, self._effective_size(tail, z), z)
+
+    def _effective_size(self, tail: float, z: float) -> float:
+        if not self.clustered:
+            return self.independent_size
+        fewest = 1 / float(self.weights @ self.weights)  # if each unit's rows always agreed
+        count = int(np.count_nonzero(self.weights))
+        if count < 2 or self.value in (0, 1):
+            return fewest
+        variance = float(self.errors @ self.errors) * count / (count - 1)
+        size = self.value * (1 - self.value) / max(variance, 1e-300)
+        size = min(size, self.independent_size) * (z / float(stdtrit(count - 1, tail))) ** 2
+        return max(size, fewest)
+
+
+def wilson(rate: float, size: float, z: float) -> tuple[float, float]:
+    pull = z * z / size
+    centre = (rate + pull / 2) / (1 + pull)
+    half = z * math.sqrt(rate * (1 - rate) / size + pull / (4 * size)) / (1 + pull)
+    return min(max(centre - half, 0.0), rate), max(min(centre + half, 1.0), rate)
+
+
+def linear(rates: Sequence[Rate], factors: Sequence[float], level: float) -> Estimate:
+    """The sum of `factors[i] * rates[i]`."""
+    value, low, high = _Combination(rates, level).bounds(factors)
+    return Estimate(value=value, low=low, high=high)
+
+
+def share_lost(before: Rate, after: Rate, level: float) -> Estimate:
+    """1 − after/before: every loss that the data cannot reject."""
+    if before.value == 0:
+        return Estimate()
+    pair = _Combination([after, before], level)
+
+    def bound(ratio: float, side: int) -> float:
+        return pair.bounds([1.0, -ratio])[side]
+
+    ratio = after.value / before.value
+    least = brentq(bound, 0, ratio, args=(1,)) if bound(0, 1) > 0 else 0.0
+    # Beyond this ratio even the extreme corners of both intervals are rejected.
+    ceiling = 2 * pair.highs[0] / pair.lows[1] + 2 * ratio
+    while bound(ceiling, 2) > 0:
+        ceiling *= 2
+    most = brentq(bound, ratio, ceiling, args=(2,))
+    return Estimate(value=1 - ratio, low=1 - float(most), high=1 - float(least))
+
+
+class _Combination:
+    def __init__(self, rates: Sequence[Rate], level: float) -> None:
+        self.values = np.array([rate.value for rate in rates])
+        self.lows, self.highs = np.array([rate.limits(level) for rate in rates]).T
+        self.correlation = np.eye(len(rates))
+        for i, j in zip(*np.triu_indices(len(rates), 1), strict=True):
+            self.correlation[i, j] = self.correlation[j, i] = _correlation(rates[i], rates[j])
+
+    def bounds(self, factors: Sequence[float]) -> tuple[float, float, float]:
+        scale = np.asarray(factors)
+        below, above = self.values - self.lows, self.highs - self.values
+        down = scale * np.where(scale > 0, below, above)
+        up = scale * np.where(scale > 0, above, below)
+        value = float(scale @ self.values)
+        fall, rise = (math.sqrt(max(side @ self.correlation @ side, 0)) for side in (down, up))
+        return value, value - fall, value + rise
+
+
+def _correlation(first: Rate, second: Rate) -> float:
+    spread = math.sqrt((first.errors @ first.errors) * (second.errors @ second.errors))
+    if spread < 1e-14:
+        return 0.0
+    covariance = float(first.errors @ second.errors)
+    if covariance > 0:
+        # Newcombe's continuity correction: two columns that happen to agree are not certain to.
+        shared = first.weights * second.weights
+        covariance = max(covariance - float(shared[shared > 0].mean()) / 2, 0.0)
+    return covariance / spread

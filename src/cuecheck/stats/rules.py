@@ -1,0 +1,58 @@
+"""From intervals to a verdict."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from cuecheck.stats.intervals import Estimate
+
+Verdict = Literal["relies", "clear", "inconclusive", "measured"]
+
+
+class Rule(BaseModel):
+    """A model relies on the cue when every named measure lies above its tolerance."""
+
+    model_config = ConfigDict(frozen=True)
+
+    above: dict[str, float]
+
+    def level(self, classes: int) -> float:
+        """Bonferroni's level for each interval, so that all of them hold together at 95%."""
+        return 1 - 0.05 / (max(classes, 1) * len(self.above))
+
+    def verdict(self, estimates: Mapping[str, Estimate]) -> Verdict:
+        judged = [(estimates[name], tolerance) for name, tolerance in self.above.items()]
+        if any(e.high is not None and e.high < tolerance for e, tolerance in judged):
+            return "clear"
+        if all(e.low is not None and e.low > tolerance for e, tolerance in judged):
+            return "relies"
+        return "inconclusive"
+
+    def images_needed(self, estimates: Mapping[str, Estimate], images: int) -> int | None:
+        """About how many more images would settle it, if the values stay where they are."""
+        to_clear, to_flag = [], []
+        for name, tolerance in self.above.items():
+            estimate = estimates[name]
+            if estimate.value is None or estimate.low is None or estimate.high is None:
+                return None
+            distance = estimate.value - tolerance
+            if distance > 0:
+                to_flag.append(((estimate.value - estimate.low) / distance) ** 2)
+            else:
+                reach = estimate.high - estimate.value
+                to_clear.append((reach / distance) ** 2 if distance else math.inf)
+        # One low measure clears a class, while flagging it takes them all.
+        growth = min(to_clear) if to_clear else max(to_flag)
+        if growth > 1000:
+            return None
+        more = max(images * (growth - 1), 1)
+        step = 10 ** max(int(math.log10(more)) - 1, 1)
+        return int(math.ceil(more / step) * step)
+
+
+def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst of the classes' verdicts."""
+    order: tuple[Verdict, ...] = ("relies", "inconclusive", "clear", "measured")
+    return min(verdicts, key=order.index)
