@@ -1,0 +1,72 @@
+"""A folder of class folders."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.data.decode import IMAGE_SUFFIXES
+from cuecheck.data.imageset import FileImages
+
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+
+
+def read_folders(root: Path, split: str | None = None) -> FileImages:
+    folders, loose = _entries(root)
+    names = [folder.name for folder in folders]
+    if split is not None and split in names:
+        return read_folders(root / split)
+    if len(folders) == 1 and not loose:
+        inner_folders, inner_images = _entries(folders[0])
+        if inner_folders and not inner_images:  # a wrapper, as archives unpack
+            return read_folders(folders[0], split)
+    if split is not None:
+        raise InputError(f"{root} has no folder for --split {split}. {choices(split, names)}")
+    if len(names) > 1 and {name.casefold() for name in names} <= _SPLIT_NAMES:
+        raise InputError(
+            f"{root} holds the splits {listing(names)}, not classes. "
+            "Name one of those folders, or add --split NAME."
+        )
+    if loose:
+        raise InputError(
+            f"{root} holds images outside any class folder, such as {loose[0].name}. "
+            "Move each into a folder named after its class, or give a CSV with path and label."
+        )
+    files = [path.relative_to(root) for folder in folders for path in _images_under(folder, set())]
+    if not files:
+        raise InputError(
+            f"{root} holds no images. Give a folder with one folder of images for each class, "
+            "or a CSV with path and label columns."
+        )
+    return FileImages(root, root, [f.as_posix() for f in files], [f.parts[0] for f in files])
+
+
+def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Sub-folders and images, without the litter of editors and operating systems."""
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted(
+                (entry.name, entry.is_dir())
+                for entry in scan
+                if not entry.name.startswith(".")
+                and entry.name not in ("__MACOSX", "__pycache__", "@eaDir")
+            )
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be listed: {error.strerror}. Check its permissions."
+        ) from error
+    files = [folder / name for name, is_folder in entries if not is_folder]
+    return (
+        [folder / name for name, is_folder in entries if is_folder],
+        [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES],
+    )
+
+
+def _images_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:  # a link back to a parent
+        return
+    visited.add(folder.resolve())
+    folders, images = _entries(folder)
+    yield from images
+    for inner in folders:
+        yield from _images_under(inner, visited)

@@ -1,0 +1,1 @@
+"""Label-preserving edits of one cue."""

@@ -1,0 +1,1 @@
+"""The classifier wrapper and the ways of loading one."""

@@ -1,0 +1,237 @@
+"""Pixels in, logits out."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cuecheck.core.errors import InputError, brief, listing
+from cuecheck.core.need import Need
+from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
+from cuecheck.models.labels import Vocabulary
+
+
+@dataclass(frozen=True)
+class _Traits:
+    """What running the module once reveals."""
+
+    outputs: int
+    probabilities: bool
+    offers: frozenset[Need]
+
+
+class Classifier(nn.Module):
+    """Wraps a module so that [N, 3, H, W] pixels in [0, 1] give [N, classes] logits.
+
+    `class_names` are in output order; without them, outputs follow the data's class names,
+    sorted. `size` is a side or (height, width); without it, the images' own size is used.
+    `mean` and `std` normalise inside, so leave them out if the module does that itself.
+    `crop` is the central fraction kept at load, and 1 keeps the whole image.
+
+    The module runs in eval mode and is never changed. Inputs are not clamped, since frequency
+    filters overshoot [0, 1].
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        class_names: Sequence[str] | None = None,
+        *,
+        size: SizeLike | None = None,
+        mean: ColourLike = 0.0,
+        std: ColourLike = 1.0,
+        crop: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise InputError(
+                f"Classifier wraps an nn.Module, not a {type(module).__name__}. "
+                "Build the network, load its weights, and pass that."
+            )
+        self.module = module
+        self.training = False
+        self.source = type(module).__name__
+        self.notes: tuple[str, ...] = ()
+        self.vocabulary = None if class_names is None else Vocabulary(tuple(map(str, class_names)))
+        self.spec = override(InputSpec(), size=size, mean=mean, std=std, crop=crop)
+        self._kept_outputs: list[int] | None = None
+        self._traits: _Traits | None = None
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """Empty for a model that carries none."""
+        return self.vocabulary.names if self.vocabulary else ()
+
+    @property
+    def outputs(self) -> int:
+        return len(self._kept_outputs) if self._kept_outputs else self._inspected().outputs
+
+    @property
+    def offers(self) -> frozenset[Need]:
+        return self._inspected().offers
+
+    def forward(self, images: Tensor) -> Tensor:
+        traits = self._inspected(images)
+        scores = self._scores(images)
+        if traits.probabilities:
+            tiny = torch.finfo(scores.dtype).tiny
+            if scores.shape[1] == 1:
+                scores = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
+            else:
+                scores = scores.clamp_min(tiny).log()
+        if scores.shape[1] == 1:
+            scores = functional.pad(scores, (1, 0))
+        return scores[:, self._kept_outputs] if self._kept_outputs else scores
+
+    def variant(
+        self,
+        *,
+        module: nn.Module | None = None,
+        spec: InputSpec | None = None,
+        outputs: Sequence[int] | None = None,
+    ) -> Self:
+        """A classifier that shares all but the given module, spec or subset of outputs."""
+        other = copy.copy(self)
+        other._modules = {"module": self.module if module is None else module}
+        other.training = False
+        if spec is not None:
+            other.spec, other._traits = spec, None
+        if outputs is not None:
+            other._kept_outputs = list(outputs)
+            if names := self.class_names:
+                other.vocabulary = Vocabulary(tuple(names[output] for output in outputs))
+        return other
+
+    def fixed_input(self, shape: Sequence[int] | None = None) -> Tensor:
+        """The same four pictures every time, from smooth to noisy, where the module is."""
+        generator = torch.Generator().manual_seed(0)
+        size = tuple(shape or self.spec.shape)
+        pictures = [
+            functional.interpolate(
+                torch.rand(1, 3, side, side, generator=generator), size=size, mode="bilinear"
+            )
+            for side in (2, 5, 12, 28)
+        ]
+        held = next(self.module.parameters(), torch.empty(0))
+        return torch.cat(pictures).to(held.device)
+
+    def _scores(self, images: Tensor) -> Tensor:
+        mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
+        inputs = (images - mean) / std
+        held = next(self.module.parameters(), inputs)
+        with _evaluating(self.module, unless=self.training):
+            output = self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
+        return _class_scores(output, len(images), self.source).float()
+
+    def _inspected(self, like: Tensor | None = None) -> _Traits:
+        if self._traits is None:
+            training, self.training = self.training, False
+            try:
+                with torch.inference_mode(False):
+                    self._traits = self._inspect(None if like is None else like.shape[2:])
+            finally:
+                self.training = training
+        return self._traits
+
+    def _inspect(self, shape: Sequence[int] | None) -> _Traits:
+        images = self.fixed_input(shape)
+        try:
+            with torch.no_grad():
+                scores = self._scores(images)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"{self.source} fails on RGB images of {images.shape[2]}x{images.shape[3]} "
+                f"({brief(error)}). Give its input size with --size."
+            ) from error
+        if not scores.isfinite().all():
+            raise InputError(
+                f"{self.source} gives NaN or infinite scores. Check its weights, --mean and --std."
+            )
+        outputs = max(scores.shape[1], 2)
+        if self.class_names and not self._kept_outputs and len(self.class_names) != outputs:
+            raise InputError(
+                f"{self.source} has {outputs} outputs, but {len(self.class_names)} class names "
+                f"were given ({listing(self.class_names, 4)}). Give one name for each output."
+            )
+        offers = frozenset({Need.GRADIENTS} if self._has_gradients(images[:2]) else ())
+        return _Traits(outputs, self._are_probabilities(scores, images), offers)
+
+    def _are_probabilities(self, scores: Tensor, images: Tensor) -> bool:
+        if not ((scores >= 0) & (scores <= 1)).all():
+            return False
+        if scores.shape[1] > 1:
+            return bool(((scores.sum(1) - 1).abs() < 1e-2).all())
+        # One logit may fall in [0, 1] by chance; only a sigmoid stays there on wild input.
+        with torch.no_grad():
+            wild = self._scores(torch.cat([images * 100, images * -100, (images - 0.5) * 100]))
+        return not ((wild < 0) | (wild > 1)).any()
+
+    def _has_gradients(self, images: Tensor) -> bool:
+        images = images.clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                (gradient,) = torch.autograd.grad(self._scores(images)[:, 0].sum(), images)
+        except Exception:  # whatever stops a backward pass, the model can still be audited
+            return False
+        return bool(gradient.isfinite().all() and gradient.any())
+
+
+def override(
+    spec: InputSpec,
+    *,
+    size: SizeLike | None = None,
+    mean: ColourLike | None = None,
+    std: ColourLike | None = None,
+    crop: float | None = None,
+) -> InputSpec:
+    """`spec` with what the user stated."""
+    return replace(
+        spec,
+        size=spec.size if size is None else parse_size(size),
+        mean=spec.mean if mean is None else parse_colour(mean, "--mean"),
+        std=spec.std if std is None else parse_colour(std, "--std"),
+        crop=spec.crop if crop is None else float(crop),
+        squash=spec.squash if crop is None else crop == 1,
+    )
+
+
+@contextmanager
+def _evaluating(module: nn.Module, unless: bool) -> Iterator[None]:
+    training = [] if unless else [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def _class_scores(output: object, count: int, source: str) -> Tensor:
+    """The [N, classes] tensor in whatever the module returned."""
+    if isinstance(output, Mapping):
+        output = output["logits"] if "logits" in output else list(output.values())
+    output = getattr(output, "logits", output)
+    parts = output if isinstance(output, tuple | list) else [output]
+    found = [
+        part.reshape(count, -1)
+        for part in parts
+        if isinstance(part, Tensor)
+        and part.is_floating_point()
+        and part.shape[:1] == (count,)
+        and all(side == 1 for side in part.shape[2:])
+    ]
+    if len(found) != 1:
+        shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in parts]
+        raise InputError(
+            f"{source} returns {listing(shapes)} for {count} images, so its logits cannot be "
+            "told. Wrap it in a module that returns one [images, classes] tensor."
+        )
+    return found[0]

@@ -1,0 +1,163 @@
+"""Names of a model's outputs, and matching a data set's classes to them."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cuecheck.core.errors import InputError, brief, choices, listing
+from cuecheck.core.files import read_text
+
+_WNID = re.compile(r"n\d{8}")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A name for each output, and the other names (wnid, synonyms) that it answers to."""
+
+    names: tuple[str, ...]
+    aliases: tuple[tuple[str, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Matching:
+    outputs: tuple[int, ...]  # for each of the data's classes
+    method: str
+    vocabulary: Vocabulary | None
+
+
+def imagenet_vocabulary(outputs: int = 1000, subset: str = "imagenet-1k") -> Vocabulary:
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    wnids = info.label_names()
+    lemmas = [
+        [lemma.strip() for lemma in info.label_name_to_description(wnid).split(",")]
+        for wnid in wnids
+    ]
+    names = [words[0] for words in lemmas]
+    aliases = [(w, ", ".join(words), *words) for w, words in zip(wnids, lemmas, strict=True)]
+    if outputs == len(wnids) + 1:  # TensorFlow's ports keep output 0 for the background
+        names, aliases = ["background", *names], [(), *aliases]
+    return Vocabulary(tuple(names), tuple(aliases))
+
+
+def read_class_list(path: Path) -> Vocabulary:
+    """One name a line in output order, or JSON: a list, {index: name} or {name: index}."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json":
+        entries = _json_entries(path, text)
+    else:
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        # ImageNet's own list puts the wnid before the name.
+        entries = [line.split(None, 1) if _WNID.match(line) else [line] for line in lines]
+    if len(entries) < 2:
+        raise InputError(f"{path} names fewer than two classes. Put one name on each line.")
+    return Vocabulary(tuple(entry[-1] for entry in entries), tuple(map(tuple, entries)))
+
+
+def _json_entries(path: Path, text: str) -> list[list[str]]:
+    try:
+        content = json.loads(text)
+        if isinstance(content, dict):
+            if all(isinstance(index, int) for index in content.values()):
+                by_index = {index: name for name, index in content.items()}
+            else:
+                by_index = {int(index): name for index, name in content.items()}
+            content = [by_index[index] for index in range(len(content))]
+        if not isinstance(content, list):
+            raise TypeError("not a list")
+        return [list(map(str, name)) if isinstance(name, list) else [str(name)] for name in content]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a class list ({brief(error)}). "
+            'Write ["cat", "dog"], or number the outputs from zero as in {"cat": 0, "dog": 1}.'
+        ) from error
+
+
+def match_classes(
+    labels: Sequence[str], vocabulary: Vocabulary | None, outputs: int, source: str
+) -> Matching:
+    """Find the output for each label: by name or wnid, else by index, else in sorted order."""
+    wnids = all(_WNID.fullmatch(label) for label in labels)
+    if vocabulary is None and wnids and outputs in (1000, 1001):
+        vocabulary = imagenet_vocabulary(outputs)
+    indices = [int(label) for label in labels if re.fullmatch(r"[0-9]{1,9}", label)]
+    by_index = len(indices) == len(labels) and max(indices) < outputs
+
+    if vocabulary is not None:
+        found = _look_up(labels, vocabulary)
+        if all(found) or not by_index or (any(found) and _is_numeric(vocabulary)):
+            matched = _single_outputs(labels, found, vocabulary, source)
+            return _checked(labels, matched, "wnid" if wnids else "name", vocabulary, source)
+    if by_index:
+        return _checked(labels, indices, "index", vocabulary, source)
+    if len(labels) != outputs:
+        raise InputError(
+            f"{source} has {len(labels)} classes ({listing(labels)}), but the model has {outputs} "
+            "unnamed outputs. List the model's classes in output order in a file, one a line, "
+            "and pass it with --classes."
+        )
+    place = {label: index for index, label in enumerate(sorted(labels))}
+    return Matching(tuple(place[label] for label in labels), "sorted name", None)
+
+
+def _is_numeric(vocabulary: Vocabulary) -> bool:
+    """Where classes are named by numbers, an unknown number is no index."""
+    return all(name.isdigit() for name in vocabulary.names)
+
+
+def _loose(name: str) -> str:
+    return " ".join(re.sub(r"[_\-]", " ", name).casefold().split())
+
+
+def _look_up(labels: Sequence[str], vocabulary: Vocabulary) -> list[set[int]]:
+    """The outputs that answer to each label, in the strictest spelling that any does."""
+    spellings: list[Callable[[str], str]] = [str, _loose]
+    found: list[set[int]] = [set() for _ in labels]
+    for spell in spellings:
+        for groups in ([(name,) for name in vocabulary.names], vocabulary.aliases):
+            index: defaultdict[str, set[int]] = defaultdict(set)
+            for output, names in enumerate(groups):
+                for name in names:
+                    index[spell(name)].add(output)
+            found = [hit or index[spell(label)] for hit, label in zip(found, labels, strict=True)]
+    return found
+
+
+def _single_outputs(
+    labels: Sequence[str], found: list[set[int]], vocabulary: Vocabulary, source: str
+) -> list[int]:
+    unknown = [label for label, hit in zip(labels, found, strict=True) if not hit]
+    if unknown:
+        raise InputError(
+            f"{source} has labels that the model does not know: {listing(unknown)}. "
+            f"{choices(unknown[0], vocabulary.names)} "
+            "Rename them, or give the model's class names with --classes."
+        )
+    for label, hit in zip(labels, found, strict=True):
+        if len(hit) > 1:
+            raise InputError(
+                f"{source}: the label '{label}' fits the outputs {listing(sorted(hit))}. "
+                "Name the classes by wnid or index, or give distinct names with --classes."
+            )
+    return [min(hit) for hit in found]
+
+
+def _checked(
+    labels: Sequence[str],
+    outputs: Sequence[int],
+    method: str,
+    vocabulary: Vocabulary | None,
+    source: str,
+) -> Matching:
+    owner: dict[int, str] = {}
+    for label, output in zip(labels, outputs, strict=True):
+        if owner.setdefault(output, label) != label:
+            raise InputError(
+                f"{source}: '{owner[output]}' and '{label}' both mean the model's output "
+                f"{output}. Spell each class one way."
+            )
+    return Matching(tuple(outputs), method, vocabulary)

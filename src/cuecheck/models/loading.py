@@ -1,0 +1,101 @@
+"""MODEL, as users name it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.files import printable
+from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
+from cuecheck.models import sources
+from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
+from cuecheck.models.classifier import Classifier, override
+from cuecheck.models.huggingface import from_transformers
+from cuecheck.models.labels import Vocabulary, read_class_list
+
+_LIBRARIES = {
+    "timm": sources.from_timm,
+    "torchvision": sources.from_torchvision,
+    "hf": from_transformers,
+    "builtin": sources.from_builtin,
+}
+
+
+def load_model(
+    model: str,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    classes: str | os.PathLike[str] | Sequence[str] | None = None,
+    size: SizeLike | None = None,
+    crop: float | None = None,
+    mean: ColourLike | None = None,
+    std: ColourLike | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    ema: bool = False,
+    trust: bool = False,
+) -> Classifier:
+    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `builtin:NAME` or `FILE.py:FUNCTION`.
+
+    `classes` (a file or the names, in output order), `size`, `crop`, `mean` and `std` override
+    what the model carries. `arguments` go to its constructor. `ema` takes the averaged weights
+    of a checkpoint that has both; `trust` allows a checkpoint that can run code as it loads.
+    """
+    if isinstance(model, nn.Module):
+        raise InputError("load_model takes a name. Wrap a module with cuecheck.Classifier.")
+    source = printable(model)
+    override(InputSpec(), size=size, mean=mean, std=std, crop=crop)  # fail before any download
+    if isinstance(classes, str | os.PathLike):
+        vocabulary: Vocabulary | None = read_class_list(Path(classes).expanduser())
+    else:
+        vocabulary = None if classes is None else Vocabulary(tuple(map(str, classes)))
+    checkpoint = None
+    if weights is not None:
+        checkpoint = read_checkpoint(Path(weights).expanduser(), ema=ema, trust=trust)
+    elif ema:
+        raise InputError("--ema picks among the weights in a checkpoint. Add --weights FILE.")
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # an untrained model is the same each time
+            built = _build(str(model), checkpoint, arguments or {})
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise sources.failure(source, error) from error
+
+    if isinstance(built.module, Classifier):
+        classifier = built.module
+        built.spec, built.vocabulary = classifier.spec, classifier.vocabulary
+    else:
+        classifier = Classifier(built.module)
+    if checkpoint:
+        checkpoint.load_into(classifier.module, source)
+        built.notes.insert(0, printable(checkpoint.note))
+    if arguments:
+        built.notes.append(f"Built with {', '.join(f'{k}={v!r}' for k, v in arguments.items())}.")
+    if built.spec is None and mean is None and std is None:
+        built.notes.append("No --mean or --std was given, so pixels go in as they are, 0 to 1.")
+    spec = override(built.spec or InputSpec(), size=size, mean=mean, std=std, crop=crop)
+    classifier = classifier.variant(spec=spec).eval()
+    classifier.vocabulary = vocabulary or built.vocabulary
+    classifier.source, classifier.notes = source, tuple(built.notes)
+    return classifier
+
+
+def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -> sources.Built:
+    library, _, name = model.partition(":")
+    if library in _LIBRARIES and name:
+        return _LIBRARIES[library](name, checkpoint, args)
+    file, _, function = model.rpartition(":")
+    if file.endswith(".py"):
+        return sources.from_file(Path(file).expanduser(), function, checkpoint, args)
+    if model.endswith(".py"):
+        raise InputError(f"Name the function in {model} that builds the model: {model}:FUNCTION.")
+    raise InputError(
+        f"'{model}' does not name a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
+        "builtin:NAME or FILE.py:FUNCTION, and pass a checkpoint with --weights."
+    )

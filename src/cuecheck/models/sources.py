@@ -1,0 +1,150 @@
+"""Where networks come from. Each library is imported only when it is named."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from cuecheck.core.errors import InputError, brief, choices
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.spec import InputSpec, parse_colour, parse_size
+from cuecheck.models.builtin import BUILTIN
+from cuecheck.models.checkpoints import Checkpoint
+from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
+
+Arguments = Mapping[str, Any]
+
+
+@dataclass
+class Built:
+    module: nn.Module
+    spec: InputSpec | None = None  # None if the source says nothing of preprocessing
+    vocabulary: Vocabulary | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def from_builtin(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+    if name not in BUILTIN:
+        raise InputError(f"There is no builtin:{name}. {choices(name, BUILTIN)}")
+    module = _with_head_of(checkpoint, BUILTIN[name], arguments)
+    return Built(module, notes=[] if checkpoint else ["Untrained: no --weights were given."])
+
+
+def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+    import timm
+
+    if ":" not in name and not timm.is_model(name):
+        near = choices(name.split(".")[0], timm.list_models())
+        raise InputError(f"timm has no model '{name}'. {near}")
+
+    def build(**options: Any) -> nn.Module:
+        module: nn.Module = timm.create_model(name, pretrained=checkpoint is None, **options)
+        return module
+
+    module: Any = _with_head_of(checkpoint, build, arguments)
+    if module.num_classes == 0:
+        raise InputError(f"timm:{name} is a backbone with no classifier. Name a fine-tuned model.")
+    _require_pretrained_head(f"timm:{name}", checkpoint, arguments)
+    config = timm.data.resolve_model_data_config(module)
+    spec = InputSpec(
+        size=parse_size(arguments.get("img_size", config["input_size"][1:])),
+        crop=min(config["crop_pct"], 1.0),
+        squash=config["crop_mode"] == "squash",
+        interpolation=config["interpolation"],
+        mean=parse_colour(config["mean"], "mean"),
+        std=parse_colour(config["std"], "std"),
+    )
+    vocabulary = None
+    if checkpoint is None:
+        if names := module.pretrained_cfg.get("label_names"):
+            vocabulary = Vocabulary(tuple(map(str, names)))
+        elif subset := timm.data.infer_imagenet_subset(module):
+            vocabulary = imagenet_vocabulary(module.num_classes, subset)
+    return Built(module, spec, vocabulary)
+
+
+def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+    from torchvision import models
+
+    known = models.list_models(module=models)
+    if name not in known:
+        raise InputError(f"torchvision has no classifier '{name}'. {choices(name, known)}")
+    _require_pretrained_head(f"torchvision:{name}", checkpoint, arguments)
+    options, notes = dict(arguments), []
+    catalogue = models.get_model_weights(name)
+    weights = catalogue[options.pop("weights", "DEFAULT")]
+    if checkpoint and name in ("googlenet", "inception_v3"):
+        options.setdefault("aux_logits", any("aux" in key.lower() for key in checkpoint.tensors))
+        options.setdefault("init_weights", False)
+        if "transform_input" not in options:
+            options["transform_input"] = True
+            notes.append(
+                "transform_input is on, as after fine-tuning torchvision's weights. For a model "
+                "trained from scratch, add --model-arg transform_input=false."
+            )
+
+    def build(**more: Any) -> nn.Module:
+        module: nn.Module = models.get_model(name, weights=None if checkpoint else weights, **more)
+        return module
+
+    preset = weights.transforms()
+    spec = InputSpec(
+        size=parse_size(preset.crop_size),
+        crop=preset.crop_size[0] / preset.resize_size[0],
+        squash=False,
+        interpolation=preset.interpolation.value,
+        mean=parse_colour(preset.mean, "mean"),
+        std=parse_colour(preset.std, "std"),
+    )
+    module = _with_head_of(checkpoint, build, options)
+    return Built(module, spec, None if checkpoint else imagenet_vocabulary(), notes)
+
+
+def from_file(
+    path: Path, function: str, checkpoint: Checkpoint | None, arguments: Arguments
+) -> Built:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. MODEL is written FILE.py:FUNCTION.")
+    name = f"cuecheck_model_{fingerprint(str(path.resolve()))[:12]}"
+    found = importlib.util.spec_from_file_location(name, path)
+    assert found is not None
+    assert found.loader is not None
+    script = sys.modules[name] = importlib.util.module_from_spec(found)
+    folder = str(path.resolve().parent)
+    if folder not in sys.path:
+        sys.path.insert(0, folder)  # as for a script, so that it finds the files beside it
+    found.loader.exec_module(script)
+    if not callable(build := getattr(script, function, None)):
+        own = [n for n, v in vars(script).items() if getattr(v, "__module__", None) == name]
+        raise InputError(f"{path} has no function '{function}'. {choices(function, own)}")
+    module = build(**arguments)
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{path}:{function} returned a {type(module).__name__}. Make it return an nn.Module."
+        )
+    return Built(module)
+
+
+def _require_pretrained_head(source: str, checkpoint: Checkpoint | None, args: Arguments) -> None:
+    if checkpoint is None and "num_classes" in args:
+        raise InputError(f"{source} with num_classes would have a random head. Add --weights.")
+
+
+def _with_head_of(
+    checkpoint: Checkpoint | None, build: Callable[..., nn.Module], arguments: Arguments
+) -> nn.Module:
+    module = build(**arguments)
+    classes = checkpoint.head_size(module) if checkpoint else None
+    return module if classes is None else build(**{"num_classes": classes, **arguments})
+
+
+def failure(source: str, error: BaseException) -> InputError:
+    if ".py:" in source:
+        mend = "Check that the function runs on its own; --model-arg passes it arguments."
+    else:
+        mend = "Check the name, any --model-arg and the network, or give local --weights."
+    return InputError(f"{source} could not be loaded ({brief(error)}). {mend}")

@@ -1,0 +1,1 @@
+"""Devices, precision, batching, progress and the cache."""

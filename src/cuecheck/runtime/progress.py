@@ -1,0 +1,68 @@
+"""Messages and progress bars, always on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+from rich.text import Text
+
+from cuecheck.core.text import duration, harmless
+
+_LOG_EVERY = 30.0  # seconds between lines where a bar cannot be drawn
+
+
+class Progress:
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
+        self._advance: Callable[[float], None] | None = None
+
+    def say(self, message: str, style: str = "") -> None:
+        self._console.print(Text(harmless(message, self._console.encoding), style=style))
+
+    def warn(self, message: str) -> None:
+        self.say(f"Warning: {message}", "yellow")
+
+    def advance(self, amount: float) -> None:
+        if self._advance:
+            self._advance(amount)
+
+    @contextmanager
+    def task(self, title: str, total: float) -> Iterator[None]:
+        display = self._bar if self._console.is_terminal else self._lines
+        with display(title, max(total, 1)) as self._advance:
+            try:
+                yield
+            finally:
+                self._advance = None
+
+    @contextmanager
+    def _bar(self, title: str, total: float) -> Iterator[Callable[[float], None]]:
+        with bars.Progress(
+            bars.TextColumn("{task.description:<28}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            bars.TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        ) as bar:
+            task = bar.add_task(title, total=total)
+            yield lambda amount: bar.advance(task, amount)
+            bar.update(task, completed=total)
+
+    @contextmanager
+    def _lines(self, title: str, total: float) -> Iterator[Callable[[float], None]]:
+        self.say(f"{title}...")
+        last, done, done_before = time.monotonic(), 0.0, 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal last, done, done_before
+            done += amount
+            if (now := time.monotonic()) - last >= _LOG_EVERY and done_before < done < total:
+                left = (total - done) * (now - last) / (done - done_before)
+                self.say(f"{title}: {done / total:.0%}, about {duration(left)} left")
+                last, done_before = now, done
+
+        yield advance

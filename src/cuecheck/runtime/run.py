@@ -1,0 +1,250 @@
+"""The one service that executes: device, precision, batching, progress, cache and cost."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.files import Arrays
+from cuecheck.core.hashing import derive_seed, fingerprint
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.version import __version__
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, scramble
+from cuecheck.interventions.base import Intervention
+from cuecheck.models.classifier import Classifier
+from cuecheck.results.record import Cost
+from cuecheck.runtime import devices, loading, tuning
+from cuecheck.runtime.cache import Cache, default_folder
+from cuecheck.runtime.progress import Progress
+
+_BLOCK_PIXELS = 224 * 224 * 128  # how much of a pass is cached at a time
+
+
+class NotFiniteError(ArithmeticError):
+    """The model's scores cannot be ranked."""
+
+
+@dataclass
+class _Prepared:
+    tuned: tuning.Tuned
+    identity: str
+    batch_size: int
+
+
+class Run:
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        device: str = "auto",
+        precision: str = "auto",
+        batch_size: int | None = None,
+        cache: bool | Path = True,
+        quiet: bool = False,
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"--batch-size must be 1 or more, not {batch_size}.")
+        self.seed = seed
+        chosen = devices.pick_device(str(device))
+        self.precision = devices.pick_precision(precision, chosen)
+        self.fabric = devices.make_fabric(chosen, self.precision)
+        self.device = self.fabric.device
+        self.progress = Progress(quiet)
+        folder = default_folder() if cache is True else cache or None
+        self.cache = Cache(folder, self.progress.warn)
+        self.seconds_in_model = 0.0
+        self._batch_size = batch_size
+        self._prepared: WeakKeyDictionary[Classifier, _Prepared] = WeakKeyDictionary()
+        self._forward = self._backward = 0
+        self._seconds_recalled = 0.0
+
+    def seed_for(self, *purpose: object) -> int:
+        return derive_seed(self.seed, *purpose)
+
+    def generator(self, *purpose: object) -> torch.Generator:
+        """Draws happen on the CPU, so that every device makes the same ones."""
+        return torch.Generator().manual_seed(self.seed_for(*purpose))
+
+    def prepare(self, model: Classifier, images: Tensor | None = None) -> tuning.Tuned:
+        """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy."""
+        if model not in self._prepared:
+            fixed = model.fixed_input()
+            autocast = None if self.precision == "fp32" else self.fabric.autocast
+            tuned = tuning.tune(model, fixed if images is None else images, self.device, autocast)
+            with torch.no_grad():
+                behaviour = model(fixed).cpu().numpy()
+            identity = fingerprint(
+                tuning.weights_fingerprint(model),
+                behaviour,
+                dataclasses.asdict(model.spec),
+                [tuned.description, self.precision, self.device.type, str(torch.__version__)],
+            )
+            self._prepared[model] = _Prepared(tuned, identity, self.batch_size(model.spec))
+        return self._prepared[model].tuned
+
+    def batch_size(self, spec: InputSpec) -> int:
+        """On a CPU, few enough images for their activations to stay in its cache."""
+        pixels = spec.shape[0] * spec.shape[1]
+        if self.device.type == "cpu":
+            return self._batch_size or max(64 * 32 * 32 // pixels, 8)
+        return self._batch_size or min(max(128 * 224 * 224 // pixels, 1), 2048)
+
+    def logits(self, model: Classifier, images: Tensor) -> Tensor:
+        """[N, classes] for any number of images."""
+
+        def forward(tuned: tuning.Tuned, part: Tensor, _: slice) -> tuple[Tensor, ...]:
+            with torch.inference_mode():
+                return (self._call(tuned, part),)
+
+        return self._in_batches(model, images, forward)[0]
+
+    def gradient(
+        self, model: Classifier, images: Tensor, loss: Callable[[Tensor, slice], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Each image's loss, and its gradient in the pixels. `loss(logits, rows)` is [rows]."""
+
+        def backward(tuned: tuning.Tuned, part: Tensor, rows: slice) -> tuple[Tensor, ...]:
+            part = part.detach().requires_grad_()
+            with torch.enable_grad():
+                losses = loss(self._call(tuned, part), rows)
+                return losses.detach(), torch.autograd.grad(losses.sum(), part)[0]
+
+        losses, gradient = self._in_batches(model, images, backward)
+        self._spend(0, len(images))
+        return losses, gradient
+
+    def batches(self, data: ImageSet, spec: InputSpec) -> Iterator[tuple[Index, Batch]]:
+        """Each image once, in order, on the device, with the rows that it came from."""
+        size = self.batch_size(spec)
+        parts = np.split(np.arange(len(data)), range(size, len(data), size))
+        loaded = loading.in_order(
+            lambda rows: data.load(rows, spec), parts, ahead=self.device.type != "cpu"
+        )
+        for rows, batch in zip(parts, loaded, strict=True):
+            yield rows, batch.to(self.device)
+
+    def images(self, data: ImageSet, spec: InputSpec) -> Tensor:
+        """All of a small set at once."""
+        return torch.cat([batch.images for _, batch in self.batches(data, spec)])
+
+    def map(
+        self,
+        model: Classifier,
+        data: ImageSet,
+        work: Callable[[Index, Batch], Arrays],
+        key: object,
+    ) -> Arrays:
+        """Join `work(rows, batch)` over one pass. `key` names all else that it depends on."""
+        size = max(_BLOCK_PIXELS // (model.spec.shape[0] * model.spec.shape[1]), 1)
+        whole = data.fingerprint()
+
+        def block(start: int) -> Arrays:
+            part = data.select(np.arange(start, min(start + size, len(data))))
+            return self.remember(
+                model,
+                (key, whole, start, size),
+                lambda: _joined([work(r + start, b) for r, b in self.batches(part, model.spec)]),
+            )
+
+        return _joined([block(start) for start in range(0, len(data), size)])
+
+    def predict(
+        self, model: Classifier, data: ImageSet, edit: Intervention | None = None
+    ) -> Arrays:
+        """Each image's `prediction`, its `confidence`, and the `score` of the true class."""
+        seed = self.seed_for("edit", edit.cue) if edit else 0
+
+        def work(rows: Index, batch: Batch) -> Arrays:
+            if edit:
+                seeds = scramble(data.table["id"][rows], seed) >> np.uint64(1)
+                batch = edit(batch, torch.from_numpy(seeds.astype(np.int64)))
+            chances = self.logits(model, batch.images).softmax(1)
+            confidence, prediction = chances.max(1)
+            score = chances.gather(1, batch.labels[:, None])[:, 0]
+            found = {"prediction": prediction, "confidence": confidence, "score": score}
+            return {name: values.cpu().numpy() for name, values in found.items()}
+
+        described = (type(edit).__qualname__, vars(edit), seed) if edit else None
+        return self.map(model, data, work, ("predict", described))
+
+    def remember(self, model: Classifier, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """`compute()`, or what it gave before for this model and key, along with its cost."""
+        self.prepare(model)
+        name = fingerprint(__version__, self._prepared[model].identity, key)
+        arrays = self.cache.get(name)
+        if arrays is not None:
+            seconds, forward, backward = arrays.pop("_cost")
+            self._seconds_recalled += float(seconds)
+            self._spend(int(forward), int(backward))
+            return arrays
+        with self.meter() as cost:
+            arrays = compute()
+        spent = np.array([cost.seconds, cost.forward_images, cost.backward_images])
+        self.cache.put(name, {**arrays, "_cost": spent})
+        return arrays
+
+    @contextmanager
+    def meter(self) -> Iterator[Cost]:
+        """What the work inside costs, counting recalled results at their first price."""
+        cost = Cost()
+        start = time.perf_counter() + self._seconds_recalled
+        forward, backward = self._forward, self._backward
+        try:
+            yield cost
+        finally:
+            cost.seconds = round(time.perf_counter() + self._seconds_recalled - start, 3)
+            cost.forward_images = self._forward - forward
+            cost.backward_images = self._backward - backward
+
+    def _spend(self, forward: int, backward: int) -> None:
+        self._forward += forward
+        self._backward += backward
+        self.progress.advance(forward + backward)
+
+    def _call(self, tuned: tuning.Tuned, images: Tensor) -> Tensor:
+        with self.fabric.autocast() if tuned.mixed else nullcontext():
+            logits: Tensor = tuned.model(images.contiguous(memory_format=tuned.layout))
+        if not logits.isfinite().all():
+            mend = "Try --precision fp32." if tuned.mixed else "Filtered images can leave [0, 1]."
+            raise NotFiniteError(f"The model gave NaN or infinite logits. {mend}")
+        return logits
+
+    def _in_batches(
+        self,
+        model: Classifier,
+        images: Tensor,
+        work: Callable[[tuning.Tuned, Tensor, slice], tuple[Tensor, ...]],
+    ) -> list[Tensor]:
+        self.prepare(model)
+        prepared, began = self._prepared[model], time.perf_counter()
+        images = images.to(self.device)
+        parts, start = [], 0
+        while start < len(images):
+            left = len(images) - start
+            count = -(-left // -(-left // prepared.batch_size))  # even batches, no stub
+            rows = slice(start, start + count)
+            try:
+                parts.append(work(prepared.tuned, images[rows], rows))
+            except torch.OutOfMemoryError:
+                if count == 1:
+                    raise
+                prepared.batch_size = count // 2
+                continue
+            start += count
+            self._spend(count, 0)
+        self.seconds_in_model += time.perf_counter() - began
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
+def _joined(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

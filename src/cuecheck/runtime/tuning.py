@@ -1,0 +1,111 @@
+"""The fast inference path, and its check against the plain model."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuecheck.core.errors import InputError, brief
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.need import Need
+from cuecheck.models.classifier import Classifier
+from cuecheck.runtime.folding import fold_batch_norms
+
+Autocast = Callable[[], AbstractContextManager[Any]]
+
+# Largest difference in any logit, as a share of the logits' range. GPUs convolve in TF32.
+_TOLERANCE = {"exact": 1e-4, "gpu": 5e-3, "mixed": 3e-2}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    model: Classifier
+    layout: torch.memory_format
+    mixed: bool
+    description: str
+
+
+def tune(
+    model: Classifier, images: Tensor, device: torch.device, autocast: Autocast | None
+) -> Tuned:
+    """The fastest form of `model` that agrees with it on `images`."""
+    home = model.fixed_input().device
+    with torch.no_grad():
+        expected = model(images.to(home).contiguous()).cpu()
+    images = images.to(device)
+    tolerance = _TOLERANCE["exact" if device.type == home.type == "cpu" else "gpu"]
+    try:
+        fast = _copy(model).to(device)
+        folded = fold_batch_norms(fast.module, lambda: fast(images[:2]))
+        for weight in fast.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        images = images.contiguous(memory_format=torch.channels_last)
+        problem = _disagreement(fast, images, expected, tolerance, nullcontext)
+    except Exception as error:  # the plain model has run, so whatever broke was the tuning
+        problem = f"failed ({brief(error)})"
+    if problem:
+        fast, layout = _plain_on(model, home, device), torch.contiguous_format
+        images = images.contiguous()
+        description = f"plain, because the tuned path {problem}"
+    else:
+        layout = torch.channels_last
+        description = f"tuned: channels-last, {folded} batch norms folded"
+    if autocast is None:
+        return Tuned(fast, layout, False, description)
+    if problem := _disagreement(fast, images, expected, _TOLERANCE["mixed"], autocast):
+        return Tuned(fast, layout, False, f"{description}; fp32, because mixed precision {problem}")
+    return Tuned(fast, layout, True, f"{description}, mixed precision")
+
+
+def weights_fingerprint(model: Classifier) -> str:
+    tensors = itertools.chain(model.module.named_parameters(), model.module.named_buffers())
+    return fingerprint(
+        [
+            (
+                name,
+                fingerprint(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()),
+            )
+            for name, tensor in tensors
+        ]
+    )
+
+
+def _copy(model: Classifier) -> Classifier:
+    return model.variant(module=copy.deepcopy(model.module)).eval().requires_grad_(False)
+
+
+def _plain_on(model: Classifier, home: torch.device, device: torch.device) -> Classifier:
+    if home == device:
+        return model.variant()
+    try:
+        return _copy(model).to(device)
+    except Exception as error:
+        raise InputError(
+            f"{model.source} cannot be copied to {device} ({brief(error)}). "
+            f"Move it there yourself, or use --device {home}."
+        ) from error
+
+
+def _disagreement(
+    model: Classifier, images: Tensor, expected: Tensor, tolerance: float, context: Autocast
+) -> str | None:
+    try:
+        with torch.no_grad(), context():
+            actual = model(images).cpu()
+        if Need.GRADIENTS in model.offers:
+            probe = images[:2].clone().requires_grad_()
+            with torch.enable_grad(), context():
+                total = model(probe).sum()
+            if not torch.autograd.grad(total, probe)[0].isfinite().all():
+                return "gave gradients that are not finite"
+    except Exception as error:
+        return f"failed ({brief(error)})"
+    difference = float((actual - expected).abs().max())
+    allowed = tolerance * max(float(expected.max() - expected.min()), 1.0)
+    return None if difference <= allowed else f"changed a logit by {difference:.3g}"
