@@ -44,10 +44,13 @@ class Fourier:
         spectra: Tensor = torch.fft.rfft2((images - self._mean(images)).contiguous())
         return spectra
 
-    def filtered(self, spectra: Tensor, gain: Tensor) -> Tensor:
-        """Images from `spectra`, with one gain for all or one each. They may leave [0, 1]."""
-        images: Tensor = torch.fft.irfft2(spectra * gain.unsqueeze(-3), s=self.shape)
+    def images(self, spectra: Tensor) -> Tensor:
+        images: Tensor = torch.fft.irfft2(spectra, s=self.shape)
         return images + self._mean(images)
+
+    def filtered(self, spectra: Tensor, gain: Tensor) -> Tensor:
+        """Images, with one gain for all or one each. They may leave [0, 1]."""
+        return self.images(spectra * gain.unsqueeze(-3))
 
     def _mean(self, like: Tensor) -> Tensor:
         return like.new_tensor(self.mean)[:, None, None]

@@ -116,8 +116,13 @@ class Run:
         def backward(tuned: tuning.Tuned, part: Tensor, rows: slice) -> tuple[Tensor, ...]:
             part = part.detach().requires_grad_()
             with torch.enable_grad():
-                losses = loss(self._call(tuned, part), rows)
-                return losses.detach(), torch.autograd.grad(losses.sum(), part)[0]
+                logits = self._call(tuned, part)
+                losses = loss(logits, rows)
+                (slopes,) = torch.autograd.grad(losses.sum(), logits)
+            # A saturated loss would underflow on its way back, so it travels at unit size.
+            size = slopes.abs().amax(1).clamp_min(1e-30)
+            (gradient,) = torch.autograd.grad(logits, part, slopes / size[:, None])
+            return losses.detach(), gradient * size[:, None, None, None]
 
         losses, gradient = self._in_batches(model, images, backward)
         self._spend(0, len(images))

@@ -15,6 +15,7 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.need import Need
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.folding import fold_batch_norms
+from cuecheck.runtime.inplace import with_in_place_operations
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -56,6 +57,10 @@ def tune(
     else:
         layout = torch.channels_last
         description = f"tuned: channels-last, {folded} batch norms folded"
+        if folded and device.type == "cpu" and (traced := with_in_place_operations(fast.module)):
+            leaner = fast.variant(module=traced)
+            if not _disagreement(leaner, images, expected, tolerance, nullcontext):
+                fast, description = leaner, f"{description}, ReLUs in place"
     if autocast is None:
         return Tuned(fast, layout, False, description)
     if problem := _disagreement(fast, images, expected, _TOLERANCE["mixed"], autocast):

@@ -7,6 +7,7 @@ correlation that shared units give them. Unlike a bootstrap, this stays honest a
 and at the far tails that a correction for 1,000 classes asks for.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -110,7 +111,7 @@ class _Combination:
         self.values = np.array([rate.value for rate in rates])
         self.lows, self.highs = np.array([rate.limits(level) for rate in rates]).T
         self.correlation = np.eye(len(rates))
-        for i, j in zip(*np.triu_indices(len(rates), 1), strict=True):
+        for i, j in itertools.combinations(range(len(rates)), 2):
             self.correlation[i, j] = self.correlation[j, i] = _correlation(rates[i], rates[j])
 
     def bounds(self, factors: Sequence[float]) -> tuple[float, float, float]:

@@ -1,0 +1,3 @@
+from cuecheck.cli import main
+
+main()

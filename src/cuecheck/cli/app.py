@@ -1,0 +1,208 @@
+"""Arguments to objects, and outcomes to exit codes."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.text import harmless
+from cuecheck.core.version import __version__
+
+if TYPE_CHECKING:
+    from cuecheck.results.record import AuditRecord
+
+BAD_INPUT, PROBE_FAILED, INTERRUPTED = 2, 3, 130
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _option(panel: str, meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=meaning, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+Json = Annotated[bool, _option("Results", "Print the record, alone, on standard output.", "--json")]
+Overwrite = Annotated[bool, _option("Results", "Replace other results in --out.", "--overwrite")]
+Quiet = Annotated[bool, _option("Results", "Show no preflight or progress.", "--quiet")]
+Seed = Annotated[int | None, _option("Running", "Seeds every draw. Default: 0.", metavar="N")]
+Device = Annotated[str | None, _option("Running", "cpu, cuda, cuda:N or mps. Default: the best.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cuecheck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Find and measure shortcut learning in image classifiers."""
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME or FILE.py:FUNCTION"
+        ),
+    ],
+    data: Annotated[str, typer.Argument(help="A folder of class folders, or a CSV manifest.")],
+    probe: Annotated[
+        list[str] | None, _option("Probes", "Repeatable. Default: all.", metavar="NAME")
+    ] = None,
+    set: Annotated[
+        list[str] | None,
+        _option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="PROBE.NAME=VALUE"),
+    ] = None,
+    config: Annotated[Path | None, _option("Probes", "These options in a TOML file.")] = None,
+    weights: Annotated[Path | None, _option("Model", "A checkpoint or safetensors file.")] = None,
+    size: Annotated[str | None, _option("Model", "224, or HEIGHTxWIDTH.")] = None,
+    crop: Annotated[float | None, _option("Model", "Central share kept; 1 is everything.")] = None,
+    mean: Annotated[str | None, _option("Model", "For pixels in 0-1.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, _option("Model", "For pixels in 0-1.", metavar="R,G,B")] = None,
+    classes: Annotated[Path | None, _option("Model", "Class names in output order.")] = None,
+    model_arg: Annotated[
+        list[str] | None, _option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
+    ] = None,
+    ema: Annotated[bool, _option("Model", "Use the checkpoint's EMA weights.", "--ema")] = False,
+    trust: Annotated[bool, _option("Model", "Allow weights that can run code.", "--trust")] = False,
+    only_present_classes: Annotated[
+        bool, _option("Model", "Predict among the data's classes.", "--only-present-classes")
+    ] = False,
+    split: Annotated[str | None, _option("Data", "A manifest's split, or a sub-folder.")] = None,
+    column: Annotated[
+        list[str] | None,
+        _option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
+    ] = None,
+    skip_unreadable: Annotated[
+        bool, _option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
+    ] = False,
+    out: Annotated[Path | None, _option("Results", "Default: cuecheck-audit.")] = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Annotated[
+        str | None, _option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")
+    ] = None,
+    batch_size: Annotated[int | None, _option("Running", "Default: by device and size.")] = None,
+) -> None:
+    """Which cues does this model rely on?"""
+    with _working():
+        from cuecheck.cli.options import AuditOptions, gather
+
+        options = gather({name: context.params[name] for name in AuditOptions.model_fields}, config)
+
+        from cuecheck.data.loading import load_images
+        from cuecheck.models.loading import load_model
+        from cuecheck.runtime.run import Run
+        from cuecheck.workflows.audit import Request, run_audit
+
+        images = load_images(data, split=options.split, columns=options.column)
+        request = Request(
+            probes=options.probe,
+            settings=options.set,
+            out=options.out,
+            skip_unreadable=options.skip_unreadable,
+            only_present_classes=options.only_present_classes,
+            overwrite=options.overwrite,
+            command=options.command(model, data),
+        )
+        run = Run(
+            **options.model_dump(include={"seed", "device", "precision", "batch_size", "quiet"})
+        )
+        overrides = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
+        classifier = load_model(
+            model, arguments=options.model_arg, **options.model_dump(include=overrides)
+        )
+        record = run_audit(classifier, images, request, run)
+    _show(record, options.out, as_json)
+    if any(result.status == "failed" for result in record.results.values()):
+        raise typer.Exit(PROBE_FAILED)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(help="The --out folder of an audit.")],
+    as_json: Json = False,
+) -> None:
+    """Draw the report again from saved results."""
+    with _working():
+        from cuecheck.workflows.saved import redraw
+
+        record, page = redraw(folder)
+    _show(record, page.parent, as_json)
+
+
+@app.command("list")
+def list_plugins(as_json: Json = False) -> None:
+    """Show the probes, their settings, and the built-in models."""
+    with _working():
+        from cuecheck.report.terminal import print_catalogue
+        from cuecheck.workflows.discovery import catalogue
+
+        entries = catalogue()
+    if as_json:
+        print(json.dumps(entries, indent=2))
+    else:
+        print_catalogue(entries)
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, _option("Results", "Default: cuecheck-demo.")] = Path("cuecheck-demo"),
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    seed: Seed = None,
+    device: Device = None,
+) -> None:
+    """Plant a shortcut, train a small network and audit it. Needs no network."""
+    with _working():
+        from cuecheck.runtime.run import Run
+        from cuecheck.workflows.demo import run_demo
+
+        run = Run(seed=seed or 0, device=device or "auto", quiet=quiet)
+        record, outcome = run_demo(out, run, overwrite)
+    _show(record, out, as_json)
+    print(outcome, file=sys.stderr if as_json else sys.stdout)
+    if any(result.status == "failed" for result in record.results.values()):
+        raise typer.Exit(PROBE_FAILED)
+
+
+@contextlib.contextmanager
+def _working() -> Iterator[None]:
+    """Keeps standard output for results, whatever a user's model prints."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except InputError as error:
+        print(harmless(f"Error: {error}", sys.stderr.encoding), file=sys.stderr)
+        raise typer.Exit(BAD_INPUT) from error
+    except KeyboardInterrupt as error:
+        print("Stopped. Repeat the command to resume.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from error
+
+
+def _show(record: "AuditRecord", folder: Path, as_json: bool) -> None:
+    from cuecheck.report.terminal import print_audit
+    from cuecheck.results.store import to_json
+    from cuecheck.workflows.saved import REPORT_FILE
+
+    if as_json:
+        sys.stdout.write(to_json(record))
+    else:
+        print_audit(record, folder / REPORT_FILE)

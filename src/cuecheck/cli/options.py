@@ -1,0 +1,125 @@
+"""The audit's options, from the command line and from `plan.toml`."""
+
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from cuecheck.core.errors import InputError, choices
+from cuecheck.core.files import read_text
+
+_TABLES = {"set": "--set", "column": "--column", "model_arg": "--model-arg"}
+_PATHS = ("out", "weights", "classes")
+_OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet"}
+
+
+class AuditOptions(BaseModel):
+    """Named as on the command line."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
+
+    probe: list[str] = Field(default_factory=list)
+    set: dict[str, Any] = Field(default_factory=dict)
+    out: Path = Path("cuecheck-audit")
+    overwrite: bool = False
+    quiet: bool = False
+    seed: int = 0
+    weights: Path | None = None
+    size: str | None = None
+    crop: float | None = None
+    mean: str | None = None
+    std: str | None = None
+    classes: Path | None = None
+    model_arg: dict[str, Any] = Field(default_factory=dict)
+    ema: bool = False
+    trust: bool = False
+    only_present_classes: bool = False
+    split: str | None = None
+    column: dict[str, str] = Field(default_factory=dict)
+    skip_unreadable: bool = False
+    device: str = "auto"
+    precision: str = "auto"
+    batch_size: int | None = None
+
+    def command(self, model: str, data: str) -> list[str]:
+        """The words that name this model and data, for the report to build on."""
+        words = ["cuecheck", "audit", model, data]
+        for name, value in self.model_dump(exclude_defaults=True, exclude=_OF_THE_RUN).items():
+            flag = f"--{name.replace('_', '-')}"
+            if isinstance(value, dict):
+                for key, item in value.items():
+                    words += [flag, f"{key}={item if isinstance(item, str) else json.dumps(item)}"]
+            else:
+                words += [flag] if value is True else [flag, str(value)]
+        return words
+
+
+def gather(given: Mapping[str, Any], config: Path | None) -> AuditOptions:
+    """`given` holds the command line's options, None where absent. It wins over the file."""
+    options = _read_config(config) if config else {}
+    for name, value in given.items():
+        if name in _TABLES:
+            options[name] = {**options.get(name, {}), **_pairs(name, value or ())}
+        elif value is not None and value is not False and value != []:
+            options[name] = value
+    try:
+        return AuditOptions(**options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{config}: '{first['loc'][0]}' is wrong. {first['msg']}.") from error
+
+
+def _pairs(name: str, items: Iterable[str]) -> dict[str, Any]:
+    pairs: dict[str, Any] = {}
+    for item in items:
+        key, equals, value = (part.strip() for part in str(item).partition("="))
+        if not (key and equals):
+            raise InputError(f"{_TABLES[name]} {item} lacks a value. Write it as NAME=VALUE.")
+        if name == "column" and key == "attribute" and key in pairs:
+            value = f"{pairs[key]},{value}"
+        pairs[key] = _literal(value) if name == "model_arg" else value
+    return pairs
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    options: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    for key, value in content.items():
+        name = {"probes": "probe"}.get(key, key.replace("-", "_"))
+        if name in _TABLES and not isinstance(value, dict):
+            value = _pairs(name, value if isinstance(value, list) else [value])
+        if name == "set" or (name not in AuditOptions.model_fields and isinstance(value, dict)):
+            settings |= _dotted(value if name == "set" else {key: value})
+        elif name not in AuditOptions.model_fields:
+            raise InputError(
+                f"{path} has no option '{key}'. {choices(name, AuditOptions.model_fields)}"
+            )
+        elif name in ("size", "mean", "std") and isinstance(value, list):
+            options[name] = ("x" if name == "size" else ",").join(map(str, value))
+        elif name in _PATHS and isinstance(value, str):
+            options[name] = Path(value).expanduser()
+        else:
+            options[name] = [value] if name == "probe" and isinstance(value, str) else value
+    return {**options, "set": settings}
+
+
+def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = _dotted(value) if isinstance(value, dict) else {"": value}
+        flat |= {f"{key}.{name}" if name else key: item for name, item in inner.items()}
+    return flat

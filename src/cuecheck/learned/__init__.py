@@ -1,0 +1,1 @@
+"""What must be computed before an edit exists, for probes and remedies alike."""

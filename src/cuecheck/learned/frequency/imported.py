@@ -1,0 +1,87 @@
+"""Mask files: the papers' pickles, and Cuecheck's own `masks.npz`.
+
+Masks are applied as they are, since repairing their symmetry would change the filter.
+"""
+
+import io
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuecheck.core.errors import InputError, brief, listing
+from cuecheck.results.store import read_versioned
+
+
+def read_masks(
+    path: Path, classes: Sequence[int], class_names: Sequence[str], shape: tuple[int, int]
+) -> Tensor:
+    """[C, H, W] for `classes`, which are the model's output indices."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give frequency.masks a pickle or a masks.npz.")
+    masks = _ours(path, class_names) if path.suffix.lower() == ".npz" else _authors(path)
+    if missing := [class_names[label] for label in classes if label not in masks]:
+        raise InputError(
+            f"{path} has no mask for {listing(missing)}. "
+            "Choose the classes that it covers with frequency.classes."
+        )
+    return torch.stack([_binary(path, class_names[c], masks[c], shape) for c in classes])
+
+
+def _ours(path: Path, class_names: Sequence[str]) -> dict[int, Any]:
+    arrays = read_versioned(path)
+    if not {"class_names", "masks"} <= arrays.keys():
+        raise InputError(f"{path} lacks class_names or masks. Use an audit's frequency/masks.npz.")
+    by_name = dict(zip(arrays["class_names"].tolist(), arrays["masks"], strict=False))
+    return {label: by_name[name] for label, name in enumerate(class_names) if name in by_name}
+
+
+def _authors(path: Path) -> dict[int, Any]:
+    try:
+        content = _ArraysOnly(io.BytesIO(path.read_bytes())).load()
+        if not isinstance(content, Mapping):
+            raise TypeError(f"it holds a {type(content).__name__}")
+        return {int(label): value for label, value in content.items()}
+    except Exception as error:
+        raise InputError(
+            f"{path} is not a mask file ({brief(error)}). "
+            "It should be a pickled dictionary from class index to lists or NumPy arrays."
+        ) from error
+
+
+def _binary(path: Path, name: str, value: Any, shape: tuple[int, int]) -> Tensor:
+    try:
+        mask = np.asarray(value, dtype=np.float64)
+    except (ValueError, TypeError):
+        mask = np.empty(0)
+    if mask.ndim == 3 and len(mask):  # HFSS lists a class's survivors, best first
+        mask = mask[0]
+    if mask.shape != shape:
+        raise InputError(
+            f"{path}: the mask for '{name}' has the shape {mask.shape}, but the model takes "
+            f"{shape}. Use masks found at this size, or change --size."
+        )
+    if not np.isin(mask, (0, 1)).all():
+        raise InputError(f"{path}: the mask for '{name}' is not all 0 and 1. Threshold it first.")
+    return torch.from_numpy(mask == 1)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Builds containers, numbers and NumPy arrays, and refuses all else."""
+
+    _ALLOWED = frozenset(
+        {("numpy", "ndarray"), ("numpy", "dtype"), ("collections", "OrderedDict")}
+        | {("_codecs", "encode")}  # how protocol 2 spells bytes
+        | {("numpy._core.multiarray", "_reconstruct"), ("numpy._core.multiarray", "scalar")}
+        | {("numpy._core.numeric", "_frombuffer")}
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        current = module.replace("numpy.core.", "numpy._core.")
+        if (current, name) not in self._ALLOWED:
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+        return super().find_class(current, name)

@@ -1,0 +1,139 @@
+"""What the model predicts on held-out images under each filter, and the measures of that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.interventions.spectrum import gain_of
+from cuecheck.learned.frequency.task import SearchTask
+from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
+
+NOT_RUN = -1
+
+
+@dataclass(frozen=True)
+class Filter:
+    masks: Tensor  # [C, H, W] in the task's class order, or [H, W] for every class
+    own_only: bool = False  # no FPR is needed
+    target: str = "target"  # the column with the class whose score is kept
+
+
+def pairings(task: SearchTask, held_out: ImageSet, other_images: int) -> Table:
+    """A row for each class and image that it is tested on: its own, and a sample of others."""
+    labels = held_out.table["label"]
+    parts = []
+    for label in task.classes:
+        seed = task.run.seed_for("other images", label)
+        others = balanced_sample(
+            held_out.table, np.flatnonzero(labels != label), other_images, seed
+        )
+        own = np.flatnonzero(labels == label)
+        rows = np.concatenate([own, others])
+        wrong = task.wrong_labels[label]
+        foreign = (labels[rows] != label) & (labels[rows] != wrong)
+        parts.append(
+            {
+                "row": rows,
+                "target": np.full(len(rows), label),
+                "wrong_target": np.full(len(rows), wrong),
+                "own": labels[rows] == label,
+                # The wrong target's own images count towards its FPR only if nothing else can.
+                "foreign": foreign if foreign.any() else labels[rows] != label,
+            }
+        )
+    table = Table({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    table = table.select(np.argsort(table["row"], kind="stable"))
+    known = {name: held_out.table[name][table["row"]] for name in ("id", "label", "unit")}
+    return table.with_columns(**known)
+
+
+def images_needed(table: Table, filters: Mapping[str, Filter]) -> int:
+    shared, own = len(np.unique(table["row"])), int(table["own"].sum())
+    return sum(
+        shared if f.masks.ndim == 2 else own if f.own_only else table.row_count
+        for f in filters.values()
+    )
+
+
+def predict_filtered(
+    task: SearchTask, held_out: ImageSet, table: Table, filters: Mapping[str, Filter]
+) -> Table:
+    """`table` with a prediction and a score for each filter. Each image is decoded once."""
+    run, model = task.run, task.model
+    used, image_of = np.unique(table["row"], return_inverse=True)
+    place = np.zeros(model.outputs, dtype=np.int64)
+    place[list(task.classes)] = range(len(task.classes))
+    at_once = 4 * run.batch_size(model.spec)
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        spectra = task.fourier.spectra(batch.images)
+        span = np.arange(*np.searchsorted(image_of, [rows[0], rows[-1] + 1]))
+        part, image = table.select(span), image_of[span] - rows[0]
+
+        def chances(images: Index | slice, masks: Tensor) -> Tensor:
+            filtered = task.fourier.filtered(spectra[images], gain_of(masks.to(run.device)))
+            return run.logits(model, filtered).softmax(1).cpu()
+
+        found: Arrays = {}
+        for name, chosen in filters.items():
+            predictions = found[name] = np.full(len(span), NOT_RUN, dtype=np.int32)
+            scores = found[f"{name}_score"] = np.full(len(span), np.nan, dtype=np.float32)
+            shared = chances(slice(None), chosen.masks) if chosen.masks.ndim == 2 else None
+            wanted = np.flatnonzero(part["own"] | (not chosen.own_only))
+            for start in range(0, len(wanted), at_once):
+                some = wanted[start : start + at_once]
+                if shared is None:
+                    result = chances(image[some], chosen.masks[place[part["target"][some]]])
+                else:
+                    result = shared[image[some]]
+                predictions[some] = result.argmax(1).numpy()
+                scores[some] = result.numpy()[np.arange(len(some)), part[chosen.target][some]]
+        return found
+
+    described = {name: (f.masks.numpy(), f.own_only, f.target) for name, f in filters.items()}
+    key = "filtered", described, dict(table), task.classes
+    return table.with_columns(**run.map(model, held_out.select(used), work, key))
+
+
+def _rate(column: str, among: str = "own", value: int = 1, equals: str = "target") -> Share:
+    return Share(column=column, equals=equals, among={among: value}, balance="target")
+
+
+def rates(column: str, prefix: str) -> dict[str, Measure]:
+    """TPR, FPR and their difference, J."""
+    tpr, fpr = _rate(column), _rate(column, value=0)
+    if column == "wrong_label":
+        tpr = _rate(column, equals="wrong_target")
+        fpr = _rate(column, "foreign", equals="wrong_target")
+    j = Contrast(plus=(tpr,), minus=(fpr,))
+    return {f"{prefix}tpr": tpr, f"{prefix}fpr": fpr, f"{prefix}j": j}
+
+
+def measures(later_trials: Sequence[str]) -> dict[str, Measure]:
+    found = rates("mask", "")
+    for column in ("core", "clean", "low_pass", "low_pass_core", "wrong_label"):
+        found |= rates(column, f"{column}_")
+    found["clean_tpr"] = found["clean_tpr"].model_copy(update={"worse": "lower"})
+    found["removed_tpr"] = _rate("removed").model_copy(update={"worse": "lower"})
+    found["recall_lost"] = RelativeDrop(before=_rate("clean"), after=_rate("removed"))
+    for prefix, control in (("", "low_pass_j"), ("core_", "low_pass_core_j")):
+        searched, low_pass = found[f"{prefix}j"], found[control]
+        assert isinstance(searched, Contrast) and isinstance(low_pass, Contrast)  # noqa: PT018
+        found[f"{prefix}j_over_low_pass"] = searched.less(low_pass)
+    return found | {f"{column}_tpr": _rate(column) for column in later_trials}
+
+
+def class_rates(table: Table, column: str, classes: Sequence[int], own: bool = True) -> Tensor:
+    """[C]: the share of each class's own (or other) rows that `column` gives to the class."""
+    rows = table["own"] == own
+    target, size = table["target"][rows], max(classes) + 1
+    hits = np.bincount(target, table[column][rows] == target, size)[list(classes)]
+    return torch.from_numpy(hits / np.bincount(target, minlength=size)[list(classes)])

@@ -1,0 +1,87 @@
+"""The three searches of an audit: for masks, for cores, and for the wrong label."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from cuecheck.core.need import Need
+from cuecheck.learned.frequency.gradient import gradient_images, gradient_search
+from cuecheck.learned.frequency.hfss import hfss_search, stage_budgets
+from cuecheck.learned.frequency.imported import read_masks
+from cuecheck.learned.frequency.single import removal_patches, single_search
+from cuecheck.learned.frequency.surrogate import surrogate_images, surrogate_search
+from cuecheck.learned.frequency.task import Found, Goal, SearchTask
+from cuecheck.probes.frequency.settings import FrequencySettings
+from cuecheck.results.record import Cost
+
+_FEWEST_CORE_STEPS = 40
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search that is ready to run, with what it is expected to cost."""
+
+    title: str
+    method: str
+    workload: Cost
+    find: Callable[[], Found]
+
+
+def mask_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]:
+    """One for each trial."""
+    assert settings.coverage and settings.steps and settings.patch  # noqa: PT018
+    images = int(np.isin(task.data.table["label"], task.classes).sum())
+    if settings.masks:
+        masks = read_masks(settings.masks, task.classes, task.data.class_names, task.grid.shape)
+        found = Found(masks[None], torch.zeros(len(masks), 0))
+        return [Search("Reading masks", "imported", Cost(), lambda: found)]
+    if settings.search == "single":
+        patches = int(removal_patches(task.grid, settings.patch).max()) + 1
+        find = partial(single_search, task, settings.coverage, settings.patch)
+        return [
+            Search("Searching for masks", "single", Cost(forward_images=patches * images), find)
+        ]
+
+    def search(trial: int) -> Search:
+        assert settings.coverage and settings.steps  # noqa: PT018
+        title = "Searching for masks" + (f", trial {trial + 1}" if settings.trials > 1 else "")
+        if settings.search != "hfss":
+            goal = Goal(settings.coverage, spare_others=settings.objective == "j")
+            return _our_search(title, settings.search, task, goal, settings.steps, trial)
+        budgets = stage_budgets(settings.budget, len(task.grid.stages))
+        cost = Cost(forward_images=sum(budgets) * images)
+        return Search(title, "hfss", cost, partial(hfss_search, task, budgets, trial))
+
+    return [search(trial) for trial in range(settings.trials)]
+
+
+def core_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]:
+    """The cores and their control.
+
+    The papers define no core, so whichever search finds the masks, the verdict rests on one of
+    the two whose error rates have been measured.
+    """
+    assert settings.steps
+    gradients = Need.GRADIENTS in task.model.offers and settings.search != "surrogate"
+    method = "gradient" if gradients else "surrogate"
+    steps = max(settings.steps // 2, min(settings.steps, _FEWEST_CORE_STEPS))
+    goals = {
+        "Searching for cores": Goal(settings.core_coverage, necessary=True),
+        "Searching with wrong labels": Goal(settings.core_coverage, wrong_label=True),
+    }
+    return [_our_search(title, method, task, goal, steps, 0) for title, goal in goals.items()]
+
+
+def _our_search(
+    title: str, method: str, task: SearchTask, goal: Goal, steps: int, trial: int
+) -> Search:
+    if method == "gradient":
+        images = len(task.classes) * gradient_images(task, goal, steps)
+        cost, find = Cost(forward_images=images, backward_images=images), gradient_search
+    else:
+        images = len(task.classes) * surrogate_images(task, goal, steps)
+        cost, find = Cost(forward_images=images), surrogate_search
+    return Search(title, method, cost, partial(find, task, goal, steps, trial))

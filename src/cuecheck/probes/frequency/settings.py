@@ -1,0 +1,101 @@
+"""The probe's settings, and the defaults that depend on the model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.need import Need
+from cuecheck.learned.frequency.grid import FrequencyGrid
+from cuecheck.learned.frequency.hfss import stage_budgets
+from cuecheck.learned.frequency.recipes import SMALL_IMAGE
+from cuecheck.models.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class FrequencySettings:
+    search: Annotated[
+        Literal["auto", "gradient", "surrogate", "hfss", "single"],
+        Field(description="Finds the masks. auto is gradient, or surrogate without gradients."),
+    ] = "auto"
+    classes: Annotated[
+        tuple[str, ...],
+        Field(description="Classes to test, by name or output index. Default: all."),
+    ] = ()
+    steps: Annotated[
+        int | None,
+        Field(ge=1, description="Effort of gradient and surrogate. Default: 160; 40 above 64 px."),
+    ] = None
+    objective: Annotated[
+        Literal["j", "tpr"],
+        Field(description="What gradient and surrogate raise: TPR − FPR, or the paper's TPR."),
+    ] = "j"
+    coverage: Annotated[
+        float | None,
+        Field(gt=0, lt=1, description="A mask's share of frequencies. Default: 0.6 ^ stages."),
+    ] = None
+    core_coverage: Annotated[
+        float, Field(gt=0, lt=1, description="A core's share of frequencies.")
+    ] = 0.02
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The core's TPR − FPR above which a class relies.")
+    ] = 0.5
+    search_images: Annotated[
+        int | None,
+        Field(ge=1, description="Most of a class to search on. Default: 100; 30 for hfss, single."),
+    ] = None
+    other_images: Annotated[
+        int, Field(ge=1, description="Most images of other classes behind each FPR.")
+    ] = 200
+    skip_small_classes: Annotated[
+        bool, Field(description="Leave out classes too small to split, instead of stopping.")
+    ] = False
+    trials: Annotated[
+        int, Field(ge=1, description="Independent mask searches. The first is reported.")
+    ] = 1
+    budget: Annotated[
+        str,
+        Field(description="For hfss: CF-1, CF-2.1 to CF-2.10, ImageNet-1k, or counts by stage."),
+    ] = "CF-2.3"
+    patch: Annotated[
+        int | None,
+        Field(ge=1, description="For single: the side of a patch. Default: input side / 32."),
+    ] = None
+    masks: Annotated[
+        Path | None,
+        Field(description="Measure the masks in this file: the papers' pickle, or a masks.npz."),
+    ] = None
+
+    def settled(self, model: Classifier) -> Self:
+        """A copy with no default left open."""
+        grid = FrequencyGrid(model.spec.shape)
+        has_gradients = Need.GRADIENTS in model.offers
+        if self.search == "gradient" and not has_gradients:
+            raise InputError(
+                f"{model.source} gives no gradients, which frequency.search=gradient needs. "
+                "Use frequency.search=surrogate."
+            )
+        search = self.search
+        if search == "auto":
+            search = "gradient" if has_gradients else "surrogate"
+        stage_budgets(self.budget, len(grid.stages))
+        if search == "hfss" and self.coverage not in (None, grid.paper_coverage):
+            raise InputError(
+                "frequency.coverage has no effect on hfss, whose stages set it. "
+                "To stop at an earlier stage, give frequency.budget fewer counts, as in 200,800."
+            )
+        if self.trials > 1 and (self.masks or search == "single"):
+            raise InputError(
+                "frequency.trials needs a random search: gradient, surrogate or hfss, "
+                "without frequency.masks."
+            )
+        return replace(
+            self,
+            search=search,
+            steps=self.steps or (160 if grid.shape[0] * grid.shape[1] <= SMALL_IMAGE else 40),
+            coverage=self.coverage or grid.paper_coverage,
+            search_images=self.search_images or (30 if search in ("hfss", "single") else 100),
+            patch=self.patch or max(min(grid.shape) // 32, 1),
+        )

@@ -1,0 +1,1 @@
+"""An audit as HTML or terminal text."""

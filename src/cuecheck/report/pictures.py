@@ -1,0 +1,33 @@
+"""Arrays as pictures that can be embedded in a page."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+_DROPPED, _KEPT = (22, 32, 48), (255, 214, 102)
+_LARGEST = 256
+
+
+def picture(pixels: NDArray[np.uint8]) -> str:
+    """[H, W, 3] as a data URI: exact when small, and a JPEG when it would weigh the page down."""
+    image = Image.fromarray(pixels)
+    if max(image.size) <= 64:
+        return _uri(image, "png")
+    image.thumbnail((_LARGEST, _LARGEST))
+    return _uri(image, "jpeg", quality=88)
+
+
+def mask_picture(mask: NDArray[np.bool_]) -> str:
+    image = Image.fromarray(mask.astype(np.uint8))
+    image.putpalette([*_DROPPED, *_KEPT])
+    return _uri(image, "png")
+
+
+def _uri(image: Image.Image, kind: str, **options: Any) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,88 @@
+"""A short table for the terminal. Users' text is never read as markup."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from cuecheck.core.text import counted, harmless
+from cuecheck.report import numbers
+from cuecheck.report.summary import headlines, next_step
+from cuecheck.results.record import AuditRecord, ProbeResult
+
+_ROWS = 10
+_STYLES = {"relies": "bold red", "failed": "bold red", "inconclusive": "yellow", "clear": "green"}
+_HEADINGS = {"core_j": "Core TPR − FPR", "recall_lost": "Recall lost without it"}
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.console = Console(highlight=False)
+
+    def text(self, content: str, style: str = "") -> Text:
+        return Text(harmless(content, self.console.encoding), style=style)
+
+    def line(self, content: str = "", style: str = "") -> None:
+        self.console.print(self.text(content, style), soft_wrap=True)
+
+    def table(self, headings: list[str], rows: list[list[Text]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for heading in headings:
+            table.add_column(self.text(heading), overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        self.console.print(Padding(table, (1, 0), expand=False))
+
+
+def print_audit(audit: AuditRecord, report: Path) -> None:
+    out = _Printer()
+    out.line()
+    out.line(
+        f"Accuracy {numbers.accuracy(audit.accuracy)} on {counted(audit.images.used, 'image')}."
+    )
+    for warning in audit.warnings:
+        out.line(f"Warning: {warning}", "yellow")
+    for headline in headlines(audit):
+        reason = f" {headline.detail}" if headline.verdict in ("failed", "skipped") else ""
+        out.line(headline.text + reason, _STYLES.get(headline.verdict, ""))
+    for name, result in audit.results.items():
+        if result.classes and result.rule:
+            _print_classes(out, name, result, audit.class_titles())
+    out.line(f"Report: {report}", "bold")
+    out.line(f"Next:   {next_step(audit).command}")
+
+
+def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[str, str]) -> None:
+    judged = list(result.rule.above) if result.rule else []
+    rows = [
+        [
+            out.text(titles.get(label, label)),
+            out.text(judgement.verdict, _STYLES.get(judgement.verdict, "")),
+            *(out.text(numbers.with_interval(judgement.estimates[measure])) for measure in judged),
+        ]
+        for label, judgement in numbers.worst_first(result)[:_ROWS]
+    ]
+    if len(result.classes) > _ROWS:
+        rows.append([out.text(f"and {len(result.classes) - _ROWS} more", "dim")])
+    out.table([name, "Verdict", *(_HEADINGS.get(measure, measure) for measure in judged)], rows)
+
+
+def print_catalogue(catalogue: dict[str, Any]) -> None:
+    out = _Printer()
+    for name, probe in catalogue["probes"].items():
+        out.line(f"Probe {name}", "bold")
+        out.line(probe["description"].split("\n")[0])
+        rows = []
+        for setting in probe["settings"]:
+            default = "" if setting["default"] in (None, ()) else str(setting["default"])
+            among = f" One of {', '.join(setting['choices'])}." if setting["choices"] else ""
+            cells = setting["name"], default, setting["description"] + among
+            rows.append([out.text(cell) for cell in cells])
+        out.table(["--set", "Default", "Meaning"], rows)
+    out.line("Built-in models", "bold")
+    for name, meaning in catalogue["models"].items():
+        out.line(f"{name:<20}{meaning}")

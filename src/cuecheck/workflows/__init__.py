@@ -1,0 +1,1 @@
+"""Whole tasks, from a model and images to saved results."""

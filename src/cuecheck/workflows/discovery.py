@@ -1,0 +1,131 @@
+"""Finding plug-ins, and building them from users' settings."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import inspect
+import pkgutil
+import typing
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from cuecheck import probes
+from cuecheck.core.errors import InputError, brief, choices
+from cuecheck.core.files import printable
+from cuecheck.models.builtin import BUILTIN
+from cuecheck.plugins import REGISTRY, Plugin
+from cuecheck.results.record import ProbePlan
+
+
+def plugins(kind: str) -> dict[str, Plugin]:
+    _import_plugins()
+    return {name: plugin for name, plugin in sorted(REGISTRY.items()) if plugin.kind == kind}
+
+
+@functools.cache
+def _import_plugins() -> None:
+    for module in pkgutil.iter_modules(probes.__path__):
+        importlib.import_module(f"{probes.__name__}.{module.name}")
+    for entry in entry_points(group="cuecheck.plugins"):
+        try:
+            entry.load()
+        except Exception as error:
+            raise InputError(
+                f"The plug-in {entry.value} fails to load ({brief(error)}). "
+                "Update or uninstall the package that provides it."
+            ) from error
+
+
+def description(plugin: Plugin) -> str:
+    return inspect.cleandoc(plugin.build.__doc__ or "")
+
+
+def catalogue() -> dict[str, Any]:
+    """What `cuecheck list` shows."""
+    return {
+        "probes": {
+            name: {"description": description(plugin), "settings": _describe_settings(plugin)}
+            for name, plugin in plugins("probe").items()
+        },
+        "models": {f"builtin:{name}": build.__doc__ for name, build in BUILTIN.items()},
+    }
+
+
+def _describe_settings(plugin: Plugin) -> list[dict[str, Any]]:
+    """Each setting's name, default, allowed values and meaning."""
+    hints = typing.get_type_hints(plugin.build, include_extras=True)
+    described = []
+    for field in dataclasses.fields(plugin.build):
+        info = FieldInfo.from_annotation(hints[field.name])
+        literal = typing.get_origin(info.annotation) is Literal
+        described.append(
+            {
+                "name": f"{plugin.name}.{field.name}",
+                "default": None if field.default is dataclasses.MISSING else field.default,
+                "choices": list(typing.get_args(info.annotation)) if literal else [],
+                "description": info.description or "",
+            }
+        )
+    return described
+
+
+def group_settings(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """{"frequency.steps": 9} or {"frequency": {"steps": 9}}, as the latter."""
+    known = plugins("probe")
+    grouped: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        owner, _, name = key.partition(".")
+        if owner not in known or not (name or isinstance(value, Mapping)):
+            raise InputError(
+                f"The setting '{key}' does not start with a probe's name, as frequency.steps "
+                f"does. {choices(owner, known) if owner not in known else 'See: cuecheck list'}"
+            )
+        for field, given in ({name: value} if name else value).items():
+            grouped.setdefault(owner, {})[field.replace("-", "_")] = given
+    return grouped
+
+
+def build(plugin: Plugin, settings: Mapping[str, Any]) -> Any:
+    """An instance from settings given as text or as values."""
+    hints = typing.get_type_hints(plugin.build, include_extras=True)
+    plain = typing.get_type_hints(plugin.build)
+    fields = [field.name for field in dataclasses.fields(plugin.build)]
+    values = {}
+    for name, given in settings.items():
+        if name not in fields:
+            raise InputError(f"{plugin.name} has no setting '{name}'. {choices(name, fields)}")
+        try:
+            values[name] = TypeAdapter(hints[name]).validate_python(_shaped(given, plain[name]))
+        except ValidationError as error:
+            raise InputError(
+                f"{plugin.name}.{name} cannot be '{given}'. {error.errors()[0]['msg']}."
+            ) from error
+    return plugin.build(**values)
+
+
+def _shaped(given: Any, hint: Any) -> Any:
+    """Lists are comma-separated on the command line, and real lists in Python and TOML."""
+    if typing.get_origin(hint) is tuple:
+        parts = given if isinstance(given, list | tuple) else str(given).split(",")
+        return tuple(str(part).strip() for part in parts if str(part).strip())
+    if hint is str:
+        return ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    return given
+
+
+def plan_of(plugin: Plugin, instance: Any) -> ProbePlan:
+    settings, files = {}, {}
+    for field in dataclasses.fields(instance):
+        value = getattr(instance, field.name)
+        if isinstance(value, Path):
+            if value.is_file():
+                files[field.name] = hashlib.sha256(value.read_bytes()).hexdigest()[:32]
+            value = printable(value)
+        settings[field.name] = list(value) if isinstance(value, tuple) else value
+    return ProbePlan(revision=plugin.revision, settings=settings, files=files)

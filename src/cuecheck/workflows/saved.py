@@ -1,0 +1,104 @@
+"""An audit's folder: claiming it, filling it, and opening it again."""
+
+import html
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.files import write_text
+from cuecheck.report.page import render
+from cuecheck.report.summary import headlines
+from cuecheck.results import store
+from cuecheck.results.record import AuditRecord, Plan, Subject
+
+REPORT_FILE = "report.html"
+
+
+class Audit(AuditRecord):
+    """The record of an audit, with the fields of `audit.json`. It draws itself in a notebook."""
+
+    def __repr__(self) -> str:
+        return (
+            f"<Audit of {self.subject.model.source}: {' '.join(h.text for h in headlines(self))}>"
+        )
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        page = html.escape(render(self), quote=True)
+        return f'<iframe srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+
+
+def load_audit(folder: str | os.PathLike[str]) -> Audit:
+    """Open the audit saved in `folder`, by this or any earlier release."""
+    return store.load(_folder(folder), Audit)
+
+
+def redraw(folder: Path) -> tuple[Audit, Path]:
+    audit = load_audit(folder)
+    report = _folder(folder) / REPORT_FILE
+    try:
+        write_text(report, render(audit))
+    except OSError as error:
+        raise _unwritable(report.parent, error) from error
+    return audit, report
+
+
+def save(audit: Audit, folder: Path) -> None:
+    try:
+        store.save(audit, folder)
+        write_text(folder / REPORT_FILE, render(audit))
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+
+
+def check_writable(folder: Path) -> None:
+    """Without making the folder, so that a run that stops early leaves nothing behind."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+
+
+def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
+    """Only the same audit may write into a folder again."""
+    mend = "Choose another --out, or add --overwrite to replace it."
+    if not (folder / store.RECORD_FILE).exists():
+        if (folder / REPORT_FILE).exists():
+            raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {mend}")
+        return
+    try:
+        earlier = store.load_record(folder, Audit)
+    except InputError as error:
+        raise InputError(f"{folder} holds an audit.json that cannot be read. {mend}") from error
+    old, new = earlier.subject, subject
+    same = {
+        "another model": old.model.fingerprint == new.model.fingerprint,
+        "other preprocessing": old.model.preprocessing == new.model.preprocessing,
+        "other images": old.data.fingerprint == new.data.fingerprint,
+        "another class mapping": (old.classes, old.only_present_classes)
+        == (new.classes, new.only_present_classes),
+        "a model that gives other outputs": np.allclose(
+            old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2
+        ),
+        "another seed or other settings": earlier.plan == plan,
+    }
+    for difference, agrees in same.items():
+        if not agrees:
+            raise InputError(f"{folder} already holds an audit with {difference}. {mend}")
+
+
+def _folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path).expanduser()
+    return folder.parent if folder.name in (store.RECORD_FILE, REPORT_FILE) else folder
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{folder} cannot be written: {error.strerror}. "
+        "Make room there or choose another --out; finished work stays in the cache."
+    )
