@@ -72,7 +72,7 @@ class KeepFrequencies:
 
 @dataclass(frozen=True)
 class AddGratings:
-    """Add faint stripes at `frequencies` (cycles down, cycles across), each at a random phase."""
+    """Add stripes at `frequencies` (cycles down, cycles across), each at a random phase."""
 
     cue: ClassVar[str] = "frequency"
     frequencies: tuple[tuple[int, int], ...]

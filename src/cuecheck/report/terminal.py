@@ -52,6 +52,7 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
     for name, result in audit.results.items():
         if result.classes and result.rule:
             _print_classes(out, name, result, audit.class_titles())
+            out.line("Intervals are 95%, corrected for the classes and measures tested.", "dim")
     out.line(f"Report: {report}", "bold")
     out.line(f"Next:   {next_step(audit).command}")
 
@@ -62,7 +63,7 @@ def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[s
         [
             out.text(titles.get(label, label)),
             out.text(judgement.verdict, _STYLES.get(judgement.verdict, "")),
-            *(out.text(numbers.with_interval(judgement.estimates[measure])) for measure in judged),
+            *(out.text(numbers.with_interval(judgement.judged[measure])) for measure in judged),
         ]
         for label, judgement in numbers.worst_first(result)[:_ROWS]
     ]

@@ -47,7 +47,7 @@ def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Audit, str]:
 
 
 def _make(folder: Path, weights: Path, run: Run) -> None:
-    run.progress.say(f"Drawing shapes, with faint stripes on every {' and '.join(PLANTED)}.")
+    run.progress.say(f"Drawing shapes, with stripes on every {' and '.join(PLANTED)}.")
     spec = InputSpec((32, 32))
     gratings = choose_gratings([CLASS_NAMES.index(name) for name in PLANTED], run.seed_for("plant"))
     train, test = (

@@ -71,31 +71,40 @@ def predict_filtered(
     used, image_of = np.unique(table["row"], return_inverse=True)
     place = np.zeros(model.outputs, dtype=np.int64)
     place[list(task.classes)] = range(len(task.classes))
-    at_once = 4 * run.batch_size(model.spec)
+    size = run.batch_size(model.spec)
 
     def work(rows: Index, batch: Batch) -> Arrays:
         spectra = task.fourier.spectra(batch.images)
         span = np.arange(*np.searchsorted(image_of, [rows[0], rows[-1] + 1]))
         part, image = table.select(span), image_of[span] - rows[0]
-
-        def chances(images: Index | slice, masks: Tensor) -> Tensor:
-            filtered = task.fourier.filtered(spectra[images], gain_of(masks.to(run.device)))
-            return run.logits(model, filtered).softmax(1).cpu()
+        # All filters share one queue, so that the model sees full batches of one shape.
+        images: list[Index] = []
+        masks: list[Tensor] = []
+        answers = {}  # for each filter, the rows that it covers and their places in the queue
+        for name, chosen in filters.items():
+            wanted, queued = np.flatnonzero(part["own"] | (not chosen.own_only)), len(masks)
+            if chosen.masks.ndim == 2:
+                images.append(np.arange(len(rows)))
+                masks += [chosen.masks] * len(rows)
+                answers[name] = wanted, queued + image[wanted]
+            else:
+                images.append(image[wanted])
+                masks += [chosen.masks[c] for c in place[part["target"][wanted]].tolist()]
+                answers[name] = wanted, queued + np.arange(len(wanted))
+        queue = np.concatenate(images)
+        logits = []
+        for start in range(0, len(queue), size):
+            gains = gain_of(torch.stack(masks[start : start + size]).to(run.device))
+            filtered = task.fourier.filtered(spectra[queue[start : start + size]], gains)
+            logits.append(run.logits(model, filtered))
+        chances = torch.cat(logits).softmax(1).cpu().numpy()
 
         found: Arrays = {}
-        for name, chosen in filters.items():
-            predictions = found[name] = np.full(len(span), NOT_RUN, dtype=np.int32)
-            scores = found[f"{name}_score"] = np.full(len(span), np.nan, dtype=np.float32)
-            shared = chances(slice(None), chosen.masks) if chosen.masks.ndim == 2 else None
-            wanted = np.flatnonzero(part["own"] | (not chosen.own_only))
-            for start in range(0, len(wanted), at_once):
-                some = wanted[start : start + at_once]
-                if shared is None:
-                    result = chances(image[some], chosen.masks[place[part["target"][some]]])
-                else:
-                    result = shared[image[some]]
-                predictions[some] = result.argmax(1).numpy()
-                scores[some] = result.numpy()[np.arange(len(some)), part[chosen.target][some]]
+        for name, (wanted, places) in answers.items():
+            found[name] = np.full(len(span), NOT_RUN, dtype=np.int32)
+            found[name][wanted] = chances[places].argmax(1)
+            found[f"{name}_score"] = np.full(len(span), np.nan, dtype=np.float32)
+            found[f"{name}_score"][wanted] = chances[places, part[filters[name].target][wanted]]
         return found
 
     described = {name: (f.masks.numpy(), f.own_only, f.target) for name, f in filters.items()}

@@ -1,0 +1,95 @@
+"""What the benchmarks share: the reference data, the eager baseline, and held-out scoring."""
+
+import json
+import os
+import platform
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import cuecheck
+from cuecheck.data.splitting import balanced_sample, split_by_unit
+from cuecheck.learned.frequency.task import SearchTask
+from cuecheck.probes.frequency import outcomes
+from cuecheck.runtime.loading import check_images
+from cuecheck.runtime.run import Run
+from cuecheck.workflows.binding import bind
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("CUECHECK_DATA", ROOT.parent / "shared" / "data"))
+OUTPUT = ROOT / "benchmarks" / "output"
+RESNET20 = {
+    "weights": str(DATA / "cifar10_resnet20.safetensors"),
+    "mean": "0.485,0.456,0.406",
+    "std": "0.229,0.224,0.225",
+}
+
+
+def unpacked(name):
+    folder = OUTPUT / "data" / name
+    if not folder.exists():
+        archive = DATA / f"{name}.tar.gz"
+        if not archive.exists():
+            raise SystemExit(f"{archive} is missing. Set CUECHECK_DATA to the reference data.")
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder.parent, filter="data")
+    return folder
+
+
+def fresh_run(seed=0):
+    return Run(seed=seed, device="cpu", cache=False, quiet=True)
+
+
+def bound(model, folder):
+    run = fresh_run()
+    data, _ = check_images(cuecheck.load_images(folder), False, run.cache, run.progress)
+    both = bind(model, data, only_present_classes=False)
+    return both.model, both.data
+
+
+def paper_split(data):
+    """30 images a class to search on, and 200 others to report on."""
+    search, rest = split_by_unit(data.table, dict.fromkeys(range(len(data.class_names)), 30), 0)
+    held_out = balanced_sample(data.table, rest, 200 * len(data.class_names), 0)
+    return data.select(search), data.select(held_out)
+
+
+def new_task(model, search_data, seed):
+    """Tuned and with an empty cache, so that timing a search times the search alone."""
+    run = fresh_run(seed)
+    run.prepare(model)
+    return SearchTask(model, search_data, np.unique(search_data.table["label"]).tolist(), run)
+
+
+def eager_rate(module, images, batch_size, passes):
+    """Images a second of a bare loop over normalised images already in memory."""
+    batches = [batch.contiguous() for batch in images.split(batch_size)]
+    with torch.inference_mode():
+        module(batches[0])
+        done, began = 0, time.perf_counter()
+        while done < passes:
+            for batch in batches:
+                module(batch)
+                done += len(batch)
+    return done / (time.perf_counter() - began)
+
+
+def held_out_rates(task, held_out, masks):
+    """TPR, FPR and J as means over classes, and J's paired gain over a low-pass of equal size."""
+    low_pass = task.grid.low_pass(masks.float().mean().item())
+    table = outcomes.pairings(task, held_out, 200)
+    filters = {"mask": outcomes.Filter(masks), "low_pass": outcomes.Filter(low_pass)}
+    table = outcomes.predict_filtered(task, held_out, table, filters)
+    measures = outcomes.measures([])
+    names = ("tpr", "fpr", "j", "low_pass_j", "j_over_low_pass")
+    return {name: measures[name].estimate(table).model_dump() for name in names}
+
+
+def save(name, figures):
+    OUTPUT.mkdir(exist_ok=True)
+    machine = {"cpu": platform.machine(), "threads": torch.get_num_threads()}
+    record = {"machine": machine, "torch": torch.__version__, **figures}
+    (OUTPUT / f"{name}.json").write_text(json.dumps(record, indent=2))
