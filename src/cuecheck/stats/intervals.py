@@ -132,5 +132,7 @@ def _correlation(first: Rate, second: Rate) -> float:
     if covariance > 0:
         # Newcombe's continuity correction: two columns that happen to agree are not certain to.
         shared = first.weights * second.weights
-        covariance = max(covariance - float(shared[shared > 0].mean()) / 2, 0.0)
+        rows_a_unit = max(first.independent_size * float(first.weights @ first.weights), 1.0)
+        half_a_row = float(shared[shared > 0].mean()) / rows_a_unit / 2
+        covariance = max(covariance - half_a_row, 0.0)
     return covariance / spread

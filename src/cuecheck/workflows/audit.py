@@ -146,7 +146,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         environment=_environment(bound, request, run),
     )
     names = np.array(bound.data.class_names)
-    record.arrays.update({**arrays, record.table: {**clean, "class_names": names}})
+    record.arrays.update({**arrays, record.table: {**_storable(clean), "class_names": names}})
     if request.out:
         saved.save(record, request.out)
     return record
@@ -173,10 +173,16 @@ def _ready_probes(
 
 def _clean_outcomes(bound: Bound, run: Run) -> Table:
     table = bound.data.table
-    columns = {name: table[name] for name in ("id", "label", "unit")}
-    if "path" in table:
-        columns["path"] = np.array([printable(path) for path in table["path"]])
+    columns = {name: table[name] for name in ("id", "label", "unit", "path") if name in table}
     return Table({**columns, **run.predict(bound.model, bound.data)})
+
+
+def _storable(table: Table) -> Arrays:
+    """Text as Unicode arrays, since arrays of objects would need pickle."""
+    return {
+        name: np.array([printable(text) for text in values]) if values.dtype == object else values
+        for name, values in table.items()
+    }
 
 
 def _measure(
@@ -193,7 +199,7 @@ def _measure(
             return failed
     result.cost, result.table = cost, f"tables/{name}.npz"
     result.exhibits = {exhibit: f"{name}/{exhibit}.npz" for exhibit in finding.exhibits}
-    arrays[result.table] = dict(finding.table)
+    arrays[result.table] = _storable(finding.table)
     arrays.update({file: finding.exhibits[exhibit] for exhibit, file in result.exhibits.items()})
     return result
 

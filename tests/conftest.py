@@ -1,0 +1,46 @@
+import tarfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import helpers
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("CUECHECK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def striped_folder(tmp_path_factory):
+    return helpers.write_images(tmp_path_factory.mktemp("striped"), helpers.striped_images(40))
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """Unpacks an archive of the reference data, or skips the test."""
+
+    def unpack(name):
+        archive = helpers.REFERENCE_DATA / f"{name}.tar.gz"
+        if not archive.exists():
+            pytest.skip("needs the reference data; see CUECHECK_DATA in docs/benchmarks.md")
+        folder = tmp_path_factory.getbasetemp() / "reference"
+        if not (folder / name).exists():
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+        return folder / name
+
+    return unpack

@@ -1,0 +1,101 @@
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from cuecheck import Classifier, InputError
+from cuecheck.core.need import Need
+from cuecheck.models.builtin import SmallCnn
+
+import helpers
+
+IMAGES = torch.rand(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+class Returning(nn.Module):
+    def __init__(self, shape_output):
+        super().__init__()
+        self.shape_output = shape_output
+
+    def forward(self, images):
+        return self.shape_output(images.mean((2, 3)) * 8 - 2)
+
+
+def logits(shape_output):
+    return Classifier(Returning(shape_output), size=32)(IMAGES)
+
+
+def test_normalises_once_and_never_clamps():
+    model = Classifier(Returning(lambda z: z), mean=(0.5, 0, 0), std=(0.25, 1, 2))
+    assert model(torch.full((1, 3, 32, 32), 2.0)).tolist() == [[46, 14, 6]]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda z: (z, None),
+        lambda z: {"features": z * 2, "logits": z},
+        lambda z: SimpleNamespace(logits=z),
+        lambda z: z[..., None, None],
+    ],
+)
+def test_logits_are_found_in_any_wrapper(wrap):
+    torch.testing.assert_close(logits(wrap), logits(lambda z: z))
+
+
+def test_two_candidates_for_the_logits_are_refused():
+    with pytest.raises(InputError, match="logits cannot be told"):
+        logits(lambda z: (z, z))
+
+
+def test_softmax_is_undone():
+    torch.testing.assert_close(logits(lambda z: z.softmax(1)), logits(lambda z: z).log_softmax(1))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda z: z[:, 0], lambda z: z[:, :1], lambda z: z[:, 0].sigmoid()]
+)
+def test_one_logit_is_two_classes(wrap):
+    chances = Classifier(Returning(wrap))(torch.full((1, 3, 32, 32), 0.5)).softmax(1)  # z = 2
+    assert chances.tolist() == [pytest.approx([0.119, 0.881], abs=1e-3)]
+
+
+def test_a_small_single_logit_is_not_taken_for_a_probability():
+    torch.testing.assert_close(logits(lambda z: z[:, 0] / 8)[:, 1], logits(lambda z: z)[:, 0] / 8)
+
+
+def test_an_audit_leaves_the_callers_module_as_it_was():
+    module = SmallCnn(3).train()
+    module.head.eval()
+    before, modes = copy.deepcopy(module.state_dict()), [m.training for m in module.modules()]
+    model = Classifier(module, size=32)
+    torch.testing.assert_close(model(IMAGES), copy.deepcopy(module).eval()(IMAGES))
+    helpers.quick_audit(model, settings={"steps": 2})
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert [m.training for m in module.modules()] == modes
+    assert all(p.requires_grad and p.grad is None for p in module.parameters())
+
+
+def test_gradients_are_offered_only_where_they_flow():
+    with torch.no_grad():
+        assert Need.GRADIENTS in helpers.stripe_model().offers
+    assert Need.GRADIENTS not in helpers.stripe_model(helpers.Opaque()).offers
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"class_names": ["a", "b"]}, "3 outputs, but 2 class names"),
+        ({"size": "big"}, "not a size"),
+        ({"size": 16}, "at least 28"),
+        ({"mean": "123,116,103"}, "0-255 scale"),
+        ({"std": 0}, "above zero"),
+        ({"std": "1,2"}, "one number or three"),
+        ({"crop": 224}, "not a fraction"),
+    ],
+)
+def test_bad_descriptions_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        Classifier(SmallCnn(3), **{"size": 32, **options})(IMAGES)

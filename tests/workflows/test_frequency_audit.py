@@ -1,0 +1,168 @@
+import pickle
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import cuecheck
+from cuecheck.data import imageset
+from cuecheck.runtime.run import Run
+
+import helpers
+
+EXPECTED = {"coarse": "clear", "plain": "clear", "striped": "relies"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"search": "gradient"},
+        {"search": "surrogate"},
+        {"search": "single", "patch": 2},
+        {"search": "hfss", "budget": "CF-2.10", "trials": 2},
+        {"objective": "tpr"},
+    ],
+    ids=str,
+)
+def test_every_search_leads_to_the_right_verdicts(settings):
+    audit = helpers.quick_audit(settings=settings, out="out")
+    assert helpers.verdicts(audit) == EXPECTED
+    details = audit.results["frequency"].details
+    assert details["search"] == settings.get("search", "gradient")
+    assert [row["stage"] for row in details["shortcut_classes"]] == [1, 2, 3, 4]
+    assert ("Trial 2" in Path("out/report.html").read_text("utf-8")) == ("trials" in settings)
+
+
+def test_a_model_without_gradients_gets_the_surrogate():
+    model = helpers.stripe_model(helpers.Opaque())
+    audit = helpers.quick_audit(model)
+    assert helpers.verdicts(audit) == EXPECTED
+    assert audit.plan.probes["frequency"].settings["search"] == "surrogate"
+    assert audit.results["frequency"].cost.backward_images == 0
+    with pytest.raises(cuecheck.InputError, match="gives no gradients"):
+        helpers.quick_audit(model, settings={"search": "gradient"})
+
+
+@pytest.mark.parametrize("search", ["gradient", "surrogate", "hfss"])
+@pytest.mark.parametrize("shape", [(29, 47), (96, 72)])
+def test_any_input_size(shape, search):
+    data, settings = helpers.striped_images(40, shape), {"search": search, "budget": "3,3"}
+    audit = helpers.quick_audit(helpers.stripe_model(size=shape), data, settings)
+    assert helpers.verdicts(audit)["striped"] == "relies"
+    cores = audit.arrays["frequency/masks.npz"]["cores"]
+    assert cores.shape == (3, *shape)
+    assert cores[2, shape[0] // 2 + 5, shape[1] // 2 + 9]
+
+
+def test_reported_rates_follow_from_the_saved_masks_by_plain_numpy():
+    data = helpers.striped_images(40)
+    audit = helpers.quick_audit(data=data, out="out")
+    saved, split = np.load("out/frequency/masks.npz"), np.load("out/frequency/split.npz")
+    assert not set(split["search_ids"]) & set(split["held_out_ids"])
+    batch = data.load(split["held_out_ids"], helpers.stripe_model().spec)
+    spectra = np.fft.fftshift(np.fft.fft2(batch.images.numpy()), axes=(2, 3))
+    tprs = []
+    for label, name in enumerate(saved["class_names"]):
+        estimates, own = audit.results["frequency"].classes[name].estimates, batch.labels == label
+        for key, prefix in (("cores", "core_"), ("masks", "")):
+            images = np.fft.ifft2(np.fft.ifftshift(spectra * saved[key][label], axes=(2, 3))).real
+            hits = (helpers.StripeReader()(torch.tensor(images)).argmax(1) == label).double()
+            assert estimates[f"{prefix}tpr"].value == pytest.approx(hits[own].mean().item())
+            assert estimates[f"{prefix}fpr"].value == pytest.approx(hits[~own].mean().item())
+        tprs.append(estimates["tpr"].value)
+    counts = audit.results["frequency"].details["shortcut_classes"][-1]["counts"]
+    assert counts == [sum(tpr > tenths / 10 for tpr in tprs) for tenths in range(1, 10)]
+    assert saved["masks"].dtype == saved["cores"].dtype == bool
+    assert saved["masks"].mean() == pytest.approx(0.13, abs=0.002)
+
+
+def test_chosen_classes_are_set_against_all_others():
+    result = helpers.quick_audit(settings={"classes": "Striped,0"}).results["frequency"]
+    assert list(result.classes) == ["coarse", "striped"]
+    assert result.level == pytest.approx(1 - 0.05 / 4)
+
+
+def test_two_classes_from_one_logit():
+    class Binary(helpers.StripeReader):
+        def forward(self, images):
+            return super().forward(images)[:, 2]
+
+    data = helpers.striped_images(40)
+    data = data.select(data.table["label"] > 0)
+    data = data.with_table(data.table.with_columns(label=data.table["label"] - 1), ["no", "yes"])
+    audit = helpers.quick_audit(cuecheck.Classifier(Binary()), data)
+    assert helpers.verdicts(audit) == {"no": "clear", "yes": "relies"}
+
+
+def test_imported_masks_are_measured_as_they_are():
+    stripe = np.zeros((32, 32))
+    stripe[[11, 21], [7, 25]] = 1
+    Path("m.pkl").write_bytes(pickle.dumps({0: 0 * stripe, 1: 1 - stripe, 2: stripe.tolist()}))
+    first = helpers.quick_audit(settings={"masks": "m.pkl"}, out="out").results["frequency"]
+    assert first.classes["striped"].estimates["j"].value == 1
+    assert first.details["empty_masks"] == ["coarse"]
+    again = helpers.quick_audit(settings={"masks": "out/frequency/masks.npz"})
+    assert again.results["frequency"].estimates == first.estimates
+
+
+def test_too_few_images_stop_the_audit_unless_the_class_is_left_out():
+    data = helpers.striped_images(10).select(range(23))
+    with pytest.raises(cuecheck.InputError, match=r"too few images to split \('striped: 3'\)"):
+        helpers.quick_audit(data=data)
+    audit = helpers.quick_audit(data=data, settings={"skip_small_classes": True})
+    assert audit.results["frequency"].details["left_out"] == ["striped"]
+
+
+def test_few_images_are_inconclusive_and_say_how_many_more():
+    found = helpers.quick_audit(data=helpers.striped_images(8)).results["frequency"]
+    assert found.classes["striped"].verdict == "inconclusive"
+    assert found.classes["striped"].images_needed == 10
+
+
+def test_a_patients_images_stay_on_one_side(striped_folder):
+    files = sorted(striped_folder.glob("*/*.png"))
+    lines = [f"{file},{file.parent.name},p{number // 4}" for number, file in enumerate(files)]
+    Path("m.csv").write_text("\n".join(["path,label,unit", *lines]))
+    audit = helpers.quick_audit(data="m.csv")
+    clean, split = audit.arrays["tables/clean.npz"], audit.arrays["frequency/split.npz"]
+    searched = np.isin(clean["id"], split["search_ids"])
+    assert searched.sum() == 48
+    assert not set(clean["unit"][searched]) & set(clean["unit"][~searched])
+    assert audit.accuracy.low == pytest.approx(30 / (30 + 1.96**2), abs=1e-4)  # 30 of 30 patients
+
+
+def test_decoding_does_not_grow_with_the_number_of_candidates(striped_folder, monkeypatch):
+    decoded, read = Counter(), imageset.read_pixels
+    monkeypatch.setattr(imageset, "read_pixels", lambda p, s: decoded.update([p]) or read(p, s))
+    most = []
+    for budget in ("3", "90"):
+        decoded.clear()
+        monkeypatch.setenv("CUECHECK_CACHE", f"cache-{budget}")
+        helpers.quick_audit(data=striped_folder, settings={"search": "hfss", "budget": budget})
+        most.append(max(decoded.values()))
+    assert most[0] == most[1] <= 6  # preflight, accuracy, the pool and three searches
+
+
+@pytest.mark.parametrize("search", ["gradient", "hfss"])
+def test_an_interrupted_audit_resumes_to_the_same_result(search, monkeypatch):
+    settings, call, calls, stop_at = {"search": search, "budget": "CF-2.10"}, Run._call, [], None
+
+    def counting(*arguments):
+        calls.append(1)
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return call(*arguments)
+
+    monkeypatch.setattr(Run, "_call", counting)
+    unbroken = helpers.quick_audit(settings=settings).results["frequency"]
+    total, stop_at = len(calls), len(calls) * 2 // 3
+    calls.clear()
+    monkeypatch.setenv("CUECHECK_CACHE", "another")
+    with pytest.raises(KeyboardInterrupt):
+        helpers.quick_audit(settings=settings, out="out")
+    resumed = helpers.quick_audit(settings=settings, out="out").results["frequency"]
+    assert len(calls) - stop_at < 0.7 * total
+    assert resumed.classes == unbroken.classes
+    assert resumed.cost.forward_images == unbroken.cost.forward_images
