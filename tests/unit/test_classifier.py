@@ -91,6 +91,8 @@ def test_gradients_are_offered_only_where_they_flow():
         ({"size": "big"}, "not a size"),
         ({"size": 16}, "at least 28"),
         ({"mean": "123,116,103"}, "0-255 scale"),
+        ({"std": "58,57,57"}, "0-255 scale"),
+        ({"class_names": {"a", "b", "c"}}, "in order"),
         ({"std": 0}, "above zero"),
         ({"std": "1,2"}, "one number or three"),
         ({"crop": 224}, "not a fraction"),
@@ -99,3 +101,26 @@ def test_gradients_are_offered_only_where_they_flow():
 def test_bad_descriptions_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         Classifier(SmallCnn(3), **{"size": 32, **options})(IMAGES)
+
+
+def test_a_closing_squeeze_survives_a_batch_of_one():
+    model = Classifier(Returning(lambda z: z.squeeze()), size=32)
+    torch.testing.assert_close(model(IMAGES[:1]), model(IMAGES)[:1])
+
+
+def test_a_model_that_stays_random_is_refused():
+    with pytest.raises(InputError, match="other scores each time"):
+        logits(lambda z: nn.functional.dropout(z, 0.5))
+
+
+def test_class_names_may_be_a_class_to_idx():
+    assert Classifier(SmallCnn(3), {"b": 1, "a": 0, "c": 2}).class_names == ("a", "b", "c")
+
+
+def test_a_clamp_shows_in_the_behaviour_that_keys_the_cache():
+    module = SmallCnn(3)
+    free, clamped = (
+        Classifier(m, size=32) for m in (module, nn.Sequential(nn.Hardtanh(0, 1), module))
+    )
+    assert torch.equal(free(IMAGES), clamped(IMAGES))
+    assert not torch.equal(free.behaviour(), clamped.behaviour())

@@ -99,6 +99,7 @@ def test_columns_splits_units_and_attributes():
     data = manifest(text, split="test", columns={"path": "f", "label": "y", "unit": "who"})
     assert rows(data) == [("a", "1"), ("b", "0"), ("c", "0")]
     assert data.table["unit"][0] == data.table["unit"][1] != data.table["unit"][2]
+    assert data.notes == ("Split 'test'. Rows left out: 1 in 'train'.",)
     assert data.attribute_values == {"site": ("north", "south")}
     assert data.table["attribute:site"].tolist() == [0, -1, 1]
 

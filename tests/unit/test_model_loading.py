@@ -132,3 +132,15 @@ def test_a_model_that_cannot_load_says_why(name, options, message):
     Path("net.py").write_text("def build():\n    return 3\n")
     with pytest.raises(InputError, match=message):
         load_model(name, **options)
+
+
+def test_lightning_files_give_either_network_and_never_lose_a_head():
+    plain, averaged = SmallCnn().eval(), SmallCnn().eval()
+    state = prefixed("model.", plain.state_dict())
+    torch.save({"state_dict": state | prefixed("model_ema.module.", averaged.state_dict())}, "w.pt")
+    for ema, module in ((False, plain), (True, averaged)):
+        model = load_model("builtin:small-cnn", weights="w.pt", ema=ema)
+        torch.testing.assert_close(model(IMAGES), module(IMAGES))
+    torch.save({"state_dict": state | {"head.weight": torch.ones(2, 10)}}, "w.pt")
+    with pytest.raises(InputError, match=r"layers outside 'model\.'.*'head\.weight'"):
+        load_model("builtin:small-cnn", weights="w.pt")

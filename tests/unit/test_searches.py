@@ -114,7 +114,7 @@ LOPSIDED = np.triu(np.ones((32, 32)))
 @pytest.mark.parametrize("entry", [LOPSIDED.tolist(), LOPSIDED, [LOPSIDED, 1 - LOPSIDED]])
 def test_the_authors_files_are_read_unchanged(entry, protocol):
     Path("m.pkl").write_bytes(pickle.dumps({0: 1 - LOPSIDED, np.int64(1): entry}, protocol))
-    assert read_masks(Path("m.pkl"), [1], "ab", (32, 32)).tolist() == [LOPSIDED.tolist()]
+    assert read_masks(Path("m.pkl"), {1: "b"}, (32, 32)).tolist() == [LOPSIDED.tolist()]
 
 
 class Mkdir:
@@ -135,5 +135,5 @@ class Mkdir:
 def test_a_bad_mask_file_is_refused(content, message):
     Path("m.pkl").write_bytes(pickle.dumps(content))
     with pytest.raises(InputError, match=f"m.pkl.*{message}"):
-        read_masks(Path("m.pkl"), [0], "ab", (32, 32))
+        read_masks(Path("m.pkl"), {0: "a"}, (32, 32))
     assert not Path("ran").exists()

@@ -108,7 +108,7 @@ def around(value, half=0.1):
         (around(0.9), around(0.3), "clear"),
         (around(0.55), around(0.9), "inconclusive"),
         (around(0.9), Estimate(), "inconclusive"),
-        (around(0.1), Estimate(), "clear"),
+        (around(0.1), Estimate(), "inconclusive"),
     ],
 )
 def test_a_verdict_needs_whole_intervals(x, y, verdict):

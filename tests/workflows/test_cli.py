@@ -67,11 +67,12 @@ def test_json_is_alone_on_standard_output_and_follows_the_interface(photos):
 
 
 def test_the_suggested_command_runs(photos):
-    done = audit_command(photos, "--size", "32")
+    done = audit_command(photos, "--size", "32", "--set", "frequency.tolerance=0.02")
     assert "recognises “striped” from 2%" in done.stdout
     suggested = shlex.split(done.stdout.split("Next:")[1])
     again = command(*suggested[1:], "--json")
-    assert list(json.loads(again.stdout)["results"]["frequency"]["classes"]) == ["striped"]
+    result = json.loads(again.stdout)["results"]["frequency"]
+    assert (list(result["classes"]), result["rule"]["above"]["core_j"]) == (["striped"], 0.02)
 
 
 @pytest.mark.parametrize(
@@ -87,11 +88,13 @@ def test_the_suggested_command_runs(photos):
         (["--weights", "w.pt"], "w.pt does not fit"),
         (["--classes", "other.txt"], "does not know: 'striped'"),
         (["--config", "other.txt"], "other.txt is not valid TOML"),
+        (["--config", "plan.toml"], "no probe 'nonesuch'"),
         (["--out", "other.txt/out"], "cannot be written"),
     ],
 )
 def test_bad_input_gives_one_message_before_any_computation(photos, words, message):
     torch.save({"weight": torch.ones(1)}, "w.pt")
+    Path("plan.toml").write_text('probes = ["nonesuch"]')
     Path("other.txt").write_text("coarse\nplain\nspotted\n")
     done = audit_command(photos, *words)
     assert (done.exit_code, done.stdout) == (2, "")
@@ -122,7 +125,12 @@ def test_an_unreadable_image_stops_the_run_or_is_listed(photos):
 def test_other_results_are_never_overwritten_silently(photos):
     assert audit_command(photos).exit_code == audit_command(photos).exit_code == 0
     kept = Path("cuecheck-audit/audit.json").read_bytes()
-    for words in (["--seed", "1"], ["--std", "0.9"], ["--set", "frequency.steps=11"]):
+    for words in (
+        ["--seed", "1"],
+        ["--precision", "bf16"],
+        ["--std", "0.9"],
+        ["--set", "frequency.steps=11"],
+    ):
         done = audit_command(photos, *words)
         assert (done.exit_code, "already holds an audit" in done.stderr) == (2, True)
     shutil.copy(photos / "plain" / "00041.png", photos / "plain" / "00042.png")

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -166,3 +167,50 @@ def test_an_interrupted_audit_resumes_to_the_same_result(search, monkeypatch):
     assert len(calls) - stop_at < 0.7 * total
     assert resumed.classes == unbroken.classes
     assert resumed.cost.forward_images == unbroken.cost.forward_images
+
+
+def test_indices_keep_their_meaning_when_only_present_classes_count(striped_folder):
+    for name in ("plain", "striped"):
+        shutil.copytree(striped_folder / name, Path("two", name))
+    masks = {output: np.arange(1024).reshape(32, 32) < 10 * (output + 1) for output in range(3)}
+    Path("m.pkl").write_bytes(pickle.dumps(masks))
+    settings = {"masks": "m.pkl", "classes": "2"}
+    audit = helpers.quick_audit(data="two", settings=settings, only_present_classes=True)
+    assert helpers.verdicts(audit) == {"striped": "relies"}
+    assert audit.arrays["frequency/masks.npz"]["masks"].sum() == 30
+
+
+def test_a_class_that_is_never_recognised_is_not_clear():
+    class Deaf(helpers.StripeReader):
+        def forward(self, images):
+            return super().forward(images) - torch.tensor([1e3, 0, 0])
+
+    with torch.inference_mode():
+        audit = helpers.quick_audit(helpers.stripe_model(Deaf()))
+    assert helpers.verdicts(audit)["coarse"] == "inconclusive"
+    assert "never recognises 1 class" in repr(audit)
+
+
+def test_a_failure_does_not_replace_a_result(monkeypatch):
+    helpers.quick_audit(out="out")
+    monkeypatch.setattr(Run, "gradient", None)
+    monkeypatch.setenv("CUECHECK_CACHE", "another")
+    assert helpers.quick_audit(out="out").results["frequency"].status == "failed"
+    assert cuecheck.load_audit("out").results["frequency"].status == "ok"
+    helpers.quick_audit(out="out", overwrite=True)
+    assert cuecheck.load_audit("out").results["frequency"].status == "failed"
+    assert not Path("out/frequency/masks.npz").exists()
+
+
+def test_a_model_that_fails_on_real_batches_gets_a_message():
+    class Narrow(helpers.StripeReader):
+        def forward(self, images):
+            assert len(images) <= 8
+            return super().forward(images)
+
+    with pytest.raises(cuecheck.InputError, match="smaller --batch-size"):
+        helpers.quick_audit(helpers.stripe_model(Narrow()))
+    assert (
+        helpers.verdicts(helpers.quick_audit(helpers.stripe_model(Narrow()), batch_size=8))
+        == EXPECTED
+    )

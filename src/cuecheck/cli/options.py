@@ -63,7 +63,7 @@ def gather(given: Mapping[str, Any], config: Path | None) -> AuditOptions:
     for name, value in given.items():
         if name in _TABLES:
             options[name] = {**options.get(name, {}), **_pairs(name, value or ())}
-        elif value is not None and value is not False and value != []:
+        elif value is not None and value is not False and value not in ([], ()):
             options[name] = value
     try:
         return AuditOptions(**options)
@@ -111,7 +111,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         elif name in ("size", "mean", "std") and isinstance(value, list):
             options[name] = ("x" if name == "size" else ",").join(map(str, value))
         elif name in _PATHS and isinstance(value, str):
-            options[name] = Path(value).expanduser()
+            options[name] = Path(
+                value
+            ).expanduser()  # from the working folder, as on the command line
         else:
             options[name] = [value] if name == "probe" and isinstance(value, str) else value
     return {**options, "set": settings}

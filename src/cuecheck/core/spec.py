@@ -42,10 +42,10 @@ class InputSpec:
             )
         if min(self.std) <= 0:
             raise InputError(f"--std must be above zero, not {self.std}. Use 1 for no scaling.")
-        if max(self.mean) > 1:
+        if max(self.mean) > 1 or min(self.std) > 10:
             raise InputError(
-                f"--mean {self.mean} is on a 0-255 scale, but pixels here run from 0 to 1. "
-                "Divide --mean and --std by 255."
+                f"--mean {self.mean} or --std {self.std} is on a 0-255 scale, but pixels here run "
+                "from 0 to 1. Divide both by 255."
             )
         if self.interpolation not in INTERPOLATIONS:
             raise InputError(

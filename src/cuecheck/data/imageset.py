@@ -31,6 +31,7 @@ class ImageSet(ABC):
         self.source = source
         self.class_names = tuple(class_names)
         self.table = table
+        self.notes: tuple[str, ...] = ()  # what was left out or assumed while listing
 
     def __len__(self) -> int:
         return self.table.row_count

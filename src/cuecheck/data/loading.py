@@ -21,6 +21,8 @@ def load_images(
     `split` picks the rows of a manifest's split column, or a folder of that name. `columns`
     says which heading plays a role, as in `{"path": "file", "label": "breed"}`.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Give the path of a folder or a manifest, not a {type(source).__name__}.")
     path = Path(source).expanduser()
     if path.is_dir():
         if columns:

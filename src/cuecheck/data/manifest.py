@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import posixpath
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def read_manifest(
     def column(heading: str) -> list[str]:
         return [cells[heading][row] for row in kept]
 
-    return FileImages(
+    images = FileImages(
         source=path,
         root=path.parent,
         paths=[files[row] for row in kept],
@@ -63,6 +64,12 @@ def read_manifest(
         units=column(heading_of["unit"]) if heading_of["unit"] in cells else None,
         attributes={heading: column(heading) for heading in attributes},
     )
+    if len(kept) < len(files):  # a mistyped split shows up here
+        rest = Counter(map(_tidy, cells[heading_of["split"]]))
+        del rest[_tidy(split or "")]
+        counts = ", ".join(f"{count:,} in '{name}'" for name, count in rest.most_common(8))
+        images.notes = (f"Split '{split}'. Rows left out: {counts}.",)
+    return images
 
 
 def _tidy(heading: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +58,12 @@ class Checkpoint:
             if key in saved and saved[key].shape != own[key].shape
         ][:1]
         if problems:
-            raise InputError(
-                f"{self.path} does not fit {source}: {'; '.join(problems)}. "
-                "Name the architecture that these weights were trained with."
-            )
+            mend = "Name the architecture that these weights were trained with."
+            if source.startswith("hf:"):
+                mend = (
+                    "Name the folder that save_pretrained wrote, as hf:FOLDER, with no --weights."
+                )
+            raise InputError(f"{self.path} does not fit {source}: {'; '.join(problems)}. {mend}")
         module.load_state_dict(saved)
 
     def _renamed_for(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -76,6 +79,13 @@ class Checkpoint:
                 "Save the state_dict of the one to audit in a file of its own."
             )
         prefix = best[0]
+        layers = [k for k, value in tensors.items() if value.ndim > 1 and k.endswith(".weight")]
+        if outside := [key for key in layers if not key.startswith(prefix)]:
+            raise InputError(
+                f"{self.path} has layers outside '{prefix}' that the model lacks: "
+                f"{listing(outside, 3)}. Build the whole network with FILE.py:FUNCTION, or save "
+                "the state_dict of the part to audit."
+            )
         return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
@@ -83,14 +93,10 @@ def read_checkpoint(path: Path, *, ema: bool, trust: bool) -> Checkpoint:
     content = _read(path, trust)
     note = f"Weights from {path}."
     averaged = next((key for key in _EMA_KEYS if _holds_weights(content, key)), None)
-    if ema and averaged is None:
-        raise InputError(f"{path} holds no EMA weights. Leave --ema out.")
     plain = next((key for key in _PLAIN_KEYS if _holds_weights(content, key)), None)
-    if key := (averaged if ema else plain or averaged):
+    if key := ((averaged or plain) if ema else (plain or averaged)):
         content = content[key]
         note = f"Weights from {path}, under '{key}'."
-        if averaged not in (None, key):
-            note += " It also holds EMA weights, which --ema would use."
     if isinstance(content, nn.Module):
         content = content.state_dict()
     entries = content.items() if isinstance(content, Mapping) else ()
@@ -101,6 +107,17 @@ def read_checkpoint(path: Path, *, ema: bool, trust: bool) -> Checkpoint:
             f"{path} holds no weights that can be found (it holds {inside}). "
             "Save them with torch.save(model.state_dict(), FILE)."
         )
+    # Lightning keeps both networks in one state_dict, under prefixes such as model_ema.
+    inline = {k: value for k, value in tensors.items() if re.match(r"(\w+_)?ema(_\w+)?\.", k)}
+    both = 0 < len(inline) < len(tensors)
+    if ema and not (averaged or inline):
+        raise InputError(f"{path} holds no EMA weights. Leave --ema out.")
+    if both:
+        tensors = inline if ema else {k: v for k, v in tensors.items() if k not in inline}
+    if ema:
+        note += " They are the EMA weights."
+    elif both or averaged not in (None, key):
+        note += " It also holds EMA weights, which --ema would use."
     return Checkpoint(path, tensors, note)
 
 
@@ -122,6 +139,11 @@ def _read(path: Path, trust: bool) -> Any:
             raise InputError(
                 f"{path} holds pickled objects, and loading those can run code. "
                 "Save only its state_dict, or add --trust if you know where it came from."
+            ) from error
+        if "TorchScript" in str(error):
+            raise InputError(
+                f"{path} is a whole TorchScript model, not weights. "
+                "Return torch.jit.load(...) from a function, and name that as FILE.py:FUNCTION."
             ) from error
         cause = "not a checkpoint" if isinstance(error, pickle.UnpicklingError) else brief(error)
         raise InputError(

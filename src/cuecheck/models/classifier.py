@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,7 +13,7 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
-from cuecheck.models.labels import Vocabulary
+from cuecheck.models.labels import vocabulary_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Classifier(nn.Module):
         self.training = False
         self.source = type(module).__name__
         self.notes: tuple[str, ...] = ()
-        self.vocabulary = None if class_names is None else Vocabulary(tuple(map(str, class_names)))
+        self.vocabulary = None if class_names is None else vocabulary_of(class_names, "class_names")
         self.spec = override(InputSpec(), size=size, mean=mean, std=std, crop=crop)
         self._kept_outputs: list[int] | None = None
         self._traits: _Traits | None = None
@@ -70,6 +70,11 @@ class Classifier(nn.Module):
     @property
     def outputs(self) -> int:
         return len(self._kept_outputs) if self._kept_outputs else self._inspected().outputs
+
+    @property
+    def module_outputs(self) -> Sequence[int]:
+        """Each output's index in the module, which differs once a subset is kept."""
+        return self._kept_outputs or range(self.outputs)
 
     @property
     def offers(self) -> frozenset[Need]:
@@ -104,7 +109,7 @@ class Classifier(nn.Module):
         if outputs is not None:
             other._kept_outputs = list(outputs)
             if names := self.class_names:
-                other.vocabulary = Vocabulary(tuple(names[output] for output in outputs))
+                other.vocabulary = vocabulary_of([names[index] for index in outputs], self.source)
         return other
 
     def fixed_input(self, shape: Sequence[int] | None = None) -> Tensor:
@@ -119,6 +124,15 @@ class Classifier(nn.Module):
         ]
         held = next(self.module.parameters(), torch.empty(0))
         return torch.cat(pictures).to(held.device)
+
+    def behaviour(self) -> Tensor:
+        """Logits that tell apart models with the same weights, also outside [0, 1]."""
+        images = self.fixed_input()
+        with torch.no_grad():
+            logits = [self(images)]
+            with suppress(Exception):  # a model may refuse such pixels; a probe will then say so
+                logits.append(self(3 * images - 1).nan_to_num(0, 0, 0))
+        return torch.cat(logits).cpu()
 
     def _scores(self, images: Tensor) -> Tensor:
         mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
@@ -142,17 +156,23 @@ class Classifier(nn.Module):
         images = self.fixed_input(shape)
         try:
             with torch.no_grad():
-                scores = self._scores(images)
+                scores, again = self._scores(images), self._scores(images)
         except InputError:
             raise
         except Exception as error:
             raise InputError(
                 f"{self.source} fails on RGB images of {images.shape[2]}x{images.shape[3]} "
-                f"({brief(error)}). Give its input size with --size."
+                f"({brief(error)}). Give its input size with --size; a model for grey images "
+                "needs a wrapper that takes three channels."
             ) from error
         if not scores.isfinite().all():
             raise InputError(
                 f"{self.source} gives NaN or infinite scores. Check its weights, --mean and --std."
+            )
+        if (scores - again).abs().max() > 1e-2 * scores.abs().max():
+            raise InputError(
+                f"{self.source} gives other scores each time for the same images, even in eval "
+                "mode. Switch its randomness off; F.dropout needs training=self.training."
             )
         outputs = max(scores.shape[1], 2)
         if self.class_names and not self._kept_outputs and len(self.class_names) != outputs:
@@ -220,6 +240,8 @@ def _class_scores(output: object, count: int, source: str) -> Tensor:
         output = output["logits"] if "logits" in output else list(output.values())
     output = getattr(output, "logits", output)
     parts = output if isinstance(output, tuple | list) else [output]
+    if count == 1:  # a closing squeeze() drops the batch axis too
+        parts = [p.reshape(1, -1) if isinstance(p, Tensor) and p.ndim < 2 else p for p in parts]
     found = [
         part.reshape(count, -1)
         for part in parts

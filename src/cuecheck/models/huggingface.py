@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from PIL import Image
 
 from cuecheck.core.errors import InputError, listing
@@ -20,7 +21,11 @@ def from_transformers(name: str, checkpoint: Checkpoint | None, arguments: Argum
         ) from error
 
     module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-        name, use_kernels=False, trust_remote_code=False, output_loading_info=True, **arguments
+        name,
+        use_kernels=False,
+        trust_remote_code=False,
+        output_loading_info=True,
+        **{"dtype": torch.float32, **arguments},  # --precision decides, not the saved type
     )
     missing = [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]
     if missing and checkpoint is None:

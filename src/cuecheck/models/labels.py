@@ -3,9 +3,10 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cuecheck.core.errors import InputError, brief, choices, listing
 from cuecheck.core.files import read_text
@@ -47,33 +48,33 @@ def imagenet_vocabulary(outputs: int = 1000, subset: str = "imagenet-1k") -> Voc
 def read_class_list(path: Path) -> Vocabulary:
     """One name a line in output order, or JSON: a list, {index: name} or {name: index}."""
     text = read_text(path)
-    if path.suffix.lower() == ".json":
-        entries = _json_entries(path, text)
-    else:
+    if path.suffix.lower() != ".json":
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         # ImageNet's own list puts the wnid before the name.
-        entries = [line.split(None, 1) if _WNID.match(line) else [line] for line in lines]
-    if len(entries) < 2:
-        raise InputError(f"{path} names fewer than two classes. Put one name on each line.")
-    return Vocabulary(tuple(entry[-1] for entry in entries), tuple(map(tuple, entries)))
-
-
-def _json_entries(path: Path, text: str) -> list[list[str]]:
+        return vocabulary_of([x.split(None, 1) if _WNID.match(x) else x for x in lines], str(path))
     try:
-        content = json.loads(text)
-        if isinstance(content, dict):
-            if all(isinstance(index, int) for index in content.values()):
-                by_index = {index: name for name, index in content.items()}
+        return vocabulary_of(json.loads(text), str(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Mend that line.") from error
+
+
+def vocabulary_of(names: Any, source: str) -> Vocabulary:
+    """From names in output order, {index: name} or {name: index}. A list stands for aliases."""
+    try:
+        if isinstance(names, Mapping):
+            if all(isinstance(index, int) for index in names.values()):
+                by_index = {index: name for name, index in names.items()}
             else:
-                by_index = {int(index): name for index, name in content.items()}
-            content = [by_index[index] for index in range(len(content))]
-        if not isinstance(content, list):
-            raise TypeError("not a list")
-        return [list(map(str, name)) if isinstance(name, list) else [str(name)] for name in content]
-    except (ValueError, KeyError, TypeError) as error:
+                by_index = {int(index): name for index, name in names.items()}
+            names = [by_index[index] for index in range(len(names))]
+        if isinstance(names, str | set | frozenset) or len(names) < 2:
+            raise TypeError("it takes two names or more, in order")
+        entries = [tuple(map(str, x)) if isinstance(x, list) else (str(x),) for x in names]
+        return Vocabulary(tuple(entry[-1] for entry in entries), tuple(entries))
+    except (ValueError, LookupError, TypeError) as error:
         raise InputError(
-            f"{path} is not a class list ({brief(error)}). "
-            'Write ["cat", "dog"], or number the outputs from zero as in {"cat": 0, "dog": 1}.'
+            f"{source} is not a class list ({brief(error)}). Give one name a line, "
+            '["cat", "dog"], or outputs numbered from zero as in {"cat": 0, "dog": 1}.'
         ) from error
 
 

@@ -15,7 +15,7 @@ from cuecheck.models import sources
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
 from cuecheck.models.classifier import Classifier, override
 from cuecheck.models.huggingface import from_transformers
-from cuecheck.models.labels import Vocabulary, read_class_list
+from cuecheck.models.labels import Vocabulary, read_class_list, vocabulary_of
 
 _LIBRARIES = {
     "timm": sources.from_timm,
@@ -51,7 +51,7 @@ def load_model(
     if isinstance(classes, str | os.PathLike):
         vocabulary: Vocabulary | None = read_class_list(Path(classes).expanduser())
     else:
-        vocabulary = None if classes is None else Vocabulary(tuple(map(str, classes)))
+        vocabulary = None if classes is None else vocabulary_of(classes, "classes")
     checkpoint = None
     if weights is not None:
         checkpoint = read_checkpoint(Path(weights).expanduser(), ema=ema, trust=trust)
@@ -79,6 +79,10 @@ def load_model(
         built.notes.append(f"Built with {', '.join(f'{k}={v!r}' for k, v in arguments.items())}.")
     if built.spec is None and mean is None and std is None:
         built.notes.append("No --mean or --std was given, so pixels go in as they are, 0 to 1.")
+    if built.spec and built.spec.crop < 1 and checkpoint and crop is None:
+        built.notes.append(
+            "The crop is the library's. If training kept whole images, add --crop 1."
+        )
     spec = override(built.spec or InputSpec(), size=size, mean=mean, std=std, crop=crop)
     classifier = classifier.variant(spec=spec).eval()
     classifier.vocabulary = vocabulary or built.vocabulary

@@ -4,7 +4,8 @@ import jinja2
 
 from cuecheck.core.text import counted, duration
 from cuecheck.report import charts, frequency, numbers
-from cuecheck.report.summary import headlines, next_step
+from cuecheck.report.advice import next_step
+from cuecheck.report.summary import headlines
 from cuecheck.results.record import AuditRecord
 
 _SECTIONS = {"frequency": frequency.section}  # any other probe gets a table of its estimates

@@ -11,7 +11,8 @@ from rich.text import Text
 
 from cuecheck.core.text import counted, harmless
 from cuecheck.report import numbers
-from cuecheck.report.summary import headlines, next_step
+from cuecheck.report.advice import next_step
+from cuecheck.report.summary import headlines
 from cuecheck.results.record import AuditRecord, ProbeResult
 
 _ROWS = 10

@@ -41,6 +41,7 @@ class DataRecord(BaseModel):
     source: str
     fingerprint: str
     units: int
+    notes: list[str]
 
 
 class Subject(BaseModel):
@@ -59,6 +60,7 @@ class ProbePlan(BaseModel):
 
 class Plan(BaseModel):
     seed: int
+    precision: str  # as asked for; the environment has what was used
     probes: dict[str, ProbePlan]
 
 
@@ -69,6 +71,7 @@ class Environment(BaseModel):
     inference: str  # which speed-ups passed the check against the plain model
     created: str
     command: list[str] | None = None  # names the model and data; None from Python
+    given_settings: dict[str, Any] = Field(default_factory=dict)  # before defaults were filled in
 
 
 class SkippedImage(BaseModel):

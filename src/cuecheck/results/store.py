@@ -1,7 +1,8 @@
 """An audit on disk: `audit.json` and the .npz files that it names."""
 
 import json
-from pathlib import Path, PurePosixPath
+import re
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -33,14 +34,7 @@ def save(audit: AuditRecord, folder: Path) -> None:
 def load(folder: Path, kind: type[Record]) -> Record:
     """The record with its arrays."""
     audit = load_record(folder, kind)
-    for name in audit.array_files():
-        relative = PurePosixPath(name.replace("\\", "/"))
-        if relative.is_absolute() or ".." in relative.parts or ":" in name:
-            raise InputError(
-                f"{folder / RECORD_FILE} names '{name}', which is outside its folder. "
-                "Repeat the audit to write it again."
-            )
-        audit.arrays[name] = read_versioned(folder / relative)
+    audit.arrays.update({name: read_versioned(folder / name) for name in audit.array_files()})
     return audit
 
 
@@ -57,11 +51,15 @@ def load_record(folder: Path, kind: type[Record]) -> Record:
         raise InputError(f"{path} is not a Cuecheck audit ({brief(error)}). {mend}") from error
     _require_known(path, version, SCHEMA_VERSION)
     try:
-        return kind.model_validate(content)
+        audit = kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise InputError(f"{path} is damaged at '{where}': {first['msg']}. {mend}") from error
+    for name in audit.array_files():
+        if not re.fullmatch(r"[\w-]+/[\w-]+\.npz", name):
+            raise InputError(f"{path} names '{name}', outside its folder's layout. {mend}")
+    return audit
 
 
 def read_versioned(path: Path) -> Arrays:

@@ -78,14 +78,13 @@ class Run:
     def prepare(self, model: Classifier, images: Tensor | None = None) -> tuning.Tuned:
         """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy."""
         if model not in self._prepared:
-            fixed = model.fixed_input()
             autocast = None if self.precision == "fp32" else self.fabric.autocast
-            tuned = tuning.tune(model, fixed if images is None else images, self.device, autocast)
-            with torch.no_grad():
-                behaviour = model(fixed).cpu().numpy()
+            tuned = tuning.tune(
+                model, model.fixed_input() if images is None else images, self.device, autocast
+            )
             identity = fingerprint(
                 tuning.weights_fingerprint(model),
-                behaviour,
+                model.behaviour().numpy(),
                 dataclasses.asdict(model.spec),
                 [tuned.description, self.precision, self.device.type, str(torch.__version__)],
             )
@@ -151,13 +150,13 @@ class Run:
     ) -> Arrays:
         """Join `work(rows, batch)` over one pass. `key` names all else that it depends on."""
         size = max(_BLOCK_PIXELS // (model.spec.shape[0] * model.spec.shape[1]), 1)
-        whole = data.fingerprint()
+        whole = fingerprint(key, data.fingerprint())
 
         def block(start: int) -> Arrays:
             part = data.select(np.arange(start, min(start + size, len(data))))
             return self.remember(
                 model,
-                (key, whole, start, size),
+                (whole, start, size),
                 lambda: _joined([work(r + start, b) for r, b in self.batches(part, model.spec)]),
             )
 

@@ -36,8 +36,16 @@ def tune(
 ) -> Tuned:
     """The fastest form of `model` that agrees with it on `images`."""
     home = model.fixed_input().device
-    with torch.no_grad():
-        expected = model(images.to(home).contiguous()).cpu()
+    try:
+        with torch.no_grad():
+            expected = model(images.to(home).contiguous()).cpu()
+    except Exception as error:
+        raise InputError(
+            f"{model.source} fails on a batch of {len(images)} images ({brief(error)}). "
+            "Try a smaller --batch-size."
+        ) from error
+    if not expected.isfinite().all():
+        raise InputError(f"{model.source} gives NaN or infinite scores. Check --mean and --std.")
     images = images.to(device)
     tolerance = _TOLERANCE["exact" if device.type == home.type == "cpu" else "gpu"]
     try:
@@ -53,6 +61,10 @@ def tune(
     if problem:
         fast, layout = _plain_on(model, home, device), torch.contiguous_format
         images = images.contiguous()
+        if home != device and (
+            fault := _disagreement(fast, images, expected, tolerance, nullcontext)
+        ):
+            raise InputError(f"On {device}, {model.source} {fault}. Use --device {home}.")
         description = f"plain, because the tuned path {problem}"
     else:
         layout = torch.channels_last

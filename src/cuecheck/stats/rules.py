@@ -24,6 +24,8 @@ class Rule(BaseModel):
 
     def verdict(self, estimates: Mapping[str, Estimate]) -> Verdict:
         judged = [(estimates[name], tolerance) for name, tolerance in self.above.items()]
+        if any(estimate.value is None for estimate, _ in judged):
+            return "inconclusive"  # a class that is never recognised must not pass as clear
         if any(e.high is not None and e.high < tolerance for e, tolerance in judged):
             return "clear"
         if all(e.low is not None and e.low > tolerance for e, tolerance in judged):

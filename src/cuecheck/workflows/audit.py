@@ -30,6 +30,8 @@ from cuecheck.workflows import discovery, preflight, saved
 from cuecheck.workflows.binding import Bound, bind
 from cuecheck.workflows.saved import Audit
 
+_WEIGHT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+
 
 def audit(
     model: Classifier | str,
@@ -62,11 +64,7 @@ def audit(
         overwrite=overwrite,
     )
     run = Run(seed=seed, device=device, precision=precision, batch_size=batch_size, quiet=quiet)
-    images = load_images(data) if isinstance(data, str | os.PathLike) else data
-    if not isinstance(images, ImageSet):
-        raise InputError(
-            f"audit takes a folder, a manifest or load_images(...), not a {type(data).__name__}."
-        )
+    images = data if isinstance(data, ImageSet) else load_images(data)
     classifier = load_model(model) if isinstance(model, str) else model
     if not isinstance(classifier, Classifier):
         raise InputError(
@@ -99,6 +97,7 @@ class Request:
             raise InputError(
                 f"There are settings for {name}, which is not run. Add --probe {name}."
             )
+        self.given = [(probe, name) for probe, names in settings.items() for name in names]
         self.built: dict[str, Probe] = {
             name: discovery.build(plugin, settings.get(name, {}))
             for name, plugin in self.plugins.items()
@@ -107,12 +106,13 @@ class Request:
             saved.check_writable(self.out)
 
 
+@torch.inference_mode(False)  # searches need gradients, wherever the caller is
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
     data, skipped = check_images(data, request.skip_unreadable, run.cache, run.progress)
     bound = bind(model, data, request.only_present_classes)
     probes, results = _ready_probes(bound, request, run)
     plans = {name: discovery.plan_of(request.plugins[name], p) for name, p in probes.items()}
-    plan = Plan(seed=run.seed, probes=plans)
+    plan = Plan(seed=run.seed, precision=run.precision, probes=plans)
     if request.out and not request.overwrite:
         saved.check_unclaimed(request.out, bound.subject, plan)
 
@@ -128,8 +128,11 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         preflight.preflight(bound, workloads, run)
         with run.progress.task("Measuring accuracy", len(bound.data)):
             clean = _clean_outcomes(bound, run)
-    except NotFiniteError as error:
-        raise InputError(f"{model.source} cannot score {data.source}. {error}") from error
+    except (NotFiniteError, RuntimeError) as error:
+        raise InputError(
+            f"{model.source} cannot score {data.source} ({brief(error)}). "
+            "Check that it runs on these images, at this --batch-size and --device."
+        ) from error
 
     arrays: dict[str, Arrays] = {}
     for name, probe in probes.items():
@@ -143,12 +146,12 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         warnings=preflight.accuracy_warnings(clean, bound.model.outputs) + left_out,
         subject=bound.subject,
         plan=plan,
-        environment=_environment(bound, request, run),
+        environment=_environment(bound, request, plan, run),
     )
     names = np.array(bound.data.class_names)
     record.arrays.update({**arrays, record.table: {**_storable(clean), "class_names": names}})
-    if request.out:
-        saved.save(record, request.out)
+    if request.out and not saved.save(record, request.out, request.overwrite):
+        run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
     return record
 
 
@@ -204,8 +207,9 @@ def _measure(
     return result
 
 
-def _environment(bound: Bound, request: Request, run: Run) -> Environment:
+def _environment(bound: Bound, request: Request, plan: Plan, run: Run) -> Environment:
     tuned = run.prepare(bound.model)
+    weights = next(bound.model.parameters(), torch.empty(0))
     return Environment(
         versions={
             "cuecheck": __version__,
@@ -215,8 +219,13 @@ def _environment(bound: Bound, request: Request, run: Run) -> Environment:
             "pillow": PIL.__version__,
         },
         device=str(run.device),
-        precision=run.precision if tuned.mixed else "fp32",
+        precision=run.precision if tuned.mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
         inference=tuned.description,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=None if request.command is None else [printable(part) for part in request.command],
+        given_settings={
+            f"{probe}.{name}": plan.probes[probe].settings[name]
+            for probe, name in request.given
+            if probe in plan.probes
+        },
     )

@@ -52,6 +52,7 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
             source=data.source,
             fingerprint=data.fingerprint(),
             units=len(np.unique(data.table["unit"])),
+            notes=list(data.notes),
         ),
         classes=classes,
         matched_by=matching.method,
@@ -90,8 +91,7 @@ def _output_names(model: Classifier, in_data: dict[int, str]) -> list[str]:
 
 
 def _model_record(model: Classifier) -> ModelRecord:
-    with torch.no_grad():
-        logits = model(model.fixed_input()).cpu().double()
+    logits = model.behaviour().double()
     waves = torch.arange(1, logits.shape[1] + 1).double().cos()
     return ModelRecord(
         source=model.source,

@@ -32,6 +32,8 @@ def preflight(bound: Bound, workloads: Sequence[Cost], run: Run) -> list[str]:
     for note in subject.model.notes:
         say(f"           {note}")
     say(f"Images     {len(data):,} in {counted(len(subject.classes), 'class')}, from {data.source}")
+    for note in data.notes:
+        say(f"           {note}")
     say(f"Classes    {_mapping(subject)}")
     say(f"Input      {model.spec.describe()}")
 
@@ -42,7 +44,7 @@ def preflight(bound: Bound, workloads: Sequence[Cost], run: Run) -> list[str]:
     began = time.perf_counter()
     images = run.images(sample, model.spec)
     decoding = (time.perf_counter() - began) / len(images)
-    tuned = run.prepare(model, images[: min(run.batch_size(model.spec), 32)])
+    tuned = run.prepare(model, images[: run.batch_size(model.spec)][:64])
     say(f"Inference  {run.device}, {tuned.description}")
 
     predictions, paces = [], []

@@ -47,12 +47,23 @@ def redraw(folder: Path) -> tuple[Audit, Path]:
     return audit, report
 
 
-def save(audit: Audit, folder: Path) -> None:
+def save(audit: Audit, folder: Path, overwrite: bool) -> bool:
+    """False if it would have put a failure in the place of a result."""
+    try:
+        earlier = store.load_record(folder, Audit)
+    except InputError:
+        earlier = audit
+    failed = {name for name, result in audit.results.items() if result.status == "failed"}
+    if not overwrite and any(r.status == "ok" and n in failed for n, r in earlier.results.items()):
+        return False
     try:
         store.save(audit, folder)
         write_text(folder / REPORT_FILE, render(audit))
+        for name in set(earlier.array_files()) - set(audit.array_files()):
+            (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(folder, error) from error
+    return True
 
 
 def check_writable(folder: Path) -> None:
@@ -82,10 +93,9 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
         "other images": old.data.fingerprint == new.data.fingerprint,
         "another class mapping": (old.classes, old.only_present_classes)
         == (new.classes, new.only_present_classes),
-        "a model that gives other outputs": np.allclose(
-            old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2
-        ),
-        "another seed or other settings": earlier.plan == plan,
+        "a model that gives other outputs": len(old.model.signature) == len(new.model.signature)
+        and np.allclose(old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2),
+        "another seed, precision or other settings": earlier.plan == plan,
     }
     for difference, agrees in same.items():
         if not agrees:

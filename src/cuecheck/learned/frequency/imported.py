@@ -5,7 +5,7 @@ Masks are applied as they are, since repairing their symmetry would change the f
 
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +17,25 @@ from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.results.store import read_versioned
 
 
-def read_masks(
-    path: Path, classes: Sequence[int], class_names: Sequence[str], shape: tuple[int, int]
-) -> Tensor:
-    """[C, H, W] for `classes`, which are the model's output indices."""
+def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -> Tensor:
+    """[C, H, W]. `classes` names each by its index in the module, which the papers' files use."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give frequency.masks a pickle or a masks.npz.")
-    masks = _ours(path, class_names) if path.suffix.lower() == ".npz" else _authors(path)
-    if missing := [class_names[label] for label in classes if label not in masks]:
+    masks = _ours(path, classes) if path.suffix.lower() == ".npz" else _authors(path)
+    if missing := [name for index, name in classes.items() if index not in masks]:
         raise InputError(
             f"{path} has no mask for {listing(missing)}. "
             "Choose the classes that it covers with frequency.classes."
         )
-    return torch.stack([_binary(path, class_names[c], masks[c], shape) for c in classes])
+    return torch.stack([_binary(path, name, masks[i], shape) for i, name in classes.items()])
 
 
-def _ours(path: Path, class_names: Sequence[str]) -> dict[int, Any]:
+def _ours(path: Path, classes: Mapping[int, str]) -> dict[int, Any]:
     arrays = read_versioned(path)
     if not {"class_names", "masks"} <= arrays.keys():
         raise InputError(f"{path} lacks class_names or masks. Use an audit's frequency/masks.npz.")
     by_name = dict(zip(arrays["class_names"].tolist(), arrays["masks"], strict=False))
-    return {label: by_name[name] for label, name in enumerate(class_names) if name in by_name}
+    return {index: by_name[name] for index, name in classes.items() if name in by_name}
 
 
 def _authors(path: Path) -> dict[int, Any]:

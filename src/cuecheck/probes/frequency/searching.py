@@ -35,7 +35,8 @@ def mask_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]
     assert settings.coverage and settings.steps and settings.patch  # noqa: PT018
     images = int(np.isin(task.data.table["label"], task.classes).sum())
     if settings.masks:
-        masks = read_masks(settings.masks, task.classes, task.data.class_names, task.grid.shape)
+        named = {task.model.module_outputs[c]: task.data.class_names[c] for c in task.classes}
+        masks = read_masks(settings.masks, named, task.grid.shape)
         found = Found(masks[None], torch.zeros(len(masks), 0))
         return [Search("Reading masks", "imported", Cost(), lambda: found)]
     if settings.search == "single":

@@ -53,7 +53,7 @@ def split_images(
 
 
 def _class_index(name: str, model: Classifier, data: ImageSet, present: list[int]) -> int:
-    for names in (data.class_names, model.class_names, [str(c) for c in range(model.outputs)]):
+    for names in (data.class_names, model.class_names, list(map(str, model.module_outputs))):
         for spell in (str, str.casefold):
             found = [c for c in present if names and spell(names[c]) == spell(name)]
             if len(found) == 1:
