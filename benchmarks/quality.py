@@ -30,7 +30,6 @@ def measure(model, data, settings):
         **settings,
         "evaluations": cost.forward_images + 2 * cost.backward_images,
         "seconds": cost.seconds,
-        "share_in_model": task.run.seconds_in_model / cost.seconds,
         "coverage": masks.float().mean().item(),
         **{name: estimate["value"] for name, estimate in rates.items()},
     }
