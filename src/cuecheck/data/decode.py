@@ -34,10 +34,9 @@ def survey(path: Path) -> tuple[str, int, int]:
     width, height = image.size
     # A reduced JPEG still reads every byte, at a fraction of the cost.
     image.draft(None, (1, 1))
-    before = image.size
-    after = _upright(image).size
-    turned = after != before or _orientation(image) in (5, 6, 7, 8)
-    if turned and image.format != "TIFF":  # Pillow gives a TIFF's size upright already
+    _upright(image)
+    # Pillow gives a TIFF's size upright already.
+    if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
         width, height = height, width
     return hashlib.sha256(content).hexdigest()[:32], height, width
 

@@ -1,5 +1,7 @@
 """Results on disk, keyed by everything that could change them."""
 
+import functools
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +10,21 @@ from platformdirs import user_cache_path
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays, read_arrays, write_arrays
+from cuecheck.core.version import __version__
 
 
 def default_folder() -> Path:
     chosen = os.environ.get("CUECHECK_CACHE")
     return Path(chosen).expanduser() if chosen else user_cache_path("cuecheck")
+
+
+@functools.cache
+def code_fingerprint() -> str:
+    """Of Cuecheck's own source, so that no change to it can meet an older result."""
+    digest = hashlib.sha256(__version__.encode())
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 class Cache:

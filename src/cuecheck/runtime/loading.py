@@ -17,7 +17,7 @@ from cuecheck.core.text import counted
 from cuecheck.data.decode import UnreadableError, survey
 from cuecheck.data.imageset import FileImages, ImageSet
 from cuecheck.results.record import SkippedImage
-from cuecheck.runtime.cache import Cache
+from cuecheck.runtime.cache import Cache, code_fingerprint
 from cuecheck.runtime.progress import Progress
 
 Item = TypeVar("Item")
@@ -83,7 +83,7 @@ def check_images(
 
 
 def _survey(files: list[Path], cache: Cache) -> Arrays:
-    key = fingerprint("survey", 1, [_stamp(file) for file in files])
+    key = fingerprint("survey", code_fingerprint(), [_stamp(file) for file in files])
     if (known := cache.get(key)) is not None:
         return known
     rows = []

@@ -16,7 +16,6 @@ from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
-from cuecheck.core.version import __version__
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, scramble
@@ -24,7 +23,7 @@ from cuecheck.interventions.base import Intervention
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.record import Cost
 from cuecheck.runtime import devices, loading, tuning
-from cuecheck.runtime.cache import Cache, default_folder
+from cuecheck.runtime.cache import Cache, code_fingerprint, default_folder
 from cuecheck.runtime.progress import Progress
 
 _BLOCK_PIXELS = 224 * 224 * 128  # how much of a pass is cached at a time
@@ -184,7 +183,7 @@ class Run:
     def remember(self, model: Classifier, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """`compute()`, or what it gave before for this model and key, along with its cost."""
         self.prepare(model)
-        name = fingerprint(__version__, self._prepared[model].identity, key)
+        name = fingerprint(code_fingerprint(), self._prepared[model].identity, key)
         arrays = self.cache.get(name)
         if arrays is not None:
             seconds, forward, backward = arrays.pop("_cost")

@@ -44,9 +44,8 @@ class Rate:
     def of(cls, hits: NDArray[Any], weights: NDArray[Any], units: NDArray[Any]) -> "Rate":
         """`weights` is zero for rows left out; `units` numbers each row's unit from zero."""
         share = weights / weights.sum()
-        value = float(weights[hits].sum() / weights[weights > 0].sum())
-        if hits[weights > 0].all():
-            value = 1.0
+        hit, missed = float(weights[hits].sum()), float(weights[~hits].sum())
+        value = hit / (hit + missed)  # exactly 0 or 1 at the ends
         by_unit = np.bincount(units, share).astype(np.float64)
         return cls(
             value=value,

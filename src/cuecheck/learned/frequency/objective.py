@@ -12,8 +12,6 @@ from cuecheck.core.files import Arrays
 from cuecheck.learned.frequency.recipes import random_views, recipe_for
 from cuecheck.learned.frequency.task import Found, Goal, SearchTask
 
-REVISION = 1
-
 
 class Role(IntEnum):
     OWN = 0  # an image of the class, filtered: it should be predicted as the target
@@ -65,7 +63,8 @@ class ClassProblem:
     def prior(self) -> Tensor:
         """[P] starting scores: low frequencies, and those in which the class's images stand out.
 
-        Without the second part, a few stripes among the 25,000 pairs at 224 px go unnoticed.
+        The second part points out a few stripes among the 25,000 pairs at 224 px, where the
+        gentle recipe's cropped views would hide them.
         """
         others = self.task.pool_power[self.others]
         own = self.task.log_power(self.own)
@@ -114,7 +113,7 @@ def search_in_groups(
             stages = task.grid.nested(scores.cpu(), goal.coverage)
             return {"stages": stages.numpy(), "curve": curve.cpu().numpy()}
 
-        name = key, REVISION, task.key, vars(goal), trial, group
+        name = key, task.key, vars(goal), trial, group
         return task.run.remember(task.model, name, compute)
 
     starts = range(0, len(task.classes), group_size)

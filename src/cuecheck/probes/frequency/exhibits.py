@@ -10,7 +10,7 @@ from torch import Tensor
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import ImageSet
-from cuecheck.interventions.spectrum import gain_of
+from cuecheck.interventions.spectrum import KeepFrequencies
 from cuecheck.learned.frequency.task import SearchTask
 from cuecheck.probes.frequency.outcomes import Filter, class_rates
 
@@ -62,11 +62,11 @@ def examples(
     pictures: dict[str, list[Tensor]] = {name: [] for name in ("original", *columns)}
     for place in places:
         rows = np.resize(np.flatnonzero(held_out.table["label"] == task.classes[place]), _EXAMPLES)
-        images = held_out.load(rows, task.model.spec).images
-        pictures["original"].append(images)
+        batch = held_out.load(rows, task.model.spec)
+        pictures["original"].append(batch.images)
         for column in columns:
-            gain = gain_of(filters[column].masks[place])
-            filtered = task.fourier.filtered(task.fourier.spectra(images), gain)
+            keep = KeepFrequencies(filters[column].masks[place].numpy(), task.model.spec.mean)
+            filtered = keep(batch, batch.ids).images
             low, high = filtered.amin((1, 2, 3), True), filtered.amax((1, 2, 3), True)
             pictures[column].append((filtered - low) / (high - low).clamp_min(1e-3))
     arrays = {

@@ -135,7 +135,7 @@ def measures(later_trials: Sequence[str]) -> dict[str, Measure]:
     found["recall_lost"] = RelativeDrop(before=_rate("clean"), after=_rate("removed"))
     for prefix, control in (("", "low_pass_j"), ("core_", "low_pass_core_j")):
         searched, low_pass = found[f"{prefix}j"], found[control]
-        assert isinstance(searched, Contrast) and isinstance(low_pass, Contrast)  # noqa: PT018
+        assert isinstance(searched, Contrast) and isinstance(low_pass, Contrast)
         found[f"{prefix}j_over_low_pass"] = searched.less(low_pass)
     return found | {f"{column}_tpr": _rate(column) for column in later_trials}
 

@@ -32,31 +32,28 @@ class Search:
 
 def mask_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]:
     """One for each trial."""
-    assert settings.coverage and settings.steps and settings.patch  # noqa: PT018
-    images = int(np.isin(task.data.table["label"], task.classes).sum())
+    return [_mask_search(settings, task, trial) for trial in range(settings.trials)]
+
+
+def _mask_search(settings: FrequencySettings, task: SearchTask, trial: int) -> Search:
+    assert settings.coverage and settings.steps and settings.patch, "settings must be settled"
     if settings.masks:
         named = {task.model.module_outputs[c]: task.data.class_names[c] for c in task.classes}
         masks = read_masks(settings.masks, named, task.grid.shape)
         found = Found(masks[None], torch.zeros(len(masks), 0))
-        return [Search("Reading masks", "imported", Cost(), lambda: found)]
+        return Search("Reading masks", "imported", Cost(), lambda: found)
+    title = "Searching for masks" + (f", trial {trial + 1}" if settings.trials > 1 else "")
+    images = int(np.isin(task.data.table["label"], task.classes).sum())
     if settings.search == "single":
         patches = int(removal_patches(task.grid, settings.patch).max()) + 1
         find = partial(single_search, task, settings.coverage, settings.patch)
-        return [
-            Search("Searching for masks", "single", Cost(forward_images=patches * images), find)
-        ]
-
-    def search(trial: int) -> Search:
-        assert settings.coverage and settings.steps  # noqa: PT018
-        title = "Searching for masks" + (f", trial {trial + 1}" if settings.trials > 1 else "")
-        if settings.search != "hfss":
-            goal = Goal(settings.coverage, spare_others=settings.objective == "j")
-            return _our_search(title, settings.search, task, goal, settings.steps, trial)
+        return Search(title, "single", Cost(forward_images=patches * images), find)
+    if settings.search == "hfss":
         budgets = stage_budgets(settings.budget, len(task.grid.stages))
         cost = Cost(forward_images=sum(budgets) * images)
         return Search(title, "hfss", cost, partial(hfss_search, task, budgets, trial))
-
-    return [search(trial) for trial in range(settings.trials)]
+    goal = Goal(settings.coverage, spare_others=settings.objective == "j")
+    return _our_search(title, settings.search, task, goal, settings.steps, trial)
 
 
 def core_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]:
