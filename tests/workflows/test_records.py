@@ -32,7 +32,9 @@ def test_version_1_opens_whole(saved):
 
 def test_version_1_masks_can_be_measured_again(saved):
     audit = helpers.quick_audit(settings={"masks": saved / "frequency" / "masks.npz"})
-    assert audit.results["frequency"].classes["striped"].estimates["j"].value == 1
+    before, after = (a.arrays["frequency/masks.npz"] for a in (cuecheck.load_audit(saved), audit))
+    assert before["masks"].any()
+    assert np.array_equal(before["masks"], after["masks"])
 
 
 @pytest.mark.parametrize(
