@@ -17,7 +17,7 @@ from cuecheck.results.record import AuditRecord, ProbeResult
 
 _ROWS = 10
 _STYLES = {"relies": "bold red", "failed": "bold red", "inconclusive": "yellow", "clear": "green"}
-_HEADINGS = {"core_j": "Core TPR − FPR", "recall_lost": "Recall lost without it"}
+_HEADINGS = {"core_j": "Core TPR − FPR", "recall_lost": "Recall lost if removed"}
 
 
 class _Printer:
@@ -30,10 +30,11 @@ class _Printer:
     def line(self, content: str = "", style: str = "") -> None:
         self.console.print(self.text(content, style), soft_wrap=True)
 
-    def table(self, headings: list[str], rows: list[list[Text]]) -> None:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        for heading in headings:
-            table.add_column(self.text(heading), overflow="fold")
+    def table(self, headings: list[str], rows: list[list[Text]], wrapped: int) -> None:
+        """Only the column `wrapped` gives way on a narrow screen."""
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+        for index, heading in enumerate(headings):
+            table.add_column(self.text(heading), overflow="fold", no_wrap=index != wrapped)
         for row in rows:
             table.add_row(*row)
         self.console.print(Padding(table, (1, 0), expand=False))
@@ -70,7 +71,7 @@ def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[s
     ]
     if len(result.classes) > _ROWS:
         rows.append([out.text(f"and {len(result.classes) - _ROWS} more", "dim")])
-    out.table([name, "Verdict", *(_HEADINGS.get(measure, measure) for measure in judged)], rows)
+    out.table([name, "Verdict", *(_HEADINGS.get(measure, measure) for measure in judged)], rows, 0)
 
 
 def print_catalogue(catalogue: dict[str, Any]) -> None:
@@ -84,7 +85,7 @@ def print_catalogue(catalogue: dict[str, Any]) -> None:
             among = f" One of {', '.join(setting['choices'])}." if setting["choices"] else ""
             cells = setting["name"], default, setting["description"] + among
             rows.append([out.text(cell) for cell in cells])
-        out.table(["--set", "Default", "Meaning"], rows)
+        out.table(["--set", "Default", "Meaning"], rows, 2)
     out.line("Built-in models", "bold")
     for name, meaning in catalogue["models"].items():
         out.line(f"{name:<20}{meaning}")
