@@ -71,7 +71,7 @@ def audit_twins(seed, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=1000, help="tuning used seeds below 10")
-    parser.add_argument("--models", type=int, default=12)
+    parser.add_argument("--models", type=int, default=16)
     parser.add_argument("--size", type=int, default=32)
     options = parser.parse_args()
     rows = []

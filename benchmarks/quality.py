@@ -13,7 +13,7 @@ import common
 
 SERIES = {
     "gradient": [{"steps": steps} for steps in (10, 20, 40, 160)],
-    "gradient, paper's objective": [{"steps": s, "objective": "tpr"} for s in (10, 20, 40, 160)],
+    "gradient, paper's objective": [{"steps": s, "objective": "tpr"} for s in (10, 25, 40, 160)],
     "surrogate": [{"search": "surrogate", "steps": steps} for steps in (20, 40, 160)],
     "single": [{"search": "single"}],
     "hfss": [{"search": "hfss", "budget": f"CF-2.{level}"} for level in (10, 9, 8, 7, 3)],

@@ -65,7 +65,7 @@ def paper_objective(baseline, model, data, seed):
     search, held_out = common.paper_split(data)
     task = common.new_task(model, search, seed)
     goal = Goal(task.grid.paper_coverage, spare_others=False)
-    found, seconds, rate = baseline.beside(lambda: gradient_search(task, goal, steps=20), 1600)
+    found, seconds, rate = baseline.beside(lambda: gradient_search(task, goal, steps=25), 1600)
     tpr = common.held_out_rates(task, held_out, found.masks)["tpr"]["value"]
     return {"seconds": seconds, "times_faster": PAPER_PASSES / rate / seconds, "tpr": tpr}
 

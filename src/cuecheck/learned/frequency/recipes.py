@@ -6,7 +6,7 @@ gently, mostly by direction, on randomly cropped views. Cores always move boldly
 as they are, because cropping shifts the very frequencies that a shortcut sits on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ class Recipe:
 
 
 BOLD = Recipe(False, rate=0.05, betas=(0.7, 0.99), temperatures=(1, 0.1), noise=0.3, stride=0.15)
+# The paper's objective has one term, so its gradients agree enough for long, quick strides.
+BRISK = replace(BOLD, rate=0.13, betas=(0.3, 0.8), temperatures=(2, 0.2))
 GENTLE = Recipe(
     True, rate=0.012, betas=(0.9, 0.999), temperatures=(0.1, 0.025), noise=0.08, stride=0.015
 )
@@ -62,7 +64,9 @@ GENTLE = Recipe(
 
 def recipe_for(grid: FrequencyGrid, goal: Goal) -> Recipe:
     large = grid.shape[0] * grid.shape[1] > SMALL_IMAGE
-    return GENTLE if large and not (goal.necessary or goal.wrong_label) else BOLD
+    if large and not (goal.necessary or goal.wrong_label):
+        return GENTLE
+    return BOLD if goal.spare_others else BRISK
 
 
 def random_views(images: Tensor, generator: torch.Generator) -> Tensor:
