@@ -71,12 +71,25 @@ def paper_objective(baseline, model, data, seed):
 
 
 def hfss_pace(baseline, model, data, seed):
+    """The margin here is smaller than the machine's drift, so the two take turns by candidate."""
     task = common.new_task(model, common.paper_split(data)[0], seed)
+    logits, paces, away = task.run.logits, [], []
+
+    def logits_after_eager(*arguments):
+        began = time.perf_counter()
+        paces.append(
+            1 / common.eager_rate(baseline.module, baseline.images, baseline.batch_size, 1)
+        )
+        away.append(time.perf_counter() - began)
+        return logits(*arguments)
+
+    task.run.logits = logits_after_eager
     with task.run.meter() as cost:
-        _, seconds, rate = baseline.beside(lambda: hfss_search(task, BUDGETS["CF-2.10"]), 5000)
+        hfss_search(task, BUDGETS["CF-2.10"])
+    seconds = cost.seconds - sum(away)
     return {
         "share_in_model": task.run.seconds_in_model / seconds,
-        "times_eager": cost.forward_images / seconds / rate,
+        "times_eager": cost.forward_images / seconds * statistics.mean(paces),
     }
 
 

@@ -94,7 +94,7 @@ class Run:
         """On a CPU, few enough images for their activations to stay in its cache."""
         pixels = spec.shape[0] * spec.shape[1]
         if self.device.type == "cpu":
-            return self._batch_size or max(64 * 32 * 32 // pixels, 8)
+            return self._batch_size or max(50 * 32 * 32 // pixels, 8)
         return self._batch_size or min(max(128 * 224 * 224 // pixels, 1), 2048)
 
     def logits(self, model: Classifier, images: Tensor) -> Tensor:
