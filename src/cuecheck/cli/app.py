@@ -130,7 +130,7 @@ def audit(
         )
         record = run_audit(classifier, images, request, run)
     _show(record, options.out, as_json)
-    if any(result.status == "failed" for result in record.results.values()):
+    if record.failed_probes():
         raise typer.Exit(PROBE_FAILED)
 
 
@@ -179,7 +179,7 @@ def demo(
         record, outcome = run_demo(out, run, overwrite)
     _show(record, out, as_json)
     print(outcome, file=sys.stderr if as_json else sys.stdout)
-    if any(result.status == "failed" for result in record.results.values()):
+    if record.failed_probes():
         raise typer.Exit(PROBE_FAILED)
 
 

@@ -9,6 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 Rows = Sequence[int] | NDArray[Any]
 
 
+def joined(parts: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+    """The rows of `parts`, which share their columns, one after another."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 class Table(Mapping[str, NDArray[Any]]):
     def __init__(self, columns: Mapping[str, ArrayLike]) -> None:
         self._columns = {name: np.asarray(values) for name, values in columns.items()}

@@ -19,15 +19,14 @@ class NextStep:
 
 
 def next_step(audit: AuditRecord) -> NextStep:
-    results = audit.results
     if any(warning.startswith("Accuracy") for warning in audit.warnings):
         return NextStep(
             "Mend the accuracy first: the warning lists the likely causes. To rule out the class "
             "order, list the model's classes in output order, one a line, in classes.txt.",
             _command(audit, "with-classes", {}, {"classes": "classes.txt"}),
         )
-    frequency = results.get("frequency")
-    if frequency is None or any(result.status == "failed" for result in results.values()):
+    frequency = audit.results.get("frequency")
+    if frequency is None or audit.failed_probes():
         return NextStep(
             "Run every probe, at full precision.",
             _command(audit, "again", {}, {"precision": "fp32"}),

@@ -136,6 +136,9 @@ class AuditRecord(BaseModel):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AuditRecord) and self.model_dump() == other.model_dump()
 
+    def failed_probes(self) -> set[str]:
+        return {name for name, result in self.results.items() if result.status == "failed"}
+
     def array_files(self) -> list[str]:
         files = [self.table]
         for result in self.results.values():

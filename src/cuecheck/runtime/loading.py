@@ -13,6 +13,7 @@ import torch
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.hashing import fingerprint
+from cuecheck.core.table import joined
 from cuecheck.core.text import counted
 from cuecheck.data.decode import UnreadableError, survey
 from cuecheck.data.imageset import FileImages, ImageSet
@@ -60,7 +61,7 @@ def check_images(
         for part in in_order(lambda block: _survey(block, cache), blocks, ahead=True):
             parts.append(part)
             progress.advance(len(part["problem"]))
-    found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    found = joined(parts)
     problems = found.pop("problem")
     bad = np.flatnonzero(problems != "")
     if len(bad) and (not skip_unreadable or len(bad) == len(files)):

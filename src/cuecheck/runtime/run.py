@@ -16,6 +16,7 @@ from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, scramble
@@ -156,10 +157,10 @@ class Run:
             return self.remember(
                 model,
                 (whole, start, size),
-                lambda: _joined([work(r + start, b) for r, b in self.batches(part, model.spec)]),
+                lambda: joined([work(r + start, b) for r, b in self.batches(part, model.spec)]),
             )
 
-        return _joined([block(start) for start in range(0, len(data), size)])
+        return joined([block(start) for start in range(0, len(data), size)])
 
     def predict(
         self, model: Classifier, data: ImageSet, edit: Intervention | None = None
@@ -247,7 +248,3 @@ class Run:
             self._spend(count, 0)
         self.seconds_in_model += time.perf_counter() - began
         return [torch.cat(column) for column in zip(*parts, strict=True)]
-
-
-def _joined(parts: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -53,7 +53,7 @@ def save(audit: Audit, folder: Path, overwrite: bool) -> bool:
         earlier = store.load_record(folder, Audit)
     except InputError:
         earlier = audit
-    failed = {name for name, result in audit.results.items() if result.status == "failed"}
+    failed = audit.failed_probes()
     if not overwrite and any(r.status == "ok" and n in failed for n, r in earlier.results.items()):
         return False
     try:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from cuecheck.core.files import Arrays
 from cuecheck.learned.frequency.recipes import random_views, recipe_for
-from cuecheck.learned.frequency.task import Found, Goal, SearchTask
+from cuecheck.learned.frequency.task import Found, Goal, SearchTask, foreign
 
 
 class Role(IntEnum):
@@ -34,10 +34,7 @@ class ClassProblem:
         self.target = task.wrong_labels[label] if goal.wrong_label else label
         self.generator = task.run.generator("frequency search", vars(goal), label, trial)
         self.own = task.spectra(task.rows_of(label))
-        labels = task.pool[1]
-        # The target's own images would make the control look weaker than it is.
-        foreign = (labels != label) & (labels != self.target)
-        self.others = (foreign if foreign.any() else labels != label).nonzero()[:, 0]
+        self.others = torch.from_numpy(np.flatnonzero(foreign(task.pool[1], label, self.target)))
 
     def draw(self, roles: Tensor) -> Tensor:
         """An image for each role, going through them all before any comes again."""

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cuecheck.core.files import Arrays
@@ -39,6 +40,16 @@ class Found:
         return self.stages[-1]
 
 
+def foreign(labels: Index, label: int, target: int) -> NDArray[np.bool_]:
+    """The images that a mask for `label` should keep from `target`.
+
+    The target's own would make the control look weak, so they count only if no others can.
+    """
+    others: NDArray[np.bool_] = labels != label
+    neither: NDArray[np.bool_] = others & (labels != target)
+    return neither if neither.any() else others
+
+
 class SearchTask:
     """A model, the images set aside for searching, and the classes to search for."""
 
@@ -63,14 +74,14 @@ class SearchTask:
         return dict(zip(ring.tolist(), np.roll(ring, 1).tolist(), strict=True))
 
     @cached_property
-    def pool(self) -> tuple[Tensor, Tensor]:
+    def pool(self) -> tuple[Tensor, Index]:
         """Spectra and labels from which each class draws its other images.
 
         One pool of fixed size keeps time and memory linear in the number of classes.
         """
         table, size = self.data.table, min(max(_POOL_PIXELS // self.pixels, 32), 1000)
         rows = balanced_sample(table, np.arange(len(self.data)), size, self.run.seed_for("pool"))
-        return self.spectra(rows), torch.from_numpy(table["label"][rows])
+        return self.spectra(rows), table["label"][rows]
 
     @cached_property
     def pool_power(self) -> Tensor:

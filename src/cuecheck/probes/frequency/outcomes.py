@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from cuecheck.core.files import Arrays
-from cuecheck.core.table import Table
+from cuecheck.core.table import Table, joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.interventions.spectrum import gain_of
-from cuecheck.learned.frequency.task import SearchTask
+from cuecheck.learned.frequency.task import SearchTask, foreign
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
 
 NOT_RUN = -1
@@ -38,18 +38,16 @@ def pairings(task: SearchTask, held_out: ImageSet, other_images: int) -> Table:
         own = np.flatnonzero(labels == label)
         rows = np.concatenate([own, others])
         wrong = task.wrong_labels[label]
-        foreign = (labels[rows] != label) & (labels[rows] != wrong)
         parts.append(
             {
                 "row": rows,
                 "target": np.full(len(rows), label),
                 "wrong_target": np.full(len(rows), wrong),
                 "own": labels[rows] == label,
-                # The wrong target's own images count towards its FPR only if nothing else can.
-                "foreign": foreign if foreign.any() else labels[rows] != label,
+                "foreign": foreign(labels[rows], label, wrong),
             }
         )
-    table = Table({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    table = Table(joined(parts))
     table = table.select(np.argsort(table["row"], kind="stable"))
     known = {name: held_out.table[name][table["row"]] for name in ("id", "label", "unit")}
     return table.with_columns(**known)
