@@ -1,12 +1,13 @@
-"""What a probe or a remedy is, and how one makes itself known.
+"""What a probe, a remedy or a benchmark is, and how one makes itself known.
 
 A plug-in is a frozen dataclass. Its fields are its `--set` options, described and bounded by
 `Annotated[type, pydantic.Field(...)]`, and its docstring explains it in the report.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from cuecheck.core.need import Need
 from cuecheck.data.imageset import ImageSet
@@ -24,15 +25,29 @@ class Probe(Protocol):
         """`data`'s labels are the model's output indices."""
 
 
-@runtime_checkable
-class Foreseeing(Protocol):
-    """A probe that can check its inputs and count its work before anything is computed."""
+@dataclass(frozen=True)
+class Job:
+    """A probe whose inputs have been checked, and that has computed nothing yet."""
 
-    def resolved(self, model: Classifier, data: ImageSet, run: Run) -> Self:
-        """A copy with every default settled. Raises `InputError` if it cannot run."""
+    probe: Probe  # with every default settled
+    workload: Cost  # about how many images it will send through the model
+    measure: Callable[[], Finding]
+    inputs: Mapping[str, str] = field(default_factory=dict)  # fingerprints of what else it reads
+    notes: Sequence[str] = ()  # what it assumes or leaves out
 
-    def workload(self, model: Classifier, data: ImageSet, run: Run) -> Cost:
-        """About how many images a resolved probe will send through the model."""
+
+class Planned(ABC):
+    """A probe that checks its inputs and counts its work before anything is computed."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+    quick: ClassVar[bool] = True  # whether the default audit runs it
+
+    @abstractmethod
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        """Raises `UnmetNeedError` if the inputs do not allow it, and `InputError` if wrong."""
+
+    def measure(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
+        return self.plan(model, data, run).measure()
 
 
 @dataclass(frozen=True)
@@ -61,12 +76,14 @@ class Plugin:
 
     @property
     def kind(self) -> str:
+        if hasattr(self.build, "make"):
+            return "benchmark"
         return "probe" if hasattr(self.build, "measure") else "remedy"
 
 
 REGISTRY: dict[str, Plugin] = {}
 
-Build = TypeVar("Build", bound=type[Probe] | type[Remedy])
+Build = TypeVar("Build", bound=type[Any])
 
 
 def register(name: str, *, revision: int) -> Callable[[Build], Build]:

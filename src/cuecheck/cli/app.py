@@ -1,37 +1,19 @@
 """Arguments to objects, and outcomes to exit codes."""
 
-import contextlib
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cuecheck.core.errors import InputError
-from cuecheck.core.text import harmless
+from cuecheck.cli.shared import PROBE_FAILED, Device, Json, Overwrite, Quiet, Seed, option, working
 from cuecheck.core.version import __version__
 
 if TYPE_CHECKING:
     from cuecheck.results.record import AuditRecord
 
-BAD_INPUT, PROBE_FAILED, INTERRUPTED = 2, 3, 130
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-def _option(panel: str, meaning: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(
-        *names, help=meaning, metavar=metavar, rich_help_panel=panel, show_default=False
-    )
-
-
-Json = Annotated[bool, _option("Results", "Print the record, alone, on standard output.", "--json")]
-Overwrite = Annotated[bool, _option("Results", "Replace other results in --out.", "--overwrite")]
-Quiet = Annotated[bool, _option("Results", "Show no preflight or progress.", "--quiet")]
-Seed = Annotated[int | None, _option("Running", "Seeds every draw. Default: 0.", metavar="N")]
-Device = Annotated[str | None, _option("Running", "cpu, cuda, cuda:N or mps. Default: the best.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,48 +42,48 @@ def audit(
     ],
     data: Annotated[str, typer.Argument(help="A folder of class folders, or a CSV manifest.")],
     probe: Annotated[
-        list[str] | None, _option("Probes", "Repeatable. Default: all.", metavar="NAME")
+        list[str] | None, option("Probes", "Repeatable. Default: all.", metavar="NAME")
     ] = None,
     set: Annotated[
         list[str] | None,
-        _option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="PROBE.NAME=VALUE"),
+        option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="PROBE.NAME=VALUE"),
     ] = None,
-    config: Annotated[Path | None, _option("Probes", "These options in a TOML file.")] = None,
-    weights: Annotated[Path | None, _option("Model", "A checkpoint or safetensors file.")] = None,
-    size: Annotated[str | None, _option("Model", "224, or HEIGHTxWIDTH.")] = None,
-    crop: Annotated[float | None, _option("Model", "Central share kept; 1 is everything.")] = None,
-    mean: Annotated[str | None, _option("Model", "For pixels in 0-1.", metavar="R,G,B")] = None,
-    std: Annotated[str | None, _option("Model", "For pixels in 0-1.", metavar="R,G,B")] = None,
-    classes: Annotated[Path | None, _option("Model", "Class names in output order.")] = None,
+    config: Annotated[Path | None, option("Probes", "These options in a TOML file.")] = None,
+    weights: Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")] = None,
+    size: Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")] = None,
+    crop: Annotated[float | None, option("Model", "Central share kept; 1 is everything.")] = None,
+    mean: Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")] = None,
+    classes: Annotated[Path | None, option("Model", "Class names in output order.")] = None,
     model_arg: Annotated[
-        list[str] | None, _option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
+        list[str] | None, option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
     ] = None,
-    ema: Annotated[bool, _option("Model", "Use the checkpoint's EMA weights.", "--ema")] = False,
-    trust: Annotated[bool, _option("Model", "Allow weights that can run code.", "--trust")] = False,
+    ema: Annotated[bool, option("Model", "Use the checkpoint's EMA weights.", "--ema")] = False,
+    trust: Annotated[bool, option("Model", "Allow weights that can run code.", "--trust")] = False,
     only_present_classes: Annotated[
-        bool, _option("Model", "Predict among the data's classes.", "--only-present-classes")
+        bool, option("Model", "Predict among the data's classes.", "--only-present-classes")
     ] = False,
-    split: Annotated[str | None, _option("Data", "A manifest's split, or a sub-folder.")] = None,
+    split: Annotated[str | None, option("Data", "A manifest's split, or a sub-folder.")] = None,
     column: Annotated[
         list[str] | None,
-        _option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
+        option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
     ] = None,
     skip_unreadable: Annotated[
-        bool, _option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
+        bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
     ] = False,
-    out: Annotated[Path | None, _option("Results", "Default: cuecheck-audit.")] = None,
+    out: Annotated[Path | None, option("Results", "Default: cuecheck-audit.")] = None,
     as_json: Json = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     seed: Seed = None,
     device: Device = None,
     precision: Annotated[
-        str | None, _option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")
+        str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")
     ] = None,
-    batch_size: Annotated[int | None, _option("Running", "Default: by device and size.")] = None,
+    batch_size: Annotated[int | None, option("Running", "Default: by device and size.")] = None,
 ) -> None:
     """Which cues does this model rely on?"""
-    with _working():
+    with working():
         from cuecheck.cli.options import AuditOptions, gather
 
         options = gather({name: context.params[name] for name in AuditOptions.model_fields}, config)
@@ -140,7 +122,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Draw the report again from saved results."""
-    with _working():
+    with working():
         from cuecheck.workflows.saved import redraw
 
         record, page = redraw(folder)
@@ -150,7 +132,7 @@ def report(
 @app.command("list")
 def list_plugins(as_json: Json = False) -> None:
     """Show the probes, their settings, and the built-in models."""
-    with _working():
+    with working():
         from cuecheck.report.terminal import print_catalogue
         from cuecheck.workflows.discovery import catalogue
 
@@ -163,7 +145,7 @@ def list_plugins(as_json: Json = False) -> None:
 
 @app.command()
 def demo(
-    out: Annotated[Path, _option("Results", "Default: cuecheck-demo.")] = Path("cuecheck-demo"),
+    out: Annotated[Path, option("Results", "Default: cuecheck-demo.")] = Path("cuecheck-demo"),
     as_json: Json = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
@@ -171,7 +153,7 @@ def demo(
     device: Device = None,
 ) -> None:
     """Plant a shortcut, train a small network and audit it. Needs no network."""
-    with _working():
+    with working():
         from cuecheck.runtime.run import Run
         from cuecheck.workflows.demo import run_demo
 
@@ -181,20 +163,6 @@ def demo(
     print(outcome, file=sys.stderr if as_json else sys.stdout)
     if record.failed_probes():
         raise typer.Exit(PROBE_FAILED)
-
-
-@contextlib.contextmanager
-def _working() -> Iterator[None]:
-    """Keeps standard output for results, whatever a user's model prints."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except InputError as error:
-        print(harmless(f"Error: {error}", sys.stderr.encoding), file=sys.stderr)
-        raise typer.Exit(BAD_INPUT) from error
-    except KeyboardInterrupt as error:
-        print("Stopped. Repeat the command to resume.", file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from error
 
 
 def _show(record: "AuditRecord", folder: Path, as_json: bool) -> None:

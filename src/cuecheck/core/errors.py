@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the file or setting, the cause and the mend."""
 
 
+class UnmetNeedError(InputError):
+    """A probe lacks something. Unless it was asked for, that is a recorded skip."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Quote the first few items and count the rest."""
     names = [f"'{item}'" for item in items]

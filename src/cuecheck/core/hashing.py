@@ -7,7 +7,7 @@ import numpy as np
 
 
 def fingerprint(*parts: object) -> str:
-    """Hash JSON-like values and NumPy arrays."""
+    """Hash JSON-like values, NumPy arrays, and objects with a `fingerprint` method."""
     text = json.dumps(parts, sort_keys=True, default=_plain)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -22,4 +22,6 @@ def _plain(value: object) -> object:
         return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, np.generic):
         return value.item()
+    if callable(own := getattr(value, "fingerprint", None)):
+        return own()
     raise TypeError(f"cannot fingerprint a {type(value).__name__}")

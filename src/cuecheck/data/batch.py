@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+OBJECT = "object"  # the mask of what the label names
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -13,10 +15,14 @@ class Batch:
     images: Tensor  # [N, 3, H, W], 0 is black, 1 is white
     labels: Tensor  # [N]
     attributes: Mapping[str, Tensor] = field(default_factory=dict)  # [N] codes, -1 if missing
+    masks: Mapping[str, Tensor] = field(default_factory=dict)  # boolean [N, 1, H, W]
 
     def with_images(self, images: Tensor) -> "Batch":
         return replace(self, images=images)
 
     def to(self, device: torch.device) -> "Batch":
-        attributes = {name: codes.to(device) for name, codes in self.attributes.items()}
-        return Batch(self.ids, self.images.to(device), self.labels.to(device), attributes)
+        attributes, masks = (
+            {name: values.to(device) for name, values in named.items()}
+            for named in (self.attributes, self.masks)
+        )
+        return Batch(self.ids, self.images.to(device), self.labels.to(device), attributes, masks)

@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,25 +25,50 @@ class UnreadableError(Exception):
 
 def read_pixels(path: Path, spec: InputSpec) -> NDArray[np.float32]:
     """[H, W, 3] in [0, 1]."""
-    return frame(_upright(_open(_content(path))), spec)
+    return frame(upright(_open(_content(path))), spec)
+
+
+def loaded(path: Path) -> Image.Image:
+    """Decoded as stored: not turned, and in its own mode."""
+    image = _open(_content(path))
+    try:
+        image.load()
+    except Exception as error:
+        raise _damaged(error) from error
+    return image
+
+
+def geometry(path: Path) -> tuple[tuple[int, int], int]:
+    """The upright (width, height), and the EXIF orientation that makes it so."""
+    return _geometry(_open(_content(path)))
+
+
+def orientation(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation)
+    return tag if isinstance(tag, int) else 1
 
 
 def survey(path: Path) -> tuple[str, int, int]:
     """Prove that the whole file decodes. Returns its hash, and its upright height and width."""
     content = _content(path)
     image = _open(content)
-    width, height = image.size
+    (width, height), _ = _geometry(image)
     # A reduced JPEG still reads every byte, at a fraction of the cost.
     image.draft(None, (1, 1))
-    _upright(image)
-    # Pillow gives a TIFF's size upright already.
-    if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
-        width, height = height, width
+    upright(image)
     return hashlib.sha256(content).hexdigest()[:32], height, width
 
 
 def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:
-    """Resize and crop an RGB or float image, rounding as timm and torchvision do."""
+    """An RGB or float image as [H, W, 3] in [0, 1]."""
+    pixels = resized(image, spec, Image.Resampling[spec.interpolation.upper()]).astype(np.float32)
+    if image.mode == "F":
+        return np.repeat(pixels.clip(0, 1)[..., None], 3, axis=2)
+    return pixels / np.float32(255)
+
+
+def resized(image: Image.Image, spec: InputSpec, resampling: Image.Resampling) -> NDArray[Any]:
+    """Resize and crop, rounding as timm and torchvision do."""
     height, width = spec.shape
     tall, wide = math.floor(height / spec.crop), math.floor(width / spec.crop)
     if not spec.squash:
@@ -51,12 +77,9 @@ def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:
         else:
             wide = int(tall * image.width / image.height)
     if (wide, tall) != image.size:
-        image = image.resize((wide, tall), Image.Resampling[spec.interpolation.upper()])
+        image = image.resize((wide, tall), resampling)
     top, left = round((tall - height) / 2), round((wide - width) / 2)
-    pixels = np.asarray(image)[top : top + height, left : left + width].astype(np.float32)
-    if image.mode == "F":
-        return np.repeat(pixels.clip(0, 1)[..., None], 3, axis=2)
-    return pixels / np.float32(255)
+    return np.asarray(image)[top : top + height, left : left + width]
 
 
 def _content(path: Path) -> bytes:
@@ -85,15 +108,21 @@ def _open(content: bytes) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> object:
-    return image.getexif().get(ExifTags.Base.Orientation)
+def _geometry(image: Image.Image) -> tuple[tuple[int, int], int]:
+    try:
+        turn = orientation(image)
+    except Exception as error:  # a PNG is read to its end in search of the tag
+        raise _damaged(error) from error
+    # Pillow gives a TIFF's size upright already.
+    sideways = image.format != "TIFF" and turn in (5, 6, 7, 8)
+    return ((image.height, image.width) if sideways else image.size), turn
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     """RGB, or float in [0, 1] for grey images deeper than 8 bits."""
     try:
         image.load()
-        if _orientation(image) not in (None, 1):
+        if orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
     except Exception as error:  # decoders raise many kinds on damaged files
         raise _damaged(error) from error

@@ -1,13 +1,15 @@
-"""Images with stable ids, labels, attributes and units."""
+"""Images with stable ids, labels, attributes, masks and units."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cuecheck.core.errors import InputError
@@ -15,10 +17,22 @@ from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Rows, Table
-from cuecheck.data.batch import Batch
+from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.decode import UnreadableError, read_pixels
+from cuecheck.data.masks import Marked, box_mask, read_mask
 
-ATTRIBUTE = "attribute:"
+ATTRIBUTE, MASK, MASK_DIGEST = "attribute:", "mask:", "mask digest:"
+
+MaskMaker = Callable[[Table, InputSpec], Tensor]  # boolean [N, 1, H, W] for some rows
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `load_images` was asked for."""
+
+    path: Path
+    split: str | None
+    columns: Mapping[str, str]
 
 
 class ImageSet(ABC):
@@ -32,6 +46,9 @@ class ImageSet(ABC):
         self.class_names = tuple(class_names)
         self.table = table
         self.notes: tuple[str, ...] = ()  # what was left out or assumed while listing
+        self.class_order: tuple[str, ...] = ()  # where a published layout numbers its classes
+        self.attribute_values: dict[str, tuple[str, ...]] = {}  # what the codes stand for
+        self._makers: dict[str, MaskMaker] = {}
 
     def __len__(self) -> int:
         return self.table.row_count
@@ -39,18 +56,28 @@ class ImageSet(ABC):
     def __repr__(self) -> str:
         return f"<{len(self)} images in {len(self.class_names)} classes from {self.source}>"
 
+    @property
+    def mask_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self._given_masks(), *self._makers)))
+
+    def masks(self, rows: Rows, spec: InputSpec, name: str) -> Tensor:
+        """Boolean [N, 1, H, W], and blank for an image that has none."""
+        return self._marked(self.table.select(rows), spec, name)
+
+    def carrying(self, name: str, digests: NDArray[Any], maker: MaskMaker | None = None) -> Self:
+        """A set whose batches hold the mask `name`. `digests` identifies each image's."""
+        changed = self.with_table(self.table.with_columns(**{MASK_DIGEST + name: digests}))
+        changed._makers = {**self._makers, name: maker} if maker else self._makers
+        return changed
+
     def load(self, rows: Rows, spec: InputSpec) -> Batch:
         part = self.table.select(rows)
-        attributes = {
-            name.removeprefix(ATTRIBUTE): torch.from_numpy(part[name])
-            for name in part
-            if name.startswith(ATTRIBUTE)
-        }
         return Batch(
             ids=torch.from_numpy(part["id"]),
             images=self._pixels(part, spec),
             labels=torch.from_numpy(part["label"]),
-            attributes=attributes,
+            attributes={n: torch.from_numpy(part[ATTRIBUTE + n]) for n in _named(part, ATTRIBUTE)},
+            masks={name: self._marked(part, spec, name) for name in _named(part, MASK_DIGEST)},
         )
 
     def select(self, rows: Rows) -> Self:
@@ -63,15 +90,41 @@ class ImageSet(ABC):
         return changed
 
     def fingerprint(self) -> str:
-        """Changes with any pixel, label or unit, but not when the folder is moved."""
-        return fingerprint([self.table[name] for name in ("id", "label", "unit", "digest")])
+        """Changes with any pixel, label, unit or carried mask, but not when the folder moves."""
+        masks = [MASK_DIGEST + name for name in _named(self.table, MASK_DIGEST)]
+        return fingerprint([self.table[name] for name in ("id", "label", "unit", "digest", *masks)])
+
+    def _marked(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
+        maker = self._makers.get(name)
+        return maker(rows, spec) if maker else self._masks(rows, spec, name)
+
+    def _add_attributes(self, attributes: Mapping[str, Sequence[str]]) -> None:
+        for name, values in attributes.items():
+            known = self.attribute_values[name] = tuple(sorted(set(values) - {""}))
+            codes = {value: code for code, value in enumerate(known)}
+            column = np.array([codes.get(value, -1) for value in values], np.int64)
+            self.table = self.table.with_columns(**{ATTRIBUTE + name: column})
 
     @abstractmethod
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor: ...
 
+    def _given_masks(self) -> Sequence[str]:
+        return ()
+
+    def _masks(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
+        raise KeyError(name)
+
+
+def _named(table: Table, prefix: str) -> list[str]:
+    return [column.removeprefix(prefix) for column in table if column.startswith(prefix)]
+
 
 class FileImages(ImageSet):
-    """Images on disk. The table adds `path`, and after the survey `digest`, `height`, `width`."""
+    """Images on disk. The table adds `path`, and after the survey `digest`, `height`, `width`.
+
+    `masks` gives each region a file for each image, or "". `boxes` is [N, 4], or NaN, and stands
+    for the object where it has no mask.
+    """
 
     def __init__(
         self,
@@ -81,6 +134,8 @@ class FileImages(ImageSet):
         labels: Sequence[str],
         units: Sequence[str] | None = None,
         attributes: Mapping[str, Sequence[str]] | None = None,
+        masks: Mapping[str, Sequence[str]] | None = None,
+        boxes: NDArray[Any] | None = None,
     ) -> None:
         class_names, label_codes = np.unique([printable(x) for x in labels], return_inverse=True)
         ids = [derive_seed(path) for path in paths]
@@ -94,13 +149,44 @@ class FileImages(ImageSet):
             "unit": np.array(unit_ids, dtype=np.int64),
             "path": np.array(paths, dtype=object),
         }
-        self.attribute_values: dict[str, tuple[str, ...]] = {}
-        for name, values in (attributes or {}).items():
-            known = self.attribute_values[name] = tuple(sorted(set(values) - {""}))
-            codes = {value: code for code, value in enumerate(known)}
-            columns[ATTRIBUTE + name] = np.array([codes.get(v, -1) for v in values], np.int64)
+        if boxes is not None:
+            columns |= {"box": np.asarray(boxes, np.float64), MASK + OBJECT: np.full(len(ids), "")}
+        for name, files in (masks or {}).items():
+            columns[MASK + name] = np.array(files, dtype=object)
         super().__init__(printable(source), class_names.tolist(), Table(columns))
+        self._add_attributes(attributes or {})
         self.root = root
+        self.mask_values: tuple[int, ...] = ()
+        self.origin: Origin | None = None
+
+    def mask_of(self, rows: Table, row: int, spec: InputSpec, name: str) -> Marked | None:
+        """None where there is none. Raises `UnreadableError`."""
+        image = self.root / rows["path"][row]
+        if file := rows[MASK + name][row]:
+            return read_mask(self.root / file, image, spec, self.mask_values, name == OBJECT)
+        if name == OBJECT and "box" in rows and np.isfinite(rows["box"][row]).all():
+            return box_mask(rows["box"][row].tolist(), image, spec)
+        return None
+
+    def mask_file(self, rows: Table, row: int, name: str) -> Path:
+        """The file to blame for a bad mask, which for a box is the image."""
+        return self.root / str(rows[MASK + name][row] or rows["path"][row])
+
+    def _given_masks(self) -> Sequence[str]:
+        return _named(self.table, MASK)
+
+    def _masks(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
+        marked = np.zeros((rows.row_count, 1, *spec.shape), dtype=bool)
+        for row in range(rows.row_count):
+            try:
+                if (mask := self.mask_of(rows, row, spec, name)) is not None:
+                    marked[row, 0] = mask
+            except UnreadableError as error:
+                raise InputError(
+                    f"{self.mask_file(rows, row, name)} cannot be used as a mask: {error}. "
+                    "Replace it, or leave its cell empty."
+                ) from error
+        return torch.from_numpy(marked)
 
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
         pixels = np.empty((rows.row_count, *spec.shape, 3), dtype=np.float32)
@@ -118,7 +204,13 @@ class TensorImages(ImageSet):
     """Images in memory, [N, 3, H, W] in [0, 1], already at the model's size."""
 
     def __init__(
-        self, images: Tensor, labels: Tensor, class_names: Sequence[str], source: str = "tensors"
+        self,
+        images: Tensor,
+        labels: Tensor,
+        class_names: Sequence[str],
+        source: str = "tensors",
+        masks: Mapping[str, Tensor] | None = None,
+        attributes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         ids = np.arange(len(images), dtype=np.int64)
         columns = {
@@ -130,7 +222,14 @@ class TensorImages(ImageSet):
             "width": np.full(len(ids), images.shape[3]),
         }
         super().__init__(source, class_names, Table(columns))
-        self._images = images
+        self._add_attributes(attributes or {})
+        self._images, self._held_masks = images, dict(masks or {})
+
+    def _given_masks(self) -> Sequence[str]:
+        return list(self._held_masks)
+
+    def _masks(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
+        return self._held_masks[name][torch.from_numpy(rows["id"])]
 
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
         if tuple(self._images.shape[2:]) != spec.shape:

@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from cuecheck.data.batch import Batch
@@ -16,3 +18,12 @@ class Intervention(Protocol):
     cue: ClassVar[str]
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch: ...
+
+
+def generators(seeds: Tensor) -> list[np.random.Generator]:
+    return [np.random.default_rng(seed) for seed in seeds.tolist()]
+
+
+def uniform(seeds: Tensor, count: int = 1) -> Tensor:
+    """[N, count] draws from 0 to 1, on the CPU."""
+    return torch.tensor(np.array([g.random(count) for g in generators(seeds)]), dtype=torch.float32)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cuecheck.core.spec import Colour
 from cuecheck.data.batch import Batch
+from cuecheck.interventions.base import uniform
 
 
 def gain_of(mask: Tensor) -> Tensor:
@@ -82,8 +83,7 @@ class AddGratings:
         height, width = batch.images.shape[2:]
         down, across = torch.tensor(self.frequencies).T[..., None, None]
         turns = down * torch.arange(height)[:, None] / height + across * torch.arange(width) / width
-        draws = [np.random.default_rng(seed).random(len(turns)) for seed in seeds.tolist()]
-        phases = torch.tensor(np.array(draws), dtype=torch.float32)[..., None, None]
+        phases = uniform(seeds, len(turns))[..., None, None]
         stripes = torch.cos(2 * math.pi * (turns + phases)).sum(1, keepdim=True)
         return batch.with_images(
             (batch.images + self.amplitude * stripes.to(batch.images.device)).clamp(0, 1)

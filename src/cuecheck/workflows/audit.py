@@ -21,7 +21,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_images
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
-from cuecheck.plugins import Foreseeing, Probe
+from cuecheck.plugins import Planned, Probe
 from cuecheck.results.finding import judge
 from cuecheck.results.record import Environment, Images, Plan, ProbeResult
 from cuecheck.runtime.loading import check_images
@@ -120,9 +120,9 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     for warning in left_out:
         run.progress.warn(warning)
     workloads = [
-        probe.workload(bound.model, bound.data, run)
+        probe.plan(bound.model, bound.data, run).workload
         for probe in probes.values()
-        if isinstance(probe, Foreseeing)
+        if isinstance(probe, Planned)
     ]
     try:
         preflight.preflight(bound, workloads, run)
@@ -167,8 +167,8 @@ def _ready_probes(
             if request.probes:
                 raise InputError(f"{bound.model.source}: {reason} Leave --probe {name} out.")
             skipped[name] = ProbeResult(status="skipped", reason=reason)
-        elif isinstance(probe, Foreseeing):
-            ready[name] = probe.resolved(bound.model, bound.data, run)
+        elif isinstance(probe, Planned):
+            ready[name] = probe.plan(bound.model, bound.data, run).probe
         else:
             ready[name] = probe
     return ready, skipped

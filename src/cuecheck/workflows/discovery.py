@@ -15,7 +15,6 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from cuecheck import probes
 from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.files import printable
 from cuecheck.models.builtin import BUILTIN
@@ -24,14 +23,20 @@ from cuecheck.results.record import ProbePlan
 
 
 def plugins(kind: str) -> dict[str, Plugin]:
-    _import_plugins()
+    _import_package({"probe": "probes", "benchmark": "benchmarks"}[kind])
+    _import_entry_points()
     return {name: plugin for name, plugin in sorted(REGISTRY.items()) if plugin.kind == kind}
 
 
 @functools.cache
-def _import_plugins() -> None:
-    for module in pkgutil.iter_modules(probes.__path__):
-        importlib.import_module(f"{probes.__name__}.{module.name}")
+def _import_package(name: str) -> None:
+    package = importlib.import_module(f"cuecheck.{name}")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+@functools.cache
+def _import_entry_points() -> None:
     for entry in entry_points(group="cuecheck.plugins"):
         try:
             entry.load()
@@ -48,13 +53,21 @@ def description(plugin: Plugin) -> str:
 
 def catalogue() -> dict[str, Any]:
     """What `cuecheck list` shows."""
-    return {
-        "probes": {
+    listed: dict[str, Any] = {
+        f"{kind}s": {
             name: {"description": description(plugin), "settings": _describe_settings(plugin)}
-            for name, plugin in plugins("probe").items()
-        },
-        "models": {f"builtin:{name}": build.__doc__ for name, build in BUILTIN.items()},
+            for name, plugin in plugins(kind).items()
+        }
+        for kind in ("probe", "benchmark")
     }
+    for name, entry in listed["probes"].items():
+        entry["quick"] = is_quick(REGISTRY[name])
+    models = {f"builtin:{name}": build.__doc__ for name, build in BUILTIN.items()}
+    return {**listed, "models": models}
+
+
+def is_quick(plugin: Plugin) -> bool:
+    return bool(getattr(plugin.build, "quick", True))
 
 
 def _describe_settings(plugin: Plugin) -> list[dict[str, Any]]:
@@ -75,16 +88,16 @@ def _describe_settings(plugin: Plugin) -> list[dict[str, Any]]:
     return described
 
 
-def group_settings(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def group_settings(settings: Mapping[str, Any], kind: str = "probe") -> dict[str, dict[str, Any]]:
     """{"frequency.steps": 9} or {"frequency": {"steps": 9}}, as the latter."""
-    known = plugins("probe")
+    known = plugins(kind)
     grouped: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
         owner, _, name = key.partition(".")
         if owner not in known or not (name or isinstance(value, Mapping)):
             raise InputError(
-                f"The setting '{key}' does not start with a probe's name, as frequency.steps "
-                f"does. {choices(owner, known) if owner not in known else 'See: cuecheck list'}"
+                f"The setting '{key}' is not of the form {kind.upper()}.NAME. "
+                f"{choices(owner, known) if owner not in known else 'See: cuecheck list'}"
             )
         for field, given in ({name: value} if name else value).items():
             grouped.setdefault(owner, {})[field.replace("-", "_")] = given
@@ -106,7 +119,8 @@ def build(plugin: Plugin, settings: Mapping[str, Any]) -> Any:
             raise InputError(
                 f"{plugin.name}.{name} cannot be '{given}'. {error.errors()[0]['msg']}."
             ) from error
-    return plugin.build(**values)
+    paths = {name: path.expanduser() for name, path in values.items() if isinstance(path, Path)}
+    return plugin.build(**{**values, **paths})
 
 
 def _shaped(given: Any, hint: Any) -> Any:
@@ -119,13 +133,13 @@ def _shaped(given: Any, hint: Any) -> Any:
     return given
 
 
-def plan_of(plugin: Plugin, instance: Any) -> ProbePlan:
-    settings, files = {}, {}
+def plan_of(plugin: Plugin, instance: Any, inputs: Mapping[str, str] | None = None) -> ProbePlan:
+    settings, files = {}, dict(inputs or {})
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)
         if isinstance(value, Path):
             if value.is_file():
-                files[field.name] = hashlib.sha256(value.read_bytes()).hexdigest()[:32]
+                files.setdefault(field.name, hashlib.sha256(value.read_bytes()).hexdigest()[:32])
             value = printable(value)
         settings[field.name] = list(value) if isinstance(value, tuple) else value
     return ProbePlan(revision=plugin.revision, settings=settings, files=files)

@@ -1,18 +1,17 @@
 """Search on some images, then measure the masks and their controls on the others."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from functools import partial
 
 import numpy as np
 import torch
 
-from cuecheck.core.need import Need
 from cuecheck.data.imageset import ImageSet
 from cuecheck.interventions.spectrum import complement
 from cuecheck.learned.frequency.hfss import stage_budgets
 from cuecheck.learned.frequency.task import Found, SearchTask
 from cuecheck.models.classifier import Classifier
-from cuecheck.plugins import register
+from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.frequency import exhibits, outcomes
 from cuecheck.probes.frequency.outcomes import Filter
 from cuecheck.probes.frequency.searching import Search, core_searches, mask_searches
@@ -26,7 +25,7 @@ from cuecheck.stats.rules import Rule
 
 @register("frequency", revision=1)
 @dataclass(frozen=True)
-class FrequencyProbe(FrequencySettings):
+class FrequencyProbe(FrequencySettings, Planned):
     """Finds the classes that the model recognises from a few spatial frequencies.
 
     For each class it searches for a small core of frequencies, then tests the core on images
@@ -34,26 +33,24 @@ class FrequencyProbe(FrequencySettings):
     tells the class from the others) and necessary (without it, recall at least halves).
     """
 
-    needs: ClassVar[frozenset[Need]] = frozenset()
-
-    def resolved(self, model: Classifier, data: ImageSet, run: Run) -> Self:
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         probe = self.settled(model)
-        probe._planned(model, data, run)
-        return probe
-
-    def workload(self, model: Classifier, data: ImageSet, run: Run) -> Cost:
-        split, task, searches = self._planned(model, data, run)
+        split = split_images(probe, model, data, run.seed_for("frequency split"))
+        task = SearchTask(model, data.select(split.search), split.classes, run)
+        searches = mask_searches(probe, task) + core_searches(probe, task)
         table = outcomes.pairings(task, data.select(split.held_out), self.other_images)
         own_only = len(task.grid.stages) + self.trials - 1
         tested = 3 * table.row_count + own_only * int(table["own"].sum()) + 2 * len(split.held_out)
-        return Cost(
+        workload = Cost(
             forward_images=tested + sum(search.workload.forward_images for search in searches),
             backward_images=sum(search.workload.backward_images for search in searches),
         )
+        return Job(probe, workload, partial(probe._find, data, split, task, searches))
 
-    def measure(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
-        probe = self.settled(model)
-        split, task, searches = probe._planned(model, data, run)
+    def _find(
+        self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
+    ) -> Finding:
+        model, run = task.model, task.run
         found, steps = [], []
         for search in searches:
             total = search.workload.forward_images + search.workload.backward_images
@@ -63,7 +60,7 @@ class FrequencyProbe(FrequencySettings):
         *trials, cores, wrong = found
 
         held_out = data.select(split.held_out)
-        table = outcomes.pairings(task, held_out, probe.other_images)
+        table = outcomes.pairings(task, held_out, self.other_images)
         clean = run.predict(model, data)["prediction"][split.held_out][table["row"]]
         filters = _filters(task, trials, cores, wrong)
         title = "Testing on held-out images"
@@ -81,7 +78,7 @@ class FrequencyProbe(FrequencySettings):
             cue="frequency",
             table=table,
             measures=outcomes.measures(later),
-            rule=Rule(above={"core_j": probe.tolerance, "recall_lost": 0.5}),
+            rule=Rule(above={"core_j": self.tolerance, "recall_lost": 0.5}),
             class_column="target",
             exhibits={
                 "masks": {
@@ -108,7 +105,7 @@ class FrequencyProbe(FrequencySettings):
             details={
                 "search": searches[0].method,
                 "core_search": searches[-1].method,
-                "budgets": stage_budgets(probe.budget, len(task.grid.stages)) if hfss else None,
+                "budgets": stage_budgets(self.budget, len(task.grid.stages)) if hfss else None,
                 "coverage": exhibits.coverage_of(masks),
                 "core_coverage": exhibits.coverage_of(cores.masks),
                 "search_images": len(split.search),
@@ -120,13 +117,6 @@ class FrequencyProbe(FrequencySettings):
                 "steps": steps,
             },
         )
-
-    def _planned(
-        self, model: Classifier, data: ImageSet, run: Run
-    ) -> tuple[Split, SearchTask, list[Search]]:
-        split = split_images(self, model, data, run.seed_for("frequency split"))
-        task = SearchTask(model, data.select(split.search), split.classes, run)
-        return split, task, mask_searches(self, task) + core_searches(self, task)
 
 
 def _filters(

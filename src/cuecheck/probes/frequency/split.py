@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, split_by_unit
 from cuecheck.models.classifier import Classifier
@@ -39,13 +39,13 @@ def split_images(
     if small and (not settings.skip_small_classes or small == wanted):
         sizes = listing((f"{data.class_names[c]}: {counts[c]}" for c in small), 5)
         mend = "" if small == wanted else ", or --set frequency.skip_small_classes=true"
-        raise InputError(
+        raise UnmetNeedError(
             f"{data.source} has too few images to split ({sizes}). The frequency probe searches "
             f"on some and reports on the others, so a class needs {_FEWEST_IMAGES} images, from "
             f"more than one unit. Add images{mend}."
         )
     if np.count_nonzero(searched) < 2:
-        raise InputError(
+        raise UnmetNeedError(
             f"{data.source} has enough images of one class only. The frequency probe sets each "
             "class against others, so add images of a second class."
         )

@@ -1,0 +1,58 @@
+"""Edits of colour that leave every outline and texture in place."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from cuecheck.core.spec import Colour
+from cuecheck.data.batch import Batch
+from cuecheck.interventions.base import uniform
+
+LUMA = (0.299, 0.587, 0.114)
+
+
+def grey(images: Tensor) -> Tensor:
+    """[N, 1, H, W]."""
+    return (images.movedim(1, -1) @ images.new_tensor(LUMA))[:, None]
+
+
+def shifted(images: Tensor, shifts: Tensor) -> Tensor:
+    """Add one colour to all images, or [N, 3] colours to one each."""
+    return (images + shifts.to(images)[..., None, None]).clamp_(0, 1)
+
+
+@dataclass(frozen=True)
+class Tint:
+    cue: ClassVar[str] = "colour"
+    shift: Colour
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(shifted(batch.images, torch.tensor(self.shift)))
+
+
+@dataclass(frozen=True)
+class Greyscale:
+    cue: ClassVar[str] = "colour"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(grey(batch.images).expand(-1, 3, -1, -1))
+
+
+@dataclass(frozen=True)
+class TurnHue:
+    """Turn colours about the grey axis, by a random angle of at least `least` degrees."""
+
+    cue: ClassVar[str] = "colour"
+    least: float = 60.0
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        degrees = self.least + (360 - 2 * self.least) * uniform(seeds)
+        angle = degrees.deg2rad()[..., None]
+        across = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+        turns = angle.cos() * torch.eye(3) + angle.sin() * across + (1 - angle.cos()) / 3
+        pixels = batch.images.movedim(1, -1)
+        turned = pixels.flatten(1, 2) @ turns.to(pixels).mT
+        return batch.with_images(turned.view(pixels.shape).movedim(-1, 1).clamp_(0, 1))
