@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from cuecheck import InputError, load_images
 from cuecheck.core.table import Table
+from cuecheck.data.loading import load_beside, training_images
 from cuecheck.data.splitting import balanced_sample, split_by_unit
 
 
@@ -127,3 +128,142 @@ def test_a_balanced_sample_takes_classes_in_turn():
     chosen = balanced_sample(table, np.arange(103), 19, seed=1)
     assert np.bincount(table["label"][chosen]).tolist() == [8, 8, 3]
     assert len(set(chosen)) == 19
+
+
+def values(data, name):
+    known = data.attribute_values[name]
+    return [known[code] if code >= 0 else "" for code in data.table[f"attribute:{name}"]]
+
+
+def test_mask_columns_are_masks_and_not_attributes():
+    data = manifest("path,label,Mask,mask_ruler,mask_ink\na,x,m\\a.png,,\nb,y,m/b.png,r.png,\n")
+    assert data.mask_names == ("object", "ruler")
+    assert data.table["mask:object"].tolist() == ["m/a.png", "m/b.png"]
+    assert data.table["mask:ruler"].tolist() == ["", "r.png"]
+    assert data.attribute_values == {}
+
+
+def test_a_role_that_is_given_outranks_the_heading():
+    text = "path,label,mask,mask_fg\na,x,worn,a.png\nb,y,none,b.png\n"
+    data = manifest(text, columns={"mask": "mask_fg", "attribute": "mask"})
+    assert data.mask_names == ("object",)
+    assert data.table["mask:object"].tolist() == ["a.png", "b.png"]
+    assert values(data, "mask") == ["worn", "none"]
+
+
+@pytest.mark.parametrize(
+    ("headings", "first", "second", "columns"),
+    [
+        ("x_min,y_min,x_max,y_max", "1,2,30,40.5", ",,,", None),
+        ("xmin,xmax,ymin,ymax", "1,30,2,40.5", "", None),
+        ("box", "1 2  30 40.5", "", None),
+        ("bbox", '"[1, 2, 30, 40.5]"', "", {"box": "bbox"}),
+        ("l,t,r,b", "1,2,30,40.5", "", {"box": "l,t,r,b"}),
+    ],
+)
+def test_boxes(headings, first, second, columns):
+    data = manifest(f"path,label,{headings}\na,x,{first}\nb,y,{second}\n", columns=columns)
+    np.testing.assert_array_equal(data.table["box"], [[1, 2, 30, 40.5], [np.nan] * 4])
+    assert data.mask_names == ("object",)
+
+
+def test_boxes_follow_the_split_and_are_no_attributes():
+    data = manifest("path,label,split,box\na,x,val,0 0 5 5\nb,y,test,1 1 9 9\n", split="test")
+    assert data.table["box"].tolist() == [[1, 1, 9, 9]]
+    assert data.attribute_values == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("box\na,x,1 1 5 5\nb,y,1 2 3", "line 3: the box '1 2 3' is not four numbers"),
+        ("box\na,x,1 2 inf 4", "line 2: .* not four numbers"),
+        ("xmin,ymin,xmax,ymax\na,x,1,2,,4", "line 2: .* not four numbers"),
+        ("box\na,x,50 10 20 30", "line 2: .* inverted"),
+        ("box\na,x,0.1 0.2 0.9 1\nb,y,", "not pixels"),
+        ("xmin,ymin,xmax\na,x,1,2,3", "without 'ymax'"),
+        ("mask,mask_object\na,x,m,n", "both 'mask' and 'mask_object'"),
+    ],
+)
+def test_a_bad_region_names_the_cause(text, message):
+    with pytest.raises(InputError, match=f"m.csv.*{message}"):
+        manifest(f"path,label,{text}\n")
+
+
+@pytest.mark.parametrize("given", ["1,3", "3, 1", [1, 3], np.array([3, 1, 1])])
+def test_mask_values(given):
+    assert manifest("path,label,mask\na,x,m\n", mask_values=given).mask_values == (1, 3)
+
+
+@pytest.mark.parametrize("given", ["", "1-3", "a", [1.5], [-1], [70000], [True], []])
+def test_bad_mask_values(given):
+    with pytest.raises(InputError, match="--mask-values cannot be"):
+        manifest("path,label,mask\na,x,m\n", mask_values=given)
+
+
+def ages(*more):
+    cells = [*more, *range(70, 95)]
+    return "path;label;Age\n" + "".join(f"{row};x;{age}\n" for row, age in enumerate(cells))
+
+
+def test_a_continuous_attribute_is_put_in_bins():
+    data = manifest(ages(39.9, 40, 59, 60, "", "NA"), columns={"attribute": "Age:40:60"})
+    assert values(data, "age")[:7] == ["<40", "40-60", "40-60", ">=60", "", "NA", ">=60"]
+    assert manifest(ages()).attribute_values == {}
+
+
+@pytest.mark.parametrize(
+    ("first", "asked", "message"),
+    [
+        ("NA", "age", "25 different numbers.*attribute=age:40:60"),
+        (1, "age:60:40", "rising numbers"),
+        (1, "age:old", "rising numbers"),
+        ("85+", "age:40", r"line 2: age is '85\+'"),
+        (1, "aged:40", "Did you mean 'age'"),
+    ],
+)
+def test_bad_bins(first, asked, message):
+    with pytest.raises(InputError, match=message):
+        manifest(ages(first), columns={"attribute": asked})
+
+
+def test_another_source_takes_the_roles_that_apply():
+    columns = {"path": "f", "label": "y", "unit": "who", "attribute": "age:40,site"}
+    like = manifest("f,y,who,age,site\na,x,p,30,n\n", columns=columns, mask_values="1,3")
+    Path("same.csv").write_text("f,y,label,age,split\nb,x,z,50,training\nc,x,z,20,validation\n")
+    Path("plain.csv").write_text("path,label,split\nd,x,extra\n")
+    touch("d/x/e.png", "d/y/f.png", "s/train/x/g.png", "s/valid/x/h.png")
+
+    same = load_beside(Path("same.csv"), like, "val")
+    assert (rows(same), values(same, "age"), same.mask_values) == ([("c", "x")], ["<40"], (1, 3))
+    assert rows(load_beside(Path("plain.csv"), like, "train")) == [("d", "x")]
+    assert len(load_beside(Path("d"), like, "train")) == 2
+    assert rows(load_beside(Path("s"), like, "val")) == [("x/h.png", "x")]
+    for source in ("same.csv", "s"):
+        with pytest.raises(InputError, match="test"):
+            load_beside(Path(source), like, "test")
+
+
+def test_training_images_of_the_same_source():
+    text = "f,label,split\na,x,train\nb,x,test\n"
+    found = training_images(manifest(text, split="test", columns={"path": "f"}))
+    assert rows(found) == [("a", "x")]
+    for split in ("train", "all"):
+        assert training_images(manifest(text, split=split, columns={"path": "f"})) is None
+    assert training_images(manifest("path,label,split\na,x,val\nb,x,test\n", split="val")) is None
+
+    touch("d/train/cat/a.png", "d/test/cat/b.png")
+    for data in (load_images("d", split="test"), load_images("d/test")):
+        assert rows(training_images(data)) == [("cat/a.png", "cat")]
+    assert training_images(load_images("d/train")) is None
+
+
+def test_training_images_in_the_table_beside():
+    for name in ("train", "test", "val", "latest"):
+        Path(f"{name}.csv").write_text(f"path,label,split\n{name}.png,x,{name}\n")
+    for data in (load_images("test.csv"), load_images("val.csv", split="val")):
+        assert rows(training_images(data)) == [("train.png", "x")]
+    assert training_images(load_images("train.csv")) is None
+    assert training_images(load_images("latest.csv")) is None
+    Path("train.csv").write_bytes(b"\xff\xfe")
+    assert training_images(load_images("test.csv")) is None

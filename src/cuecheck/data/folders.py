@@ -7,22 +7,23 @@ from pathlib import Path
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.data.decode import IMAGE_SUFFIXES
 from cuecheck.data.imageset import FileImages
+from cuecheck.data.request import SPLIT_NAMES, find_split
 
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
-
-def read_folders(root: Path, split: str | None = None) -> FileImages:
+def read_folders(root: Path, split: str | None = None, lenient: bool = False) -> FileImages:
+    """With `lenient`, a folder that has no splits is taken whole."""
     folders, loose = _entries(root)
     names = [folder.name for folder in folders]
-    if split is not None and split in names:
-        return read_folders(root / split)
+    if split is not None and (chosen := find_split(split, names)):
+        return read_folders(root / chosen)
     if len(folders) == 1 and not loose:
         inner_folders, inner_images = _entries(folders[0])
         if inner_folders and not inner_images:  # a wrapper, as archives unpack
-            return read_folders(folders[0], split)
-    if split is not None:
+            return read_folders(folders[0], split, lenient)
+    only_splits = len(names) > 1 and all(name.casefold() in SPLIT_NAMES for name in names)
+    if split is not None and (only_splits or not lenient):
         raise InputError(f"{root} has no folder for --split {split}. {choices(split, names)}")
-    if len(names) > 1 and {name.casefold() for name in names} <= _SPLIT_NAMES:
+    if only_splits:
         raise InputError(
             f"{root} holds the splits {listing(names)}, not classes. "
             "Name one of those folders, or add --split NAME."
@@ -41,8 +42,8 @@ def read_folders(root: Path, split: str | None = None) -> FileImages:
     return FileImages(root, root, [f.as_posix() for f in files], [f.parts[0] for f in files])
 
 
-def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Sub-folders and images, without the litter of editors and operating systems."""
+def contents(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Sub-folders and files, without the litter of editors and operating systems."""
     try:
         with os.scandir(folder) as scan:
             entries = sorted(
@@ -55,11 +56,16 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
         raise InputError(
             f"{folder} cannot be listed: {error.strerror}. Check its permissions."
         ) from error
-    files = [folder / name for name, is_folder in entries if not is_folder]
     return (
         [folder / name for name, is_folder in entries if is_folder],
-        [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES],
+        [folder / name for name, is_folder in entries if not is_folder],
     )
+
+
+def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Sub-folders and images."""
+    folders, files = contents(folder)
+    return folders, [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def _images_under(folder: Path, visited: set[Path]) -> Iterator[Path]:

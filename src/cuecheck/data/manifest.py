@@ -1,174 +1,125 @@
-"""A CSV or TSV file with a row for each image."""
+"""A table with a row for each image."""
 
-import csv
-import io
-import itertools
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, choices, listing
-from cuecheck.core.files import read_text
+from cuecheck.data.attributes import is_categorical, read_attribute
 from cuecheck.data.imageset import FileImages
-
-ROLES = ("path", "label", "split", "unit", "mask", "attribute", "domain")
-_SEPARATORS = (",", ";", "\t", "|")
-_HEADER_WITHIN = 20  # rows, to pass over a title
-_MOST_ATTRIBUTE_VALUES = 20
-
-Row = tuple[int, list[str]]  # line number, cells
+from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
+from cuecheck.data.request import ROLES, Request, find_split
+from cuecheck.data.sheet import Sheet, peek, read_sheet, tidy
 
 
-def read_manifest(
-    path: Path, columns: Mapping[str, str] | None = None, split: str | None = None
-) -> FileImages:
-    """`columns` maps a role to a heading; for `attribute`, to headings joined by commas."""
-    named = {role.casefold(): heading for role, heading in (columns or {}).items()}
-    for role in named.keys() - set(ROLES):
-        raise InputError(f"--column has no role '{role}'. {choices(role, ROLES)}")
-    heading_of = {role: _tidy(named.get(role, role)) for role in ROLES if role != "attribute"}
-    chosen = [_tidy(name) for name in named.get("attribute", "").split(",") if name.strip()]
-    required = {role: heading_of[role] for role in ("path", "label", *named) if role in heading_of}
+@dataclass(frozen=True)
+class Manifest:
+    """A published layout is read into one of these too, so --column and --split act alike."""
 
-    lines, cells = _read_columns(path, required)
-    for heading in chosen:
-        if heading not in cells:
-            raise InputError(f"{path} has no column '{heading}'. {choices(heading, cells)}")
-    for role in ("path", "label"):
-        if "" in (values := cells[heading_of[role]]):
-            raise InputError(
-                f"{path}, line {lines[values.index('')]}: the {role} is empty. "
-                "Fill it in, or remove the row."
-            )
-    files = [posixpath.normpath(file.replace("\\", "/")) for file in cells[heading_of["path"]]]
-    _refuse_repeats(path, files, lines)
+    sheet: Sheet
+    root: Path
+    attributes: Sequence[str] | None = None  # the default ones; None finds them
+    orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by heading
+    split_codes: Mapping[int, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
-    attributes = chosen or [
-        heading
-        for heading, values in cells.items()
-        if (heading not in heading_of.values() or heading == heading_of["domain"])
-        and not heading.startswith("mask_")
-        and 2 <= len(set(values) - {""}) <= _MOST_ATTRIBUTE_VALUES
-    ]
-    kept = _rows_of_split(path, cells.get(heading_of["split"]), split) or range(len(files))
 
-    def column(heading: str) -> list[str]:
-        return [cells[heading][row] for row in kept]
+def read_manifest(path: Path, request: Request) -> Manifest:
+    if request.lenient:
+        request = request.within(peek(path, {"path", "label", *request.headings()}))
+    roles = [role for role in ("path", "label", *request.named) if role != "box"]
+    return Manifest(read_sheet(path, {role: request.heading(role) for role in roles}), path.parent)
 
+
+def list_manifest(manifest: Manifest, request: Request) -> FileImages:
+    sheet = manifest.sheet
+    request = request.within(sheet.cells)
+    for role in request.named.keys() - {"box"}:
+        sheet.column(request.named[role])
+    files = [_posix(file) for file in sheet.filled(request.heading("path"), "path")]
+    labels = sheet.filled(request.heading("label"), "label")
+    sheet.rows_by(files)
+
+    # A column called `mask` is no mask once it is given another role.
+    free = [heading for heading in sheet.cells if heading not in request.headings()]
+    masks = mask_headings(sheet, request, free)
+    boxes = read_boxes(sheet, box_headings(sheet, request, free))
+    attributes = dict(read_attribute(sheet, asked) for asked in request.attributes) or {
+        heading: sheet.cells[heading] for heading in _default_attributes(manifest, request)
+    }
+    kept, notes = _rows_of_split(manifest, request)
+
+    def rows(values: list[str]) -> list[str]:
+        return [values[row] for row in kept]
+
+    mask_files = {name: rows(sheet.cells[heading]) for name, heading in masks.items()}
+    units = sheet.cells.get(request.heading("unit"))
     images = FileImages(
-        source=path,
-        root=path.parent,
-        paths=[files[row] for row in kept],
-        labels=column(heading_of["label"]),
-        units=column(heading_of["unit"]) if heading_of["unit"] in cells else None,
-        attributes={heading: column(heading) for heading in attributes},
+        source=sheet.path,
+        root=manifest.root,
+        paths=rows(files),
+        labels=rows(labels),
+        units=None if units is None else rows(units),
+        attributes={name: rows(values) for name, values in attributes.items()},
+        masks={name: list(map(_posix, paths)) for name, paths in mask_files.items() if any(paths)},
+        boxes=None if boxes is None else boxes[kept],
     )
-    if len(kept) < len(files):  # a mistyped split shows up here
-        rest = Counter(map(_tidy, cells[heading_of["split"]]))
-        del rest[_tidy(split or "")]
-        counts = ", ".join(f"{count:,} in '{name}'" for name, count in rest.most_common(8))
-        images.notes = (f"Split '{split}'. Rows left out: {counts}.",)
+    images.class_order = manifest.orders.get(request.heading("label"), ())
+    if images.class_order:
+        order = listing(images.class_order, 16)
+        notes = (f"Outputs are taken in the order {order}, unless the model names them.", *notes)
+    images.notes = (*manifest.notes, *notes)
     return images
 
 
-def _tidy(heading: str) -> str:
-    return heading.strip().casefold()
+def _posix(file: str) -> str:
+    return file and posixpath.normpath(file.replace("\\", "/"))
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {reader.line_num}: {error}. Check for a quote that is never closed."
-        ) from error
+def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
+    cells = manifest.sheet.cells
+    taken = {request.heading(role) for role in ROLES if role != "attribute"} | request.headings()
+    domain = request.heading("domain")
+    if manifest.attributes is not None:
+        own = [heading for heading in manifest.attributes if heading not in taken]
+        return [*own, domain] if is_categorical(cells.get(domain, ())) else own
+    return [
+        heading
+        for heading, values in cells.items()
+        if (heading not in taken or heading == domain)
+        and not is_region(heading)
+        and is_categorical(values)
+    ]
 
 
-def _find_header(path: Path, required: Mapping[str, str]) -> tuple[list[str], Iterator[Row]]:
-    """The separator is the one that reveals the required headings."""
-    text = read_text(path)
-    wanted = set(required.values())
-    best: list[str] = []
-    for separator in _SEPARATORS:
-        rows = _rows(path, text, separator)
-        for _, cells in itertools.islice(rows, _HEADER_WITHIN):
-            header = [_tidy(cell) for cell in cells]
-            if wanted <= set(header):
-                return header, rows
-            best = max(best, header, key=lambda found: (len(wanted & set(found)), len(found)))
-    if not best:
-        raise InputError(f"{path} is empty. It needs path and label columns, and a row an image.")
-    role, heading = next((role, name) for role, name in required.items() if name not in best)
-    raise InputError(
-        f"{path} has no column '{heading}'; it has {listing(filter(None, best), 16)}. "
-        f"Say which one holds the {role} with --column {role}=NAME."
-    )
-
-
-def _read_columns(
-    path: Path, required: Mapping[str, str]
-) -> tuple[list[int], dict[str, list[str]]]:
-    header, rows = _find_header(path, required)
-    for heading in header:
-        if heading and header.count(heading) > 1:
-            raise InputError(f"{path} has two columns named '{heading}'. Rename one.")
-    lines: list[int] = []
-    columns: dict[str, list[str]] = {heading: [] for heading in header if heading}
-    for line, cells in rows:
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} values under {len(header)} headings. "
-                "Put quotes around a value that holds the separator."
-            )
-        if any(
-            "\n" in cell for h, cell in zip(header, cells, strict=False) if h in required.values()
-        ):
-            raise InputError(
-                f"{path}, line {line}: a value runs over several lines. "
-                "Check for a quote that is never closed."
-            )
-        lines.append(line)
-        for heading, cell in itertools.zip_longest(header, cells[: len(header)], fillvalue=""):
-            if heading:
-                columns[heading].append(cell)
-    if not lines:
-        raise InputError(f"{path} has headings but no rows. Add a row for each image.")
-    return lines, columns
-
-
-def _refuse_repeats(path: Path, files: list[str], lines: list[int]) -> None:
-    first_line: dict[str, int] = {}
-    for file, line in zip(files, lines, strict=True):
-        if first_line.setdefault(file, line) != line:
-            raise InputError(
-                f"{path} lists {file} on lines {first_line[file]} and {line}. "
-                "Keep one row for each image, with one label."
-            )
-
-
-def _rows_of_split(path: Path, splits: list[str] | None, split: str | None) -> list[int] | None:
-    """None stands for every row."""
-    if splits is None:
-        if split is not None:
-            raise InputError(
-                f"{path} has no split column for --split {split}. "
-                "Name it with --column split=NAME, or leave --split out."
-            )
-        return None
-    known = sorted({_tidy(value) for value in splits})
-    if split is None and len(known) > 1:
+def _rows_of_split(manifest: Manifest, request: Request) -> tuple[list[int], tuple[str, ...]]:
+    """The rows, and a note of those left out, where a mistyped split shows up."""
+    path, split = manifest.sheet.path, request.split
+    every_row = list(range(len(manifest.sheet.lines)))
+    splits = [tidy(value) for value in manifest.sheet.cells.get(request.heading("split"), ())]
+    known = sorted(set(splits))
+    if len(known) <= 1 and (split is None or request.lenient):
+        return every_row, ()
+    if split is None:
         # Mixing in training images would flatter every number.
         raise InputError(
             f"{path} holds the splits {listing(known)}. "
             "Choose one with --split NAME, or use every row with --split all."
         )
-    if split is None or (_tidy(split) == "all" and "all" not in known):
-        return None
-    if _tidy(split) not in known:
+    if not known:
+        raise InputError(
+            f"{path} has no split column for --split {split}. "
+            "Name it with --column split=NAME, or leave --split out."
+        )
+    words = {str(code): word for code, word in manifest.split_codes.items()}
+    chosen = find_split(split, known) or find_split(words.get(tidy(split), split), known)
+    if chosen is None and tidy(split) == "all":
+        return every_row, ()
+    if chosen is None:
         raise InputError(f"{path} has no rows in the split '{split}'. {choices(split, known)}")
-    return [row for row, value in enumerate(splits) if _tidy(value) == _tidy(split)]
+    rest = Counter(value for value in splits if value != chosen)
+    counts = ", ".join(f"{count:,} in '{name}'" for name, count in rest.most_common(8))
+    notes = (f"Split '{chosen}'. Rows left out: {counts}.",) if rest else ()
+    return [row for row in every_row if splits[row] == chosen], notes

@@ -1,0 +1,1 @@
+"""Published data sets as they unpack, each read into a manifest."""

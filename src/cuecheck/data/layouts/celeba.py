@@ -1,0 +1,135 @@
+"""CelebA: forty attributes of -1 and 1, with splits and identities in files of their own."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from cuecheck.core.errors import InputError, listing
+from cuecheck.data.layouts.common import SPLIT_CODES, above, look_in
+from cuecheck.data.manifest import Manifest
+from cuecheck.data.request import Request
+from cuecheck.data.sheet import Row, Sheet, is_table, peek, read_sheet, sheet_of, table_text
+
+_ID = "image_id"
+_IMAGES = "img_align_celeba"
+HEADINGS = frozenset({_ID, "5_o_clock_shadow", "blond_hair"})
+
+
+def recognises(path: Path, headings: set[str]) -> bool:
+    # The text file's headings are parted by spaces, so they come as one.
+    words = {word for heading in headings for word in heading.split()}
+    return _stem(path) == "list_attr_celeba" or words >= HEADINGS - {_ID}
+
+
+def read(path: Path, request: Request) -> Manifest:
+    # All forty columns of 202,599 rows would take several hundred megabytes.
+    sheet = _read_attributes(path, {_ID, *request.headings()})
+    cells, names = sheet.cells, sheet.filled(_ID, "image's name")
+    request = request.within(cells)
+    if "label" not in request.named:
+        known = [name for heading, name in sheet.spelling.items() if heading != _ID]
+        raise InputError(
+            f"{path} is CelebA's table, in which any attribute can be the label. "
+            f"Choose one with --column label=NAME, from {listing(known, 40)}."
+        )
+    orders = {}
+    roles = {heading for role, heading in request.named.items() if role != "label"}
+    for heading in cells.keys() - {_ID, *roles}:
+        no, yes = orders[heading] = (f"not {sheet.spelling[heading]}", sheet.spelling[heading])
+        cells[heading] = sheet.decoded(heading, {-1: no, 1: yes, 0: no})
+    cells.setdefault("path", names)
+
+    notes = ["Read as CelebA: -1 means that an attribute is absent."]
+    folders = _folders(path)
+    if partition := _find(folders, "list_eval_partition"):
+        cells["split"] = _joined(sheet, partition, "partition", SPLIT_CODES)
+        notes.append(f"Splits 0, 1 and 2 of {partition.name} are train, val and test.")
+    elif request.split is not None and not request.lenient and "split" not in request.named:
+        raise InputError(
+            f"{path} has no list_eval_partition file for --split {request.split}. "
+            "Put that file beside it, or leave --split out."
+        )
+    else:
+        notes.append("No list_eval_partition file was found, so training images are included.")
+    if identities := _find(folders, "identity_celeba"):
+        cells["unit"] = _joined(sheet, identities, "identity")
+        notes.append(f"Each person in {identities.name} is a unit.")
+    if not request.attributes:
+        notes.append("No attribute was chosen; add one as in --column attribute=Male.")
+    return Manifest(sheet, _image_folder(folders, names[0]), (), orders, SPLIT_CODES, (*notes,))
+
+
+def _stem(path: Path) -> str:
+    return path.name.casefold().partition(".")[0]
+
+
+def _read_attributes(path: Path, only: set[str]) -> Sheet:
+    if _ID in peek(path, {_ID}):
+        return read_sheet(path, {"path": _ID}, only)
+    rows = _spaced_rows(path)
+    _, header = next(rows, (0, []))
+    if len(header) == 1 and header[0].isdigit():  # the count, which subsets seldom keep true
+        _, header = next(rows, (0, []))
+    if not header or "." in header[0] or any("," in word or ";" in word for word in header):
+        raise InputError(
+            f"{path} does not start with the names of CelebA's attributes. "
+            f"Restore its headings; in a CSV file the first is {_ID}."
+        )
+    header = header if header[0].casefold() == _ID else [_ID, *header]
+    return sheet_of(path, header, _of_width(path, rows, len(header)), only=only)
+
+
+def _spaced_rows(path: Path) -> Iterator[Row]:
+    lines = enumerate(table_text(path).splitlines(), 1)
+    return ((number, words) for number, line in lines if (words := line.split()))
+
+
+def _of_width(path: Path, rows: Iterator[Row], width: int) -> Iterator[Row]:
+    """Between spaces, one missing value would shift all that follow it."""
+    for line, words in rows:
+        if len(words) != width:
+            raise InputError(
+                f"{path}, line {line}: {len(words)} values where {width} are due. "
+                "Mend that line, or fetch the file again."
+            )
+        yield line, words
+
+
+def _joined(
+    sheet: Sheet, path: Path, heading: str, codes: Mapping[int, str] | None = None
+) -> list[str]:
+    if _ID in peek(path, {_ID}):
+        other = read_sheet(path, {"path": _ID})
+        if len(rest := [name for name in other.cells if name != _ID]) == 1:
+            heading = rest[0]
+    else:
+        other = sheet_of(path, [_ID, heading], _of_width(path, _spaced_rows(path), 2))
+    values = other.column(heading) if codes is None else other.decoded(heading, codes)
+    rows = other.rows_by(other.cells[_ID])
+    for name in sheet.cells[_ID]:
+        if name not in rows:
+            raise InputError(
+                f"{path} has no line for {name}, which {sheet.path.name} lists. "
+                "Take both files from the same copy of CelebA."
+            )
+    return [values[rows[name]] for name in sheet.cells[_ID]]
+
+
+def _folders(table: Path) -> list[Path]:
+    """The table's folder, and those of the official download: Anno, Eval and Img."""
+    home = table.parent
+    top = above(home) if home.resolve().name.casefold() == "anno" else home
+    parts = [f for f in look_in(top)[0] if f.name.casefold() in ("anno", "eval", "img")]
+    return list(dict.fromkeys([home, top, *parts]))
+
+
+def _find(folders: list[Path], stem: str) -> Path | None:
+    files = itertools.chain.from_iterable(look_in(folder)[1] for folder in folders)
+    return next((file for file in files if _stem(file) == stem and is_table(file)), None)
+
+
+def _image_folder(folders: list[Path], name: str) -> Path:
+    """Kaggle's copy nests the folder twice. A table without its images can still be counted."""
+    places = [f / inner for f in folders for inner in (f"{_IMAGES}/{_IMAGES}", _IMAGES)]
+    holding = (place for place in (*places, *folders) if (place / name).is_file())
+    return next(itertools.chain(holding, filter(Path.is_dir, places)), folders[0] / _IMAGES)

@@ -1,0 +1,94 @@
+"""What was asked of a source: which split, and which heading plays which role."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from cuecheck.core.errors import InputError, choices
+from cuecheck.data.sheet import tidy
+
+ROLES = ("path", "label", "split", "unit", "mask", "box", "attribute", "domain")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A `lenient` request was made for another source, so what does not apply is dropped."""
+
+    split: str | None
+    named: Mapping[str, str]  # role -> tidied heading
+    attributes: tuple[str, ...]  # tidied headings, each with any bins
+    lenient: bool = False
+
+    @classmethod
+    def of(cls, split: str | None, columns: Mapping[str, str], lenient: bool = False) -> Self:
+        named = {tidy(role): tidy(heading) for role, heading in columns.items()}
+        for role in named.keys() - set(ROLES):
+            raise InputError(f"--column has no role '{role}'. {choices(role, ROLES)}")
+        attributes = tuple(_names(named.pop("attribute", "")))
+        return cls(split, named, attributes, lenient)
+
+    def heading(self, role: str) -> str:
+        return self.named.get(role, role)
+
+    def headings(self) -> set[str]:
+        """Every heading that the request may mean."""
+        words = {*self.named.values(), *self.attributes}
+        return words | {part for word in words for part in _parts(word)}
+
+    def within(self, headings: Collection[str]) -> Self:
+        if not self.lenient:
+            return self
+
+        def applies(word: str) -> bool:
+            return word in headings or all(part in headings for part in _parts(word))
+
+        return dataclasses.replace(
+            self,
+            named={role: word for role, word in self.named.items() if applies(word)},
+            attributes=tuple(filter(applies, self.attributes)),
+        )
+
+
+def split_role(name: str) -> str:
+    """`train`, `val` or `test` for any usual spelling; another name stays."""
+    return SPLIT_NAMES.get(tidy(name), tidy(name))
+
+
+def find_split(split: str, known: Iterable[str]) -> str | None:
+    """The known name that `split` means, so that `val` finds `validation`."""
+    names = list(known)
+    for spell in (str, tidy, split_role):
+        if len(found := [name for name in names if spell(name) == spell(split)]) == 1:
+            return found[0]
+    return None
+
+
+def parse_mask_values(given: str | Sequence[int] | None) -> tuple[int, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        words = [str(value) for value in given]
+    else:
+        words = str(given).replace(",", " ").split()
+    if not words or not all(re.fullmatch("[0-9]{1,5}", w) and int(w) < 2**16 for w in words):
+        raise InputError(
+            f"--mask-values cannot be {given!r}. List the mask's values that mark the object, "
+            "as whole numbers from 0 to 65535, such as 1,3."
+        )
+    return tuple(sorted(set(map(int, words))))
+
+
+def _names(joined: str) -> list[str]:
+    return [tidy(name) for name in joined.split(",") if name.strip()]
+
+
+def _parts(word: str) -> list[str]:
+    """The headings in `age:40:60`, or in the four that make a box."""
+    return [tidy(name.partition(":")[0]) for name in _names(word)]
