@@ -156,6 +156,7 @@ def test_a_role_that_is_given_outranks_the_heading():
     [
         ("x_min,y_min,x_max,y_max", "1,2,30,40.5", ",,,", None),
         ("xmin,xmax,ymin,ymax", "1,30,2,40.5", "", None),
+        ("X Min,Y Min,X Max,Y Max", '1,2,3E1,"40,5"', "", None),
         ("box", "1 2  30 40.5", "", None),
         ("bbox", '"[1, 2, 30, 40.5]"', "", {"box": "bbox"}),
         ("l,t,r,b", "1,2,30,40.5", "", {"box": "l,t,r,b"}),
@@ -218,6 +219,7 @@ def test_a_continuous_attribute_is_put_in_bins():
         ("NA", "age", "25 different numbers.*attribute=age:40:60"),
         (1, "age:60:40", "rising numbers"),
         (1, "age:old", "rising numbers"),
+        ("1,234", "age:40", "line 2: age is '1,234'"),
         ("85+", "age:40", r"line 2: age is '85\+'"),
         (1, "aged:40", "Did you mean 'age'"),
     ],
@@ -225,6 +227,11 @@ def test_a_continuous_attribute_is_put_in_bins():
 def test_bad_bins(first, asked, message):
     with pytest.raises(InputError, match=message):
         manifest(ages(first), columns={"attribute": asked})
+
+
+def test_values_that_look_alike_are_noted():
+    data = manifest("path,label,sex\na,x,male\nb,x,Male\nc,y,female\n")
+    assert data.notes == ("In sex, 'Male' and 'male' look alike but are kept apart.",)
 
 
 def test_another_source_takes_the_roles_that_apply():

@@ -2,12 +2,12 @@
 
 import bisect
 import itertools
-import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from cuecheck.core.errors import InputError
-from cuecheck.data.sheet import Sheet, tidy
+from cuecheck.data.sheet import Sheet, number, tidy
 
 _MOST_VALUES = 20
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
@@ -32,11 +32,14 @@ def read_attribute(sheet: Sheet, asked: str) -> tuple[str, list[str]]:
     return heading, values
 
 
-def number(text: str) -> float | None:
-    try:
-        return value if math.isfinite(value := float(text)) else None
-    except ValueError:
-        return None
+def look_alikes(name: str, values: Sequence[str]) -> list[str]:
+    """A note, if one group seems to be split between two spellings."""
+    first: dict[str, str] = {}
+    for value in sorted(set(values)):
+        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+        if value and first.setdefault(plain, value) != value:
+            return [f"In {name}, '{first[plain]}' and '{value}' look alike but are kept apart."]
+    return []
 
 
 def _binned(sheet: Sheet, heading: str, written: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, choices, listing
-from cuecheck.data.attributes import is_categorical, read_attribute
+from cuecheck.data.attributes import is_categorical, look_alikes, read_attribute
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import ROLES, Request, find_split
@@ -70,7 +70,9 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     if images.class_order:
         order = listing(images.class_order, 16)
         notes = (f"Outputs are taken in the order {order}, unless the model names them.", *notes)
-    images.notes = (*manifest.notes, *notes)
+    groups = {"the labels": images.class_names, **images.attribute_values}
+    doubts = [note for name, values in groups.items() for note in look_alikes(name, values)]
+    images.notes = (*manifest.notes, *notes, *doubts)
     return images
 
 

@@ -7,15 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuecheck.core.errors import InputError, listing
-from cuecheck.data.attributes import number
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import Sheet, tidy
+from cuecheck.data.sheet import Sheet, number, tidy
 
-_CORNERS = (("x_min", "y_min", "x_max", "y_max"), ("xmin", "ymin", "xmax", "ymax"))
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def is_region(heading: str) -> bool:
-    return heading in ("mask", "box", *_CORNERS[0], *_CORNERS[1]) or heading.startswith("mask_")
+    return heading in ("mask", "box") or heading.startswith("mask_") or _bare(heading) in _CORNERS
 
 
 def mask_headings(sheet: Sheet, request: Request, free: Collection[str]) -> dict[str, str]:
@@ -41,15 +40,15 @@ def box_headings(sheet: Sheet, request: Request, free: Collection[str]) -> list[
                 "Name one, or four in the order x0,y0,x1,y1."
             )
         return headings
-    for corners in _CORNERS:
-        absent = [heading for heading in corners if heading not in free]
-        if not absent:
-            return list(corners)
-        if len(absent) == 1 and absent[0] not in sheet.cells:
-            raise InputError(
-                f"{sheet.path} has part of a box, without {listing(absent)}. "
-                "Add that column, or name all four with --column box=X0,Y0,X1,Y1."
-            )
+    written = {_bare(heading): heading for heading in free}
+    absent = [corner for corner in _CORNERS if corner not in written]
+    if not absent:
+        return [written[corner] for corner in _CORNERS]
+    if len(absent) == 1 and absent[0] not in map(_bare, sheet.cells):
+        raise InputError(
+            f"{sheet.path} has part of a box, without {listing(absent)}. "
+            "Add that column, or name all four with --column box=X0,Y0,X1,Y1."
+        )
     return ["box"] if "box" in free else []
 
 
@@ -82,3 +81,7 @@ def read_boxes(sheet: Sheet, headings: list[str]) -> NDArray[np.float64] | None:
             "Multiply x by the image's width and y by its height."
         )
     return boxes
+
+
+def _bare(heading: str) -> str:
+    return re.sub("[ _-]", "", heading)

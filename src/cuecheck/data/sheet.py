@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -62,11 +63,12 @@ class Sheet:
         self, heading: str, meanings: Mapping[int, str], optional: bool = False
     ) -> list[str]:
         """A column of whole-number codes, in words. The words themselves are accepted too."""
-        known = {tidy(word): word for word in meanings.values()} | ({"": ""} if optional else {})
-        known |= {str(code): word for code, word in meanings.items()}
+        known: dict[float | str, str] = {"": ""} if optional else {}
+        for code, word in meanings.items():
+            known[code] = known[tidy(word)] = word
         found: dict[str, str] = {}
         for value in dict.fromkeys(values := self.column(heading)):
-            plain = re.sub(r"^\+|(?<=\d)[.,]0+$", "", tidy(value))
+            plain = tidy(value) if (parsed := number(value)) is None else parsed
             if plain not in known:
                 raise self.error(
                     values.index(value),
@@ -79,6 +81,15 @@ class Sheet:
 
 def tidy(heading: str) -> str:
     return heading.strip().casefold()
+
+
+def number(text: str) -> float | None:
+    """A decimal comma is accepted, except in 1,234, which could be read in two ways."""
+    try:
+        value = float(re.sub(r",(?!\d{3}$)", ".", text))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
 
 
 def is_table(path: Path) -> bool:

@@ -36,7 +36,7 @@ def read(path: Path, request: Request) -> Manifest:
     roles = {heading for role, heading in request.named.items() if role != "label"}
     for heading in cells.keys() - {_ID, *roles}:
         no, yes = orders[heading] = (f"not {sheet.spelling[heading]}", sheet.spelling[heading])
-        cells[heading] = sheet.decoded(heading, {-1: no, 1: yes, 0: no})
+        cells[heading] = sheet.decoded(heading, {-1: no, 1: yes, 0: no}, optional=True)
     cells.setdefault("path", names)
 
     notes = ["Read as CelebA: -1 means that an attribute is absent."]

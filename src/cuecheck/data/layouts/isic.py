@@ -81,6 +81,8 @@ def read(path: Path, request: Request) -> Manifest:
             cells[name] = cells[source]
             if name == "unit" and "unit" not in named:
                 notes.append(f"Each {source} is a unit.")
+    if "unit" not in cells and "unit" not in named:
+        notes.append("No table names the lesions or patients, so images count as unrelated.")
     if split := _split_of(path):
         cells.setdefault("split", [split] * len(stems))
     attributes = [name for name in ("sex", "site") if is_categorical(cells.get(name, ()))]
