@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.interventions.corruptions.canvas import WORDS, Canvas
-from cuecheck.interventions.corruptions.filters import bell, enlarge, smooth, streak, truncate_
+from cuecheck.interventions.corruptions.filters import bell, smooth, streak, truncate_
 
 
 def gaussian(images: Tensor, canvas: Canvas, sigma: float) -> Tensor:
@@ -24,15 +24,33 @@ def motion(images: Tensor, canvas: Canvas, radius: float, sigma: float) -> Tenso
 
 def zoom(images: Tensor, canvas: Canvas, step: float, count: int) -> Tensor:
     """The mean of the image and `count` zooms, of which the first is the image again."""
-    height, width = canvas.shape
-    total = images * 2
-    # This way of forming the factors settles which way the library's sizes round.
-    for factor in 1 + np.arange(1, count) * (1 + step - 1):
-        rows, columns = math.ceil(height / factor), math.ceil(width / factor)
-        top, left = (height - rows) // 2, (width - columns) // 2
-        middle = images[..., top : top + rows, left : left + columns]
-        total += enlarge(middle, float(factor))[..., :height, :width]
-    return total.div_(count + 1)
+    turned = torch.zeros_like(images.mT, memory_format=torch.contiguous_format)
+    # Formed as `arange` forms them, since the last bit decides how some sizes round.
+    for factor in (1 + np.arange(1, count) * (1 + step - 1)).tolist():
+        turned += _zoom_rows(_zoom_rows(images, factor).mT.contiguous(), factor)
+    return (images * 2).add_(turned.mT).div_(count + 1)
+
+
+def _zoom_rows(images: Tensor, factor: float) -> Tensor:
+    """A weighted sum of whole rows is an embedding bag, and much faster than `interpolate`."""
+    height, width = images.shape[2:]
+    rows = images.view(-1, width)
+    index, weights = _zoom_taps(len(rows) // height, height, factor)
+    return functional.embedding_bag(
+        index.to(rows.device), rows, per_sample_weights=weights.to(rows.device), mode="sum"
+    ).view_as(images)
+
+
+@lru_cache(maxsize=256)
+def _zoom_taps(planes: int, height: int, factor: float) -> tuple[Tensor, Tensor]:
+    """The two source rows of each row in a stack of planes, and their weights."""
+    kept = math.ceil(height / factor)
+    places = np.linspace(0, kept - 1, round(kept * factor))[:height]
+    above = np.minimum(places.astype(np.int64), kept - 2)
+    starts = np.arange(planes)[:, None] * height + (height - kept) // 2
+    index = (starts + above).reshape(-1, 1) + np.arange(2)
+    weights = np.tile(np.stack([1 - (places - above), places - above], axis=1), (planes, 1))
+    return torch.from_numpy(index), torch.from_numpy(weights).float()
 
 
 def defocus(images: Tensor, canvas: Canvas, radius: float, softness: float) -> Tensor:
@@ -66,13 +84,12 @@ def glass(images: Tensor, canvas: Canvas, sigma: float, reach: int, passes: int)
     pixels = truncate_(smooth(images, sigma * canvas.scale)).flatten(2)
     reach = max(1, round(reach * canvas.scale))
     inner = [side - 2 * reach for side in canvas.shape]
-    sources = None
+    sources = np.arange(len(images) * pixels.shape[2])
     for _ in range(passes):
         moves = (canvas.words(2, *inner).astype(np.int32) * (2 * reach)) // WORDS - reach
-        latest = scatter_sources(moves, reach)
-        sources = latest if sources is None else sources.take(latest)
-    assert sources is not None
-    index = torch.from_numpy(sources).view(len(images), 1, -1) % pixels.shape[2]
+        sources = sources.take(scatter_sources(moves, reach))
+    starts = torch.arange(len(images))[:, None, None] * pixels.shape[2]
+    index = torch.from_numpy(sources).view(len(images), 1, -1) - starts
     moved = pixels.gather(2, index.to(images.device).expand_as(pixels))
     return smooth(moved.view_as(images), sigma * canvas.scale)
 

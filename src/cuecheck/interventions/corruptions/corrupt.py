@@ -15,7 +15,7 @@ from cuecheck.interventions.corruptions.filters import truncate_
 from cuecheck.interventions.corruptions.severities import table_for
 
 # Most edits pass over their images many times, so a CPU takes as many as stay in its cache.
-CPU_PIXELS = 110_000
+CPU_PIXELS = 220_000
 
 
 @dataclass(frozen=True)

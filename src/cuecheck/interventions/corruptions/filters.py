@@ -68,9 +68,3 @@ def streak(images: Tensor, radius: float, sigma: float, degrees: Tensor) -> Tens
             left = reach + round(step * math.cos(angle))
             total.add_(source[:, top : top + height, left : left + width], alpha=weight)
     return streaked
-
-
-def enlarge(images: Tensor, factor: float) -> Tensor:
-    """Bilinear, with the corner pixels kept in the corners."""
-    size = [round(side * factor) for side in images.shape[2:]]
-    return functional.interpolate(images, size, mode="bilinear", align_corners=True)

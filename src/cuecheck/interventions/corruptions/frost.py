@@ -13,24 +13,24 @@ from cuecheck.core.spec import Colour
 from cuecheck.interventions.corruptions.canvas import Canvas
 
 SIDE = 384
-FRONDS, BARBS, LONGEST = 260, 28, 90
+FRONDS, BARBS, LONGEST = 700, 28, 90
 
 
 class Pane(NamedTuple):
-    """One photograph's mean colour, its spread within a crop, and how its power falls off."""
+    """Statistics of one photograph's 224 px crops."""
 
     mean: Colour
-    spread: Colour
-    slope: float
+    tint: Colour  # each channel's contrast, against that of all three
+    octaves: tuple[float, ...]  # RMS under 1/32 of a cycle a pixel, then in each doubling
 
 
 PANES = (
-    Pane((0.30, 0.58, 0.65), (0.08, 0.05, 0.05), 1.3),
-    Pane((0.79, 0.81, 0.84), (0.07, 0.08, 0.08), 1.0),
-    Pane((0.79, 0.81, 0.84), (0.07, 0.08, 0.08), 1.0),
-    Pane((0.54, 0.60, 0.65), (0.11, 0.11, 0.12), 1.0),
-    Pane((0.44, 0.48, 0.53), (0.17, 0.17, 0.16), 1.0),
-    Pane((0.28, 0.37, 0.41), (0.14, 0.17, 0.19), 1.0),
+    Pane((0.32, 0.59, 0.65), (1.35, 0.79, 0.73), (0.055, 0.016, 0.018, 0.027, 0.024)),
+    Pane((0.77, 0.79, 0.83), (0.97, 1.00, 1.03), (0.047, 0.030, 0.031, 0.033, 0.025)),
+    Pane((0.78, 0.80, 0.84), (0.97, 1.00, 1.03), (0.047, 0.029, 0.030, 0.032, 0.024)),
+    Pane((0.56, 0.62, 0.67), (0.98, 0.98, 1.03), (0.053, 0.035, 0.042, 0.053, 0.042)),
+    Pane((0.40, 0.44, 0.49), (1.01, 1.01, 0.98), (0.077, 0.053, 0.054, 0.055, 0.048)),
+    Pane((0.27, 0.35, 0.38), (0.83, 1.00, 1.15), (0.109, 0.047, 0.052, 0.058, 0.042)),
 )
 
 
@@ -49,16 +49,16 @@ def frost(images: Tensor, canvas: Canvas, kept: float, added: float, stride: int
 def _pane(number: int) -> NDArray[np.float32]:
     """[3, SIDE, SIDE], which tiles. Like the photographs, the panes are the same in every run."""
     pane = PANES[number]
-    spectrum = fft.rfft2(_crystals(np.random.default_rng(number)))
-    cycles = np.hypot(fft.fftfreq(SIDE)[:, None], fft.rfftfreq(SIDE)) * SIDE
-    rings = cycles.round().astype(int)
-    power = np.bincount(rings.ravel(), np.abs(spectrum).ravel() ** 2) / np.bincount(rings.ravel())
-    # Models react to how power is spread over frequencies, so give it a photograph's spread.
-    wanted = (cycles + 2) ** -pane.slope * np.exp(-((cycles / (0.4 * SIDE)) ** 2))
-    ice = fft.irfft2(spectrum * wanted / np.sqrt(power[rings]), (SIDE, SIDE))
-    ice = (ice - ice.mean()) / ice.std()
-    mean, spread = np.array([pane.mean, pane.spread])[..., None, None]
-    return np.asarray(np.clip(mean + spread * ice, 0, 1), dtype=np.float32)
+    frequency = np.hypot(fft.fftfreq(SIDE)[:, None], fft.fftfreq(SIDE))
+    spectrum = fft.fft2(_crystals(np.random.default_rng(number)), norm="forward")
+    # Lines drawn a pixel wide are sharper than a lens would leave them.
+    spectrum *= np.exp(-8 * frequency**2) * (frequency > 0)
+    # Models react to how power is spread over frequencies, so give it the photograph's spread.
+    octave = np.digitize(frequency, [1 / 32, 1 / 16, 1 / 8, 1 / 4])
+    drawn = np.sqrt(np.bincount(octave.ravel(), np.abs(spectrum).ravel() ** 2))
+    ice = fft.ifft2(spectrum * (np.array(pane.octaves) / drawn)[octave], norm="forward").real
+    mean, tint = np.array([pane.mean, pane.tint])[..., None, None]
+    return np.asarray(np.clip(mean + tint * ice, 0, 1), dtype=np.float32)
 
 
 def _crystals(generator: np.random.Generator) -> NDArray[np.float64]:
@@ -74,9 +74,8 @@ def _crystals(generator: np.random.Generator) -> NDArray[np.float64]:
     tips = directions[:, ::4] * turns * sizes
     barbs = stems[:, ::4, None] + tips[..., None] * np.linspace(0, 1, 24)
     points = np.concatenate([stems, stems, barbs.reshape(FRONDS, -1)], axis=1)
-    places = (points.imag % SIDE).astype(int) % SIDE * SIDE + (points.real % SIDE).astype(
-        int
-    ) % SIDE
+    rows, columns = np.floor([points.imag, points.real]).astype(int) % SIDE
+    places = rows * SIDE + columns
     shine = np.broadcast_to(generator.uniform(0.3, 1, (FRONDS, 1)), places.shape)
     ink = np.bincount(places.ravel(), shine.ravel(), SIDE**2)
-    return np.asarray(np.tanh(ink / 2).reshape(SIDE, SIDE), dtype=np.float64)
+    return np.asarray(np.tanh(ink / 3).reshape(SIDE, SIDE), dtype=np.float64)

@@ -5,9 +5,10 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cuecheck.interventions.corruptions.canvas import Canvas
-from cuecheck.interventions.corruptions.filters import enlarge, streak
+from cuecheck.interventions.corruptions.filters import streak
 
 
 def snow(
@@ -23,10 +24,12 @@ def snow(
 ) -> Tensor:
     height, width = canvas.native
     noise = canvas.normal(1, math.ceil(height / flake), math.ceil(width / flake))
-    flakes = enlarge(noise.mul_(spread).add_(mean), flake)
+    noise = noise.mul_(spread).add_(mean)
+    size = [round(side * flake) for side in noise.shape[2:]]
+    flakes = functional.interpolate(noise, size, mode="bilinear", align_corners=True)
     flakes = flakes.mul_(flakes >= threshold).clamp_(max=1)
     fall = streak(flakes, radius, sigma, 45 * canvas.uniform() - 90)[..., :height, :width]
-    red, green, blue = images.split(1, dim=1)
+    red, green, blue = images[:, :1], images[:, 1:2], images[:, 2:]
     glare = (0.299 * red + 0.587 * green + 0.114 * blue) * 1.5 + 0.5
     whitened = (glare - images).clamp_(min=0).mul_(1 - kept).add_(images)
     return whitened.add_(canvas.fit(fall + fall.flip(2, 3), images))
