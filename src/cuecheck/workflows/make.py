@@ -1,0 +1,84 @@
+"""Make a benchmark from its name and settings, and save any benchmark."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cuecheck.benchmarks.made import Benchmark, values_of
+from cuecheck.benchmarks.record import BenchmarkRecord, Group, SplitRecord
+from cuecheck.benchmarks.writing import has_sources, write_benchmark
+from cuecheck.core.errors import InputError, choices
+from cuecheck.core.files import printable
+from cuecheck.data.imageset import ImageSet
+from cuecheck.runtime.progress import Progress
+from cuecheck.workflows import discovery
+
+
+def run_make(
+    name: str,
+    folder: str | os.PathLike[str],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> BenchmarkRecord:
+    """`settings` are those of --set, as in `{"planted.cue": "colour"}`."""
+    known = discovery.plugins("benchmark")
+    if name not in known:
+        raise InputError(f"There is no benchmark '{name}'. {choices(name, known)}")
+    grouped = discovery.group_settings(settings or {}, kind="benchmark")
+    for other in sorted(grouped.keys() - {name}):
+        raise InputError(
+            f"{other}.{next(iter(grouped[other]))} is not a setting of {name}. "
+            f"Leave it out, or make {other}."
+        )
+    made = discovery.build(known[name], grouped.get(name, {})).make(seed, Progress(quiet))
+    return save_benchmark(made, folder, overwrite=overwrite, quiet=quiet)
+
+
+def save_benchmark(
+    made: Benchmark, folder: str | os.PathLike[str], *, overwrite: bool = False, quiet: bool = True
+) -> BenchmarkRecord:
+    record = record_of(made)
+    write_benchmark(made, record, Path(folder).expanduser(), overwrite, Progress(quiet))
+    return record
+
+
+def record_of(made: Benchmark) -> BenchmarkRecord:
+    plugins = discovery.plugins("benchmark").values()
+    plugin = next(plugin for plugin in plugins if plugin.build is type(made.recipe))
+    plan = discovery.plan_of(plugin, made.recipe, made.inputs)
+    attributes = [cue.attribute for cue in made.planted if cue.attribute]
+    record = BenchmarkRecord(
+        benchmark=plugin.name,
+        revision=plan.revision,
+        seed=made.seed,
+        settings=plan.settings,
+        inputs=plan.files,
+        size=made.shape,
+        classes=list(made.splits["train"].class_names),
+        planted=list(made.planted),
+        splits={split: _split_record(data, attributes) for split, data in made.splits.items()},
+        clean=bool(made.clean),
+        files=[],
+        notes=[printable(note) for note in made.notes],
+    )
+    if made.stamp is not None:
+        record.files.append("stamp.png")
+    if has_sources(made):
+        record.files.append("sources.csv")
+    # As it will be read back, so that a repeated command compares equal.
+    return BenchmarkRecord.model_validate_json(record.to_json())
+
+
+def _split_record(data: ImageSet, attributes: list[str]) -> SplitRecord:
+    labels = [data.class_names[label] for label in data.table["label"]]
+    counts = Counter(zip(labels, *(values_of(data, name) for name in attributes), strict=True))
+    groups = [
+        Group(label=label, attributes=dict(zip(attributes, values, strict=True)), images=count)
+        for (label, *values), count in sorted(counts.items())
+    ]
+    return SplitRecord(images=len(data), masks=list(data.mask_names), groups=groups)
