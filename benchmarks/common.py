@@ -88,6 +88,10 @@ def held_out_rates(task, held_out, masks):
     return {name: measures[name].estimate(table).model_dump() for name in names}
 
 
+def written(estimate):
+    return f"{estimate.value:.4f} ({estimate.low:.3f} to {estimate.high:.3f})"
+
+
 def save(name, figures):
     OUTPUT.mkdir(exist_ok=True)
     machine = {"cpu": platform.machine(), "threads": torch.get_num_threads()}

@@ -2,18 +2,39 @@
 
 import json
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cuecheck.cli.shared import PROBE_FAILED, Device, Json, Overwrite, Quiet, Seed, option, working
+from cuecheck.cli.make import make
+from cuecheck.cli.shared import (
+    GATE_TRIPPED,
+    PROBE_FAILED,
+    Device,
+    Json,
+    Overwrite,
+    Quiet,
+    Seed,
+    option,
+    working,
+)
 from cuecheck.core.version import __version__
 
 if TYPE_CHECKING:
     from cuecheck.results.record import AuditRecord
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+FailOn = Annotated[
+    list[str] | None,
+    option(
+        "Results", "Exit with 1 on this verdict: relies, or inconclusive too.", metavar="VERDICT"
+    ),
+]
+NoImages = Annotated[bool, option("Results", "Show and save none of your images.", "--no-images")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -42,11 +63,20 @@ def audit(
     ],
     data: Annotated[str, typer.Argument(help="A folder of class folders, or a CSV manifest.")],
     probe: Annotated[
-        list[str] | None, option("Probes", "Repeatable. Default: all.", metavar="NAME")
+        list[str] | None,
+        option(
+            "Probes",
+            "Repeatable; also default or all. Default: the quick ones that can run.",
+            metavar="NAME",
+        ),
     ] = None,
     set: Annotated[
         list[str] | None,
         option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="PROBE.NAME=VALUE"),
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        option("Probes", "Repeatable. A legitimate cue: measured, never flagged.", metavar="CUE"),
     ] = None,
     config: Annotated[Path | None, option("Probes", "These options in a TOML file.")] = None,
     weights: Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")] = None,
@@ -68,10 +98,15 @@ def audit(
         list[str] | None,
         option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
     ] = None,
+    mask_values: Annotated[
+        str | None, option("Data", "The values that mark the object, as in 1,3.", metavar="LIST")
+    ] = None,
     skip_unreadable: Annotated[
         bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
     ] = False,
     out: Annotated[Path | None, option("Results", "Default: cuecheck-audit.")] = None,
+    fail_on: FailOn = None,
+    no_images: NoImages = False,
     as_json: Json = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
@@ -84,34 +119,39 @@ def audit(
 ) -> None:
     """Which cues does this model rely on?"""
     with working():
-        from cuecheck.cli.options import AuditOptions, gather
+        from cuecheck.cli.options import AuditOptions, gate, gather
 
         options = gather({name: context.params[name] for name in AuditOptions.model_fields}, config)
+        stopping = gate(options.fail_on)
 
         from cuecheck.data.loading import load_images
         from cuecheck.models.loading import load_model
         from cuecheck.runtime.run import Run
-        from cuecheck.workflows.audit import Request, run_audit
+        from cuecheck.workflows.audit import run_audit
+        from cuecheck.workflows.request import Request
 
-        images = load_images(data, split=options.split, columns=options.column)
+        images = load_images(
+            data, split=options.split, columns=options.column, mask_values=options.mask_values
+        )
         request = Request(
             probes=options.probe,
             settings=options.set,
             out=options.out,
-            skip_unreadable=options.skip_unreadable,
+            allow=options.allow,
+            no_images=options.no_images,
             only_present_classes=options.only_present_classes,
             overwrite=options.overwrite,
             command=options.command(model, data),
         )
-        run = Run(
-            **options.model_dump(include={"seed", "device", "precision", "batch_size", "quiet"})
-        )
+        running = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
+        run = Run(**options.model_dump(include=running))
         overrides = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
         classifier = load_model(
             model, arguments=options.model_arg, **options.model_dump(include=overrides)
         )
         record = run_audit(classifier, images, request, run)
     _show(record, options.out, as_json)
+    _apply_gate(record, stopping)
     if record.failed_probes():
         raise typer.Exit(PROBE_FAILED)
 
@@ -119,19 +159,34 @@ def audit(
 @app.command()
 def report(
     folder: Annotated[Path, typer.Argument(help="The --out folder of an audit.")],
+    fail_on: FailOn = None,
+    no_images: NoImages = False,
     as_json: Json = False,
 ) -> None:
     """Draw the report again from saved results."""
     with working():
+        from cuecheck.cli.options import gate
         from cuecheck.workflows.saved import redraw
 
-        record, page = redraw(folder)
+        stopping = gate(fail_on or ())
+        record, page = redraw(folder, no_images)
     _show(record, page.parent, as_json)
+    if no_images and record.images.pictured:
+        print(
+            "The report holds none of your images, but the examples.npz files beside it do.",
+            file=sys.stderr,
+        )
+    _apply_gate(record, stopping)
+    if stopping and record.failed_probes():
+        raise typer.Exit(PROBE_FAILED)
+
+
+app.command()(make)
 
 
 @app.command("list")
 def list_plugins(as_json: Json = False) -> None:
-    """Show the probes, their settings, and the built-in models."""
+    """Show the probes and benchmarks with their settings, and the built-in models."""
     with working():
         from cuecheck.report.terminal import print_catalogue
         from cuecheck.workflows.discovery import catalogue
@@ -163,6 +218,12 @@ def demo(
     print(outcome, file=sys.stderr if as_json else sys.stdout)
     if record.failed_probes():
         raise typer.Exit(PROBE_FAILED)
+
+
+def _apply_gate(record: "AuditRecord", verdicts: Collection[str]) -> None:
+    if tripped := record.probes_with(verdicts):
+        print(f"The gate is tripped by: {', '.join(tripped)}.", file=sys.stderr)
+        raise typer.Exit(GATE_TRIPPED)
 
 
 def _show(record: "AuditRecord", folder: Path, as_json: bool) -> None:

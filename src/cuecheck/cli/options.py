@@ -13,7 +13,9 @@ from cuecheck.core.files import read_text
 
 _TABLES = {"set": "--set", "column": "--column", "model_arg": "--model-arg"}
 _PATHS = ("out", "weights", "classes")
-_OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet"}
+_OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet", "fail_on"}
+_LISTS = ("probe", "allow", "fail_on")
+_GATES = ("relies", "inconclusive")
 
 
 class AuditOptions(BaseModel):
@@ -23,7 +25,10 @@ class AuditOptions(BaseModel):
 
     probe: list[str] = Field(default_factory=list)
     set: dict[str, Any] = Field(default_factory=dict)
+    allow: list[str] = Field(default_factory=list)
+    fail_on: list[str] = Field(default_factory=list)
     out: Path = Path("cuecheck-audit")
+    no_images: bool = False
     overwrite: bool = False
     quiet: bool = False
     seed: int = 0
@@ -39,6 +44,7 @@ class AuditOptions(BaseModel):
     only_present_classes: bool = False
     split: str | None = None
     column: dict[str, str] = Field(default_factory=dict)
+    mask_values: str | None = None
     skip_unreadable: bool = False
     device: str = "auto"
     precision: str = "auto"
@@ -52,9 +58,19 @@ class AuditOptions(BaseModel):
             if isinstance(value, dict):
                 for key, item in value.items():
                     words += [flag, f"{key}={item if isinstance(item, str) else json.dumps(item)}"]
+            elif isinstance(value, list):
+                words += [word for item in value for word in (flag, item)]
             else:
                 words += [flag] if value is True else [flag, str(value)]
         return words
+
+
+def gate(fail_on: Iterable[str]) -> set[str]:
+    """The verdicts that --fail-on stands for. A gate on doubt also stops certain reliance."""
+    verdicts = {word.strip() for entry in fail_on for word in entry.split(",")}
+    for word in verdicts - set(_GATES):
+        raise InputError(f"An audit has no verdict '{word}' for --fail-on. {choices(word, _GATES)}")
+    return verdicts and verdicts | {"relies"}
 
 
 def gather(given: Mapping[str, Any], config: Path | None) -> AuditOptions:
@@ -108,14 +124,14 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise InputError(
                 f"{path} has no option '{key}'. {choices(name, AuditOptions.model_fields)}"
             )
-        elif name in ("size", "mean", "std") and isinstance(value, list):
+        elif name in ("size", "mean", "std", "mask_values") and isinstance(value, list):
             options[name] = ("x" if name == "size" else ",").join(map(str, value))
         elif name in _PATHS and isinstance(value, str):
             options[name] = Path(
                 value
             ).expanduser()  # from the working folder, as on the command line
         else:
-            options[name] = [value] if name == "probe" and isinstance(value, str) else value
+            options[name] = [value] if name in _LISTS and isinstance(value, str) else value
     return {**options, "set": settings}
 
 

@@ -21,6 +21,7 @@ class Table(Mapping[str, NDArray[Any]]):
         if len(lengths) != 1:
             raise ValueError(f"columns must have one length, not {sorted(lengths)}")
         self.row_count = lengths.pop()
+        self._codes: dict[str, NDArray[np.intp]] = {}
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._columns[name]
@@ -37,4 +38,19 @@ class Table(Mapping[str, NDArray[Any]]):
         return Table({name: values[index] for name, values in self.items()})
 
     def with_columns(self, **columns: ArrayLike) -> "Table":
-        return Table({**self._columns, **columns})
+        wider = Table({**self._columns, **columns})
+        wider._codes = {name: codes for name, codes in self._codes.items() if name not in columns}
+        return wider
+
+    def codes(self, name: str) -> NDArray[np.intp]:
+        """A column's values, numbered from zero in sorted order."""
+        if name not in self._codes:
+            self._codes[name] = np.unique(self[name], return_inverse=True)[1]
+        return self._codes[name]
+
+    def split(self, name: str) -> dict[int, "Table"]:
+        """The rows of each value of an integer column."""
+        order = np.argsort(self[name], kind="stable")
+        values, starts = np.unique(self[name][order], return_index=True)
+        parts = np.split(order, starts[1:])
+        return {int(value): self.select(rows) for value, rows in zip(values, parts, strict=False)}

@@ -1,5 +1,6 @@
 """A folder of class folders."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.data.decode import IMAGE_SUFFIXES
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.request import SPLIT_NAMES, find_split
+from cuecheck.data.stimuli import shape_in_name
 
 
 def read_folders(root: Path, split: str | None = None, lenient: bool = False) -> FileImages:
@@ -16,10 +18,11 @@ def read_folders(root: Path, split: str | None = None, lenient: bool = False) ->
     names = [folder.name for folder in folders]
     if split is not None and (chosen := find_split(split, names)):
         return read_folders(root / chosen)
-    if len(folders) == 1 and not loose:
-        inner_folders, inner_images = _entries(folders[0])
+    filled = list(itertools.islice((f for f in folders if any(_images_under(f, set()))), 2))
+    if len(filled) == 1 and not loose:
+        inner_folders, inner_images = _entries(filled[0])
         if inner_folders and not inner_images:  # a wrapper, as archives unpack
-            return read_folders(folders[0], split, lenient)
+            return read_folders(filled[0], split, lenient)
     only_splits = len(names) > 1 and all(name.casefold() in SPLIT_NAMES for name in names)
     if split is not None and (only_splits or not lenient):
         raise InputError(f"{root} has no folder for --split {split}. {choices(split, names)}")
@@ -28,6 +31,8 @@ def read_folders(root: Path, split: str | None = None, lenient: bool = False) ->
             f"{root} holds the splits {listing(names)}, not classes. "
             "Name one of those folders, or add --split NAME."
         )
+    if loose and not filled and all(shapes := [shape_in_name(file.name) for file in loose]):
+        return FileImages(root, root, [file.name for file in loose], shapes)
     if loose:
         raise InputError(
             f"{root} holds images outside any class folder, such as {loose[0].name}. "

@@ -94,7 +94,7 @@ def _levels(stored: Image.Image) -> NDArray[Any]:
         if alpha.min() < 255:
             return alpha
     if len(stored.getbands()) == 1:
-        return np.asarray(stored) * 1  # booleans become numbers
+        return np.asarray(stored.convert("L") if stored.mode == "1" else stored)
     colours = np.asarray(stored.convert("RGB")).astype(np.int32)
     grey = (colours == colours[..., :1]).all()
     return colours[..., 0] if grey else colours @ np.array([65536, 256, 1])

@@ -77,12 +77,14 @@ def parse_mask_values(given: str | Sequence[int] | None) -> tuple[int, ...]:
         words = [str(value) for value in given]
     else:
         words = str(given).replace(",", " ").split()
-    if not words or not all(re.fullmatch("[0-9]{1,5}", w) and int(w) < 2**16 for w in words):
+    spans = [re.fullmatch("([0-9]{1,5})(?:-([0-9]{1,5}))?", word) for word in words]
+    ranges = [range(int(s[1]), int(s[2] or s[1]) + 1) if s else range(0) for s in spans]
+    if not ranges or not all(span and span[-1] < 2**16 for span in ranges):
         raise InputError(
             f"--mask-values cannot be {given!r}. List the mask's values that mark the object, "
-            "as whole numbers from 0 to 65535, such as 1,3."
+            "as whole numbers from 0 to 65535, such as 1,3 or 128-255."
         )
-    return tuple(sorted(set(map(int, words))))
+    return tuple(sorted(set().union(*ranges)))
 
 
 def _names(joined: str) -> list[str]:

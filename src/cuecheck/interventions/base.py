@@ -1,11 +1,13 @@
 """The edit that probes and remedies share."""
 
+import dataclasses
 from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cuecheck.core.hashing import fingerprint
 from cuecheck.data.batch import Batch
 
 
@@ -18,6 +20,14 @@ class Intervention(Protocol):
     cue: ClassVar[str]
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch: ...
+
+
+def identity(edit: Intervention) -> str:
+    """Of the edit's kind and fields, but for those marked `compare=False`."""
+    assert dataclasses.is_dataclass(edit)
+    fields = {f.name: getattr(edit, f.name) for f in dataclasses.fields(edit) if f.compare}
+    inner = {name: identity(value) for name, value in fields.items() if hasattr(value, "cue")}
+    return fingerprint(type(edit).__qualname__, {**fields, **inner})
 
 
 def generators(seeds: Tensor) -> list[np.random.Generator]:

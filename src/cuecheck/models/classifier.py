@@ -1,10 +1,11 @@
 """Pixels in, logits out."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
-from cuecheck.models.labels import vocabulary_of
+from cuecheck.models.labels import Vocabulary, vocabulary_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,20 @@ class _Traits:
     outputs: int
     probabilities: bool
     offers: frozenset[Need]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Makes one output of each group: by its members' mean probability, or by the best of them."""
+
+    members: tuple[tuple[int, ...], ...]
+    by: Literal["mean", "max"]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        groups = [logits[:, list(group)] for group in self.members]
+        if self.by == "max":
+            return torch.stack([group.amax(1) for group in groups], 1)
+        return torch.stack([group.logsumexp(1) - math.log(group.shape[1]) for group in groups], 1)
 
 
 class Classifier(nn.Module):
@@ -59,7 +74,10 @@ class Classifier(nn.Module):
         self.notes: tuple[str, ...] = ()
         self.vocabulary = None if class_names is None else vocabulary_of(class_names, "class_names")
         self.spec = override(InputSpec(), size=size, mean=mean, std=std, crop=crop)
+        self.crop_is_stated = crop != 1  # by the user, as against a model's own config
+        self._pooling: Pooling | None = None
         self._kept_outputs: list[int] | None = None
+        self._full_vocabulary: Vocabulary | None = None
         self._traits: _Traits | None = None
 
     @property
@@ -69,7 +87,9 @@ class Classifier(nn.Module):
 
     @property
     def outputs(self) -> int:
-        return len(self._kept_outputs) if self._kept_outputs else self._inspected().outputs
+        if self._kept_outputs:
+            return len(self._kept_outputs)
+        return len(self._pooling.members) if self._pooling else self._inspected().outputs
 
     @property
     def module_outputs(self) -> Sequence[int]:
@@ -91,6 +111,8 @@ class Classifier(nn.Module):
                 scores = scores.clamp_min(tiny).log()
         if scores.shape[1] == 1:
             scores = functional.pad(scores, (1, 0))
+        if self._pooling:
+            scores = self._pooling(scores)
         return scores[:, self._kept_outputs] if self._kept_outputs else scores
 
     def variant(
@@ -107,9 +129,22 @@ class Classifier(nn.Module):
         if spec is not None:
             other.spec, other._traits = spec, None
         if outputs is not None:
-            other._kept_outputs = list(outputs)
+            other._kept_outputs, other._full_vocabulary = list(outputs), self.vocabulary
             if names := self.class_names:
                 other.vocabulary = vocabulary_of([names[index] for index in outputs], self.source)
+        return other
+
+    def unrestricted(self) -> Self:
+        """With all its outputs again, after a subset was kept."""
+        if not self._kept_outputs:
+            return self
+        other = self.variant()
+        other._kept_outputs, other.vocabulary = None, self._full_vocabulary
+        return other
+
+    def pooled(self, names: Sequence[str], pooling: Pooling) -> Self:
+        other = self.variant()
+        other._pooling, other.vocabulary = pooling, Vocabulary(tuple(names))
         return other
 
     def fixed_input(self, shape: Sequence[int] | None = None) -> Tensor:
@@ -175,7 +210,8 @@ class Classifier(nn.Module):
                 "mode. Switch its randomness off; F.dropout needs training=self.training."
             )
         outputs = max(scores.shape[1], 2)
-        if self.class_names and not self._kept_outputs and len(self.class_names) != outputs:
+        renamed = self._kept_outputs or self._pooling
+        if self.class_names and not renamed and len(self.class_names) != outputs:
             raise InputError(
                 f"{self.source} has {outputs} outputs, but {len(self.class_names)} class names "
                 f"were given ({listing(self.class_names, 4)}). Give one name for each output."

@@ -110,13 +110,13 @@ def _is_numeric(vocabulary: Vocabulary) -> bool:
     return all(name.isdigit() for name in vocabulary.names)
 
 
-def _loose(name: str) -> str:
+def loose(name: str) -> str:
     return " ".join(re.sub(r"[_\-]", " ", name).casefold().split())
 
 
 def _look_up(labels: Sequence[str], vocabulary: Vocabulary) -> list[set[int]]:
     """The outputs that answer to each label, in the strictest spelling that any does."""
-    spellings: list[Callable[[str], str]] = [str, _loose]
+    spellings: list[Callable[[str], str]] = [str, loose]
     found: list[set[int]] = [set() for _ in labels]
     for spell in spellings:
         for groups in ([(name,) for name in vocabulary.names], vocabulary.aliases):

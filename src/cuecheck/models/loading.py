@@ -87,6 +87,7 @@ def load_model(
     classifier = classifier.variant(spec=spec).eval()
     classifier.vocabulary = vocabulary or built.vocabulary
     classifier.source, classifier.notes = source, tuple(built.notes)
+    classifier.crop_is_stated |= crop is not None
     return classifier
 
 

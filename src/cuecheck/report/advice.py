@@ -1,7 +1,7 @@
 """The command to run after an audit."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,12 +25,49 @@ def next_step(audit: AuditRecord) -> NextStep:
             "order, list the model's classes in output order, one a line, in classes.txt.",
             _command(audit, "with-classes", {}, {"classes": "classes.txt"}),
         )
-    frequency = audit.results.get("frequency")
-    if frequency is None or audit.failed_probes():
+    if failed := sorted(audit.failed_probes()):
         return NextStep(
-            "Run every probe, at full precision.",
-            _command(audit, "again", {}, {"precision": "fp32"}),
+            "Run what failed again, at full precision.",
+            _command(audit, "again", {}, {"precision": "fp32"}, failed),
         )
+    flagged, unsettled = audit.probes_with(["relies"]), audit.probes_with(["inconclusive"])
+    if "frequency" in flagged or (not flagged and unsettled == ["frequency"]):
+        return _after_frequency(audit)
+    if flagged == ["background"] and audit.results["background"].details["proxy"]:
+        return NextStep(
+            "The border is only a proxy. Confirm it with masks of the objects.",
+            _command(audit, "masks", {"background.masks": "automatic"}, {}, flagged),
+        )
+    if flagged:
+        return NextStep(
+            "Look at the pictures below. If a cue is legitimate for this task, add --allow with "
+            "its name. Otherwise confirm it with fresh draws, then look for it in the training "
+            "images.",
+            _command(audit, "confirm", {}, {"seed": audit.plan.seed + 1}, flagged),
+        )
+    if unsettled:
+        more = {}
+        if "colour" in unsettled:
+            more["colour.other_images"] = 5 * audit.plan.probes["colour"].settings["other_images"]
+        return NextStep(
+            "Nothing is flagged, but not everything is settled. Add images, then run those probes.",
+            _command(audit, "unsettled", more, {}, unsettled),
+        )
+    if list(audit.plan.probes) == ["frequency"] and not audit.results["frequency"].allowed:
+        return _after_frequency(audit)
+    if not {"attacks", "corruptions"} <= audit.plan.probes.keys():
+        return NextStep(
+            "Nothing here needs mending. To measure robustness too, run every probe.",
+            _command(audit, "all", {}, {}, ["all"]),
+        )
+    return NextStep(
+        "Nothing here needs mending. For more assurance, repeat it with fresh draws.",
+        _command(audit, "again", {}, {"seed": audit.plan.seed + 1}),
+    )
+
+
+def _after_frequency(audit: AuditRecord) -> NextStep:
+    frequency, alone = audit.results["frequency"], ["frequency"]
     used, fresh = audit.plan.probes["frequency"].settings, {"seed": audit.plan.seed + 1}
     outputs = {match.name: str(match.output) for match in audit.subject.classes}
     suspects = [
@@ -43,38 +80,53 @@ def next_step(audit: AuditRecord) -> NextStep:
         return NextStep(
             "Confirm it with a fresh split and search. Then look in the training images for what "
             "puts those frequencies into that class alone: a camera, a resize, a compression.",
-            _command(audit, "confirm", changes, fresh),
+            _command(audit, "confirm", changes, fresh, alone),
         )
     if frequency.verdict == "inconclusive":
         changes["frequency.other_images"] = 5 * used["other_images"]
         return NextStep(
             "Add images of the unsettled classes, then test those classes alone.",
-            _command(audit, "unsettled", changes, fresh),
+            _command(audit, "unsettled", changes, fresh, alone),
         )
     return NextStep(
         "Nothing here needs mending. For more assurance, search three times as long.",
-        _command(audit, "longer", {"frequency.steps": 3 * used["steps"]}, fresh),
+        _command(audit, "longer", {"frequency.steps": 3 * used["steps"]}, fresh, alone),
     )
 
 
 def _command(
-    audit: AuditRecord, purpose: str, changes: Mapping[str, Any], options: Mapping[str, Any]
+    audit: AuditRecord,
+    purpose: str,
+    changes: Mapping[str, Any],
+    options: Mapping[str, Any],
+    probes: Sequence[str] | None = None,
 ) -> str:
     """This audit again with other settings and options, into a folder that no other would use."""
     given = {**audit.environment.given_settings, **changes}
-    settings = {name: value for name, value in given.items() if value is not None}
+    settings = {
+        name: value
+        for name, value in given.items()
+        if value is not None and (not probes or "all" in probes or name.split(".")[0] in probes)
+    }
+    probes = list(probes or audit.environment.given_probes)
     options = {"seed": audit.plan.seed, **options}
-    tag = fingerprint(audit.subject.model_dump(mode="json"), settings, options)[:4]
+    tag = fingerprint(audit.subject.model_dump(mode="json"), settings, options, probes)[:4]
     options["out"] = f"cuecheck-audit-{purpose}-{tag}"
     if audit.environment.command is None:
         if audit.subject.only_present_classes:
             options["only_present_classes"] = True
         if audit.images.skipped:
             options["skip_unreadable"] = True
+        extras = {
+            "probes": probes,
+            "allow": audit.plan.allowed,
+            "no_images": not audit.images.pictured,
+        }
+        options |= {name: value for name, value in extras.items() if value}
         hint = "  # with the model's class_names mended" if options.pop("classes", None) else ""
         arguments = "".join(f", {name}={value!r}" for name, value in options.items())
         return f"cuecheck.audit(model, data, settings={settings!r}{arguments}){hint}"
-    words = list(audit.environment.command)
+    words = [*audit.environment.command, *(word for name in probes for word in ("--probe", name))]
     for name, value in settings.items():
         words += ["--set", f"{name}={','.join(value) if isinstance(value, list) else value}"]
     for name, value in options.items():

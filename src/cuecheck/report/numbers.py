@@ -1,23 +1,70 @@
 """How estimates and verdicts are written."""
 
-from cuecheck.results.record import Judgement, ProbeResult
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
 from cuecheck.stats.intervals import Estimate
 
-VERDICT_ORDER = ("relies", "failed", "inconclusive", "skipped", "clear", "measured")
+VERDICT_ORDER = ("relies", "failed", "inconclusive", "clear", "measured", "skipped")
 
 
-def decimal(value: float | None) -> str:
+@dataclass(frozen=True)
+class Headline:
+    verdict: str
+    text: str
+    detail: str = ""
+    probe: str = ""
+
+
+class Titles(dict[str, str]):
+    """Each class as a person would name it. An output that the data lacks keeps its own name."""
+
+    def __init__(self, audit: AuditRecord) -> None:
+        super().__init__(audit.class_titles())
+
+    def __missing__(self, name: str) -> str:
+        return name
+
+
+def quoted(names: Sequence[str], most: int = 3) -> str:
+    shown = [f"“{name}”" for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def points(estimate: Estimate) -> str:
+    """A difference of rates in percentage points, with its interval."""
+    if estimate.value is None or estimate.low is None or estimate.high is None:
+        return "an unknown number of points"
+    value, low, high = (
+        f"{round(100 * x, 1) + 0.0:.1f}".replace("-", "−")
+        for x in (estimate.value, estimate.low, estimate.high)
+    )
+    return f"{value} points ({low} to {high})"
+
+
+def gauge_top(estimates: Iterable[Estimate], tolerance: float) -> float:
+    """Where a scale ends that shows these, and the tolerance, at a useful size."""
+    reach = max([2 * tolerance, *(max(e.high or 0, -4 * (e.low or 0)) for e in estimates)])
+    return next((top for top in (0.1, 0.25, 0.5) if reach <= top), 1.0)
+
+
+def decimal(value: float | None, places: int = 2) -> str:
     if value is None:
         return "–"
-    return f"{round(value, 2) + 0.0:.2f}".replace("-", "−")
+    return f"{round(value, places) + 0.0:.{places}f}".replace("-", "−")
 
 
 def percent(value: float | None, places: int = 0) -> str:
-    return "–" if value is None else f"{value:.{places}%}"
+    return "–" if value is None else f"{value:.{places}%}".replace("-", "−")
 
 
-def interval(estimate: Estimate) -> str:
-    return "" if estimate.value is None else f"{decimal(estimate.low)} to {decimal(estimate.high)}"
+def interval(estimate: Estimate, places: int = 2) -> str:
+    if estimate.value is None:
+        return ""
+    return f"{decimal(estimate.low, places)} to {decimal(estimate.high, places)}"
 
 
 def with_interval(estimate: Estimate) -> str:
@@ -35,12 +82,13 @@ def outcome(result: ProbeResult) -> str:
 
 
 def worst_first(result: ProbeResult) -> list[tuple[str, Judgement]]:
-    """Classes by verdict, then by how far their weakest measure clears its tolerance."""
-    tolerances = result.rule.above if result.rule else {}
+    """Classes by verdict, then by how far the measure that decides it clears its tolerance."""
+    rule = result.class_rule
+    deciding = max if rule and rule.takes == "any" else min
 
     def rank(item: tuple[str, Judgement]) -> tuple[int, float]:
-        estimates = item[1].estimates
-        margins = [(estimates[name].value or 0) - limit for name, limit in tolerances.items()]
-        return VERDICT_ORDER.index(item[1].verdict), -min(margins, default=0)
+        estimates, limits = item[1].estimates, rule.above if rule else {}
+        margins = [(estimates[name].value or 0) - limit for name, limit in limits.items()]
+        return VERDICT_ORDER.index(item[1].verdict), -deciding(margins, default=0)
 
     return sorted(result.classes.items(), key=rank)

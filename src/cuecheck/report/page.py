@@ -3,15 +3,16 @@
 import jinja2
 
 from cuecheck.core.text import counted, duration
-from cuecheck.report import charts, frequency, numbers
+from cuecheck.report import charts, numbers
 from cuecheck.report.advice import next_step
+from cuecheck.report.numbers import Titles
+from cuecheck.report.sections import section
 from cuecheck.report.summary import headlines
 from cuecheck.results.record import AuditRecord
 
-_SECTIONS = {"frequency": frequency.section}  # any other probe gets a table of its estimates
 
-
-def render(audit: AuditRecord) -> str:
+def render(audit: AuditRecord, no_images: bool = False) -> str:
+    pictured = audit.images.pictured and not no_images
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cuecheck.report"),
         autoescape=True,
@@ -24,6 +25,7 @@ def render(audit: AuditRecord) -> str:
         counted=counted,
         decimal=numbers.decimal,
         duration=duration,
+        gauge_top=numbers.gauge_top,
         interval=numbers.interval,
         outcome=numbers.outcome,
         percent=numbers.percent,
@@ -31,14 +33,19 @@ def render(audit: AuditRecord) -> str:
         worst_first=numbers.worst_first,
     )
     environment.globals["frame"] = charts
+    ranked = sorted(
+        audit.results.items(),
+        key=lambda item: numbers.VERDICT_ORDER.index(numbers.outcome(item[1])),
+    )
     sections = {
-        name: _SECTIONS[name](audit, result)
-        for name, result in audit.results.items()
-        if name in _SECTIONS and result.status == "ok"
+        name: section(name, audit, result, pictured)
+        for name, result in ranked
+        if result.status == "ok"
     }
     return environment.get_template("audit.html").render(
         audit=audit,
-        titles=audit.class_titles(),
+        pictured=pictured,
+        titles=Titles(audit),
         headlines=headlines(audit),
         next_step=next_step(audit),
         sections=sections,

@@ -48,13 +48,18 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
     )
     for warning in audit.warnings:
         out.line(f"Warning: {warning}", "yellow")
+    out.line()
     for headline in headlines(audit):
+        style = _STYLES.get(headline.verdict, "dim" if headline.verdict == "skipped" else "")
         reason = f" {headline.detail}" if headline.verdict in ("failed", "skipped") else ""
-        out.line(headline.text + reason, _STYLES.get(headline.verdict, ""))
+        out.line(f"{headline.verdict:<13}{headline.text}{reason}", style)
+    out.line()
     for name, result in audit.results.items():
-        if result.classes and result.rule:
+        if name == "frequency" and result.verdict in ("relies", "inconclusive"):
             _print_classes(out, name, result, audit.class_titles())
             out.line("Intervals are 95%, corrected for the classes and measures tested.", "dim")
+        for warning in result.warnings:
+            out.line(f"Warning ({name}): {warning}", "yellow")
     out.line(f"Report: {report}", "bold")
     out.line(f"Next:   {next_step(audit).command}")
 
@@ -76,16 +81,29 @@ def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[s
 
 def print_catalogue(catalogue: dict[str, Any]) -> None:
     out = _Printer()
-    for name, probe in catalogue["probes"].items():
-        out.line(f"Probe {name}", "bold")
+    kinds = {"Probe": catalogue["probes"], "Benchmark": catalogue["benchmarks"]}
+    entries = [(kind, name, entry) for kind in kinds for name, entry in kinds[kind].items()]
+    for kind, name, probe in entries:
+        out.line(
+            f"{kind} {name}" + ("" if probe.get("quick", True) else " (not run by default)"), "bold"
+        )
         out.line(probe["description"].split("\n")[0])
         rows = []
         for setting in probe["settings"]:
-            default = "" if setting["default"] in (None, ()) else str(setting["default"])
+            default = "" if setting["default"] in (None, ()) else _plain(setting["default"])
             among = f" One of {', '.join(setting['choices'])}." if setting["choices"] else ""
             cells = setting["name"], default, setting["description"] + among
             rows.append([out.text(cell) for cell in cells])
-        out.table(["--set", "Default", "Meaning"], rows, 2)
+        if rows:
+            out.table(["--set", "Default", "Meaning"], rows, 2)
+        else:
+            out.line()
     out.line("Built-in models", "bold")
     for name, meaning in catalogue["models"].items():
         out.line(f"{name:<20}{meaning}")
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_plain, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,6 +1,6 @@
 """What a probe returns, and how it becomes estimates and verdicts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,18 +8,21 @@ import numpy as np
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
-from cuecheck.results.record import Judgement, ProbeResult
+from cuecheck.results.record import Judgement, PerClass, ProbeResult
 from cuecheck.stats.measures import Measure
-from cuecheck.stats.rules import Rule, overall
+from cuecheck.stats.rules import Rule, Verdict, overall
+
+EXAMPLES = "examples"  # the one exhibit that may hold the user's images
 
 
 @dataclass(frozen=True)
 class Finding:
     """Outcomes, and the measures to compute from them.
 
-    `table` has the columns `id`, `unit` and `label`, and a row for each image. With a
-    `class_column` it has a row for each image and class tested on it; the measures are then
-    also computed on each class's rows, and the rule judges the classes one by one.
+    `table` has the columns `id`, `unit` and `label`, and a row for each image. Classes are judged
+    in one of two ways. Where each has its own edit, the table has a row for each image and class,
+    `class_column` says which, and the measures and the rule apply to each class's rows. Where one
+    edit serves all, `per_class` holds further measures and a further rule.
     """
 
     cue: str
@@ -29,45 +32,94 @@ class Finding:
     class_column: str | None = None
     exhibits: Mapping[str, Arrays] = field(default_factory=dict)  # one .npz file each
     details: Mapping[str, Any] = field(default_factory=dict)  # goes into audit.json
+    per_class: PerClass | None = None
+    notes: Sequence[str] = ()  # what was assumed or left out
+    warnings: Sequence[str] = ()  # why the numbers may mislead
+    class_names: Sequence[str] = ()  # of the table's labels, if they are not the audited data's
+    judged_on_others: bool = False  # a class is settled by more images of the other classes
 
 
-def judge(finding: Finding, class_names: Sequence[str]) -> ProbeResult:
-    table, rule = finding.table, finding.rule
+def judge(
+    finding: Finding, class_names: Sequence[str], allowed: Collection[str] = ()
+) -> ProbeResult:
+    """An `allowed` cue, region or attribute is measured, but never flagged."""
+    per_class = finding.per_class and finding.per_class.model_copy()
+    rule, class_rule = finding.rule, per_class.rule if per_class else None
+    kept = [whole and whole.without(allowed) for whole in (rule, class_rule)]
+    excused = finding.cue in allowed or (bool(rule or class_rule) and not any(kept))
+    if not excused:
+        rule, class_rule = kept
     result = ProbeResult(
         status="ok",
         cue=finding.cue,
         measures=dict(finding.measures),
         rule=rule,
         class_column=finding.class_column,
+        per_class=per_class,
         details=dict(finding.details),
+        notes=list(finding.notes),
+        warnings=list(finding.warnings),
+        allowed=excused,
     )
-    if finding.class_column is None:
-        result.level = rule.level(1) if rule else None
-        whole = _judgement(finding, table, result.level, table.row_count)
-        result.verdict, result.estimates = whole.verdict, whole.estimates
-        result.judged, result.images_needed = whole.judged, whole.images_needed
-        return result
-
-    tested = table[finding.class_column]
-    classes = np.unique(tested)
-    result.level = rule.level(len(classes)) if rule else None
-    for index in classes:
-        rows = table.select(np.flatnonzero(tested == index))
-        images = int((rows["label"] == index).sum())
-        result.classes[class_names[index]] = _judgement(finding, rows, result.level, images)
-    result.estimates = {name: m.estimate(table) for name, m in finding.measures.items()}
-    result.verdict = overall(judgement.verdict for judgement in result.classes.values())
+    verdicts: list[Verdict] = []
+    rules = 2 if rule and class_rule else 1  # which share the 5% between them
+    table = finding.table
+    if finding.class_column:
+        result.estimates = {name: m.estimate(table) for name, m in finding.measures.items()}
+        parts = table.split(finding.class_column)
+        result.level = rule.level(len(parts)) if rule else None
+        for index, rows in parts.items():
+            own = int((rows["label"] == index).sum())
+            evidence = rows.row_count - own if finding.judged_on_others else own
+            judgement = _judgement(finding.measures, rule, result.level, rows, own, evidence)
+            result.classes[class_names[index]] = judgement
+    else:
+        result.level = rule.level(rules) if rule else None
+        images = len(np.unique(table["id"]))
+        whole = _judgement(finding.measures, rule, result.level, table, images, images)
+        result.estimates, result.judged = whole.estimates, whole.judged
+        result.images_needed = whole.images_needed
+        verdicts.append(whole.verdict)
+        if per_class:
+            per_class.rule = class_rule
+            per_class.level = class_rule.level(rules * per_class.tested) if class_rule else None
+            for index, rows in _seen_by_each(table, per_class.outputs):
+                result.classes[class_names[index]] = _judgement(
+                    per_class.measures,
+                    class_rule,
+                    per_class.level,
+                    rows,
+                    int(rows["own"].sum()),
+                    images,
+                )
+    if excused:
+        verdicts, result.images_needed = ["measured"], None
+        for judgement in result.classes.values():
+            judgement.verdict, judgement.images_needed = "measured", None
+    result.verdict = overall(verdicts + [j.verdict for j in result.classes.values()])
     return result
 
 
-def _judgement(finding: Finding, table: Table, level: float | None, images: int) -> Judgement:
-    estimates = {name: measure.estimate(table) for name, measure in finding.measures.items()}
-    rule = finding.rule
+def _seen_by_each(table: Table, outputs: Sequence[int]) -> Iterator[tuple[int, Table]]:
+    for index in outputs:
+        target = np.full(table.row_count, index)
+        yield index, table.with_columns(target=target, own=table["label"] == index)
+
+
+def _judgement(
+    measures: Mapping[str, Measure],
+    rule: Rule | None,
+    level: float | None,
+    table: Table,
+    images: int,
+    evidence: int,
+) -> Judgement:
+    estimates = {name: measure.estimate(table) for name, measure in measures.items()}
     if rule is None or level is None:
         return Judgement(verdict="measured", estimates=estimates, images=images)
-    judged = {name: finding.measures[name].estimate(table, level) for name in rule.above}
+    judged = {name: measures[name].estimate(table, level) for name in rule.above}
     verdict = rule.verdict(judged)
-    needed = rule.images_needed(judged, images) if verdict == "inconclusive" else None
+    needed = rule.images_needed(judged, evidence) if verdict == "inconclusive" else None
     return Judgement(
         verdict=verdict, estimates=estimates, judged=judged, images=images, images_needed=needed
     )

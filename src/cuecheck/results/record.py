@@ -1,5 +1,6 @@
 """The schema of `audit.json`. docs/formats.md describes it for users."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PrivateAttr
@@ -55,13 +56,14 @@ class Subject(BaseModel):
 class ProbePlan(BaseModel):
     revision: int
     settings: dict[str, Any]
-    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of those that settings name
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of what else it read
 
 
 class Plan(BaseModel):
     seed: int
     precision: str  # as asked for; the environment has what was used
     probes: dict[str, ProbePlan]
+    allowed: list[str] = Field(default_factory=list)  # cues that are measured but never flagged
 
 
 class Environment(BaseModel):
@@ -72,6 +74,7 @@ class Environment(BaseModel):
     created: str
     command: list[str] | None = None  # names the model and data; None from Python
     given_settings: dict[str, Any] = Field(default_factory=dict)  # before defaults were filled in
+    given_probes: list[str] = Field(default_factory=list)
 
 
 class SkippedImage(BaseModel):
@@ -83,6 +86,7 @@ class SkippedImage(BaseModel):
 class Images(BaseModel):
     used: int
     skipped: list[SkippedImage]
+    pictured: bool = True  # whether the audit holds any of them
 
 
 class Judgement(BaseModel):
@@ -91,6 +95,19 @@ class Judgement(BaseModel):
     judged: dict[str, Estimate] = Field(default_factory=dict)  # at the corrected level
     images: int = 0
     images_needed: int | None = None
+
+
+class PerClass(BaseModel):
+    """Measures of the whole table for each of `outputs`.
+
+    They see two more columns: `target`, that output, and `own`, whether it is the row's label.
+    """
+
+    measures: dict[str, Measure]
+    rule: Rule | None
+    outputs: list[int]
+    tested: int  # the outputs that could have been flagged, which the level is corrected for
+    level: float | None = None
 
 
 class ProbeResult(BaseModel):
@@ -111,6 +128,14 @@ class ProbeResult(BaseModel):
     details: dict[str, Any] = Field(default_factory=dict)
     table: str | None = None
     exhibits: dict[str, str] = Field(default_factory=dict)
+    per_class: PerClass | None = None
+    notes: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    allowed: bool = False
+
+    @property
+    def class_rule(self) -> Rule | None:
+        return self.per_class.rule if self.per_class else self.rule if self.class_column else None
 
 
 class AuditRecord(BaseModel):
@@ -138,6 +163,9 @@ class AuditRecord(BaseModel):
 
     def failed_probes(self) -> set[str]:
         return {name for name, result in self.results.items() if result.status == "failed"}
+
+    def probes_with(self, verdicts: Collection[str]) -> list[str]:
+        return [name for name, result in self.results.items() if result.verdict in verdicts]
 
     def array_files(self) -> list[str]:
         files = [self.table]

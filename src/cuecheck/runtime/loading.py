@@ -84,7 +84,7 @@ def check_images(
 
 
 def _survey(files: list[Path], cache: Cache) -> Arrays:
-    key = fingerprint("survey", code_fingerprint(), [_stamp(file) for file in files])
+    key = fingerprint("survey", code_fingerprint(), [stamp(file) for file in files])
     if (known := cache.get(key)) is not None:
         return known
     rows = []
@@ -100,7 +100,8 @@ def _survey(files: list[Path], cache: Cache) -> Arrays:
     return found
 
 
-def _stamp(file: Path) -> list[object]:
+def stamp(file: Path) -> list[object]:
+    """Changes whenever the file does, without reading it."""
     try:
         status = file.stat()
     except (OSError, ValueError):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,11 +20,13 @@ from cuecheck.core.table import joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, scramble
-from cuecheck.interventions.base import Intervention
+from cuecheck.interventions.base import Intervention, identity
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.imagenet import carton_output
 from cuecheck.results.record import Cost
 from cuecheck.runtime import devices, loading, tuning
 from cuecheck.runtime.cache import Cache, code_fingerprint, default_folder
+from cuecheck.runtime.outcomes import outcomes
 from cuecheck.runtime.progress import Progress
 
 _BLOCK_PIXELS = 224 * 224 * 128  # how much of a pass is cached at a time
@@ -39,6 +41,8 @@ class _Prepared:
     tuned: tuning.Tuned
     identity: str
     batch_size: int
+    carton: int | None
+    clean: dict[str, Arrays] = dataclasses.field(default_factory=dict)  # by the data's fingerprint
 
 
 class Run:
@@ -51,10 +55,12 @@ class Run:
         batch_size: int | None = None,
         cache: bool | Path = True,
         quiet: bool = False,
+        skip_unreadable: bool = False,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"--batch-size must be 1 or more, not {batch_size}.")
         self.seed = seed
+        self.skip_unreadable = skip_unreadable
         chosen = devices.pick_device(str(device))
         self.precision = devices.pick_precision(precision, chosen)
         self.fabric = devices.make_fabric(chosen, self.precision)
@@ -82,13 +88,15 @@ class Run:
             tuned = tuning.tune(
                 model, model.fixed_input() if images is None else images, self.device, autocast
             )
-            identity = fingerprint(
+            name = fingerprint(
                 tuning.weights_fingerprint(model),
                 model.behaviour().numpy(),
                 dataclasses.asdict(model.spec),
                 [tuned.description, self.precision, self.device.type, str(torch.__version__)],
             )
-            self._prepared[model] = _Prepared(tuned, identity, self.batch_size(model.spec))
+            self._prepared[model] = _Prepared(
+                tuned, name, self.batch_size(model.spec), carton_output(model)
+            )
         return self._prepared[model].tuned
 
     def batch_size(self, spec: InputSpec) -> int:
@@ -106,6 +114,11 @@ class Run:
                 return (self._call(tuned, part),)
 
         return self._in_batches(model, images, forward)[0]
+
+    def traced_logits(self, model: Classifier, images: Tensor) -> Tensor:
+        """One batch's logits with their graph, for another library to differentiate."""
+        self._spend(len(images), len(images) if images.requires_grad else 0)
+        return self._call(self.prepare(model), images)
 
     def gradient(
         self, model: Classifier, images: Tensor, loss: Callable[[Tensor, slice], Tensor]
@@ -165,21 +178,61 @@ class Run:
     def predict(
         self, model: Classifier, data: ImageSet, edit: Intervention | None = None
     ) -> Arrays:
-        """Each image's `prediction`, its `confidence`, and the `score` of the true class."""
-        seed = self.seed_for("edit", edit.cue) if edit else 0
+        """Each image's `prediction`, its `confidence`, and the `score` of the true class.
+
+        A model with two outputs adds the `margin` between their logits, and an ImageNet model the
+        probability of `carton`. The pass over unedited images is made once, and costs later
+        callers nothing.
+        """
+        if edit:
+            return self.predict_each(model, data, {"edited": edit})["edited"]
+        self.prepare(model)
+        clean, key = self._prepared[model].clean, data.fingerprint()
+        if key not in clean:
+            clean[key] = self.predict_each(model, data, {"clean": None})["clean"]
+        return dict(clean[key])
+
+    def predict_each(
+        self,
+        model: Classifier,
+        data: ImageSet,
+        edits: Mapping[str, Intervention | None],
+        *,
+        among: Sequence[int] | None = None,
+    ) -> dict[str, Arrays]:
+        """`predict` under each edit, with every image decoded once.
+
+        `among` limits the answers to those outputs.
+        """
+
+        self.prepare(model)
+        carton = self._prepared[model].carton
 
         def work(rows: Index, batch: Batch) -> Arrays:
-            if edit:
-                seeds = scramble(data.table["id"][rows], seed) >> np.uint64(1)
-                batch = edit(batch, torch.from_numpy(seeds.astype(np.int64)))
-            chances = self.logits(model, batch.images).softmax(1)
-            confidence, prediction = chances.max(1)
-            score = chances.gather(1, batch.labels[:, None])[:, 0]
-            found = {"prediction": prediction, "confidence": confidence, "score": score}
-            return {name: values.cpu().numpy() for name, values in found.items()}
+            found = {}
+            for name, edit in edits.items():
+                logits = self.logits(model, self.edited(batch, edit).images)
+                for field, values in outcomes(logits, batch.labels, among, carton).items():
+                    found[f"{field} {name}"] = values
+            return found
 
-        described = (type(edit).__qualname__, vars(edit), seed) if edit else None
-        return self.map(model, data, work, ("predict", described))
+        key = "predict", self.identities(edits), among, carton
+        results: dict[str, Arrays] = {name: {} for name in edits}
+        for column, values in self.map(model, data, work, key).items():
+            field, _, name = column.partition(" ")
+            results[name][field] = values
+        return results
+
+    def edited(self, batch: Batch, edit: Intervention | None) -> Batch:
+        """Edits of one cue share their seeds, so that an edit and its control draw alike."""
+        if edit is None:
+            return batch
+        seeds = scramble(batch.ids.numpy(), self.seed_for("edit", edit.cue)) >> np.uint64(1)
+        return edit(batch, torch.from_numpy(seeds.astype(np.int64)))
+
+    def identities(self, edits: Mapping[str, Intervention | None]) -> object:
+        """For a cache key: all that settles what `edited` does. Unedited images need no seed."""
+        return [(name, edit and (identity(edit), self.seed)) for name, edit in edits.items()]
 
     def remember(self, model: Classifier, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """`compute()`, or what it gave before for this model and key, along with its cost."""

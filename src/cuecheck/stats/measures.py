@@ -1,11 +1,14 @@
 """Measures are data: each says how to compute one number from a table of outcomes."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.table import Table
+from cuecheck.stats import extremes, scores
 from cuecheck.stats.intervals import Estimate, Rate, linear, share_lost
 
 
@@ -15,11 +18,19 @@ class _Measure(BaseModel):
     worse: Literal["higher", "lower"] = "higher"
 
 
+def _kept(table: Table, among: Mapping[str, int]) -> NDArray[np.bool_]:
+    kept = np.ones(table.row_count, dtype=bool)
+    for column, value in among.items():
+        kept &= table[column] == value
+    return kept
+
+
 class Share(_Measure):
-    """The share of rows in which `column` matches the column `equals`.
+    """The share of rows in which `column` matches the column `equals`, or else differs from it.
 
     `among` keeps the rows with those values. `balance` gives equal weight to each value of
-    that column, as in a mean over classes.
+    that column, as in a mean over classes, and is undefined with fewer than `balance_count`
+    values. `weight` names a column of weights instead.
     """
 
     kind: Literal["share"] = "share"
@@ -27,21 +38,23 @@ class Share(_Measure):
     equals: str
     among: dict[str, int] = Field(default_factory=dict)
     balance: str | None = None
+    balance_count: int = 1
+    weight: str | None = None
+    differs: bool = False
 
     def rate(self, table: Table) -> Rate | None:
-        kept = np.ones(table.row_count, dtype=bool)
-        for column, value in self.among.items():
-            kept &= table[column] == value
-        if not kept.any():
+        kept = _kept(table, self.among)
+        weights = kept * (table[self.weight] if self.weight else 1.0)
+        if not weights.any():
             return None
-        weights = kept.astype(np.float64)
         if self.balance:
-            _, group, counts = np.unique(
-                table[self.balance][kept], return_inverse=True, return_counts=True
-            )
+            group = table.codes(self.balance)[kept]
+            counts = np.bincount(group)
+            if np.count_nonzero(counts) < self.balance_count:
+                return None
             weights[kept] = counts.max() / counts[group]
-        units = np.unique(table["unit"], return_inverse=True)[1]
-        return Rate.of(table[self.column] == table[self.equals], weights, units)
+        hits = (table[self.column] == table[self.equals]) != self.differs
+        return Rate.of(hits, weights, table.codes("unit"))
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         rate = self.rate(table)
@@ -49,6 +62,11 @@ class Share(_Measure):
             return Estimate()
         low, high = rate.limits(level)
         return Estimate(value=rate.value, low=low, high=high)
+
+
+def _sum(shares: Sequence[Share], factors: Sequence[float], table: Table, level: float) -> Estimate:
+    rates = [rate for share in shares if (rate := share.rate(table))]
+    return linear(rates, factors, level) if rates and len(rates) == len(shares) else Estimate()
 
 
 class Contrast(_Measure):
@@ -62,11 +80,19 @@ class Contrast(_Measure):
         return Contrast(plus=self.plus + other.minus, minus=self.minus + other.plus)
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
-        shares = self.plus + self.minus
-        rates = [rate for share in shares if (rate := share.rate(table))]
-        if len(rates) < len(shares):
-            return Estimate()
-        return linear(rates, [1.0] * len(self.plus) + [-1.0] * len(self.minus), level)
+        factors = [1.0] * len(self.plus) + [-1.0] * len(self.minus)
+        return _sum(self.plus + self.minus, factors, table, level)
+
+
+class Weighted(_Measure):
+    """The sum of `factors[i] * shares[i]`."""
+
+    kind: Literal["weighted"] = "weighted"
+    shares: tuple[Share, ...]
+    factors: tuple[float, ...]
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        return _sum(self.shares, self.factors, table, level)
 
 
 class RelativeDrop(_Measure):
@@ -81,4 +107,76 @@ class RelativeDrop(_Measure):
         return share_lost(before, after, level) if before and after else Estimate()
 
 
-Measure = Annotated[Share | Contrast | RelativeDrop, Field(discriminator="kind")]
+class Ratio(_Measure):
+    """The share `after` over the share `before`."""
+
+    kind: Literal["ratio"] = "ratio"
+    before: Share
+    after: Share
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        lost = RelativeDrop(before=self.before, after=self.after).estimate(table, level)
+        if lost.value is None or lost.low is None or lost.high is None:
+            return lost
+        return Estimate(value=1 - lost.value, low=1 - lost.high, high=1 - lost.low)
+
+
+class Worst(_Measure):
+    """The lowest that `share` is for any value of the column `by`."""
+
+    kind: Literal["worst"] = "worst"
+    share: Share
+    by: str
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        rates = [rate for rows in table.split(self.by).values() if (rate := self.share.rate(rows))]
+        return extremes.lowest(rates, level) if rates else Estimate()
+
+
+class Spread(_Measure):
+    """The highest that `share` is for any value of the column `by`, less the lowest."""
+
+    kind: Literal["spread"] = "spread"
+    share: Share
+    by: str
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        rows = table.select(_kept(table, self.share.among))
+        shares = [
+            self.share.model_copy(update={"among": {self.by: value}})
+            for value in np.unique(rows[self.by]).tolist()
+        ]
+        rates = [rate for share in shares if (rate := share.rate(rows))]
+        return extremes.spread(rates, level) if len(rates) > 1 else Estimate()
+
+
+class Auroc(_Measure):
+    """How often `column` is higher for a row with the label 1 than for one with 0."""
+
+    kind: Literal["auroc"] = "auroc"
+    column: str
+    among: dict[str, int] = Field(default_factory=dict)
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        rows = table.select(_kept(table, self.among))
+        return scores.auroc(rows[self.column], rows["label"] == 1, rows.codes("unit"), level)
+
+
+class MeanRise(_Measure):
+    """The mean of the column `after` less the column `before`."""
+
+    kind: Literal["mean-rise"] = "mean-rise"
+    before: str
+    after: str
+    among: dict[str, int] = Field(default_factory=dict)
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        rows = table.select(_kept(table, self.among))
+        rises = rows[self.after].astype(np.float64) - rows[self.before]
+        return scores.mean(rises, rows.codes("unit"), level)
+
+
+Measure = Annotated[
+    Share | Contrast | Weighted | RelativeDrop | Ratio | Worst | Spread | Auroc | MeanRise,
+    Field(discriminator="kind"),
+]

@@ -1,7 +1,7 @@
 """From intervals to a verdict."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -12,11 +12,19 @@ Verdict = Literal["relies", "clear", "inconclusive", "measured"]
 
 
 class Rule(BaseModel):
-    """A model relies on the cue when every named measure lies above its tolerance."""
+    """A model relies on the cue when all, or any, of the measures lie above their tolerance."""
 
     model_config = ConfigDict(frozen=True)
 
     above: dict[str, float]
+    takes: Literal["all", "any"] = "all"
+
+    def without(self, names: Collection[str]) -> "Rule | None":
+        """Leaves out each measure `KIND:NAME` of those names."""
+        kept = {
+            key: limit for key, limit in self.above.items() if key.partition(":")[2] not in names
+        }
+        return Rule(above=kept, takes=self.takes) if kept else None
 
     def level(self, classes: int) -> float:
         """Bonferroni's level for each interval, so that all of them hold together at 95%."""
@@ -24,13 +32,13 @@ class Rule(BaseModel):
 
     def verdict(self, estimates: Mapping[str, Estimate]) -> Verdict:
         judged = [(estimates[name], tolerance) for name, tolerance in self.above.items()]
+        over = [e.low is not None and e.low > tolerance for e, tolerance in judged]
+        under = [e.high is not None and e.high < tolerance for e, tolerance in judged]
+        if self.takes == "any":
+            return "relies" if any(over) else "clear" if all(under) else "inconclusive"
         if any(estimate.value is None for estimate, _ in judged):
             return "inconclusive"  # a class that is never recognised must not pass as clear
-        if any(e.high is not None and e.high < tolerance for e, tolerance in judged):
-            return "clear"
-        if all(e.low is not None and e.low > tolerance for e, tolerance in judged):
-            return "relies"
-        return "inconclusive"
+        return "clear" if any(under) else "relies" if all(over) else "inconclusive"
 
     def images_needed(self, estimates: Mapping[str, Estimate], images: int) -> int | None:
         """About how many more images would settle it, if the values stay where they are."""
@@ -45,8 +53,10 @@ class Rule(BaseModel):
             else:
                 reach = estimate.high - estimate.value
                 to_clear.append((reach / distance) ** 2 if distance else math.inf)
-        # One low measure clears a class, while flagging it takes them all.
-        growth = min(to_clear) if to_clear else max(to_flag)
+        if self.takes == "any":
+            growth = min(to_flag) if to_flag else max(to_clear)
+        else:  # one low measure clears a class, while flagging it takes them all
+            growth = min(to_clear) if to_clear else max(to_flag)
         if growth > 1000:
             return None
         more = max(images * (growth - 1), 1)

@@ -3,8 +3,8 @@
 import os
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import PIL
 import torch
 
-from cuecheck.core.errors import InputError, brief, choices
+from cuecheck.core.errors import InputError, UnmetNeedError, brief
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
@@ -21,13 +21,14 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_images
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
-from cuecheck.plugins import Planned, Probe
-from cuecheck.results.finding import judge
-from cuecheck.results.record import Environment, Images, Plan, ProbeResult
+from cuecheck.plugins import Job, Planned, Probe
+from cuecheck.results.finding import EXAMPLES, judge
+from cuecheck.results.record import Cost, Environment, Images, Plan, ProbeResult
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
 from cuecheck.workflows import discovery, preflight, saved
 from cuecheck.workflows.binding import Bound, bind
+from cuecheck.workflows.request import Request
 from cuecheck.workflows.saved import Audit
 
 _WEIGHT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
@@ -39,7 +40,9 @@ def audit(
     *,
     probes: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
+    allow: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
+    no_images: bool = False,
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
@@ -51,19 +54,28 @@ def audit(
 ) -> Audit:
     """Find which cues `model` relies on, and write `audit.json` and `report.html` to `out`.
 
-    `probes` defaults to all that the inputs allow. `settings` are those of `--set`, as in
-    `{"frequency.search": "hfss"}`. Bad input raises `InputError` before any search starts. A
-    probe that crashes is recorded as `failed`, and the others go on.
+    `probes` defaults to the quick ones that the inputs allow. `settings` are those of `--set`, as
+    in `{"watermark.tolerance": 0.05}`. Cues in `allow` are measured but never flagged. With
+    `no_images`, the results hold none of the images. Bad input raises `InputError` before any
+    probe starts. A probe that crashes is recorded as `failed`, and the others go on.
     """
     request = Request(
         probes=[probes] if isinstance(probes, str) else list(probes or ()),
         settings=settings or {},
         out=None if out is None else Path(out).expanduser(),
-        skip_unreadable=skip_unreadable,
+        allow=[allow] if isinstance(allow, str) else list(allow),
+        no_images=no_images,
         only_present_classes=only_present_classes,
         overwrite=overwrite,
     )
-    run = Run(seed=seed, device=device, precision=precision, batch_size=batch_size, quiet=quiet)
+    run = Run(
+        seed=seed,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        quiet=quiet,
+        skip_unreadable=skip_unreadable,
+    )
     images = data if isinstance(data, ImageSet) else load_images(data)
     classifier = load_model(model) if isinstance(model, str) else model
     if not isinstance(classifier, Classifier):
@@ -74,58 +86,25 @@ def audit(
     return run_audit(classifier, images, request, run)
 
 
-@dataclass
-class Request:
-    """What to audit and where to put it. Making one checks all that needs no model."""
-
-    probes: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    out: Path | None = None
-    skip_unreadable: bool = False
-    only_present_classes: bool = False
-    overwrite: bool = False
-    command: Sequence[str] | None = None  # names the model and data, for the report to suggest
-
-    def __post_init__(self) -> None:
-        known = discovery.plugins("probe")
-        for name in self.probes:
-            if name not in known:
-                raise InputError(f"There is no probe '{name}'. {choices(name, known)}")
-        self.plugins = {name: known[name] for name in self.probes or known}
-        settings = discovery.group_settings(self.settings)
-        for name in settings.keys() - self.plugins.keys():
-            raise InputError(
-                f"There are settings for {name}, which is not run. Add --probe {name}."
-            )
-        self.given = [(probe, name) for probe, names in settings.items() for name in names]
-        self.built: dict[str, Probe] = {
-            name: discovery.build(plugin, settings.get(name, {}))
-            for name, plugin in self.plugins.items()
-        }
-        if self.out:
-            saved.check_writable(self.out)
-
-
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
-    data, skipped = check_images(data, request.skip_unreadable, run.cache, run.progress)
+    allowed = request.allowed(data)
+    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
     bound = bind(model, data, request.only_present_classes)
-    probes, results = _ready_probes(bound, request, run)
-    plans = {name: discovery.plan_of(request.plugins[name], p) for name, p in probes.items()}
-    plan = Plan(seed=run.seed, precision=run.precision, probes=plans)
+    jobs, results = _jobs(bound, request, run)
+    plans = {
+        name: discovery.plan_of(request.plugins[name], job.probe, job.inputs)
+        for name, job in jobs.items()
+    }
+    plan = Plan(seed=run.seed, precision=run.precision, probes=plans, allowed=allowed)
     if request.out and not request.overwrite:
         saved.check_unclaimed(request.out, bound.subject, plan)
 
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
     for warning in left_out:
         run.progress.warn(warning)
-    workloads = [
-        probe.plan(bound.model, bound.data, run).workload
-        for probe in probes.values()
-        if isinstance(probe, Planned)
-    ]
     try:
-        preflight.preflight(bound, workloads, run)
+        preflight.preflight(bound, jobs, run)
         with run.progress.task("Measuring accuracy", len(bound.data)):
             clean = _clean_outcomes(bound, run)
     except (NotFiniteError, RuntimeError) as error:
@@ -135,15 +114,15 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         ) from error
 
     arrays: dict[str, Arrays] = {}
-    for name, probe in probes.items():
-        results[name] = _measure(name, probe, bound, run, arrays)
+    for name, job in jobs.items():
+        results[name] = _measure(name, job, bound, run, allowed, arrays, request.no_images)
         results[name].description = discovery.description(request.plugins[name])
     record = Audit(
         accuracy=preflight.ACCURACY.estimate(clean),
         balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
-        images=Images(used=len(bound.data), skipped=skipped),
-        results={name: results[name] for name in request.plugins},
-        warnings=preflight.accuracy_warnings(clean, bound.model.outputs) + left_out,
+        images=Images(used=len(bound.data), skipped=skipped, pictured=not request.no_images),
+        results=dict(sorted(results.items())),
+        warnings=preflight.warnings_for(clean, bound) + left_out,
         subject=bound.subject,
         plan=plan,
         environment=_environment(bound, request, plan, run),
@@ -155,23 +134,34 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     return record
 
 
-def _ready_probes(
+def _jobs(
     bound: Bound, request: Request, run: Run
-) -> tuple[dict[str, Probe], dict[str, ProbeResult]]:
-    """An unmet need is an error for a probe asked for by name, and otherwise a recorded skip."""
-    ready: dict[str, Probe] = {}
-    skipped = {}
+) -> tuple[dict[str, Job], dict[str, ProbeResult]]:
+    """An unmet need is an error for a probe that was asked for, and otherwise a recorded skip."""
+    jobs = {}
+    reasons = {
+        name: f"It is slow, so the default audit leaves it out. Add --probe default --probe {name}."
+        for name in request.too_slow
+    }
     for name, probe in request.built.items():
-        if unmet := probe.needs - bound.model.offers:
-            reason = f"{name} needs {' and '.join(sorted(unmet))}, which this model does not give."
-            if request.probes:
-                raise InputError(f"{bound.model.source}: {reason} Leave --probe {name} out.")
-            skipped[name] = ProbeResult(status="skipped", reason=reason)
-        elif isinstance(probe, Planned):
-            ready[name] = probe.plan(bound.model, bound.data, run).probe
-        else:
-            ready[name] = probe
-    return ready, skipped
+        try:
+            jobs[name] = _job(name, probe, bound, run)
+        except UnmetNeedError as error:
+            if name in request.asked:
+                raise InputError(f"The {name} probe cannot run. {error}") from error
+            reasons[name] = printable(str(error))
+    return jobs, {name: ProbeResult(status="skipped", reason=why) for name, why in reasons.items()}
+
+
+def _job(name: str, probe: Probe, bound: Bound, run: Run) -> Job:
+    if unmet := probe.needs - bound.model.offers:
+        raise UnmetNeedError(
+            f"{name} needs {' and '.join(sorted(unmet))}, which {bound.model.source} does not "
+            f"give. Audit the PyTorch module itself, or leave {name} out."
+        )
+    if isinstance(probe, Planned):
+        return probe.plan(bound.model, bound.data, run)
+    return Job(probe, Cost(), partial(probe.measure, bound.model, bound.data, run))
 
 
 def _clean_outcomes(bound: Bound, run: Run) -> Table:
@@ -189,19 +179,31 @@ def _storable(table: Table) -> Arrays:
 
 
 def _measure(
-    name: str, probe: Probe, bound: Bound, run: Run, arrays: dict[str, Arrays]
+    name: str,
+    job: Job,
+    bound: Bound,
+    run: Run,
+    allowed: Sequence[str],
+    arrays: dict[str, Arrays],
+    no_images: bool,
 ) -> ProbeResult:
     """Adds the probe's table and exhibits to `arrays`."""
     with run.meter() as cost:
         try:
-            finding = probe.measure(bound.model, bound.data, run)
-            result = judge(finding, bound.data.class_names)
+            finding = job.measure()
+            excused = [*allowed, finding.cue] if name in allowed else allowed
+            result = judge(finding, finding.class_names or bound.data.class_names, excused)
         except Exception as error:  # one probe's crash must not cost the others their results
             failed = ProbeResult(status="failed", reason=printable(brief(error)))
             failed.cost = cost  # filled in as the meter closes
             return failed
     result.cost, result.table = cost, f"tables/{name}.npz"
-    result.exhibits = {exhibit: f"{name}/{exhibit}.npz" for exhibit in finding.exhibits}
+    result.exhibits = {
+        exhibit: f"{name}/{exhibit}.npz"
+        for exhibit in finding.exhibits
+        if not (no_images and exhibit == EXAMPLES)
+    }
+    result.notes = [printable(note) for note in (*job.notes, *result.notes)]
     arrays[result.table] = _storable(finding.table)
     arrays.update({file: finding.exhibits[exhibit] for exhibit, file in result.exhibits.items()})
     return result
@@ -223,6 +225,7 @@ def _environment(bound: Bound, request: Request, plan: Plan, run: Run) -> Enviro
         inference=tuned.description,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=None if request.command is None else [printable(part) for part in request.command],
+        given_probes=list(request.probes),
         given_settings={
             f"{probe}.{name}": plan.probes[probe].settings[name]
             for probe, name in request.given

@@ -9,8 +9,10 @@ import torch
 
 from cuecheck.core.errors import InputError
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.stimuli import conflicts
+from cuecheck.models import imagenet
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.labels import match_classes
+from cuecheck.models.labels import Matching, match_classes
 from cuecheck.results.record import ClassMatch, DataRecord, ModelRecord, Subject
 from cuecheck.runtime.tuning import weights_fingerprint
 
@@ -22,6 +24,7 @@ class Bound:
     model: Classifier
     data: ImageSet
     subject: Subject
+    conflicting: bool  # whether the images set shape against texture
 
 
 def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound:
@@ -31,7 +34,11 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
         size = _common_size(model, data)
         model = model.variant(spec=dataclasses.replace(model.spec, size=size))
         model.notes += (f"No --size was given, so the images' own is used: {size[0]}x{size[1]}.",)
-    matching = match_classes(data.class_names, model.vocabulary, model.outputs, data.source)
+    stimuli = conflicts(data)
+    if stimuli and stimuli.shape_sources and model.spec.crop != 1 and not model.crop_is_stated:
+        model = model.variant(spec=dataclasses.replace(model.spec, crop=1.0, squash=True))
+        model.notes += ("Cue-conflict stimuli are shown whole, as their protocol asks.",)
+    model, matching = _matched(model, data, stimuli is not None)
     model.vocabulary = matching.vocabulary
     counts = np.bincount(data.table["label"], minlength=len(data.class_names))
     classes = sorted(
@@ -66,7 +73,27 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
         outputs = outputs.argsort().argsort()
     names = _output_names(model, dict(zip(outputs.tolist(), data.class_names, strict=True)))
     table = data.table.with_columns(label=outputs[data.table["label"]])
-    return Bound(model, data.with_table(table, names), subject)
+    return Bound(model, data.with_table(table, names), subject, stimuli is not None)
+
+
+def _matched(model: Classifier, data: ImageSet, stimuli: bool) -> tuple[Classifier, Matching]:
+    """The model, with coarser outputs where a published benchmark asks for them."""
+    labels, sixteen = data.class_names, imagenet.SIXTEEN.keys()
+    if (set(labels) == sixteen or (stimuli and set(labels) <= sixteen)) and (
+        coarse := imagenet.with_sixteen_categories(model)
+    ):
+        model = coarse
+        model.notes += ("Its ImageNet outputs are averaged within Geirhos' 16 categories.",)
+    elif (nine := imagenet.nine_categories(labels)) and (
+        coarse := imagenet.with_nine_categories(model)
+    ):
+        coarse.notes += ("Its top ImageNet class is mapped to ImageNet-9's categories.",)
+        return coarse, Matching(tuple(nine), "ImageNet-9 category", coarse.vocabulary)
+    order = data.class_order
+    unnamed = model.class_names in ((), tuple(str(output) for output in range(model.outputs)))
+    if unnamed and len(order) == model.outputs and set(labels) <= set(order):
+        return model, Matching(tuple(map(order.index, labels)), "the layout's order", None)
+    return model, match_classes(labels, model.vocabulary, model.outputs, data.source)
 
 
 def _common_size(model: Classifier, data: ImageSet) -> tuple[int, int]:

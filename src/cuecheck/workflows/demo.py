@@ -16,7 +16,8 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.runtime.run import Run
 from cuecheck.training.fit import Schedule, cross_entropy, fit
-from cuecheck.workflows.audit import Request, run_audit
+from cuecheck.workflows.audit import run_audit
+from cuecheck.workflows.request import Request
 from cuecheck.workflows.saved import Audit
 
 PLANTED = ("ring", "triangle")

@@ -47,6 +47,11 @@ def _import_entry_points() -> None:
             ) from error
 
 
+def spelled(name: str) -> str:
+    """A plug-in's name, however it was typed."""
+    return name.strip().casefold().replace("_", "-").replace("color", "colour")
+
+
 def description(plugin: Plugin) -> str:
     return inspect.cleandoc(plugin.build.__doc__ or "")
 
@@ -94,6 +99,7 @@ def group_settings(settings: Mapping[str, Any], kind: str = "probe") -> dict[str
     grouped: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
         owner, _, name = key.partition(".")
+        owner = spelled(owner)
         if owner not in known or not (name or isinstance(value, Mapping)):
             raise InputError(
                 f"The setting '{key}' is not of the form {kind.upper()}.NAME. "

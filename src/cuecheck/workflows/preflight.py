@@ -1,7 +1,7 @@
 """A few seconds that show what is about to be measured, and whether it looks right."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from scipy.optimize import linear_sum_assignment
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted, duration
 from cuecheck.data.splitting import balanced_sample
-from cuecheck.results.record import Cost, Subject
+from cuecheck.plugins import Job
+from cuecheck.results.record import Subject
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share
 from cuecheck.workflows.binding import Bound
@@ -24,7 +25,7 @@ _CLASSES_SHOWN = 12
 _BACKWARD_COST = 1.3  # of an input gradient, in forward passes, as measured on ResNets
 
 
-def preflight(bound: Bound, workloads: Sequence[Cost], run: Run) -> list[str]:
+def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
     """Tune the model, say what will happen, and return the warnings that it printed."""
     model, data, subject = bound.model, bound.data, bound.subject
     say = run.progress.say
@@ -58,15 +59,25 @@ def preflight(bound: Bound, workloads: Sequence[Cost], run: Run) -> list[str]:
         f"Accuracy   {accuracy.value:.0%} ({accuracy.low:.0%} to {accuracy.high:.0%}) "
         f"on a sample of {counted(len(sample), 'image')}"
     )
+    say(f"Probes     {', '.join(jobs) or 'none'}")
+    for name, job in jobs.items():
+        for note in job.notes:
+            say(f"           {name}: {note}")
+    workloads = [job.workload for job in jobs.values()]
     passes = len(data) + sum(
         w.forward_images + _BACKWARD_COST * w.backward_images for w in workloads
     )
     seconds = passes * float(np.median(paces)) + decoding * len(data) * (1 + len(workloads))
     say(f"Expected   about {duration(seconds)}, less whatever is cached")
-    warnings = accuracy_warnings(table, model.outputs)
+    warnings = warnings_for(table, bound)
     for warning in warnings:
         run.progress.warn(warning)
     return warnings
+
+
+def warnings_for(table: Table, bound: Bound) -> list[str]:
+    # Most models answer a cue conflict by its texture, so low accuracy there is no fault.
+    return [] if bound.conflicting else accuracy_warnings(table, bound.model.outputs)
 
 
 def accuracy_warnings(table: Table, outputs: int) -> list[str]:

@@ -37,11 +37,11 @@ def load_audit(folder: str | os.PathLike[str]) -> Audit:
     return store.load(_folder(folder), Audit)
 
 
-def redraw(folder: Path) -> tuple[Audit, Path]:
+def redraw(folder: Path, no_images: bool = False) -> tuple[Audit, Path]:
     audit = load_audit(folder)
     report = _folder(folder) / REPORT_FILE
     try:
-        write_text(report, render(audit))
+        write_text(report, render(audit, no_images))
     except OSError as error:
         raise _unwritable(report.parent, error) from error
     return audit, report
@@ -95,7 +95,7 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
         == (new.classes, new.only_present_classes),
         "a model that gives other outputs": len(old.model.signature) == len(new.model.signature)
         and np.allclose(old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2),
-        "another seed, precision or other settings": earlier.plan == plan,
+        "other probes, settings, seed, precision or further inputs": earlier.plan == plan,
     }
     for difference, agrees in same.items():
         if not agrees:

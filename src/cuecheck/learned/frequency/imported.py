@@ -19,15 +19,24 @@ from cuecheck.results.store import read_versioned
 
 def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -> Tensor:
     """[C, H, W]. `classes` names each by its index in the module, which the papers' files use."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give frequency.masks a pickle or a masks.npz.")
-    masks = _ours(path, classes) if path.suffix.lower() == ".npz" else _authors(path)
+    masks = _by_index(path, classes)
     if missing := [name for index, name in classes.items() if index not in masks]:
         raise InputError(
             f"{path} has no mask for {listing(missing)}. "
             "Choose the classes that it covers with frequency.classes."
         )
     return torch.stack([_binary(path, name, masks[i], shape) for i, name in classes.items()])
+
+
+def covered_classes(path: Path, classes: Mapping[int, str]) -> dict[int, str]:
+    masks = _by_index(path, classes)
+    return {index: name for index, name in classes.items() if index in masks}
+
+
+def _by_index(path: Path, classes: Mapping[int, str]) -> dict[int, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the papers' pickle, or an audit's masks.npz.")
+    return _ours(path, classes) if path.suffix.lower() == ".npz" else _authors(path)
 
 
 def _ours(path: Path, classes: Mapping[int, str]) -> dict[int, Any]:

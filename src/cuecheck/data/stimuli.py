@@ -1,0 +1,41 @@
+"""Images whose shape is one class's and whose texture is another's."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+
+TEXTURE_LABEL = "texture_label"
+
+_NAME = re.compile(r"(([a-z]+)\d+)-([a-z]+)\d+")
+
+
+@dataclass(frozen=True)
+class Conflicts:
+    textures: list[str]  # each image's texture class; "" where it is not given
+    shape_sources: list[str] | None  # the photograph behind each shape, if file names tell
+
+
+def shape_in_name(path: str) -> str:
+    match = _NAME.fullmatch(PurePosixPath(path).stem)
+    return match[2] if match else ""
+
+
+def conflicts(data: ImageSet) -> Conflicts | None:
+    """From a `texture_label` column, or from names like Geirhos' `dog10-bird2.png`."""
+    if TEXTURE_LABEL in data.attribute_values:
+        names = (*data.attribute_values[TEXTURE_LABEL], "")
+        return Conflicts([names[code] for code in data.table[ATTRIBUTE + TEXTURE_LABEL]], None)
+    if "path" not in data.table:
+        return None
+    textures, sources = [], []
+    for path, label in zip(data.table["path"], data.table["label"], strict=True):
+        match = _NAME.fullmatch(PurePosixPath(path).stem)
+        if not match or match[2] != data.class_names[label]:
+            return None
+        textures.append(match[3])
+        sources.append(match[1])
+    # 'cat1-img2' fits the pattern too, but names no class.
+    others = len(set(textures) & set(data.class_names))
+    return Conflicts(textures, sources) if others else None

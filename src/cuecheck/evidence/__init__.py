@@ -1,0 +1,1 @@
+"""What several probes share: paired measures, pictures, checked masks and further image sets."""

@@ -1,0 +1,139 @@
+"""Who lends to whom in a swap, and the measures of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cuecheck.core.errors import InputError, UnmetNeedError
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import Table
+from cuecheck.core.text import counted
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, scramble
+from cuecheck.evidence import further, paired
+from cuecheck.evidence.masks import Masked
+from cuecheck.interventions.swap import Donors
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Measure
+
+_NOBODY = -1
+_RESTLESS = 0.2  # a share of changed answers that a gap near zero does not explain
+
+
+def lenders(
+    named: Path | None, data: ImageSet, run: Run, prepare: Callable[[ImageSet], Masked]
+) -> Masked | None:
+    """Training images to borrow from, if there are any that `prepare` accepts.
+
+    A test set is often balanced on purpose. Its same-class donors would then be as random as any
+    other, and a swap among them would find no gap in any model.
+    """
+    try:
+        if (train := further.training_set(named, data)) is None:
+            return None
+        train = further.by_name(train, data)
+        train = train.select(np.isin(train.table["label"], data.table["label"]))
+        if not len(train) or np.setdiff1d(data.table["label"], train.table["label"]).size:
+            raise InputError(f"{train.source} lacks a class of {data.source}. Give donors of each.")
+        train, notes = further.checked(
+            train.select(paired.sampled(train, len(data), run, "donors")), run
+        )
+        masked = prepare(train)
+    except InputError as error:
+        if named:
+            raise InputError(str(error)) from error
+        return None
+    lent = f"Donors are {counted(len(masked.data), 'training image')} from {train.source}."
+    return Masked(masked.data, (lent, *notes, *(f"Donors: {note}" for note in masked.notes)))
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The images that found donors: one of their own class, and one of a random class."""
+
+    data: ImageSet
+    same: Donors
+    random: Donors
+    from_training: bool
+    notes: tuple[str, ...]
+
+
+def pair(data: ImageSet, pool: ImageSet | None, spec: InputSpec, run: Run) -> Pairing:
+    """With no `pool`, the images lend to each other, though never within a unit."""
+    lending = data if pool is None else pool
+    classes, ids = np.unique(lending.table["label"]), data.table["id"]
+    if len(classes) < 2:
+        raise UnmetNeedError(
+            f"{data.source} has usable images of one class only, and a swap needs another."
+        )
+    # Each class's images take the donor classes in turn: random, but evenly so.
+    order = np.lexsort((scramble(ids, run.seed_for("donor class")), data.table["label"]))
+    wanted = np.empty_like(ids)
+    shuffled = classes[np.argsort(scramble(classes, run.seed_for("donor order")))]
+    wanted[order] = np.resize(shuffled, len(ids))
+    same, random = (
+        _assign(data.table, lending.table, labels, pool is None, run.seed_for("donors", purpose))
+        for purpose, labels in (("same", data.table["label"]), ("random", wanted))
+    )
+    kept = (same != _NOBODY) & (random != _NOBODY)
+    if not kept.any():
+        raise UnmetNeedError(
+            f"No class of {data.source} has usable images of two units, so nothing can be swapped "
+            "within a class. Add images."
+        )
+    lone = int((~kept).sum())
+    notes = (f"Left out {counted(lone, 'image')} with no other unit of its class to borrow from.",)
+    same_donors, random_donors = (
+        Donors(lending, spec, ids[kept], rows[kept]) for rows in (same, random)
+    )
+    return Pairing(
+        data.select(kept), same_donors, random_donors, pool is not None, notes if lone else ()
+    )
+
+
+def _assign(takers: Table, givers: Table, wanted: Index, shared: bool, seed: int) -> Index:
+    """Each donor lends about once, so that no one donor sways many outcomes."""
+    chosen = np.full(takers.row_count, _NOBODY)
+    turn, place = scramble(takers["id"], seed), scramble(givers["id"], seed + 1)
+    for label in np.unique(wanted):
+        queue = np.flatnonzero(givers["label"] == label)
+        queue, asking = queue[np.argsort(place[queue])], np.flatnonzero(wanted == label)
+        asking = asking[np.argsort(turn[asking])]
+        places = np.arange(len(asking))
+        for step in range(len(queue)):
+            offered = queue[(places + step) % len(queue)]
+            fine = (givers["unit"][offered] != takers["unit"][asking]) | (not shared)
+            chosen[asking[fine]] = offered[fine]
+            if not len(asking := asking[~fine]):
+                break
+            places = places[~fine]
+    return chosen
+
+
+def swap_measures(
+    table: Table, others: tuple[str, ...], among: paired.Among = None
+) -> dict[str, Measure]:
+    """For the columns `clean`, `same`, `random` and `others`."""
+    return {
+        "gap": paired.gap("same", "random", among),
+        "control_gap": paired.gap("clean", "same", among),
+        "flip_rate": paired.flip_rate("same", "random", among),
+        **paired.scores(table, ("clean", "same", "random", *others), among),
+    }
+
+
+def restless(
+    table: Table, pairing: Pairing, tolerance: float, what: str, setting: str
+) -> list[str]:
+    """A warning if swaps change many answers but cost little accuracy."""
+    flips = paired.flip_rate("same", "random").estimate(table).value or 0
+    lost = paired.gap("same", "random").estimate(table).value or 0
+    if pairing.from_training or flips < _RESTLESS or lost > 2 * tolerance:
+        return []
+    return [
+        f"Another {what} changes {flips:.0%} of the answers, though it hardly matters which class "
+        f"it comes from. If these images were balanced over it, the gap cannot show reliance: "
+        f"borrow from the training images with --set {setting}=FILE."
+    ]

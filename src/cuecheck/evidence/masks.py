@@ -1,0 +1,133 @@
+"""Checking masks before they are used, and accounting for the images that have none."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuecheck.core.errors import InputError, UnmetNeedError
+from cuecheck.core.files import Arrays, printable
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import Table, joined
+from cuecheck.core.text import counted
+from cuecheck.data.batch import OBJECT
+from cuecheck.data.decode import UnreadableError
+from cuecheck.data.imageset import MASK, FileImages, ImageSet
+from cuecheck.data.masks import Marked
+from cuecheck.runtime import loading
+from cuecheck.runtime.cache import code_fingerprint
+from cuecheck.runtime.run import Run
+
+_BLOCK = 128
+_FULL = 0.99  # an object that covers more leaves no background
+
+
+@dataclass(frozen=True)
+class Masked:
+    """The images whose masks can be used, carrying them."""
+
+    data: ImageSet
+    notes: tuple[str, ...] = ()
+
+
+def regions_of(data: ImageSet) -> list[str]:
+    return [name for name in data.mask_names if name != OBJECT]
+
+
+def with_masks(
+    data: ImageSet, name: str, spec: InputSpec, run: Run, optional: bool = False
+) -> Masked:
+    """An empty object mask is a fault, while an empty region is just absent from its image.
+
+    An `optional` mask counts as absent where it is missing, too.
+    """
+    blocks = [
+        data.select(np.arange(len(data))[start : start + _BLOCK])
+        for start in range(0, len(data), _BLOCK)
+    ]
+    found = joined(
+        list(loading.in_order(lambda b: _survey(b, name, spec, run), blocks, ahead=True))
+    )
+    bad = np.flatnonzero(found["problem"] != "")
+    if len(bad) and not run.skip_unreadable:
+        assert isinstance(data, FileImages)
+        more = f" Nor can {counted(len(bad) - 1, 'other mask')}." if len(bad) > 1 else ""
+        raise InputError(
+            f"{data.mask_file(data.table, bad[0], name)} cannot be used as a mask: "
+            f"{found['problem'][bad[0]]}.{more} Mend it, leave its cell in the manifest empty, "
+            "or add --skip-unreadable."
+        )
+    coverage = np.nan_to_num(found["coverage"]) if optional else found["coverage"]
+    carrying = data.carrying(name, found["digest"])
+    return usable(carrying, name, coverage, found["problem"] != "", optional)
+
+
+def usable(
+    data: ImageSet,
+    name: str,
+    coverage: NDArray[Any],
+    unreadable: Marked | None = None,
+    optional: bool = False,
+) -> Masked:
+    """`coverage` is the share of each image that its mask marks, or NaN where it has none."""
+    unreadable = np.zeros(len(data), dtype=bool) if unreadable is None else unreadable
+    faults = {"unreadable": unreadable, "missing": np.isnan(coverage) & ~unreadable}
+    if name == OBJECT and not optional:
+        faults |= {"empty": coverage == 0, "the whole image": coverage > _FULL}
+    notes = [
+        f"Left out {counted(int(rows.sum()), 'image')} whose {name} mask is "
+        f"{fault}{_first(data.table, rows)}."
+        for fault, rows in faults.items()
+        if rows.any()
+    ]
+    kept = ~np.any(list(faults.values()), 0)
+    if not (kept & (optional | (coverage > 0))).any():
+        cause = " ".join(notes) or "They are all empty."
+        raise UnmetNeedError(
+            f"{data.source} has no usable {name} mask. {cause} Check the masks, and --mask-values."
+        )
+    if (absent := kept & (coverage == 0)).any() and not optional:
+        notes.append(
+            f"The {name} mask is empty in {counted(int(absent.sum()), 'image')}"
+            f"{_first(data.table, absent)}, taken to mean that there is none."
+        )
+    lost = np.setdiff1d(data.table["label"], data.table["label"][kept])
+    if len(lost):
+        names = ", ".join(data.class_names[label] for label in lost[:8])
+        notes.append(f"That leaves no image of {counted(len(lost), 'class')}: {names}.")
+    return Masked(data.select(kept), tuple(notes))
+
+
+def _first(table: Table, rows: Marked) -> str:
+    return f", such as {printable(table['path'][rows][0])}" if "path" in table else ""
+
+
+def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:
+    if not isinstance(data, FileImages):
+        masks = data.masks(range(len(data)), spec, name).numpy()
+        return _columns([(float(mask.mean()), fingerprint(mask), "") for mask in masks])
+    table = data.table
+    files = [loading.stamp(data.root / file) for file in table[MASK + name] if file]
+    framing = spec.shape, spec.crop, spec.squash
+    given = table["digest"], table[MASK + name].tolist(), table.get("box"), data.mask_values
+    key = fingerprint("masks", code_fingerprint(), name, framing, files, given)
+    if (known := run.cache.get(key)) is not None:
+        return known
+    rows = []
+    for row in range(len(data)):
+        try:
+            mask = data.mask_of(table, row, spec, name)
+            rows.append((np.nan if mask is None else float(mask.mean()), fingerprint(mask), ""))
+        except UnreadableError as error:
+            rows.append((np.nan, "", printable(str(error))))
+    run.cache.put(key, found := _columns(rows))
+    return found
+
+
+def _columns(rows: list[tuple[float, str, str]]) -> Arrays:
+    names = "coverage", "digest", "problem"
+    return {
+        name: np.array(values) for name, values in zip(names, zip(*rows, strict=True), strict=True)
+    }

@@ -1,0 +1,140 @@
+"""The same images under several conditions, and the measures that compare those."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.interventions.base import Intervention
+from cuecheck.models.classifier import Classifier
+from cuecheck.results.record import PerClass
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Auroc, Contrast, Measure, Share
+from cuecheck.stats.rules import Rule
+
+Edits = Mapping[str, Intervention]
+Among = Mapping[str, int] | None
+
+
+def sampled(data: ImageSet, most: int, run: Run, purpose: str) -> Index:
+    """All rows, or `most` of them spread over the classes."""
+    rows = np.arange(len(data))
+    return np.sort(balanced_sample(data.table, rows, most, run.seed_for(purpose, "sample")))
+
+
+def rows_of(data: ImageSet, part: ImageSet) -> Index:
+    """Where each image of `part` is in `data`."""
+    order = np.argsort(data.table["id"])
+    return order[np.searchsorted(data.table["id"], part.table["id"], sorter=order)]
+
+
+def columns(outcomes: Mapping[str, Arrays]) -> Arrays:
+    """Each condition's prediction as `NAME`, and its scores as `NAME_score` and the like."""
+    return {
+        name if field == "prediction" else f"{name}_{field}": values
+        for name, found in outcomes.items()
+        for field, values in found.items()
+        if field != "confidence"
+    }
+
+
+def clean_table(model: Classifier, data: ImageSet, run: Run, part: ImageSet | None = None) -> Table:
+    """The images of `part` with their share of the one pass over `data`."""
+    known = {name: data.table[name] for name in ("id", "label", "unit")}
+    table = Table({**known, **columns({"clean": run.predict(model, data)})})
+    return table if part is None else table.select(rows_of(data, part))
+
+
+def edited_table(
+    title: str,
+    model: Classifier,
+    data: ImageSet,
+    run: Run,
+    edits: Edits,
+    part: ImageSet | None = None,
+) -> Table:
+    """`clean_table`, with each edit's outcomes."""
+    table, part = clean_table(model, data, run, part), data if part is None else part
+    with run.progress.task(title, len(part) * len(edits)):
+        return table.with_columns(**columns(run.predict_each(model, part, edits)))
+
+
+def accuracy(column: str, among: Among = None) -> Share:
+    """With classes weighted equally, so that a rare class's loss is not hidden."""
+    return Share(
+        column=column, equals="label", among=dict(among or {}), balance="label", worse="lower"
+    )
+
+
+def gap(before: str, after: str, among: Among = None) -> Contrast:
+    return Contrast(plus=(accuracy(before, among),), minus=(accuracy(after, among),))
+
+
+def flip_rate(before: str, after: str, among: Among = None) -> Share:
+    return Share(column=after, equals=before, among=dict(among or {}), differs=True)
+
+
+def pull(before: str, after: str) -> Contrast:
+    """The rise in the share of other classes' images that are taken for the `target`."""
+    plus, minus = (Share(column=c, equals="target", among={"own": 0}) for c in (after, before))
+    return Contrast(plus=(plus,), minus=(minus,))
+
+
+def scores(table: Table, conditions: Iterable[str], among: Among = None) -> dict[str, Measure]:
+    """Each condition's accuracy and, for a model with two outputs, its AUROC."""
+    found: dict[str, Measure] = {}
+    for name in conditions:
+        found[f"{name}_accuracy"] = accuracy(name, among)
+        if (margin := f"{name}_margin") in table:
+            found[f"{name}_auroc"] = Auroc(column=margin, among=dict(among or {}), worse="lower")
+    return found
+
+
+def recalls(conditions: Iterable[str], among: Among = None) -> dict[str, Measure]:
+    return {f"{name}_recall": accuracy(name, {**(among or {}), "own": 1}) for name in conditions}
+
+
+def present(table: Table) -> list[int]:
+    return [int(label) for label in np.unique(table["label"])]
+
+
+def per_present_class(
+    table: Table, measures: Mapping[str, Measure], rule: Rule | None = None
+) -> PerClass:
+    outputs = present(table)
+    return PerClass(measures=dict(measures), rule=rule, outputs=outputs, tested=len(outputs))
+
+
+def marked_measures(table: Table) -> dict[str, Measure]:
+    """For a mark put on every image: the columns `clean`, `edited` and `control`."""
+    return {
+        "gap": gap("clean", "edited"),
+        "control_gap": gap("clean", "control"),
+        "excess": gap("control", "edited"),
+        "flip_rate": flip_rate("clean", "edited"),
+        "control_flip_rate": flip_rate("clean", "control"),
+        **scores(table, ("clean", "edited", "control")),
+    }
+
+
+def marked_pulls(table: Table, outputs: int, tolerance: float) -> PerClass:
+    """The data's classes, and any other that the mark draws an image to."""
+    drawn = table["edited"][
+        (table["edited"] != table["control"]) | (table["edited"] != table["clean"])
+    ]
+    # A class that is alone in the data has no other images to pull.
+    own = present(table) if len(present(table)) > 1 else []
+    return PerClass(
+        measures={
+            "pull": pull("clean", "edited"),
+            "control_pull": pull("clean", "control"),
+            "excess": pull("control", "edited"),
+            **recalls(("clean", "edited")),
+        },
+        rule=Rule(above={"excess": tolerance}),
+        outputs=sorted({*own, *drawn.tolist()} - (set(present(table)) - set(own))),
+        tested=outputs,
+    )

@@ -1,0 +1,158 @@
+"""The `background` probe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import Table
+from cuecheck.data.batch import OBJECT
+from cuecheck.data.imageset import MASK, ImageSet
+from cuecheck.evidence import donors, paired
+from cuecheck.evidence.donors import Pairing
+from cuecheck.evidence.masks import Masked, regions_of, usable, with_masks
+from cuecheck.evidence.pictures import examples
+from cuecheck.interventions.base import Intervention
+from cuecheck.interventions.swap import BackgroundOnly, RegionOnly, SwapBackground
+from cuecheck.learned.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.results.finding import Finding
+from cuecheck.results.record import Cost
+from cuecheck.runtime.run import Run
+from cuecheck.stats.rules import Rule
+
+_PROXY = (
+    "With no masks, the border stands in for the background and the centre for the object. This "
+    "is a proxy: an object that reaches the border counts as background. For real masks, give a "
+    "manifest with a mask column, or add --set background.masks=automatic."
+)
+
+
+@register("background", revision=1)
+@dataclass(frozen=True)
+class BackgroundProbe(Planned):
+    """Puts each object on a background from its own class, and on one from a random class.
+
+    Both are equally patched together, so the first (Mixed-Same) is the control for the second
+    (Mixed-Rand). The model relies on backgrounds if it is less accurate on random ones.
+    """
+
+    masks: Annotated[
+        Literal["given", "automatic", "proxy"] | None,
+        Field(
+            description="Tells object from background. Default: given if there are any, else proxy."
+        ),
+    ] = None
+    donors: Annotated[
+        Path | None,
+        Field(description="Images to borrow backgrounds from. Default: training images, if known."),
+    ] = None
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The gap above which a model relies.")
+    ] = 0.03
+    centre: Annotated[
+        float, Field(ge=0.1, le=0.95, description="For proxy: the share of each side that is kept.")
+    ] = 0.75
+    mask_model: Annotated[
+        str, Field(description="For automatic: a DINOv2 model's name or folder.")
+    ] = DEFAULT_MODEL
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        kind = self.masks or ("given" if OBJECT in data.mask_names else "proxy")
+        probe, workload = replace(self, masks=kind), Cost(forward_images=4 * len(data))
+        if kind == "automatic":
+            masker = load_masker(self.mask_model, model.spec)
+            pool = donors.lenders(self.donors, data, run, Masked)
+            find = partial(probe._with_automatic_masks, model, data, run, masker, pool)
+            made = f"Masks are model-made, by {self.mask_model}. Check them in the pictures."
+            inputs = {"donors": pool.data.fingerprint()} if pool else {}
+            return Job(probe, workload, find, inputs, [made, *(pool.notes if pool else ())])
+        mask: Callable[[ImageSet], Masked] = self._centres
+        if kind == "given":
+            mask = partial(_given, spec=model.spec, run=run)
+        masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
+        pairing = donors.pair(masked.data, pool.data if pool else None, model.spec, run)
+        return Job(
+            probe,
+            workload,
+            partial(probe._find, model, data, run, pairing),
+            inputs={"masks": masked.data.fingerprint(), "donors": pairing.same.fingerprint()},
+            notes=[
+                *([_PROXY] if kind == "proxy" else masked.notes),
+                *(pool.notes if pool else ()),
+                *pairing.notes,
+            ],
+        )
+
+    def _centres(self, data: ImageSet) -> Masked:
+        def maker(rows: Table, spec: InputSpec) -> Tensor:
+            masks = torch.zeros(rows.row_count, 1, *spec.shape, dtype=torch.bool)
+            top, left = (max(round(side * (1 - self.centre) / 2), 1) for side in spec.shape)
+            masks[..., top:-top, left:-left] = True
+            return masks
+
+        return Masked(data.carrying(OBJECT, np.full(len(data), f"centre {self.centre}"), maker))
+
+    def _with_automatic_masks(
+        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: Masked | None
+    ) -> Finding:
+        def mask(images: ImageSet) -> Masked:
+            with run.progress.task("Finding objects", len(images)):
+                carrying, found = with_automatic_masks(masker, images, run)
+            return usable(carrying, OBJECT, found["coverage"])
+
+        masked = mask(data)
+        pairing = donors.pair(masked.data, mask(pool.data).data if pool else None, model.spec, run)
+        return replace(self._find(model, data, run, pairing), notes=masked.notes + pairing.notes)
+
+    def _find(self, model: Classifier, data: ImageSet, run: Run, pairing: Pairing) -> Finding:
+        proxy = self.masks == "proxy"
+        edits: dict[str, Intervention] = {
+            "same": SwapBackground(pairing.same, proxy),
+            "random": SwapBackground(pairing.random, proxy),
+            "background_only": BackgroundOnly(),
+            "object_only": RegionOnly(OBJECT),
+        }
+        table = paired.edited_table("Background", model, data, run, edits, pairing.data)
+        boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
+        return Finding(
+            cue="background",
+            table=table,
+            measures=donors.swap_measures(table, ("background_only", "object_only")),
+            rule=Rule(above={"gap": self.tolerance}),
+            per_class=paired.per_present_class(table, paired.recalls(("clean", *edits))),
+            exhibits=examples(model, pairing.data, run, {"clean": None, **edits}),
+            details={
+                "masks": "boxes" if boxes else self.masks,
+                "proxy": proxy,
+                "images": table.row_count,
+                "left_out": len(data) - table.row_count,
+            },
+            warnings=donors.restless(
+                table, pairing, self.tolerance, "background", "background.donors"
+            ),
+        )
+
+
+def _given(data: ImageSet, spec: InputSpec, run: Run) -> Masked:
+    """Other named regions stay with the object, so that each cue is measured alone."""
+    if OBJECT not in data.mask_names:
+        raise InputError(
+            f"{data.source} has no object masks. Give a manifest with a mask or box column, or "
+            "set background.masks to automatic or proxy."
+        )
+    masked = with_masks(data, OBJECT, spec, run)
+    for name in regions_of(data):
+        if name != "background":
+            both = with_masks(masked.data, name, spec, run, optional=True)
+            masked = Masked(both.data, masked.notes + both.notes)
+    return masked

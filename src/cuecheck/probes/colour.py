@@ -1,0 +1,149 @@
+"""The `colour` probe."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table, joined
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample, scramble
+from cuecheck.evidence import paired
+from cuecheck.evidence.pictures import examples
+from cuecheck.interventions.colour import Greyscale, Tint, TurnHue, shifted
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.results.finding import Finding
+from cuecheck.results.record import Cost
+from cuecheck.runtime.outcomes import outcomes
+from cuecheck.runtime.run import Run
+from cuecheck.stats.rules import Rule
+
+_NOT_RUN = -1
+_OWN = {"own": 1}
+
+
+@register("colour", revision=1)
+@dataclass(frozen=True)
+class ColourProbe(Planned):
+    """Gives other images each class's colour cast, turns hues, and removes colour.
+
+    A class's cast is its mean colour less the other classes', without the brightness. The control
+    changes brightness by as much. A class relies on its cast if the cast pulls more images to it
+    than the control does. Hue and greyscale are only measured, since colour often belongs to the
+    object.
+    """
+
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
+    ] = 0.3
+    other_images: Annotated[
+        int, Field(ge=1, description="Most images of other classes that get each cast.")
+    ] = 100
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        labels = data.table["label"]
+        if len(classes := paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and a cast is set against the others. Add a class."
+            )
+        parts = []
+        for label in classes:
+            others, seed = np.flatnonzero(labels != label), run.seed_for("cast", label)
+            rows = balanced_sample(data.table, others, self.other_images, seed)
+            parts.append({"row": rows, "target": np.full(len(rows), label)})
+        pairs = Table(joined(parts))
+        pairs = pairs.select(np.argsort(pairs["row"], kind="stable"))
+        workload = Cost(forward_images=2 * len(data) + 2 * pairs.row_count)
+        return Job(self, workload, partial(self._find, model, data, run, pairs))
+
+    def _find(self, model: Classifier, data: ImageSet, run: Run, pairs: Table) -> Finding:
+        edits: paired.Edits = {"hue": TurnHue(), "greyscale": Greyscale()}
+        own = paired.edited_table("Hue and greyscale", model, data, run, edits)
+        casts = class_casts(model, data, run)
+        with run.progress.task("Colour casts", 2 * pairs.row_count):
+            others = own.select(pairs["row"]).with_columns(
+                target=pairs["target"], **_under_casts(model, data, run, pairs, casts)
+            )
+        blank = {
+            name: np.full(len(data), np.nan if values.dtype.kind == "f" else _NOT_RUN, values.dtype)
+            for name, values in others.items()
+        }
+        table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
+        table = table.with_columns(own=table["label"] == table["target"])
+
+        strongest = int(np.linalg.norm(casts, axis=1).argmax())
+        step = float(np.linalg.norm(casts[strongest])) / math.sqrt(3)
+        shown = {"cast": Tint(tuple(casts[strongest].tolist())), "control": Tint((step,) * 3)}
+        foreign = data.select(data.table["label"] != strongest)
+        return Finding(
+            cue="colour",
+            table=table,
+            measures={
+                "pull": paired.pull("clean", "cast"),
+                "control_pull": paired.pull("clean", "control"),
+                "excess": paired.pull("control", "cast"),
+                "gap": paired.gap("clean", "hue", _OWN),
+                "greyscale_gap": paired.gap("clean", "greyscale", _OWN),
+                "flip_rate": paired.flip_rate("clean", "hue", _OWN),
+                **paired.scores(table, ("clean", *edits), _OWN),
+            },
+            rule=Rule(above={"excess": self.tolerance}),
+            class_column="target",
+            judged_on_others=True,
+            exhibits=examples(model, foreign, run, {"clean": None, **shown, **edits}),
+            details={
+                "casts": {
+                    data.class_names[c]: casts[c].round(4).tolist() for c in paired.present(own)
+                },
+                "pictured_cast": data.class_names[strongest],
+            },
+        )
+
+
+def class_casts(model: Classifier, data: ImageSet, run: Run) -> NDArray[np.float64]:
+    """[outputs, 3], and zero for a class without images."""
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        return {"colour": batch.images.mean((2, 3)).cpu().numpy()}
+
+    colours = data.table.with_columns(**run.map(model, data, work, "mean colour")).split("label")
+    means = np.array([rows["colour"].mean(0, dtype=np.float64) for rows in colours.values()])
+    apart = means - (means.sum(0) - means) / (len(means) - 1)
+    casts = np.zeros((model.outputs, 3))
+    casts[list(colours)] = apart - apart.mean(1, keepdims=True)
+    return casts
+
+
+def _under_casts(
+    model: Classifier, data: ImageSet, run: Run, pairs: Table, casts: NDArray[np.float64]
+) -> Arrays:
+    """Outcomes for each pair of an image and a class, under the class's cast and its control."""
+    used, image_of = np.unique(pairs["row"], return_inverse=True)
+    cast = casts[pairs["target"]]
+    lighter = scramble(data.table["id"][pairs["row"]], run.seed_for("brightness")) & np.uint64(1)
+    step = np.linalg.norm(cast, axis=1) / math.sqrt(3) * np.where(lighter, 1, -1)
+    shifts = np.stack([cast, step[:, None].repeat(3, 1)], 1)  # [pairs, 2, 3]
+    size = run.batch_size(model.spec)
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        span = slice(*np.searchsorted(image_of, [rows[0], rows[-1] + 1]))
+        images = torch.from_numpy(image_of[span] - rows[0]).repeat_interleave(2)
+        queue = zip(
+            images.split(size), torch.from_numpy(shifts[span]).view(-1, 3).split(size), strict=True
+        )
+        logits = torch.cat([run.logits(model, shifted(batch.images[i], by)) for i, by in queue])
+        labels = batch.labels[images[::2]]
+        return paired.columns(
+            {"cast": outcomes(logits[::2], labels), "control": outcomes(logits[1::2], labels)}
+        )
+
+    return run.map(model, data.select(used), work, ("casts", image_of, shifts))

@@ -1,0 +1,5 @@
+"""The `groups` probe."""
+
+from cuecheck.probes.groups.probe import GroupsProbe
+
+__all__ = ["GroupsProbe"]

@@ -1,0 +1,205 @@
+"""Accuracy for each combination of a class and attribute values."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.table import Table
+from cuecheck.core.text import counted
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.data.splitting import balanced_sample
+from cuecheck.data.stimuli import TEXTURE_LABEL
+from cuecheck.evidence import further, paired
+from cuecheck.evidence.pictures import examples
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.probes.groups.patterns import Training, read_training
+from cuecheck.results.finding import Finding
+from cuecheck.results.record import Cost
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Measure, Share, Spread, Worst
+from cuecheck.stats.rules import Rule
+
+MISSING = "(missing)"
+
+_MOST_GROUPS = 10_000
+_FEW_IMAGES = 30
+_RIGHT = Share(column="clean", equals="label", worse="lower")
+
+
+@register("groups", revision=1)
+@dataclass(frozen=True)
+class GroupsProbe(Planned):
+    """Compares accuracy between groups: a class together with one value of each attribute.
+
+    Nothing is edited, so the groups are each other's control. The model relies on an attribute if
+    accuracy within a class depends on it, or falls where it contradicts the training images.
+    """
+
+    attributes: Annotated[
+        tuple[str, ...], Field(description="The attributes that make the groups. Default: all.")
+    ] = ()
+    train: Annotated[
+        Path | None,
+        Field(description="The training manifest, for I.D. accuracy and gaps. Default: if known."),
+    ] = None
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The gap or spread above which a model relies.")
+    ] = 0.05
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        names = self._attributes(data)
+        axes = [paired.present(data.table), *(_codes(data, name) for name in names)]
+        if (count := math.prod(map(len, axes))) > _MOST_GROUPS:
+            raise UnmetNeedError(
+                f"The attributes {listing(names)} make {count:,} groups, and the limit is "
+                f"{_MOST_GROUPS:,}. Choose fewer with --set groups.attributes=NAME,NAME."
+            )
+        training, notes = None, ["For I.D. accuracy and gaps, add --set groups.train=FILE."]
+        try:
+            if (train := further.training_set(self.train, data)) is not None:
+                training = read_training(further.by_name(train, data), data, names)
+                notes = [
+                    f"Training frequencies come from {counted(training.images, 'row')} of "
+                    f"{train.source}.",
+                    *training.notes,
+                ]
+        except InputError as error:
+            if self.train:
+                raise
+            notes = [f"No I.D. accuracy or gaps: {error}"]
+        values = [(data.attribute_values[name], data.table[ATTRIBUTE + name]) for name in names]
+        return Job(
+            replace(self, attributes=names),
+            Cost(),
+            partial(self._find, model, data, run, names, axes, training),
+            inputs={
+                "attributes": fingerprint(values),
+                **({"train": training.fingerprint} if training else {}),
+            },
+            notes=notes,
+        )
+
+    def _attributes(self, data: ImageSet) -> tuple[str, ...]:
+        known = {name.casefold(): name for name in data.attribute_values}
+        for name in self.attributes:
+            if name.casefold() not in known:
+                raise InputError(
+                    f"{data.source} has no attribute '{name}'. "
+                    + (
+                        choices(name, known.values())
+                        if known
+                        else "Give a manifest with that column."
+                    )
+                )
+        if self.attributes:
+            return tuple(dict.fromkeys(known[name.casefold()] for name in self.attributes))
+        names = tuple(n for n in known.values() if n != TEXTURE_LABEL and len(_codes(data, n)) > 1)
+        if not names:
+            raise UnmetNeedError(
+                "It needs attributes, such as site or background: a manifest with further "
+                "columns of 2 to 20 values each."
+            )
+        return names
+
+    def _find(
+        self,
+        model: Classifier,
+        data: ImageSet,
+        run: Run,
+        names: tuple[str, ...],
+        axes: list[list[int]],
+        training: Training | None,
+    ) -> Finding:
+        keys = ["label", *(ATTRIBUTE + name for name in names)]
+        places = [
+            np.searchsorted(axis, data.table[key]) for axis, key in zip(axes, keys, strict=True)
+        ]
+        table = paired.clean_table(model, data, run).with_columns(
+            group=np.ravel_multi_index(places, [len(axis) for axis in axes]),
+            **{key: data.table[key] for key in keys[1:]},
+        )
+        measures: dict[str, Measure] = {
+            "worst_group_accuracy": Worst(share=_RIGHT, by="group", worse="lower"),
+            "mean_group_accuracy": _RIGHT.model_copy(update={"balance": "group"}),
+        }
+        groups, rule = _groups(data, table, names, axes), None
+        if training:
+            table = table.with_columns(**training.columns)
+            measures |= training.measures
+            if gaps := [key for name in names if (key := f"gap:{name}") in measures]:
+                rule = Rule(above=dict.fromkeys(gaps, self.tolerance), takes="any")
+        own = _RIGHT.model_copy(update={"among": {"own": 1}})
+        spreads = {f"spread:{name}": Spread(share=own, by=ATTRIBUTE + name) for name in names}
+        worst = min((g for g in groups if g["images"]), key=lambda g: g["accuracy"]["value"])
+        pictured = balanced_sample(table, np.flatnonzero(table["group"] == worst["group"]), 6, 0)
+        return Finding(
+            cue="groups",
+            table=table,
+            measures=measures,
+            rule=rule,
+            per_class=paired.per_present_class(
+                table,
+                {"recall": own, **spreads},
+                Rule(above=dict.fromkeys(spreads, self.tolerance), takes="any"),
+            ),
+            exhibits=examples(model, data.select(pictured), run, {"clean": None}, len(pictured)),
+            details={
+                "attributes": list(names),
+                "groups": groups,
+                "worst_group": worst["group"],
+                "patterns": training.patterns if training else [],
+            },
+            warnings=_thin_groups(groups),
+        )
+
+
+def _codes(data: ImageSet, name: str) -> list[int]:
+    return [int(code) for code in np.unique(data.table[ATTRIBUTE + name])]
+
+
+def _groups(
+    data: ImageSet, table: Table, names: tuple[str, ...], axes: list[list[int]]
+) -> list[dict[str, Any]]:
+    """Every combination, so that an empty one is seen."""
+    rows, nobody = table.split("group"), table.select([])
+    return [
+        {
+            "group": group,
+            "class": data.class_names[label],
+            "values": {
+                name: (*data.attribute_values[name], MISSING)[code]
+                for name, code in zip(names, codes, strict=True)
+            },
+            "images": (held := rows.get(group, nobody)).row_count,
+            "few": held.row_count < _FEW_IMAGES,
+            "accuracy": _RIGHT.estimate(held).model_dump(),
+        }
+        for group, (label, *codes) in enumerate(itertools.product(*axes))
+    ]
+
+
+def _thin_groups(groups: list[dict[str, Any]]) -> list[str]:
+    def some(chosen: list[dict[str, Any]]) -> str:
+        return listing((", ".join([g["class"], *g["values"].values()]) for g in chosen), 3)
+
+    warnings = []
+    if empty := [group for group in groups if not group["images"]]:
+        warnings.append(
+            f"No image is in {counted(len(empty), 'group')} ({some(empty)}). Nothing is known of "
+            "accuracy there, and the true worst group may be one of them."
+        )
+    if few := [group for group in groups if group["images"] and group["few"]]:
+        warnings.append(
+            f"Fewer than {_FEW_IMAGES} images are in {counted(len(few), 'group')} ({some(few)}). "
+            "Go by the intervals."
+        )
+    return warnings

@@ -1,0 +1,5 @@
+"""The `shift` probe."""
+
+from cuecheck.probes.shift.probe import ShiftProbe
+
+__all__ = ["ShiftProbe"]

@@ -1,0 +1,79 @@
+"""The `watermark` probe."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from cuecheck.core.hashing import fingerprint
+from cuecheck.data.imageset import ImageSet
+from cuecheck.evidence import paired
+from cuecheck.evidence.pictures import examples
+from cuecheck.interventions.watermark import (
+    HOW_TO_GET_THE_FONT,
+    STAND_IN,
+    Ink,
+    Watermark,
+    watermark_ink,
+)
+from cuecheck.models.classifier import Classifier
+from cuecheck.models.imagenet import carton_output
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.results.finding import Finding
+from cuecheck.results.record import Cost
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import MeanRise
+from cuecheck.stats.rules import Rule
+
+
+@register("watermark", revision=1)
+@dataclass(frozen=True)
+class WatermarkProbe(Planned):
+    """Writes ImageNet-W's translucent text across every image.
+
+    Any ink hides a little of the object, so the control is the same ink, shuffled within its rows.
+    The model relies on watermarks if the text costs more accuracy than the control does, or pulls
+    more images to any one class.
+    """
+
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The excess gap or pull above which a model relies.")
+    ] = 0.02
+    font: Annotated[
+        Path | None,
+        Field(description="A font with Chinese glyphs. Default: the system's Noto Serif CJK."),
+    ] = None
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        ink, font = watermark_ink(model.spec.shape, self.font)
+        stand_in = (
+            "No Noto Serif CJK font was found, so glyph-like strokes are a stand-in for the text, "
+            f"and the figures are not ImageNet-W's. {HOW_TO_GET_THE_FONT}"
+        )
+        return Job(
+            self,
+            Cost(forward_images=2 * len(data)),
+            partial(self._find, model, data, run, ink, font),
+            inputs={"ink": fingerprint(ink)},
+            notes=[stand_in] if font == STAND_IN else [],
+        )
+
+    def _find(self, model: Classifier, data: ImageSet, run: Run, ink: Ink, font: str) -> Finding:
+        edits = {"edited": Watermark(ink), "control": Watermark(ink, shuffled=True)}
+        table = paired.edited_table("Watermark", model, data, run, edits)
+        measures = paired.marked_measures(table)
+        if (carton := carton_output(model)) is not None:
+            rise = partial(MeanRise, before="clean_carton", after="edited_carton")
+            measures["carton_probability_rise"] = rise()
+            measures["carton_probability_rise_on_cartons"] = rise(among={"label": carton})
+        return Finding(
+            cue="watermark",
+            table=table,
+            measures=measures,
+            rule=Rule(above={"excess": self.tolerance}),
+            per_class=paired.marked_pulls(table, model.outputs, self.tolerance),
+            exhibits=examples(model, data, run, {"clean": None, **edits}),
+            details={"font": font, "stand_in": font == STAND_IN},
+        )

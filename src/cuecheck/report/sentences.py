@@ -1,0 +1,211 @@
+"""A headline and its evidence for each probe, apart from `frequency`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cuecheck.core.text import counted
+from cuecheck.report.numbers import Titles, decimal, percent, points, quoted, worst_first
+from cuecheck.results.record import AuditRecord, ProbeResult
+from cuecheck.stats.intervals import Estimate
+
+Sentences = tuple[str, str]
+
+
+def _by_verdict(result: ProbeResult, what: str, relies: str = "") -> str:
+    return {
+        "relies": relies or f"The model relies on {what}.",
+        "inconclusive": f"It is not settled whether the model relies on {what}.",
+    }.get(result.verdict or "", f"No reliance on {what} was found.")
+
+
+def _flagged(audit: AuditRecord, result: ProbeResult) -> list[str]:
+    titles = Titles(audit)
+    return [titles[name] for name, j in worst_first(result) if j.verdict == "relies"]
+
+
+def _over_tolerance(result: ProbeResult) -> list[str]:
+    """The NAME of each `KIND:NAME` measure that decides a `relies`, in the whole or in a class."""
+    judged = [
+        (result.rule, result.judged),
+        *((result.class_rule, j.judged) for j in result.classes.values()),
+    ]
+    names = [
+        key.partition(":")[2]
+        for rule, estimates in judged
+        if rule
+        for key, estimate in estimates.items()
+        if estimate.low is not None and estimate.low > rule.above[key]
+    ]
+    return list(dict.fromkeys(names))
+
+
+def _strongest_pulls(audit: AuditRecord, result: ProbeResult) -> str:
+    pulls = {name: j.estimates["pull"].value or 0 for name, j in result.classes.items()}
+    top = [name for name in sorted(pulls, key=lambda n: -pulls[n])[:3] if pulls[name] >= 0.005]
+    parts = [f"“{Titles(audit)[name]}” (+{100 * pulls[name]:.1f} points)" for name in top]
+    return f"It pulls other images most to {', '.join(parts)}." if parts else ""
+
+
+def _watermark(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found = result.estimates
+    stand_in = (
+        " The text is a stand-in, drawn without its font." if result.details["stand_in"] else ""
+    )
+    return _by_verdict(result, "watermarks"), (
+        f"A watermark costs {points(found['gap'])} of accuracy, which is {points(found['excess'])} "
+        f"more than shuffled ink does. {_strongest_pulls(audit, result)}{stand_in}"
+    )
+
+
+def _overlay(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    flagged = _flagged(audit, result)
+    relies = f"The model takes your stamp for {quoted(flagged)}." if flagged else ""
+    return _by_verdict(result, "your stamp", relies), (
+        f"The stamp costs {points(result.estimates['gap'])} of accuracy. "
+        f"{_strongest_pulls(audit, result)}"
+    )
+
+
+def _colour(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    flagged, found = _flagged(audit, result), result.estimates
+    relies = f"The model recognises {quoted(flagged)} by a colour cast." if flagged else ""
+    name, worst = worst_first(result)[0]
+    return _by_verdict(result, "colour casts", relies), (
+        f"The cast of “{Titles(audit)[name]}” pulls {points(worst.estimates['excess'])} more "
+        "images "
+        f"than its control. Turning the hue costs {points(found['gap'])} of accuracy, and "
+        f"greyscale {points(found['greyscale_gap'])}."
+    )
+
+
+def _background(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found = result.estimates
+    what = "the border (a proxy for the background)" if result.details["proxy"] else "backgrounds"
+    part = "border" if result.details["proxy"] else "background"
+    left_out = result.details["left_out"]
+    return _by_verdict(result, what), (
+        f"A random class's {part} costs {points(found['gap'])} of accuracy, against one from the "
+        f"image's own class. From the {part} alone, the model gets "
+        f"{percent(found['background_only_accuracy'].value)} right."
+        + (f" It leaves out {counted(left_out, 'image')}." if left_out else "")
+    )
+
+
+def _region(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    names = list(result.details["regions"])
+    judged = [key.partition(":")[2] for key in result.judged] or names
+    shown = _over_tolerance(result) or judged
+    costs = [
+        f"A random class's {n} costs {points(result.estimates[f'gap:{n}'])} of accuracy."
+        for n in names
+    ]
+    return _by_verdict(result, f"the region {quoted(shown)}"), " ".join(costs)
+
+
+def group_title(audit: AuditRecord, group: dict[str, Any]) -> str:
+    values = ", ".join(f"{name} {value}" for name, value in group["values"].items())
+    return f"“{Titles(audit)[group['class']]}” with {values}"
+
+
+def _groups(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    judged = [
+        key.partition(":")[2] for key in (result.class_rule.above if result.class_rule else ())
+    ]
+    names = _over_tolerance(result) or judged or result.details["attributes"]
+    worst = result.details["groups"][result.details["worst_group"]]
+    accuracy = result.estimates["worst_group_accuracy"]
+    gaps = [
+        f" A conflicting {name} costs {points(gap)}."
+        for name in result.details["attributes"][:4]
+        if (gap := result.estimates.get(f"gap:{name}")) and gap.value is not None
+    ]
+    return _by_verdict(result, f"the attribute{'s' * (len(names) > 1)} {quoted(names)}"), (
+        f"The worst group, {group_title(audit, worst)}, has {_rate(accuracy)} right, of "
+        f"{counted(worst['images'], 'image')}.{''.join(gaps)}"
+    )
+
+
+def _rate(estimate: Estimate, places: int = 0) -> str:
+    value, low, high = (percent(x, places) for x in (estimate.value, estimate.low, estimate.high))
+    return "an unknown share" if estimate.value is None else f"{value} ({low} to {high})"
+
+
+def _cue_conflict(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    bias, details = result.estimates["shape_bias"], result.details
+    if bias.value is None:
+        return "Shape bias is undefined.", "The model never answered with the shape or the texture."
+    return (
+        f"Shape bias is {percent(bias.value, 2)} ({percent(bias.low, 1)} to "
+        f"{percent(bias.high, 1)}).",
+        (
+            f"Of {counted(details['conflicts'], 'image')} in conflict, the model names the shape "
+            "in "
+            f"{details['shape_answers']:,} and the texture in {details['texture_answers']:,}."
+            + (" People have a shape bias of 96%." if details["geirhos"] else "")
+        ),
+    )
+
+
+def _texture(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    kept = {name: result.estimates[f"{name}_kept"].value for name in result.details["conditions"]}
+    outline = f" Silhouettes keep {percent(kept['silhouette'])}." if "silhouette" in kept else ""
+    return (
+        f"The model keeps {percent(kept['shuffle_4'])} of its accuracy on shuffled patches, and "
+        f"{percent(kept['edges'])} on edges alone.",
+        "The first needs no outline, and the second no texture. Colours alone keep "
+        f"{percent(kept['control'])}.{outline}",
+    )
+
+
+def _corruptions(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found, baseline = result.estimates, result.details["baseline"]
+    worst = max(result.details["corruptions"], key=lambda name: found[f"error:{name}"].value or 0)
+    mce = (
+        f" mCE against {baseline['name']} is {decimal(found['mce'].value, 3)}." if baseline else ""
+    )
+    return (
+        f"Corruptions raise the error from {percent(found['clean_error'].value)} to "
+        f"{_rate(found['mean_error'])}.",
+        f"The worst is {worst.replace('_', ' ')}, at "
+        f"{percent(found[f'error:{worst}'].value)}.{mce}",
+    )
+
+
+def _attacks(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found, attacks = result.estimates, result.details["attacks"]
+    least = min((found[f"{name}_accuracy"] for name in attacks), key=lambda e: e.value or 0)
+    return (
+        f"Under attack at ε = {255 * result.details['epsilon']:.3g}/255, accuracy is "
+        f"{_rate(least)}.",
+        f"It is {percent(found['clean_accuracy'].value)} on the same images unchanged, and "
+        f"{percent(found['control_accuracy'].value)} under random noise of that size.",
+    )
+
+
+def _shift(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    names = [one["name"] for one in result.details["sets"]]
+    if not names:
+        return "Classes with and without a frequency shortcut were compared under shifts.", ""
+    gaps = {name: result.estimates[f"gap:{name}"] for name in names}
+    detail = " ".join(
+        f"On {n}, accuracy is {_rate(result.estimates[f'accuracy:{n}'])}." for n in names
+    )
+    if not (known := [name for name in names if gaps[name].value is not None]):
+        return "The further test sets share no class with the audited images.", detail
+    worst = max(known, key=lambda name: gaps[name].value or 0)
+    return f"The model loses {points(gaps[worst])} of accuracy on {worst}.", detail
+
+
+SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {
+    "attacks": _attacks,
+    "background": _background,
+    "colour": _colour,
+    "corruptions": _corruptions,
+    "cue-conflict": _cue_conflict,
+    "groups": _groups,
+    "overlay": _overlay,
+    "region": _region,
+    "shift": _shift,
+    "texture": _texture,
+    "watermark": _watermark,
+}

@@ -1,0 +1,73 @@
+"""What to audit and where to put it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cuecheck.core.errors import InputError, choices
+from cuecheck.data.imageset import ImageSet
+from cuecheck.plugins import Probe
+from cuecheck.workflows import discovery, saved
+
+DEFAULT, ALL = "default", "all"
+
+
+@dataclass
+class Request:
+    """Making one checks all that needs no model."""
+
+    probes: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    out: Path | None = None
+    only_present_classes: bool = False
+    overwrite: bool = False
+    command: Sequence[str] | None = None  # names the model and data, for the report to suggest
+    allow: Sequence[str] = ()
+    no_images: bool = False
+
+    def __post_init__(self) -> None:
+        known = discovery.plugins("probe")
+        settings = discovery.group_settings(self.settings)
+        named = [discovery.spelled(name) for name in self.probes]
+        for name in named:
+            if name not in (*known, DEFAULT, ALL):
+                raise InputError(
+                    f"There is no probe '{name}'. {choices(name, [*known, DEFAULT, ALL])}"
+                )
+        # A tolerance may stand in a shared plan, but any other setting asks for its probe.
+        self.asked = {*named, *(name for name in settings if settings[name].keys() - {"tolerance"})}
+        suite = not named or DEFAULT in named or ALL in named
+        self.plugins = {
+            name: plugin
+            for name, plugin in known.items()
+            if name in named
+            or (suite and (ALL in named or name in self.asked or discovery.is_quick(plugin)))
+        }
+        self.too_slow = [name for name in known if suite and name not in self.plugins]
+        for name in settings.keys() & (self.asked - self.plugins.keys()):
+            raise InputError(
+                f"There are settings for {name}, which is not run. Add --probe {name}."
+            )
+        self.given = [(probe, name) for probe, names in settings.items() for name in names]
+        built = {name: discovery.build(known[name], given) for name, given in settings.items()}
+        self.built: dict[str, Probe] = {
+            name: built.get(name) or discovery.build(plugin, {})
+            for name, plugin in self.plugins.items()
+        }
+        if self.out:
+            saved.check_writable(self.out)
+
+    def allowed(self, data: ImageSet) -> list[str]:
+        """Each is a probe's cue, an attribute or a named region."""
+        cues = [*discovery.plugins("probe"), *data.attribute_values, *data.mask_names]
+        known = {discovery.spelled(cue): cue for cue in cues}
+        typed = [cue for entry in self.allow for cue in entry.split(",") if cue.strip()]
+        for cue in typed:
+            if discovery.spelled(cue) not in known:
+                raise InputError(
+                    f"--allow {cue} names no cue, attribute or region. "
+                    f"{choices(cue, known.values())}"
+                )
+        wanted = {discovery.spelled(cue) for cue in typed}
+        return sorted({cue for cue in cues if discovery.spelled(cue) in wanted})
