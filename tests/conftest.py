@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import helpers
+import scenes
 
 settings.register_profile(
     "quick",
@@ -27,6 +28,11 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def striped_folder(tmp_path_factory):
     return helpers.write_images(tmp_path_factory.mktemp("striped"), helpers.striped_images(40))
+
+
+@pytest.fixture(scope="session")
+def scene_folder(tmp_path_factory):
+    return scenes.write(tmp_path_factory.mktemp("scenes"))
 
 
 @pytest.fixture(scope="session")

@@ -63,7 +63,7 @@ def quick_audit(model=None, data=None, settings=None, **options):
         model or stripe_model(),
         striped_images(40) if data is None else data,
         settings={"frequency": {"steps": 10, **(settings or {})}},
-        **{"quiet": True, "device": "cpu", **options},
+        **{"probes": ["frequency"], "quiet": True, "device": "cpu", **options},
     )
 
 

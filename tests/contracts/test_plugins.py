@@ -7,19 +7,32 @@ import pytest
 import torch
 
 import cuecheck
-from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
+from cuecheck.evidence import donors
+from cuecheck.evidence.masks import with_masks
+from cuecheck.interventions import colour, overlay, swap, texture, watermark
 from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
+from cuecheck.learned import attacks
+from cuecheck.results.finding import Finding, judge
+from cuecheck.runtime.loading import check_images
 from cuecheck.workflows import discovery
 
 import helpers
+import scenes
 
 PROBES = discovery.plugins("probe")
-INTERVENTIONS = [AddGratings(((3, 4), (-7, 2)), 0.1), KeepFrequencies(np.eye(32, dtype=bool))]
 
 
-def audit(name, data, **options):
-    return cuecheck.audit(helpers.stripe_model(), data, probes=[name], quiet=True, **options)
+def audit(name, folder, model=None, **options):
+    settings = {name: scenes.settings(folder).get(name, {})}
+    return cuecheck.audit(
+        model or scenes.reader("background"),
+        folder / "test.csv",
+        probes=[name],
+        settings=settings,
+        quiet=True,
+        **options,
+    )
 
 
 @pytest.mark.parametrize("name", PROBES)
@@ -32,33 +45,87 @@ def test_a_probe_describes_itself(name):
 
 
 @pytest.mark.parametrize("name", PROBES)
-def test_a_probe_repeats_itself_and_touches_nothing(name, monkeypatch):
-    data, state = helpers.striped_images(10), torch.get_rng_state()
-    before = data.load(range(30), InputSpec((32, 32))).images.clone()
-    first = audit(name, data).results[name]
+def test_a_probe_repeats_itself_at_any_batch_size(name, scene_folder, monkeypatch):
+    state = torch.get_rng_state()
+    first = audit(name, scene_folder).results[name]
     monkeypatch.setenv("CUECHECK_CACHE", "another")
-    second = audit(name, data).results[name]
+    second = audit(name, scene_folder, batch_size=7).results[name]
     assert first.status == "ok"
-    assert (first.estimates, first.classes) == (second.estimates, second.classes)
-    assert torch.equal(data.load(range(30), InputSpec((32, 32))).images, before)
+    assert scenes.values(first) == pytest.approx(scenes.values(second), abs=1e-4)
+    assert first.verdict == second.verdict
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("name", PROBES)
-def test_estimates_can_be_computed_again_from_the_saved_files(name):
-    made = audit(name, helpers.striped_images(10), out="out")
+def test_saved_files_hold_pictures_and_can_be_judged_again(name, scene_folder):
+    made = audit(name, scene_folder, out="out")
     opened = cuecheck.load_audit("out")
     assert opened == made
     result = opened.results[name]
+    assert "examples" in result.exhibits
     table = Table(opened.arrays[result.table])
-    assert {key: m.estimate(table) for key, m in result.measures.items()} == result.estimates
+    finding = Finding(
+        "", table, result.measures, result.rule, result.class_column, per_class=result.per_class
+    )
+    again = judge(finding, scenes.CLASSES)
+    assert (again.estimates, again.verdict) == (result.estimates, result.verdict)
+    assert [j.estimates for j in again.classes.values()] == [
+        j.estimates for j in result.classes.values()
+    ]
 
 
-@pytest.mark.parametrize("edit", INTERVENTIONS, ids=lambda edit: type(edit).__name__)
-def test_batching_and_order_do_not_change_an_edit(edit):
-    model, data = helpers.stripe_model(), helpers.striped_images(5)
-    backwards = data.select(np.arange(15)[::-1])
-    whole = helpers.quiet_run().predict(model, data, edit)["score"]
-    pieces = helpers.quiet_run(batch_size=2).predict(model, backwards, edit)["score"]
-    np.testing.assert_allclose(pieces[::-1], whole, atol=1e-5)
-    assert not np.allclose(whole, helpers.quiet_run().predict(model, data)["score"])
+@pytest.fixture(scope="module")
+def masked(scene_folder):
+    run, spec = helpers.quiet_run(), scenes.reader("object").spec
+    data = cuecheck.load_images(scene_folder / "test.csv").select(np.arange(0, 240, 16))
+    data, _ = check_images(data, False, run.cache, run.progress)
+    for name in ("object", "tag"):
+        data = with_masks(data, name, spec, run).data
+    return data
+
+
+def edits(data, model, run):
+    lending = donors.pair(data, None, model.spec, run).random
+    ink = watermark.watermark_ink((32, 32))[0]
+    return [
+        AddGratings(((3, 4), (-7, 2)), 0.1),
+        KeepFrequencies(np.eye(32, dtype=bool)),
+        watermark.Watermark(ink),
+        watermark.Watermark(ink, shuffled=True),
+        overlay.Stamp(np.ones((4, 5, 7), np.float32)),
+        colour.Tint((0.1, 0, -0.1)),
+        colour.TurnHue(),
+        colour.Greyscale(),
+        texture.ShufflePatches(3),
+        texture.ShufflePixels(),
+        texture.Edges(1.0),
+        texture.Silhouette(),
+        swap.SwapBackground(lending),
+        swap.BackgroundOnly(),
+        swap.SwapRegion("tag", lending),
+        swap.RegionOnly("tag"),
+        attacks.RandomSigns(0.1),
+        attacks.Fgsm(model, run, 0.1),
+        attacks.Pgd(model, run, 0.1, 3),
+        attacks.RandomSquares(model, run, 0.1, 5),
+    ]
+
+
+def test_batching_and_order_change_no_edit_and_no_edit_touches_its_input(masked):
+    model, run = scenes.reader("object"), helpers.quiet_run()
+    whole = masked.load(range(15), model.spec)
+    before = whole.images.clone()
+    for edit in edits(masked, model, run):
+        together = run.edited(whole, edit).images
+        pieces = [run.edited(masked.load(rows, model.spec), edit) for rows in ([14, 3], [0])]
+        apart = torch.cat([piece.images for piece in pieces])
+        torch.testing.assert_close(apart, together[[14, 3, 0]], msg=repr(type(edit)))
+        assert together.shape == before.shape
+        assert not torch.allclose(together, before), type(edit)
+        assert torch.equal(whole.images, before), type(edit)
+
+
+def test_no_two_edits_share_a_cache_key(masked):
+    model, run = scenes.reader("object"), helpers.quiet_run()
+    keys = [repr(run.identities({"edit": edit})) for edit in edits(masked, model, run)]
+    assert len(set(keys)) == len(keys)

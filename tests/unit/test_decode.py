@@ -5,9 +5,13 @@ import torch
 from PIL import Image
 
 from cuecheck.core.spec import InputSpec
-from cuecheck.data.decode import UnreadableError, read_pixels, survey
+from cuecheck.data.decode import UnreadableError, as_floats, read_levels, survey
 
 SPEC = InputSpec((32, 32))
+
+
+def read_pixels(path, spec):
+    return as_floats(read_levels(path, spec))
 
 
 def noise(height, width):

@@ -196,7 +196,7 @@ def test_mask_values(given):
     assert manifest("path,label,mask\na,x,m\n", mask_values=given).mask_values == (1, 3)
 
 
-@pytest.mark.parametrize("given", ["", "1-3", "a", [1.5], [-1], [70000], [True], []])
+@pytest.mark.parametrize("given", ["", "3-1", "a", [1.5], [-1], [70000], [True], []])
 def test_bad_mask_values(given):
     with pytest.raises(InputError, match="--mask-values cannot be"):
         manifest("path,label,mask\na,x,m\n", mask_values=given)

@@ -1,14 +1,18 @@
+import runpy
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
+from scipy.stats import binomtest, mannwhitneyu, ttest_rel
 from statsmodels.stats.proportion import confint_proportions_2indep
 
 from cuecheck.core.table import Table
 from cuecheck.stats.intervals import Estimate
-from cuecheck.stats.measures import Contrast, RelativeDrop, Share
+from cuecheck.stats.measures import Auroc, Contrast, MeanRise, RelativeDrop, Share, Spread, Worst
 from cuecheck.stats.rules import Rule, overall
+
+import helpers
 
 FIRST, SECOND = Share(column="a", equals="yes"), Share(column="b", equals="yes")
 DIFFERENCE = Contrast(plus=(FIRST,), minus=(SECOND,))
@@ -125,3 +129,57 @@ def test_halving_an_interval_takes_four_times_the_images():
     rule = Rule(above={"x": 0.5})
     assert rule.images_needed({"x": around(0.625, 0.25)}, 100) == 300
     assert rule.images_needed({"x": around(0.5)}, 100) is None
+
+
+def test_any_one_measure_can_flag_but_all_must_clear():
+    rule = Rule(above={"gap:a": 0.5, "gap:b": 0.5}, takes="any")
+    assert rule.verdict({"gap:a": around(0.7), "gap:b": Estimate()}) == "relies"
+    assert rule.verdict({"gap:a": around(0.1), "gap:b": Estimate()}) == "inconclusive"
+    assert rule.verdict({"gap:a": around(0.1), "gap:b": around(0.3)}) == "clear"
+    assert rule.without(["a"]).above == {"gap:b": 0.5}
+    assert rule.without(["a", "b"]) is None
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.booleans()), min_size=20, max_size=60))
+def test_auroc_is_mann_whitneys_statistic(rows):
+    scores, label = np.array([*rows, (0, 0), (1, 0), (2, 1), (3, 1)]).T
+    found = Auroc(column="a").estimate(table(scores, label=label))
+    ones, zeros = scores[label == 1], scores[label == 0]
+    assert found.value == pytest.approx(mannwhitneyu(ones, zeros)[0] / len(ones) / len(zeros))
+    assert 0 <= found.low <= found.value <= found.high <= 1
+    assert found.low < found.high
+
+
+def test_a_mean_rise_has_students_interval():
+    before, after = np.random.default_rng(0).random((2, 30))
+    found = MeanRise(before="a", after="b").estimate(table(before, after))
+    assert (found.low, found.high) == pytest.approx(ttest_rel(after, before).confidence_interval())
+
+
+def grouped(*groups):
+    hits = np.concatenate([np.arange(size) < right for right, size in groups])
+    return table(hits, group=np.repeat(range(len(groups)), [size for _, size in groups]))
+
+
+def test_a_plainly_worst_group_has_its_own_interval():
+    found = Worst(share=FIRST, by="group").estimate(grouped((95, 100), (20, 100), (90, 100)))
+    low, high = binomtest(20, 100).proportion_ci(0.95, "wilson")
+    assert (found.value, found.low, found.high) == pytest.approx((0.2, low, high))
+
+
+def test_one_of_one_is_not_certainty():
+    assert Worst(share=FIRST, by="group").estimate(grouped((99, 100), (1, 1))).low < 0.25
+
+
+def test_the_spread_of_two_groups_is_newcombes_difference():
+    found = Spread(share=FIRST, by="group").estimate(grouped((20, 50), (70, 80)))
+    expected = confint_proportions_2indep(70, 80, 20, 50, method="newcomb")
+    assert (found.low, found.high) == pytest.approx(expected)
+    assert Spread(share=FIRST, by="group").estimate(grouped((3, 5))) == Estimate()
+
+
+@pytest.mark.parametrize("images_per_unit", [1, 5])
+def test_every_kind_of_interval_covers_the_truth(images_per_unit):
+    script = runpy.run_path(str(helpers.TESTS.parent / "benchmarks" / "intervals.py"))
+    # With 400 trials, a true 95% falls below 92% less than once in a hundred.
+    assert min(script["coverage"](200, images_per_unit, 0.7, 400).values()) >= 0.92

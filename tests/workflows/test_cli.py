@@ -71,7 +71,7 @@ def test_the_suggested_command_runs(photos):
     assert "recognises “striped” from 2%" in done.stdout
     suggested = shlex.split(done.stdout.split("Next:")[1])
     again = command(*suggested[1:], "--json")
-    result = json.loads(again.stdout)["results"]["frequency"]
+    (result,) = json.loads(again.stdout)["results"].values()
     assert (list(result["classes"]), result["rule"]["above"]["core_j"]) == (["striped"], 0.02)
 
 
@@ -204,7 +204,7 @@ def test_a_new_probe_needs_one_class_and_its_crash_spares_the_rest(photos):
 @pytest.mark.usefixtures("second_probe")
 def test_an_unmet_need_is_a_skip_unless_the_probe_was_named():
     model = helpers.stripe_model(helpers.Opaque())
-    assert helpers.quick_audit(model).results["stripes"].status == "skipped"
+    assert helpers.quick_audit(model, probes=None).results["stripes"].status == "skipped"
     with pytest.raises(cuecheck.InputError, match="stripes needs gradients"):
         helpers.quick_audit(model, probes=["stripes", "frequency"])
 

@@ -134,16 +134,16 @@ def test_a_patients_images_stay_on_one_side(striped_folder):
     assert audit.accuracy.low == pytest.approx(30 / (30 + 1.96**2), abs=1e-4)  # 30 of 30 patients
 
 
-def test_decoding_does_not_grow_with_the_number_of_candidates(striped_folder, monkeypatch):
-    decoded, read = Counter(), imageset.read_pixels
-    monkeypatch.setattr(imageset, "read_pixels", lambda p, s: decoded.update([p]) or read(p, s))
+def test_a_small_set_is_decoded_once(striped_folder, monkeypatch):
+    decoded, read = Counter(), imageset.read_levels
+    monkeypatch.setattr(imageset, "read_levels", lambda p, s: decoded.update([p]) or read(p, s))
     most = []
     for budget in ("3", "90"):
         decoded.clear()
         monkeypatch.setenv("CUECHECK_CACHE", f"cache-{budget}")
         helpers.quick_audit(data=striped_folder, settings={"search": "hfss", "budget": budget})
         most.append(max(decoded.values()))
-    assert most[0] == most[1] <= 6  # preflight, accuracy, the pool and three searches
+    assert most[0] == most[1] == 1
 
 
 @pytest.mark.parametrize("search", ["gradient", "hfss"])

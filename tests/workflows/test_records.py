@@ -22,7 +22,8 @@ def saved():
 
 def test_version_1_opens_whole(saved):
     audit = cuecheck.load_audit(saved)
-    assert audit.model_dump(mode="json") == json.loads((saved / "audit.json").read_text())
+    stored = json.loads((saved / "audit.json").read_text())
+    assert audit.model_dump(mode="json", exclude_unset=True) == stored
     assert helpers.verdicts(audit) == {"coarse": "clear", "plain": "clear", "striped": "relies"}
     assert audit.arrays["frequency/masks.npz"]["cores"][2, 21, 25]
     assert all(np.load(file)["format_version"] == 1 for file in saved.rglob("*.npz"))
@@ -62,7 +63,7 @@ def test_users_text_stays_text(capsys):
     assert "<script" not in page
     assert "<5mm" not in page
     assert "AC/DC &#34;&#39;&lt;5mm" in page
-    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
+    assert set(re.findall(r'(?:src|href)="([^#].{4})', page)) == {"data:"}
     assert "<script" not in audit._repr_html_()
     print_audit(audit, Path("report.html"))
     assert "[bold]R&D\\x1b[2J" in capsys.readouterr().out

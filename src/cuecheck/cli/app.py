@@ -171,7 +171,7 @@ def report(
         stopping = gate(fail_on or ())
         record, page = redraw(folder, no_images)
     _show(record, page.parent, as_json)
-    if no_images and record.images.pictured:
+    if no_images and record.pictured:
         print(
             "The report holds none of your images, but the examples.npz files beside it do.",
             file=sys.stderr,

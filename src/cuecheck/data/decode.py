@@ -23,13 +23,20 @@ class UnreadableError(Exception):
     """Says why, in words that can follow a file's name."""
 
 
-def read_pixels(path: Path, spec: InputSpec) -> NDArray[np.float32]:
+def read_levels(path: Path, spec: InputSpec) -> NDArray[Any]:
+    """As compact as is exact: [H, W, 3] bytes, or [H, W] floats for deep grey."""
+    return _levels(upright(_open(_content(path))), spec)
+
+
+def as_floats(levels: NDArray[Any]) -> NDArray[np.float32]:
     """[H, W, 3] in [0, 1]."""
-    return frame(upright(_open(_content(path))), spec)
+    if levels.ndim == 2:
+        return np.repeat(levels.astype(np.float32).clip(0, 1)[..., None], 3, axis=2)
+    return np.asarray(np.divide(levels, 255, dtype=np.float32))
 
 
 def loaded(path: Path) -> Image.Image:
-    """Decoded as stored: not turned, and in its own mode."""
+    """Decoded in its own mode, and, unless it is a TIFF, not yet turned."""
     image = _open(_content(path))
     try:
         image.load()
@@ -43,7 +50,7 @@ def geometry(path: Path) -> tuple[tuple[int, int], int]:
     return _geometry(_open(_content(path)))
 
 
-def orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image) -> int:
     tag = image.getexif().get(ExifTags.Base.Orientation)
     return tag if isinstance(tag, int) else 1
 
@@ -60,11 +67,11 @@ def survey(path: Path) -> tuple[str, int, int]:
 
 
 def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:
-    """An RGB or float image as [H, W, 3] in [0, 1]."""
-    pixels = resized(image, spec, Image.Resampling[spec.interpolation.upper()]).astype(np.float32)
-    if image.mode == "F":
-        return np.repeat(pixels.clip(0, 1)[..., None], 3, axis=2)
-    return pixels / np.float32(255)
+    return as_floats(_levels(image, spec))
+
+
+def _levels(image: Image.Image, spec: InputSpec) -> NDArray[Any]:
+    return resized(image, spec, Image.Resampling[spec.interpolation.upper()])
 
 
 def resized(image: Image.Image, spec: InputSpec, resampling: Image.Resampling) -> NDArray[Any]:
@@ -110,7 +117,7 @@ def _open(content: bytes) -> Image.Image:
 
 def _geometry(image: Image.Image) -> tuple[tuple[int, int], int]:
     try:
-        turn = orientation(image)
+        turn = _orientation(image)
     except Exception as error:  # a PNG is read to its end in search of the tag
         raise _damaged(error) from error
     # Pillow gives a TIFF's size upright already.
@@ -122,7 +129,7 @@ def upright(image: Image.Image) -> Image.Image:
     """RGB, or float in [0, 1] for grey images deeper than 8 bits."""
     try:
         image.load()
-        if orientation(image) != 1:
+        if _orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
     except Exception as error:  # decoders raise many kinds on damaged files
         raise _damaged(error) from error

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,8 @@ from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Rows, Table
 from cuecheck.data.batch import OBJECT, Batch
-from cuecheck.data.decode import UnreadableError, read_pixels
+from cuecheck.data.decode import UnreadableError, as_floats, read_levels
+from cuecheck.data.kept import KeptPixels
 from cuecheck.data.masks import Marked, box_mask, read_mask
 
 ATTRIBUTE, MASK, MASK_DIGEST = "attribute:", "mask:", "mask digest:"
@@ -158,12 +160,16 @@ class FileImages(ImageSet):
         self.root = root
         self.mask_values: tuple[int, ...] = ()
         self.origin: Origin | None = None
+        self.kept = KeptPixels(0)  # an audit gives its own copy room, so no file outlives a change
 
     def mask_of(self, rows: Table, row: int, spec: InputSpec, name: str) -> Marked | None:
         """None where there is none. Raises `UnreadableError`."""
         image = self.root / rows["path"][row]
         if file := rows[MASK + name][row]:
-            return read_mask(self.root / file, image, spec, self.mask_values, name == OBJECT)
+            read = partial(
+                read_mask, self.root / file, image, spec, self.mask_values, name == OBJECT
+            )
+            return self.kept.get((rows["path"][row], name, spec), read)
         if name == OBJECT and "box" in rows and np.isfinite(rows["box"][row]).all():
             return box_mask(rows["box"][row].tolist(), image, spec)
         return None
@@ -192,7 +198,8 @@ class FileImages(ImageSet):
         pixels = np.empty((rows.row_count, *spec.shape, 3), dtype=np.float32)
         for row, path in enumerate(rows["path"]):
             try:
-                pixels[row] = read_pixels(self.root / path, spec)
+                read = partial(read_levels, self.root / path, spec)
+                pixels[row] = as_floats(self.kept.get((path, spec), read))
             except UnreadableError as error:
                 raise InputError(
                     f"{self.root / path} cannot be read: {error}. Replace or remove it."

@@ -33,9 +33,9 @@ def read_mask(
     stored = decode.loaded(path)
     mask = Image.fromarray(_marked(path, stored, values, is_object))
     size, turn = decode.geometry(image)
-    own_turn = decode.orientation(stored)
-    if own_turn in _TURNS:
-        mask = mask.transpose(_TURNS[own_turn])
+    if (own_turn := decode.geometry(path)[1]) in _TURNS:
+        if stored.format != "TIFF":  # which Pillow turns as it loads
+            mask = mask.transpose(_TURNS[own_turn])
     elif turn in _TURNS:
         # A mask without a tag lies as the image's pixels do, unless only upright does it fit.
         turned = mask.transpose(_TURNS[turn])

@@ -120,7 +120,7 @@ def _command(
         extras = {
             "probes": probes,
             "allow": audit.plan.allowed,
-            "no_images": not audit.images.pictured,
+            "no_images": not audit.pictured,
         }
         options |= {name: value for name, value in extras.items() if value}
         hint = "  # with the model's class_names mended" if options.pop("classes", None) else ""

@@ -12,7 +12,7 @@ from cuecheck.results.record import AuditRecord
 
 
 def render(audit: AuditRecord, no_images: bool = False) -> str:
-    pictured = audit.images.pictured and not no_images
+    pictured = audit.pictured and not no_images
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cuecheck.report"),
         autoescape=True,

@@ -86,7 +86,6 @@ class SkippedImage(BaseModel):
 class Images(BaseModel):
     used: int
     skipped: list[SkippedImage]
-    pictured: bool = True  # whether the audit holds any of them
 
 
 class Judgement(BaseModel):
@@ -151,6 +150,7 @@ class AuditRecord(BaseModel):
     plan: Plan
     environment: Environment
     table: str = "tables/clean.npz"
+    pictured: bool = True  # whether any of the images are saved with it
 
     _arrays: dict[str, Arrays] = PrivateAttr(default_factory=dict)
 

@@ -17,6 +17,7 @@ from cuecheck.core.table import joined
 from cuecheck.core.text import counted
 from cuecheck.data.decode import UnreadableError, survey
 from cuecheck.data.imageset import FileImages, ImageSet
+from cuecheck.data.kept import KeptPixels
 from cuecheck.results.record import SkippedImage
 from cuecheck.runtime.cache import Cache, code_fingerprint
 from cuecheck.runtime.progress import Progress
@@ -80,7 +81,9 @@ def check_images(
         )
         for row in bad
     ]
-    return data.with_table(data.table.with_columns(**found).select(problems == "")), skipped
+    checked = data.with_table(data.table.with_columns(**found).select(problems == ""))
+    checked.kept = KeptPixels()
+    return checked, skipped
 
 
 def _survey(files: list[Path], cache: Cache) -> Arrays:

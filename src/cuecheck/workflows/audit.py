@@ -120,7 +120,8 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     record = Audit(
         accuracy=preflight.ACCURACY.estimate(clean),
         balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
-        images=Images(used=len(bound.data), skipped=skipped, pictured=not request.no_images),
+        images=Images(used=len(bound.data), skipped=skipped),
+        pictured=not request.no_images,
         results=dict(sorted(results.items())),
         warnings=preflight.warnings_for(clean, bound) + left_out,
         subject=bound.subject,
