@@ -93,6 +93,7 @@ def edits(data, model, run):
         watermark.Watermark(ink),
         watermark.Watermark(ink, shuffled=True),
         overlay.Stamp(np.ones((4, 5, 7), np.float32)),
+        overlay.NeutralPatch(np.full((4, 5, 7), 0.5, np.float32)),
         colour.Tint((0.1, 0, -0.1)),
         colour.TurnHue(),
         colour.Greyscale(),

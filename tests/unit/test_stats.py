@@ -131,6 +131,13 @@ def test_halving_an_interval_takes_four_times_the_images():
     assert rule.images_needed({"x": around(0.5)}, 100) is None
 
 
+def test_nothing_is_settled_between_two_bars():
+    rule = Rule(above={"x": 0.25}, clear_below=0.03)
+    found = [rule.verdict({"x": around(value, 0.01)}) for value in (0.01, 0.1, 0.3)]
+    assert found == ["clear", "inconclusive", "relies"]
+    assert rule.images_needed({"x": around(0.1, 0.01)}, 100) is None
+
+
 def test_any_one_measure_can_flag_but_all_must_clear():
     rule = Rule(above={"gap:a": 0.5, "gap:b": 0.5}, takes="any")
     assert rule.verdict({"gap:a": around(0.7), "gap:b": Estimate()}) == "relies"

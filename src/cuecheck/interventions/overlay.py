@@ -17,6 +17,8 @@ from cuecheck.interventions.base import uniform
 
 Place = Literal["random", "centre", "top-left", "top-right", "bottom-left", "bottom-right"]
 
+_LOOKS_ALIKE = 0.3  # the largest difference in any channel
+
 # How far down and across the free room a stamp sits.
 _PLACES = {
     "centre": (0.5, 0.5),
@@ -53,15 +55,6 @@ def fitted(stamp: Image.Image, shape: tuple[int, int], scale: float = 0.25) -> N
     return np.asarray(stamp, dtype=np.float32).transpose(2, 0, 1) / np.float32(255)
 
 
-def neutral(rgba: NDArray[np.float32]) -> NDArray[np.float32]:
-    """A mid-grey rectangle that covers as much as the stamp does, over the same extent."""
-    patch = np.zeros_like(rgba)
-    rows, columns = np.nonzero(rgba[3])
-    extent = patch[:, rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
-    extent[:3], extent[3] = 0.5, rgba[3].sum() / extent[3].size
-    return patch
-
-
 @dataclass(frozen=True)
 class Stamp:
     cue: ClassVar[str] = "overlay"
@@ -69,14 +62,44 @@ class Stamp:
     place: Place = "random"
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        images = batch.images.clone()
-        colour, alpha = torch.from_numpy(self.rgba).to(images).split(3)
-        height, width = self.rgba.shape[1:]
-        room = torch.tensor([images.shape[2] - height, images.shape[3] - width])
-        if self.place == "random":
-            corners = (uniform(seeds, 2) * (room + 1)).long().minimum(room)
-        else:
-            corners = (torch.tensor(_PLACES[self.place]) * room).long().expand(len(images), 2)
-        for image, (top, left) in zip(images, corners.tolist(), strict=True):
-            image[:, top : top + height, left : left + width].lerp_(colour, alpha)
-        return batch.with_images(images)
+        return _pasted(batch, seeds, [self.rgba], self.place)
+
+
+@dataclass(frozen=True)
+class NeutralPatch:
+    """A plain rectangle that covers as much as the stamp, over the same extent.
+
+    It is black or white at random, unless the stamp itself is. Grey would stand out less than
+    most stamps do, and a model that any sharp mark upsets would then seem to know this one.
+    """
+
+    cue: ClassVar[str] = "overlay"
+    rgba: NDArray[np.float32]
+    place: Place = "random"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        colours, alpha = self.rgba[:3], self.rgba[3]
+        mean = (colours * alpha).sum((1, 2)) / alpha.sum()
+        rows, columns = np.nonzero(alpha)
+        cover = np.zeros_like(alpha)
+        extent = cover[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+        extent[:] = alpha.sum() / extent.size
+        tones = [tone for tone in (0, 1) if np.abs(mean - tone).max() > _LOOKS_ALIKE]
+        patches = [np.stack([*np.full_like(colours, tone), cover]) for tone in tones]
+        return _pasted(batch, seeds, patches, self.place)
+
+
+def _pasted(batch: Batch, seeds: Tensor, layers: list[NDArray[np.float32]], place: Place) -> Batch:
+    """Each image gets one of `layers`, which have one size."""
+    images, draws = batch.images.clone(), uniform(seeds, 3)
+    choices = torch.from_numpy(np.stack(layers)).to(images)
+    height, width = choices.shape[2:]
+    room = torch.tensor([images.shape[2] - height, images.shape[3] - width])
+    if place == "random":
+        corners = (draws[:, :2] * (room + 1)).long().minimum(room)
+    else:
+        corners = (torch.tensor(_PLACES[place]) * room).long().expand(len(images), 2)
+    picks = (draws[:, 2] * len(layers)).long().clamp(max=len(layers) - 1)
+    for image, (top, left), pick in zip(images, corners.tolist(), picks.tolist(), strict=True):
+        image[:, top : top + height, left : left + width].lerp_(*choices[pick].split(3))
+    return batch.with_images(images)

@@ -62,6 +62,14 @@ class BackgroundProbe(Planned):
     centre: Annotated[
         float, Field(ge=0.1, le=0.95, description="For proxy: the share of each side that is kept.")
     ] = 0.75
+    proxy_tolerance: Annotated[
+        float,
+        Field(
+            ge=0,
+            lt=1,
+            description="For proxy: the gap above which a model relies. It is clear below tolerance.",
+        ),
+    ] = 0.25
     mask_model: Annotated[
         str, Field(description="For automatic: a DINOv2 model's name or folder.")
     ] = DEFAULT_MODEL
@@ -92,6 +100,13 @@ class BackgroundProbe(Planned):
                 *pairing.notes,
             ],
         )
+
+    def _rule(self) -> Rule:
+        if self.masks != "proxy":
+            return Rule(above={"gap": self.tolerance})
+        # Parts of objects in the border make a gap in sound models too.
+        bar = max(self.proxy_tolerance, self.tolerance)
+        return Rule(above={"gap": bar}, clear_below=self.tolerance)
 
     def _centres(self, data: ImageSet) -> Masked:
         def maker(rows: Table, spec: InputSpec) -> Tensor:
@@ -128,7 +143,7 @@ class BackgroundProbe(Planned):
             cue="background",
             table=table,
             measures=donors.swap_measures(table, ("background_only", "object_only")),
-            rule=Rule(above={"gap": self.tolerance}),
+            rule=self._rule(),
             per_class=paired.per_present_class(table, paired.recalls(("clean", *edits))),
             exhibits=examples(model, pairing.data, run, {"clean": None, **edits}),
             details={

@@ -10,7 +10,7 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
 from cuecheck.evidence.pictures import examples
-from cuecheck.interventions.overlay import Place, Stamp, fitted, neutral, read_stamp
+from cuecheck.interventions.overlay import NeutralPatch, Place, Stamp, fitted, read_stamp
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
@@ -23,8 +23,8 @@ from cuecheck.runtime.run import Run
 class OverlayProbe(Planned):
     """Pastes your own stamp, such as a ruler, a logo or ink, on every image.
 
-    The control is a grey patch of the same size in the same place. A class relies on the stamp if
-    the stamp pulls more images of other classes to it than the patch does.
+    The control is a plain patch of the same size in the same place. A class relies on the stamp
+    if the stamp pulls more images of other classes to it than the patch does.
     """
 
     image: Annotated[
@@ -47,7 +47,10 @@ class OverlayProbe(Planned):
         rgba = fitted(read_stamp(self.image), model.spec.shape, self.scale)
         if not rgba[3].any():
             raise InputError(f"{self.image} vanishes at this size. Raise overlay.scale.")
-        edits = {"edited": Stamp(rgba, self.place), "control": Stamp(neutral(rgba), self.place)}
+        edits: paired.Edits = {
+            "edited": Stamp(rgba, self.place),
+            "control": NeutralPatch(rgba, self.place),
+        }
 
         def find() -> Finding:
             table = paired.edited_table("Overlay", model, data, run, edits)

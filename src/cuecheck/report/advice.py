@@ -33,10 +33,14 @@ def next_step(audit: AuditRecord) -> NextStep:
     flagged, unsettled = audit.probes_with(["relies"]), audit.probes_with(["inconclusive"])
     if "frequency" in flagged or (not flagged and unsettled == ["frequency"]):
         return _after_frequency(audit)
-    if flagged == ["background"] and audit.results["background"].details["proxy"]:
+    if (
+        "background" in (flagged or unsettled)
+        and len(flagged) < 2
+        and audit.results["background"].details["proxy"]
+    ):
         return NextStep(
-            "The border is only a proxy. Confirm it with masks of the objects.",
-            _command(audit, "masks", {"background.masks": "automatic"}, {}, flagged),
+            "The border is only a proxy. Settle it with masks of the objects.",
+            _command(audit, "masks", {"background.masks": "automatic"}, {}, ["background"]),
         )
     if flagged:
         return NextStep(

@@ -83,10 +83,12 @@ def _background(audit: AuditRecord, result: ProbeResult) -> Sentences:
     what = "the border (a proxy for the background)" if result.details["proxy"] else "backgrounds"
     part = "border" if result.details["proxy"] else "background"
     left_out = result.details["left_out"]
+    doubtful = result.details["proxy"] and result.verdict == "inconclusive"
     return _by_verdict(result, what), (
         f"A random class's {part} costs {points(found['gap'])} of accuracy, against one from the "
         f"image's own class. From the {part} alone, the model gets "
         f"{percent(found['background_only_accuracy'].value)} right."
+        + (" It takes masks to tell that from parts of the objects." if doubtful else "")
         + (f" It leaves out {counted(left_out, 'image')}." if left_out else "")
     )
 

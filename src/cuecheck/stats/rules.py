@@ -18,13 +18,14 @@ class Rule(BaseModel):
 
     above: dict[str, float]
     takes: Literal["all", "any"] = "all"
+    clear_below: float | None = None  # a lower bar for `clear`; between the two, nothing is settled
 
     def without(self, names: Collection[str]) -> "Rule | None":
         """Leaves out each measure `KIND:NAME` of those names."""
         kept = {
             key: limit for key, limit in self.above.items() if key.partition(":")[2] not in names
         }
-        return Rule(above=kept, takes=self.takes) if kept else None
+        return self.model_copy(update={"above": kept}) if kept else None
 
     def level(self, classes: int) -> float:
         """Bonferroni's level for each interval, so that all of them hold together at 95%."""
@@ -33,7 +34,7 @@ class Rule(BaseModel):
     def verdict(self, estimates: Mapping[str, Estimate]) -> Verdict:
         judged = [(estimates[name], tolerance) for name, tolerance in self.above.items()]
         over = [e.low is not None and e.low > tolerance for e, tolerance in judged]
-        under = [e.high is not None and e.high < tolerance for e, tolerance in judged]
+        under = [e.high is not None and e.high < self._floor(limit) for e, limit in judged]
         if self.takes == "any":
             return "relies" if any(over) else "clear" if all(under) else "inconclusive"
         if any(estimate.value is None for estimate, _ in judged):
@@ -47,7 +48,11 @@ class Rule(BaseModel):
             estimate = estimates[name]
             if estimate.value is None or estimate.low is None or estimate.high is None:
                 return None
-            distance = estimate.value - tolerance
+            if self._floor(tolerance) <= estimate.value < tolerance:
+                return None
+            distance = estimate.value - (
+                tolerance if estimate.value > tolerance else self._floor(tolerance)
+            )
             if distance > 0:
                 to_flag.append(((estimate.value - estimate.low) / distance) ** 2)
             else:
@@ -62,6 +67,9 @@ class Rule(BaseModel):
         more = max(images * (growth - 1), 1)
         step = 10 ** max(int(math.log10(more)) - 1, 1)
         return int(math.ceil(more / step) * step)
+
+    def _floor(self, tolerance: float) -> float:
+        return tolerance if self.clear_below is None else self.clear_below
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:

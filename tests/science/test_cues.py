@@ -1,0 +1,51 @@
+"""The quick form of benchmarks/cues.py, and the reference model's published figures."""
+
+import pytest
+import torch
+
+import cuecheck
+from cuecheck.benchmarks.planted import Planted
+from cuecheck.benchmarks.two_cues import TwoCues
+from cuecheck.models.builtin import SmallCnn
+from cuecheck.training.fit import Schedule, cross_entropy, fit
+from cuecheck.workflows.make import save_benchmark
+
+import helpers
+from scenes import result
+
+SEED = 31
+SIZES = {"train": 2400, "val": 6, "test": 900}
+
+
+def trained(images):
+    torch.manual_seed(SEED)
+    names = images.class_names
+    model = cuecheck.Classifier(SmallCnn(len(names)), names, size=32, mean=0.5, std=0.25)
+    return fit(model, cross_entropy, images, Schedule(steps=400), helpers.quiet_run(seed=SEED))
+
+
+@pytest.fixture(scope="module")
+def twin():
+    return trained(Planted(**SIZES).make(SEED).in_memory().clean["train"])
+
+
+@pytest.mark.parametrize("cue", ["watermark", "overlay", "colour"])
+def test_a_planted_class_is_flagged_and_its_twin_is_not(cue, twin):
+    made, settings = Planted(cue=cue, classes=("square",), **SIZES).make(SEED).in_memory(), {}
+    if made.stamp:
+        made.stamp.save("stamp.png")
+        settings = {"image": "stamp.png"}
+    found = result(trained(made.splits["train"]), made.splits["test"], cue, **settings)
+    assert [name for name, j in found.classes.items() if j.verdict == "relies"] == ["square"]
+    for images in (made.clean, made.splits):
+        assert result(twin, images["test"], cue, **settings).verdict != "relies"
+
+
+@pytest.mark.parametrize("agreement", [0.95, 0.5])
+def test_both_of_two_cues_are_flagged_only_if_they_were_learned(agreement, tmp_path):
+    save_benchmark(TwoCues(train=800, val=8, test=600).make(SEED), tmp_path / "cars")
+    model = trained(
+        TwoCues(agreement, agreement, val=8, test=8).make(SEED).in_memory().splits["train"]
+    )
+    for probe in ("background", "region", "groups"):
+        assert (result(model, "cars/test.csv", probe).verdict == "relies") == (agreement > 0.5)
