@@ -67,7 +67,7 @@ class BackgroundProbe(Planned):
         Field(
             ge=0,
             lt=1,
-            description="For proxy: the gap above which a model relies. It is clear below tolerance.",
+            description="For proxy: the gap above which a model relies.",
         ),
     ] = 0.25
     mask_model: Annotated[
