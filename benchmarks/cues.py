@@ -89,7 +89,7 @@ def two_cue_rows(seed, scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=1000, help="tuning used seeds below 10")
+    parser.add_argument("--first-seed", type=int, default=2000, help="tuning used lower ones")
     parser.add_argument("--seeds", type=int, default=6)
     options = parser.parse_args()
     rows = []

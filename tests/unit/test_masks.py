@@ -106,3 +106,10 @@ def test_a_box_is_in_the_pixels_of_its_image():
     assert np.array_equal(box_mask([0, 16, 64, 48], Path("photo.png"), SPEC), REGION)
     with pytest.raises(UnreadableError, match="x=300"):
         box_mask([0, 0, 300, 48], Path("photo.png"), SPEC)
+
+
+def test_columns_that_only_share_a_name_are_attributes():
+    rows = [f"{n}.png,cat,{'yes' if n % 2 else 'no'},{'AB'[n % 2]},t{n}" for n in range(30)]
+    Path("list.csv").write_text("\n".join(["path,label,mask,box,texture_label", *rows]))
+    data = cuecheck.load_images("list.csv")
+    assert (data.mask_names, list(data.attribute_values)) == ((), ["mask", "box", "texture_label"])

@@ -190,3 +190,16 @@ def test_every_kind_of_interval_covers_the_truth(images_per_unit):
     script = runpy.run_path(str(helpers.TESTS.parent / "benchmarks" / "intervals.py"))
     # With 400 trials, a true 95% falls below 92% less than once in a hundred.
     assert min(script["coverage"](200, images_per_unit, 0.7, 400).values()) >= 0.92
+
+
+@pytest.mark.parametrize("donors", [12, 40, 400])
+def test_a_swaps_interval_covers_the_truth_however_few_lend(donors):
+    random, covered = np.random.default_rng(0), 0
+    gap = DIFFERENCE.model_copy(update={"lenders": ("first", "second")})
+    for _ in range(300):
+        helpful = random.beta(1, 1, donors)
+        first, second = random.integers(donors // 2, size=(2, 400)) + np.array([[0], [donors // 2]])
+        a, b = (random.random(400) < helpful[lender] for lender in (first, second))
+        found = gap.estimate(table(a, b, first=first, second=second))
+        covered += found.low <= 0 <= found.high
+    assert 0.92 <= covered / 300 <= 0.99

@@ -50,9 +50,27 @@ def test_an_allowed_attribute_is_measured_and_the_others_still_judged(scene_fold
     assert result(reader("tag"), data, "groups", allow=["ground", "tag"]).verdict == "measured"
 
 
+def test_an_attribute_is_not_blamed_for_one_that_it_follows(tmp_path):
+    scenes.write(tmp_path, {"train": scenes.COUNTS["train"], "test": (160, 40, 40, 160)})
+    found = result(reader("background"), "test.csv", "groups", allow=["ground"])
+    assert (found.verdict != "relies", values(found.classes["dark"])["spread:tag"]) == (
+        True,
+        pytest.approx(0),
+    )
+
+
+def test_a_rare_pattern_without_test_images_leaves_the_other_gaps(tmp_path):
+    scenes.write(tmp_path, {"train": scenes.COUNTS["train"], "test": (30, 30, 30, 0)})
+    found = values(result(reader("background"), "test.csv", "groups"))
+    assert (found["gap:ground"], found["gap:ground+tag"]) == (pytest.approx(90 / 99), None)
+
+
 def test_an_empty_group_is_null_and_never_clears_the_model(tmp_path):
     scenes.write(tmp_path, {"train": scenes.COUNTS["train"], "test": (200, 200, 0, 0)})
     rows = scenes.read_rows(Path("test.csv"))
+    audit = cuecheck.audit(reader("background"), "test.csv", probes=["groups"], quiet=True)
+    assert audit.results["groups"].details["attributes"] == ["tag"]
+    assert "No class has two values of 'ground'" in audit.results["groups"].notes[0]
     found = result(reader("background"), "test.csv", "groups", attributes="ground")
     empty = [group for group in found.details["groups"] if not group["images"]]
     assert [group["accuracy"] for group in empty] == [dict.fromkeys(("value", "low", "high"))] * 2

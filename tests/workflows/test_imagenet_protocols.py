@@ -122,11 +122,19 @@ def test_imagenet_v2_folders_are_indices(model, validation):
     assert values(result(model, validation, "shift", sets="v2"))["gap:v2"] == 0.5
 
 
+def test_numbers_are_not_outputs_where_the_audited_ones_are_not():
+    data = helpers.striped_images(2)
+    helpers.write_images(Path("ours"), data.with_table(data.table, "123"))
+    helpers.write_images(Path("theirs"), data.with_table(data.table, "012"))
+    with pytest.raises(cuecheck.InputError, match=r"theirs has classes that ours does not: '0'"):
+        result(cuecheck.Classifier(helpers.StripeReader()), "ours", "shift", sets="theirs")
+
+
 def test_imagenet_9_maps_the_top_class(model, validation):
     for name, answers in (("mixed_same", [201, 2]), ("mixed_rand", [KNIFE, 2])):
         for folder, answer in zip(("00_dog", "08_fish"), answers, strict=True):
             told(f"{name}/val/{folder}/a.png", answer, DOG)
-    found = values(result(model, validation, "shift", sets="mixed_same/val,mixed_rand"))
+    found = values(result(model, validation, "shift", sets="own=val,mixed_same/val,mixed_rand"))
     assert (found["accuracy:mixed_same"], found["background_gap"]) == (1, 0.5)
     assert found["reference_accuracy:mixed_rand"] == 0.75
     assert cuecheck.audit(model, "mixed_rand", probes="texture", quiet=True).accuracy.value == 0.5

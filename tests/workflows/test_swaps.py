@@ -53,12 +53,41 @@ def test_background_only_and_object_only_show_what_they_say(scene_folder):
 def test_a_balanced_set_without_training_images_is_warned_of(folder):
     (folder / "train.csv").rename(folder / "other.csv")
     found = result(reader("background"), folder / "test.csv", "background")
-    assert found.verdict != "relies"
+    assert found.verdict == "inconclusive"
+    assert result(reader("tag"), folder / "test.csv", "region").verdict == "inconclusive"
     assert "background.donors=FILE" in found.warnings[0]
     named = result(
         reader("background"), folder / "test.csv", "background", donors=folder / "other.csv"
     )
     assert (named.verdict, named.warnings) == ("relies", [])
+
+
+def test_a_bad_training_image_costs_only_itself(folder):
+    (folder / "train" / "1.png").write_bytes(b"")
+    found = result(reader("tag"), folder / "test.csv", "region")
+    assert (found.verdict, "199 training images" in found.notes[0]) == ("relies", True)
+
+
+def test_a_blank_region_cell_means_none_and_never_clears(folder):
+    rows = scenes.read_rows(folder / "train.csv")
+    change(folder / "train.csv", "mask_tag", {n: "" for n, r in enumerate(rows) if r[5] == "dark"})
+    flagged, quiet = (result(reader(p), folder / "train.csv", "region") for p in ("tag", "object"))
+    assert (flagged.verdict, flagged.details["regions"]) == ("relies", {"tag": 200})
+    assert (quiet.verdict, "100 images" in quiet.warnings[0]) == ("inconclusive", True)
+
+
+def test_a_named_region_stays_with_the_object_unless_it_is_included(scene_folder):
+    data = scene_folder / "test.csv"
+    assert result(reader("tag"), data, "background").details["staying"] == ["tag"]
+    assert result(reader("tag"), data, "background", includes="tag").verdict == "relies"
+
+
+def test_a_report_without_images_names_no_file(folder):
+    change(folder / "test.csv", "mask", {7: ""})
+    options = {"probes": ["background"], "no_images": True, "out": "out", "quiet": True}
+    cuecheck.audit(reader("object"), folder / "test.csv", **options)
+    page = Path("out/report.html").read_text("utf-8")
+    assert ("mask is missing" in page, "7.png" in page) == (True, False)
 
 
 def test_boxes_and_the_proxy_stand_in_for_masks(folder):
@@ -86,8 +115,8 @@ def test_missing_and_empty_masks_are_left_out_and_counted(folder):
     found = result(reader("object"), folder / "test.csv", "background")
     assert (found.details["images"], found.details["left_out"]) == (237, 3)
     assert found.notes[:2] == [
-        "Left out 1 image whose object mask is missing, such as test/1.png.",
-        "Left out 2 images whose object mask is empty, such as test/2.png.",
+        "Left out 1 image whose object mask is missing. Files: 'test/1.png'.",
+        "Left out 2 images whose object mask is empty. Files: 'test/2.png', 'test/3.png'.",
     ]
 
 

@@ -2,6 +2,8 @@
 
 import unicodedata
 
+FILES = " Files: "  # what follows it in a note is left out of a report without images
+
 
 def harmless(text: str, encoding: str | None = "utf-8") -> str:
     """Users' text with its control characters spelled out, in characters the terminal has."""

@@ -12,6 +12,7 @@ from cuecheck.data.imageset import FileImages
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import ROLES, Request, find_split
 from cuecheck.data.sheet import Sheet, peek, read_sheet, tidy
+from cuecheck.data.stimuli import TEXTURE_LABEL
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ def _posix(file: str) -> str:
 
 def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
     cells = manifest.sheet.cells
-    taken = {request.heading(role) for role in ROLES if role != "attribute"} | request.headings()
+    taken = {
+        request.heading(role) for role in ROLES if role not in ("attribute", "mask", "box")
+    } | request.headings()
     domain = request.heading("domain")
     if manifest.attributes is not None:
         own = [heading for heading in manifest.attributes if heading not in taken]
@@ -91,8 +94,8 @@ def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
         heading
         for heading, values in cells.items()
         if (heading not in taken or heading == domain)
-        and not is_region(heading)
-        and is_categorical(values)
+        and not is_region(heading, values)
+        and (is_categorical(values) or heading == TEXTURE_LABEL)
     ]
 
 

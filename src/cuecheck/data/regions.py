@@ -1,24 +1,32 @@
 """The columns of a manifest that say where things are: mask files and boxes."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.data.attributes import is_categorical
 from cuecheck.data.request import Request
 from cuecheck.data.sheet import Sheet, number, tidy
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def is_region(heading: str) -> bool:
-    return heading in ("mask", "box") or heading.startswith("mask_") or _bare(heading) in _CORNERS
+def is_region(heading: str, cells: Sequence[str] = ()) -> bool:
+    """A `mask` of yes and no, or a `box` of A and B, is an attribute."""
+    few = is_categorical(cells)
+    if heading == "box":
+        return not few or any(len(re.findall(r"[\d.]+", cell)) > 1 for cell in cells)
+    if heading == "mask" or heading.startswith("mask_"):
+        return not few or any(re.search(r"[/\\]|\.[A-Za-z]", cell) for cell in cells)
+    return _bare(heading) in _CORNERS
 
 
 def mask_headings(sheet: Sheet, request: Request, free: Collection[str]) -> dict[str, str]:
     """The heading of each region. Only `free` headings, which have no other role, count."""
+    free = [heading for heading in free if is_region(heading, sheet.cells[heading])]
     found = {h.removeprefix("mask_"): h for h in free if h.startswith("mask_") and h != "mask_"}
     if "mask" in request.named:
         found["object"] = request.named["mask"]
@@ -49,7 +57,7 @@ def box_headings(sheet: Sheet, request: Request, free: Collection[str]) -> list[
             f"{sheet.path} has part of a box, without {listing(absent)}. "
             "Add that column, or name all four with --column box=X0,Y0,X1,Y1."
         )
-    return ["box"] if "box" in free else []
+    return ["box"] if "box" in free and is_region("box", sheet.cells["box"]) else []
 
 
 def read_boxes(sheet: Sheet, headings: list[str]) -> NDArray[np.float64] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
-from cuecheck.core.text import counted
+from cuecheck.core.text import FILES, counted
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, scramble
 from cuecheck.evidence import further, paired
@@ -22,9 +22,15 @@ _NOBODY = -1
 _RESTLESS = 0.2  # a share of changed answers that a gap near zero does not explain
 
 
+@dataclass(frozen=True)
+class Lenders:
+    data: ImageSet | None  # None if the audited images must lend to each other
+    notes: tuple[str, ...] = ()
+
+
 def lenders(
     named: Path | None, data: ImageSet, run: Run, prepare: Callable[[ImageSet], Masked]
-) -> Masked | None:
+) -> Lenders:
     """Training images to borrow from, if there are any that `prepare` accepts.
 
     A test set is often balanced on purpose. Its same-class donors would then be as random as any
@@ -32,21 +38,21 @@ def lenders(
     """
     try:
         if (train := further.training_set(named, data)) is None:
-            return None
+            return Lenders(None)
         train = further.by_name(train, data)
         train = train.select(np.isin(train.table["label"], data.table["label"]))
         if not len(train) or np.setdiff1d(data.table["label"], train.table["label"]).size:
             raise InputError(f"{train.source} lacks a class of {data.source}. Give donors of each.")
-        train, notes = further.checked(
-            train.select(paired.sampled(train, len(data), run, "donors")), run
-        )
-        masked = prepare(train)
+        train = train.select(paired.sampled(train, len(data), run, "donors"))
+        with run.skipping_unreadable(not named):  # files that nobody named should stop nothing
+            train, notes = further.checked(train, run)
+            masked = prepare(train)
     except InputError as error:
         if named:
             raise InputError(str(error)) from error
-        return None
+        return Lenders(None, (f"The training images cannot lend.{FILES}{error}",))
     lent = f"Donors are {counted(len(masked.data), 'training image')} from {train.source}."
-    return Masked(masked.data, (lent, *notes, *(f"Donors: {note}" for note in masked.notes)))
+    return Lenders(masked.data, (lent, *notes, *(f"Donors: {note}" for note in masked.notes)))
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,11 @@ class Pairing:
     random: Donors
     from_training: bool
     notes: tuple[str, ...]
+
+    def recorded(self, table: Table) -> Table:
+        """With each donor's unit, since images that share a donor are not independent."""
+        lent = {"same_donor": self.same, "random_donor": self.random}
+        return table.with_columns(**{name: by.units(table["id"]) for name, by in lent.items()})
 
 
 def pair(data: ImageSet, pool: ImageSet | None, spec: InputSpec, run: Run) -> Pairing:
@@ -117,7 +128,9 @@ def swap_measures(
 ) -> dict[str, Measure]:
     """For the columns `clean`, `same`, `random` and `others`."""
     return {
-        "gap": paired.gap("same", "random", among),
+        "gap": paired.gap("same", "random", among).model_copy(
+            update={"lenders": ("same_donor", "random_donor")}
+        ),
         "control_gap": paired.gap("clean", "same", among),
         "flip_rate": paired.flip_rate("same", "random", among),
         **paired.scores(table, ("clean", "same", "random", *others), among),

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cuecheck.core.errors import InputError, choices, listing
-from cuecheck.core.text import counted
+from cuecheck.core.text import FILES, counted
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_beside, training_images
 from cuecheck.data.splitting import Index
@@ -26,8 +26,8 @@ def training_set(named: Path | None, data: ImageSet) -> ImageSet | None:
 def checked(other: ImageSet, run: Run) -> tuple[ImageSet, list[str]]:
     other, skipped = check_images(other, run.skip_unreadable, run.cache, run.progress)
     notes = [
-        f"Left out {counted(len(skipped), 'unreadable image')} of {other.source}: "
-        f"{listing(image.path for image in skipped)}."
+        f"Left out {counted(len(skipped), 'unreadable image')} of {other.source}."
+        f"{FILES}{listing(image.path for image in skipped)}."
     ]
     return other, notes if skipped else []
 
@@ -57,9 +57,12 @@ def outputs_of(
     found = {name: index for index, name in enumerate(data.class_names)}
     if unknown := sorted(set(labels) - found.keys()):
         whole = model.unrestricted()
-        numbered = all(label.isdigit() for label in unknown)
+        # Numbers are outputs only if the audited classes' numbers are.
+        own = zip(data.class_names, model.module_outputs, strict=True)
+        numbered = any(label.isdigit() for label in unknown)
+        misnumbered = any(name.isdigit() and int(name) != output for name, output in own)
         # Sorted order says nothing about classes that the audited images do not have.
-        if whole.vocabulary is None and not numbered:
+        if misnumbered if numbered else whole.vocabulary is None:
             raise InputError(
                 f"{other.source} has classes that {data.source} does not: {listing(unknown)}. "
                 f"{choices(unknown[0], data.class_names)} Say which class each stands for with "

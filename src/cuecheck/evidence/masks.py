@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from cuecheck.core.errors import InputError, UnmetNeedError
+from cuecheck.core.errors import InputError, UnmetNeedError, listing
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
-from cuecheck.core.text import counted
+from cuecheck.core.text import FILES, counted
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.decode import UnreadableError
 from cuecheck.data.imageset import MASK, FileImages, ImageSet
@@ -21,6 +23,7 @@ from cuecheck.runtime.cache import code_fingerprint
 from cuecheck.runtime.run import Run
 
 _BLOCK = 128
+_TOO_MANY = 0.2  # of the images, left out
 _FULL = 0.99  # an object that covers more leaves no background
 
 
@@ -30,6 +33,7 @@ class Masked:
 
     data: ImageSet
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # why finding nothing would prove nothing
 
 
 def regions_of(data: ImageSet) -> list[str]:
@@ -39,9 +43,9 @@ def regions_of(data: ImageSet) -> list[str]:
 def with_masks(
     data: ImageSet, name: str, spec: InputSpec, run: Run, optional: bool = False
 ) -> Masked:
-    """An empty object mask is a fault, while an empty region is just absent from its image.
+    """An image with no object mask is left out, unless that is `optional`.
 
-    An `optional` mask counts as absent where it is missing, too.
+    One with no mask for another region does not have that region.
     """
     blocks = [
         data.select(np.arange(len(data))[start : start + _BLOCK])
@@ -59,9 +63,8 @@ def with_masks(
             f"{found['problem'][bad[0]]}.{more} Mend it, leave its cell in the manifest empty, "
             "or add --skip-unreadable."
         )
-    coverage = np.nan_to_num(found["coverage"]) if optional else found["coverage"]
     carrying = data.carrying(name, found["digest"])
-    return usable(carrying, name, coverage, found["problem"] != "", optional)
+    return usable(carrying, name, found["coverage"], found["problem"] != "", optional)
 
 
 def usable(
@@ -73,35 +76,55 @@ def usable(
 ) -> Masked:
     """`coverage` is the share of each image that its mask marks, or NaN where it has none."""
     unreadable = np.zeros(len(data), dtype=bool) if unreadable is None else unreadable
-    faults = {"unreadable": unreadable, "missing": np.isnan(coverage) & ~unreadable}
+    missing, faults = np.isnan(coverage) & ~unreadable, {"unreadable": unreadable}
     if name == OBJECT and not optional:
-        faults |= {"empty": coverage == 0, "the whole image": coverage > _FULL}
+        faults |= {"missing": missing, "empty": coverage == 0, "the whole image": coverage > _FULL}
     notes = [
-        f"Left out {counted(int(rows.sum()), 'image')} whose {name} mask is "
-        f"{fault}{_first(data.table, rows)}."
+        _note(f"Left out {{}} whose {name} mask is {fault}.", data.table, rows)
         for fault, rows in faults.items()
         if rows.any()
     ]
     kept = ~np.any(list(faults.values()), 0)
     if not (kept & (optional | (coverage > 0))).any():
-        cause = " ".join(notes) or "They are all empty."
+        cause = " ".join(note.partition(FILES)[0] for note in notes) or "All are empty or missing."
         raise UnmetNeedError(
             f"{data.source} has no usable {name} mask. {cause} Check the masks, and --mask-values."
         )
-    if (absent := kept & (coverage == 0)).any() and not optional:
-        notes.append(
-            f"The {name} mask is empty in {counted(int(absent.sum()), 'image')}"
-            f"{_first(data.table, absent)}, taken to mean that there is none."
-        )
+    doubts = []
+    if name != OBJECT and not optional:
+        if (absent := missing | (coverage == 0)).any():
+            text = f"The {name} mask is empty or missing in {{}}, taken to mean that there is none."
+            notes.append(_note(text, data.table, absent))
+        if missing.any():
+            doubts.append(
+                f"No {name} mask is given for {counted(int(missing.sum()), 'image')}, and a region "
+                "that is not marked is not swapped. Give an empty mask where there is none."
+            )
     lost = np.setdiff1d(data.table["label"], data.table["label"][kept])
-    if len(lost):
-        names = ", ".join(data.class_names[label] for label in lost[:8])
-        notes.append(f"That leaves no image of {counted(len(lost), 'class')}: {names}.")
-    return Masked(data.select(kept), tuple(notes))
+    if len(lost) or 1 - kept.mean() > _TOO_MANY:
+        classes = f", and all of {listing(data.class_names[label] for label in lost)}"
+        doubts.append(
+            f"For want of {name} masks, {1 - kept.mean():.0%} of the images are left out"
+            f"{classes if len(lost) else ''}. Nothing is known of those."
+        )
+    return Masked(data.select(kept), tuple(notes), tuple(doubts))
 
 
-def _first(table: Table, rows: Marked) -> str:
-    return f", such as {printable(table['path'][rows][0])}" if "path" in table else ""
+def with_centres(data: ImageSet, share: float) -> ImageSet:
+    """With a central box for every object: a proxy that needs nothing."""
+
+    def maker(rows: Table, spec: InputSpec) -> Tensor:
+        masks = torch.zeros(rows.row_count, 1, *spec.shape, dtype=torch.bool)
+        top, left = (max(round(side * (1 - share) / 2), 1) for side in spec.shape)
+        masks[..., top:-top, left:-left] = True
+        return masks
+
+    return data.carrying(OBJECT, np.full(len(data), f"centre {share}"), maker)
+
+
+def _note(text: str, table: Table, rows: Marked) -> str:
+    files = f"{FILES}{listing(map(printable, table['path'][rows]), 3)}." if "path" in table else ""
+    return text.replace("{}", counted(int(rows.sum()), "image")) + files
 
 
 def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:

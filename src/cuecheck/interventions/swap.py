@@ -32,6 +32,9 @@ class Donors:
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def units(self, ids: Index) -> Index:
+        return np.asarray(self.data.table["unit"][[self._row_of[image] for image in ids.tolist()]])
+
     def lent_to(self, batch: Batch) -> Batch:
         rows = [self._row_of[image] for image in batch.ids.tolist()]
         return self.data.load(rows, self._spec).to(batch.images.device)

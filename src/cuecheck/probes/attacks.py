@@ -89,9 +89,12 @@ class AttacksProbe(Planned):
                 n: np.where(wrong, table["clean"], f["prediction"]) for n, f in found.items()
             }
             table = table.with_columns(**answers)
+            fooled = [np.where(answers[n] != table["label"], answers[n], -1) for n in attacks]
+            worst = np.max(fooled, 0)
+            table = table.with_columns(robust=np.where(worst < 0, table["label"], worst))
             signs = self._signs_of_masking(model, part, run, table)
-        measures: dict[str, Measure] = paired.scores(table, ("clean", *attacks))
-        measures |= {f"{name}_gap": paired.gap("clean", name) for name in attacks}
+        measures: dict[str, Measure] = paired.scores(table, ("clean", *attacks, "robust"))
+        measures |= {f"{name}_gap": paired.gap("clean", name) for name in (*attacks, "robust")}
         return Finding(
             cue="attacks",
             table=table,

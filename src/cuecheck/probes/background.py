@@ -6,19 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
-import torch
 from pydantic import Field
-from torch import Tensor
 
-from cuecheck.core.errors import InputError
+from cuecheck.core.errors import InputError, choices
 from cuecheck.core.spec import InputSpec
-from cuecheck.core.table import Table
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.evidence import donors, paired
-from cuecheck.evidence.donors import Pairing
-from cuecheck.evidence.masks import Masked, regions_of, usable, with_masks
+from cuecheck.evidence.donors import Lenders, Pairing
+from cuecheck.evidence.masks import Masked, regions_of, usable, with_centres, with_masks
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.base import Intervention
 from cuecheck.interventions.swap import BackgroundOnly, RegionOnly, SwapBackground
@@ -56,6 +52,10 @@ class BackgroundProbe(Planned):
         Path | None,
         Field(description="Images to borrow backgrounds from. Default: training images, if known."),
     ] = None
+    includes: Annotated[
+        tuple[str, ...],
+        Field(description="Named regions that are background. The others stay with the object."),
+    ] = ()
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The gap above which a model relies.")
     ] = 0.03
@@ -82,21 +82,21 @@ class BackgroundProbe(Planned):
             pool = donors.lenders(self.donors, data, run, Masked)
             find = partial(probe._with_automatic_masks, model, data, run, masker, pool)
             made = f"Masks are model-made, by {self.mask_model}. Check them in the pictures."
-            inputs = {"donors": pool.data.fingerprint()} if pool else {}
-            return Job(probe, workload, find, inputs, [made, *(pool.notes if pool else ())])
+            inputs = {"donors": pool.data.fingerprint()} if pool.data is not None else {}
+            return Job(probe, workload, find, inputs, [made, *pool.notes])
         mask: Callable[[ImageSet], Masked] = self._centres
         if kind == "given":
-            mask = partial(_given, spec=model.spec, run=run)
+            mask = partial(_given, staying=self._staying(data), spec=model.spec, run=run)
         masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
-        pairing = donors.pair(masked.data, pool.data if pool else None, model.spec, run)
+        pairing = donors.pair(masked.data, pool.data, model.spec, run)
         return Job(
             probe,
             workload,
-            partial(probe._find, model, data, run, pairing),
+            partial(probe._find, model, data, run, pairing, masked),
             inputs={"masks": masked.data.fingerprint(), "donors": pairing.same.fingerprint()},
             notes=[
                 *([_PROXY] if kind == "proxy" else masked.notes),
-                *(pool.notes if pool else ()),
+                *pool.notes,
                 *pairing.notes,
             ],
         )
@@ -109,16 +109,19 @@ class BackgroundProbe(Planned):
         return Rule(above={"gap": bar}, clear_below=self.tolerance)
 
     def _centres(self, data: ImageSet) -> Masked:
-        def maker(rows: Table, spec: InputSpec) -> Tensor:
-            masks = torch.zeros(rows.row_count, 1, *spec.shape, dtype=torch.bool)
-            top, left = (max(round(side * (1 - self.centre) / 2), 1) for side in spec.shape)
-            masks[..., top:-top, left:-left] = True
-            return masks
+        return Masked(with_centres(data, self.centre))
 
-        return Masked(data.carrying(OBJECT, np.full(len(data), f"centre {self.centre}"), maker))
+    def _staying(self, data: ImageSet) -> list[str]:
+        """So that each cue is measured alone."""
+        named = {name.casefold().removeprefix("mask_") for name in self.includes}
+        for name in named - set(regions_of(data)):
+            raise InputError(
+                f"{data.source} has no column mask_{name}. {choices(name, regions_of(data))}"
+            )
+        return [name for name in regions_of(data) if name not in {"background", *named}]
 
     def _with_automatic_masks(
-        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: Masked | None
+        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: Lenders
     ) -> Finding:
         def mask(images: ImageSet) -> Masked:
             with run.progress.task("Finding objects", len(images)):
@@ -126,10 +129,16 @@ class BackgroundProbe(Planned):
             return usable(carrying, OBJECT, found["coverage"])
 
         masked = mask(data)
-        pairing = donors.pair(masked.data, mask(pool.data).data if pool else None, model.spec, run)
-        return replace(self._find(model, data, run, pairing), notes=masked.notes + pairing.notes)
+        pairing = donors.pair(
+            masked.data, None if pool.data is None else mask(pool.data).data, model.spec, run
+        )
+        return replace(
+            self._find(model, data, run, pairing, masked), notes=masked.notes + pairing.notes
+        )
 
-    def _find(self, model: Classifier, data: ImageSet, run: Run, pairing: Pairing) -> Finding:
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, pairing: Pairing, masked: Masked
+    ) -> Finding:
         proxy = self.masks == "proxy"
         edits: dict[str, Intervention] = {
             "same": SwapBackground(pairing.same, proxy),
@@ -141,7 +150,7 @@ class BackgroundProbe(Planned):
         boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
         return Finding(
             cue="background",
-            table=table,
+            table=pairing.recorded(table),
             measures=donors.swap_measures(table, ("background_only", "object_only")),
             rule=self._rule(),
             per_class=paired.per_present_class(table, paired.recalls(("clean", *edits))),
@@ -149,25 +158,26 @@ class BackgroundProbe(Planned):
             details={
                 "masks": "boxes" if boxes else self.masks,
                 "proxy": proxy,
+                "staying": self._staying(data) if self.masks == "given" else [],
                 "images": table.row_count,
                 "left_out": len(data) - table.row_count,
             },
-            warnings=donors.restless(
-                table, pairing, self.tolerance, "background", "background.donors"
-            ),
+            doubts=[
+                *masked.doubts,
+                *donors.restless(table, pairing, self.tolerance, "background", "background.donors"),
+            ],
         )
 
 
-def _given(data: ImageSet, spec: InputSpec, run: Run) -> Masked:
-    """Other named regions stay with the object, so that each cue is measured alone."""
+def _given(data: ImageSet, staying: list[str], spec: InputSpec, run: Run) -> Masked:
     if OBJECT not in data.mask_names:
         raise InputError(
             f"{data.source} has no object masks. Give a manifest with a mask or box column, or "
             "set background.masks to automatic or proxy."
         )
     masked = with_masks(data, OBJECT, spec, run)
-    for name in regions_of(data):
-        if name != "background":
+    for name in staying:
+        if name in data.mask_names:
             both = with_masks(masked.data, name, spec, run, optional=True)
-            masked = Masked(both.data, masked.notes + both.notes)
+            masked = Masked(both.data, masked.notes + both.notes, masked.doubts)
     return masked

@@ -56,7 +56,7 @@ class CueConflictProbe(Planned):
             model, stimuli = _fitted(model, data, stimuli, found)
         output = {name: index for index, name in enumerate(stimuli.class_names)}
         if unknown := sorted(set(found.textures) - {""} - output.keys()):
-            raise InputError(
+            raise UnmetNeedError(
                 f"{stimuli.source} has textures that are not the model's classes: "
                 f"{listing(unknown)}. {choices(unknown[0], output)}"
             )

@@ -37,12 +37,16 @@ class OverlayProbe(Planned):
     place: Annotated[Place, Field(description="Where it goes.")] = "random"
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
-    ] = 0.1
+    ] = 0.2
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         if self.image is None:
             raise UnmetNeedError(
                 "It needs a picture of the ruler, logo or ink to test: --set overlay.image=FILE."
+            )
+        if len(paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and a stamp is judged on the others. Add a class."
             )
         rgba = fitted(read_stamp(self.image), model.spec.shape, self.scale)
         if not rgba[3].any():

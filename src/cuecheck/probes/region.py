@@ -54,26 +54,25 @@ class RegionProbe(Planned):
             raise UnmetNeedError(
                 "It needs masks of a region besides the object: a manifest column mask_NAME."
             )
-        pairings, notes = {}, list[str]()
+        pairings, notes, doubts = {}, list[str](), list[str]()
         for name in dict.fromkeys(n.casefold().removeprefix("mask_") for n in self.names) or known:
             if name not in known:
                 raise InputError(f"{data.source} has no column mask_{name}. {choices(name, known)}")
             mask = partial(_with_region, name=name, model=model, run=run)
             try:
                 masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
-                pairings[name] = donors.pair(
-                    masked.data, pool.data if pool else None, model.spec, run
-                )
+                pairings[name] = donors.pair(masked.data, pool.data, model.spec, run)
             except UnmetNeedError as error:
                 if self.names or (name == known[-1] and not pairings):
                     raise
                 notes.append(f"Skipped {name}: {error}")
                 continue
-            notes += [*masked.notes, *(pool.notes if pool else ()), *pairings[name].notes]
+            notes += [*masked.notes, *pool.notes, *pairings[name].notes]
+            doubts += masked.doubts
         return Job(
             replace(self, names=tuple(pairings)),
             Cost(forward_images=len(_CONDITIONS) * sum(len(p.data) for p in pairings.values())),
-            partial(self._find, model, data, run, pairings),
+            partial(self._find, model, data, run, pairings, doubts),
             inputs={
                 f"{kind}:{name}": source.fingerprint()
                 for name, pairing in pairings.items()
@@ -83,18 +82,25 @@ class RegionProbe(Planned):
         )
 
     def _find(
-        self, model: Classifier, data: ImageSet, run: Run, pairings: dict[str, Pairing]
+        self,
+        model: Classifier,
+        data: ImageSet,
+        run: Run,
+        pairings: dict[str, Pairing],
+        doubts: list[str],
     ) -> Finding:
         measures: dict[str, Measure] = {}
         recalls: dict[str, Measure] = {}
-        tables, pictures, warnings = [], [], []
+        tables, pictures, doubts = [], [], list(doubts)
         for code, (name, pairing) in enumerate(pairings.items()):
             swaps = [SwapRegion(name, lending) for lending in (pairing.same, pairing.random, None)]
             edits: dict[str, Intervention] = dict(
                 zip(_CONDITIONS, [*swaps, RegionOnly(name)], strict=True)
             )
             table = paired.edited_table(f"Region {name}", model, data, run, edits, pairing.data)
-            tables.append(table.with_columns(region=np.full(table.row_count, code)))
+            tables.append(
+                pairing.recorded(table).with_columns(region=np.full(table.row_count, code))
+            )
             among = {"region": code}
             found = donors.swap_measures(table, _CONDITIONS[2:], among)
             measures |= {f"{key}:{name}": measure for key, measure in found.items()}
@@ -105,7 +111,7 @@ class RegionProbe(Planned):
             pictures.append(
                 examples(model, pairing.data, run, {"clean": None, **edits}, count)[EXAMPLES]
             )
-            warnings += donors.restless(table, pairing, self.tolerance, name, "region.donors")
+            doubts += donors.restless(table, pairing, self.tolerance, name, "region.donors")
         whole = Table(joined(tables))
         return Finding(
             cue="region",
@@ -115,7 +121,7 @@ class RegionProbe(Planned):
             per_class=paired.per_present_class(whole, recalls),
             exhibits={EXAMPLES: side_by_side(pictures)},
             details={"regions": {name: len(pairing.data) for name, pairing in pairings.items()}},
-            warnings=warnings,
+            doubts=doubts,
         )
 
 
@@ -127,4 +133,4 @@ def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Mask
     if OBJECT not in data.mask_names:
         return masked
     both = with_masks(masked.data, OBJECT, model.spec, run, optional=True)
-    return Masked(both.data, masked.notes + both.notes)
+    return Masked(both.data, masked.notes + both.notes, masked.doubts)

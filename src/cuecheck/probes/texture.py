@@ -7,7 +7,7 @@ import numpy as np
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.data.batch import OBJECT
-from cuecheck.data.imageset import ImageSet
+from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.evidence import paired
 from cuecheck.evidence.masks import Masked, with_masks
 from cuecheck.evidence.pictures import examples
@@ -38,9 +38,12 @@ class TextureProbe(Planned):
         edits["control"] = ShufflePixels()
         edits["edges"] = Edges(sigma=max(2 * min(model.spec.shape) / 224, 0.7))
         masked, notes = None, ["Silhouettes need object masks: a manifest with a mask column."]
-        if OBJECT in data.mask_names and "box" not in data.table:
+        outlined = data
+        if "box" in data.table:  # a box has no outline
+            outlined = data.select(data.table[MASK + OBJECT] != "")
+        if OBJECT in data.mask_names and len(outlined):
             try:
-                masked = with_masks(data, OBJECT, model.spec, run)
+                masked = with_masks(outlined, OBJECT, model.spec, run)
                 notes = [f"Silhouettes: {note}" for note in masked.notes]
             except UnmetNeedError as error:
                 notes = [f"No silhouettes: {error}"]

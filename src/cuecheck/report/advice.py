@@ -49,6 +49,11 @@ def next_step(audit: AuditRecord) -> NextStep:
             "images.",
             _command(audit, "confirm", {}, {"seed": audit.plan.seed + 1}, flagged),
         )
+    if doubted := [name for name in unsettled if audit.results[name].cannot_clear]:
+        return NextStep(
+            f"Mend what the warning under {doubted[0]} names, then run it again.",
+            _command(audit, "mended", {}, {}, doubted),
+        )
     if unsettled:
         more = {}
         if "colour" in unsettled:

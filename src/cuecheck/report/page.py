@@ -2,7 +2,7 @@
 
 import jinja2
 
-from cuecheck.core.text import counted, duration
+from cuecheck.core.text import FILES, counted, duration
 from cuecheck.report import charts, numbers
 from cuecheck.report.advice import next_step
 from cuecheck.report.numbers import Titles
@@ -45,6 +45,7 @@ def render(audit: AuditRecord, no_images: bool = False) -> str:
     return environment.get_template("audit.html").render(
         audit=audit,
         pictured=pictured,
+        files=FILES,
         titles=Titles(audit),
         headlines=headlines(audit),
         next_step=next_step(audit),

@@ -15,7 +15,8 @@ def _by_verdict(result: ProbeResult, what: str, relies: str = "") -> str:
     return {
         "relies": relies or f"The model relies on {what}.",
         "inconclusive": f"It is not settled whether the model relies on {what}.",
-    }.get(result.verdict or "", f"No reliance on {what} was found.")
+        "clear": f"No reliance on {what} was found.",
+    }.get(result.verdict or "", f"The effect of {what} was measured.")
 
 
 def _flagged(audit: AuditRecord, result: ProbeResult) -> list[str]:
@@ -83,12 +84,14 @@ def _background(audit: AuditRecord, result: ProbeResult) -> Sentences:
     what = "the border (a proxy for the background)" if result.details["proxy"] else "backgrounds"
     part = "border" if result.details["proxy"] else "background"
     left_out = result.details["left_out"]
+    staying = result.details["staying"]
     doubtful = result.details["proxy"] and result.verdict == "inconclusive"
     return _by_verdict(result, what), (
         f"A random class's {part} costs {points(found['gap'])} of accuracy, against one from the "
         f"image's own class. From the {part} alone, the model gets "
         f"{percent(found['background_only_accuracy'].value)} right."
         + (" It takes masks to tell that from parts of the objects." if doubtful else "")
+        + (f" The region {quoted(staying)} stayed with the object." if staying else "")
         + (f" It leaves out {counted(left_out, 'image')}." if left_out else "")
     )
 
@@ -119,7 +122,7 @@ def _groups(audit: AuditRecord, result: ProbeResult) -> Sentences:
     gaps = [
         f" A conflicting {name} costs {points(gap)}."
         for name in result.details["attributes"][:4]
-        if (gap := result.estimates.get(f"gap:{name}")) and gap.value is not None
+        if (gap := result.estimates.get(f"gap:{name}")) and (gap.value or 0) > 0
     ]
     return _by_verdict(result, f"the attribute{'s' * (len(names) > 1)} {quoted(names)}"), (
         f"The worst group, {group_title(audit, worst)}, has {_rate(accuracy)} right, of "
@@ -150,6 +153,8 @@ def _cue_conflict(audit: AuditRecord, result: ProbeResult) -> Sentences:
 
 def _texture(audit: AuditRecord, result: ProbeResult) -> Sentences:
     kept = {name: result.estimates[f"{name}_kept"].value for name in result.details["conditions"]}
+    if kept["edges"] is None:
+        return "Texture cannot be measured.", "The model gets no image right, even unchanged."
     outline = f" Silhouettes keep {percent(kept['silhouette'])}." if "silhouette" in kept else ""
     return (
         f"The model keeps {percent(kept['shuffle_4'])} of its accuracy on shuffled patches, and "
@@ -174,11 +179,10 @@ def _corruptions(audit: AuditRecord, result: ProbeResult) -> Sentences:
 
 
 def _attacks(audit: AuditRecord, result: ProbeResult) -> Sentences:
-    found, attacks = result.estimates, result.details["attacks"]
-    least = min((found[f"{name}_accuracy"] for name in attacks), key=lambda e: e.value or 0)
+    found = result.estimates
     return (
         f"Under attack at ε = {255 * result.details['epsilon']:.3g}/255, accuracy is "
-        f"{_rate(least)}.",
+        f"{_rate(found['robust_accuracy'])}.",
         f"It is {percent(found['clean_accuracy'].value)} on the same images unchanged, and "
         f"{percent(found['control_accuracy'].value)} under random noise of that size.",
     )

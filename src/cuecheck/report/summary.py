@@ -37,8 +37,10 @@ def _of(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline
     if name in SENTENCES:
         text, detail = SENTENCES[name](audit, result)
     if result.allowed:
-        text = f"The {name} cue is allowed, so it is only measured."
-    elif verdict == "inconclusive" and (needed := _images_needed(result)):
+        text = f"The {name} probe's cues are allowed, so they are only measured."
+    elif (
+        verdict == "inconclusive" and not result.cannot_clear and (needed := _images_needed(result))
+    ):
         detail += f" About {needed:,} more images would settle it."
     return [Headline(verdict, text, detail.strip())]
 

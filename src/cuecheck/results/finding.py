@@ -35,6 +35,7 @@ class Finding:
     per_class: PerClass | None = None
     notes: Sequence[str] = ()  # what was assumed or left out
     warnings: Sequence[str] = ()  # why the numbers may mislead
+    doubts: Sequence[str] = ()  # warnings that rule out `clear`
     class_names: Sequence[str] = ()  # of the table's labels, if they are not the audited data's
     judged_on_others: bool = False  # a class is settled by more images of the other classes
 
@@ -58,7 +59,8 @@ def judge(
         per_class=per_class,
         details=dict(finding.details),
         notes=list(finding.notes),
-        warnings=list(finding.warnings),
+        warnings=[*finding.doubts, *finding.warnings],
+        cannot_clear=bool(finding.doubts),
         allowed=excused,
     )
     verdicts: list[Verdict] = []
@@ -92,6 +94,8 @@ def judge(
                     int(rows["own"].sum()),
                     images,
                 )
+    if finding.doubts and rule:
+        verdicts.append("inconclusive")
     if excused:
         verdicts, result.images_needed = ["measured"], None
         for judgement in result.classes.values():

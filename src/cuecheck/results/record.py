@@ -131,6 +131,7 @@ class ProbeResult(BaseModel):
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     allowed: bool = False
+    cannot_clear: bool = False  # a warning says why finding nothing would prove nothing
 
     @property
     def class_rule(self) -> Rule | None:

@@ -74,6 +74,14 @@ class Run:
         self._forward = self._backward = 0
         self._seconds_recalled = 0.0
 
+    @contextmanager
+    def skipping_unreadable(self, skip: bool = True) -> Iterator[None]:
+        before, self.skip_unreadable = self.skip_unreadable, skip or self.skip_unreadable
+        try:
+            yield
+        finally:
+            self.skip_unreadable = before
+
     def seed_for(self, *purpose: object) -> int:
         return derive_seed(self.seed, *purpose)
 

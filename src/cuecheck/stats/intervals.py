@@ -105,6 +105,34 @@ def share_lost(before: Rate, after: Rate, level: float) -> Estimate:
     return Estimate(value=1 - ratio, low=1 - float(most), high=1 - float(least))
 
 
+def widened(
+    estimate: Estimate,
+    errors: NDArray[Any],
+    units: NDArray[Any],
+    shared: NDArray[Any],
+    level: float,
+) -> Estimate:
+    """With the variance that rows of different units have in common through `shared`.
+
+    This is the second term of two-way clustering (Cameron, Gelbach and Miller, 2011).
+    """
+    if estimate.value is None or estimate.low is None or estimate.high is None:
+        return estimate
+    second = np.unique(shared, return_inverse=True)[1]
+    cells = np.unique(second * (units.max() + 1) + units, return_inverse=True)[1]
+    count = int(second.max()) + 1
+    extra = (
+        np.square(np.bincount(second, errors)).sum() - np.square(np.bincount(cells, errors)).sum()
+    )
+    quantile = float(stdtrit(max(count - 2, 1), (1 + level) / 2))
+    more = quantile * math.sqrt(max(extra, 0) * count / max(count - 2, 1))
+    return Estimate(
+        value=estimate.value,
+        low=max(estimate.value - math.hypot(estimate.value - estimate.low, more), -1),
+        high=min(estimate.value + math.hypot(estimate.high - estimate.value, more), 1),
+    )
+
+
 class _Combination:
     def __init__(self, rates: Sequence[Rate], level: float) -> None:
         self.values = np.array([rate.value for rate in rates])

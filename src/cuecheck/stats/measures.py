@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.table import Table
 from cuecheck.stats import extremes, scores
-from cuecheck.stats.intervals import Estimate, Rate, linear, share_lost
+from cuecheck.stats.intervals import Estimate, Rate, linear, share_lost, widened
 
 
 class _Measure(BaseModel):
@@ -43,6 +43,11 @@ class Share(_Measure):
     differs: bool = False
 
     def rate(self, table: Table) -> Rate | None:
+        rows = self.rows(table)
+        return rows and Rate.of(*rows, table.codes("unit"))
+
+    def rows(self, table: Table) -> tuple[NDArray[np.bool_], NDArray[np.float64]] | None:
+        """Each row's hit and weight."""
         kept = _kept(table, self.among)
         weights = kept * (table[self.weight] if self.weight else 1.0)
         if not weights.any():
@@ -53,8 +58,7 @@ class Share(_Measure):
             if np.count_nonzero(counts) < self.balance_count:
                 return None
             weights[kept] = counts.max() / counts[group]
-        hits = (table[self.column] == table[self.equals]) != self.differs
-        return Rate.of(hits, weights, table.codes("unit"))
+        return (table[self.column] == table[self.equals]) != self.differs, weights
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         rate = self.rate(table)
@@ -70,18 +74,34 @@ def _sum(shares: Sequence[Share], factors: Sequence[float], table: Table, level:
 
 
 class Contrast(_Measure):
-    """The shares in `plus` less those in `minus`, paired wherever they share a unit."""
+    """The shares in `plus` less those in `minus`, paired wherever they share a unit.
+
+    `lenders` names columns with the units that each row borrowed pixels from.
+    """
 
     kind: Literal["contrast"] = "contrast"
     plus: tuple[Share, ...]
     minus: tuple[Share, ...]
+    lenders: tuple[str, ...] = ()
 
     def less(self, other: "Contrast") -> "Contrast":
         return Contrast(plus=self.plus + other.minus, minus=self.minus + other.plus)
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         factors = [1.0] * len(self.plus) + [-1.0] * len(self.minus)
-        return _sum(self.plus + self.minus, factors, table, level)
+        found = _sum(self.plus + self.minus, factors, table, level)
+        if not self.lenders or found.value is None:
+            return found
+        errors, kept = np.zeros(table.row_count), np.zeros(table.row_count, dtype=bool)
+        for share, factor in zip(self.plus + self.minus, factors, strict=True):
+            rows = share.rows(table)
+            assert rows
+            hits, weights = rows[0], rows[1] / rows[1].sum()
+            errors += factor * weights * (hits - weights @ hits)
+            kept |= weights > 0
+        shared = np.concatenate([table[lender][kept] for lender in self.lenders])
+        errors, units = (np.tile(x[kept], len(self.lenders)) for x in (errors, table.codes("unit")))
+        return widened(found, errors, units, shared, level)
 
 
 class Weighted(_Measure):

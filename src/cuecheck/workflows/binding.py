@@ -12,7 +12,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.stimuli import conflicts
 from cuecheck.models import imagenet
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.labels import Matching, match_classes
+from cuecheck.models.labels import Matching, Vocabulary, match_classes
 from cuecheck.results.record import ClassMatch, DataRecord, ModelRecord, Subject
 from cuecheck.runtime.tuning import weights_fingerprint
 
@@ -65,6 +65,8 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
         matched_by=matching.method,
         only_present_classes=only_present_classes,
     )
+    if matching.method == "sorted name":  # lest 1,000 unnamed outputs pass for ImageNet's
+        model.vocabulary = Vocabulary(tuple(match.name for match in classes))
     outputs = np.array(matching.outputs)
     if only_present_classes:
         if len(outputs) < 2:

@@ -17,6 +17,7 @@ from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.stats.measures import Measure, Share, Weighted
 
+_NEGLIGIBLE = 0.05  # of the training images
 _UNKNOWN = -1  # the pattern of a row with a missing value
 
 
@@ -66,6 +67,19 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
         int(p): n / len(known) for p, n in zip(*np.unique(known, return_counts=True), strict=True)
     }
 
+    covered = {
+        pattern: share
+        for pattern, share in frequency.items()
+        if len(np.unique(test.table["label"][tested == pattern])) == len(classes)
+    }
+    usable, notes = frequency, []
+    if len(covered) < len(frequency) and (lost := 1 - sum(covered.values())) <= _NEGLIGIBLE:
+        usable = {pattern: share / (1 - lost) for pattern, share in covered.items()}
+        notes.append(
+            "I.D. accuracy leaves out patterns that some class has no test image of, which are "
+            f"{lost:.1%} of training."
+        )
+
     def accuracy(pattern: int) -> Share:
         return Share(
             column="clean",
@@ -84,7 +98,7 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
     def title(pattern: int) -> str:
         return "+".join(name for bit, name in enumerate(names) if pattern >> bit & 1)
 
-    measures: dict[str, Measure] = {"id_accuracy": weighted(frequency, worse="lower")}
+    measures: dict[str, Measure] = {"id_accuracy": weighted(usable, worse="lower")}
     shown_patterns = list(
         dict.fromkeys([0, *(1 << bit for bit in range(len(names))), 2 ** len(names) - 1])
     )
@@ -94,12 +108,13 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
         )
         if pattern:
             measures[f"gap:{title(pattern)}"] = weighted(
-                {**frequency, pattern: frequency.get(pattern, 0) - 1}
+                {**usable, pattern: usable.get(pattern, 0) - 1}
             )
 
     weights, unseen = _group_weights(train, seen, test, shown)
-    notes = [f"{unseen:.1%} of the training images are in groups that have no test image."]
-    if not unseen:
+    if unseen:
+        notes.append(f"{unseen:.1%} of the training images are in groups that have no test image.")
+    else:
         measures["weighted_accuracy"] = Share(
             column="clean", equals="label", weight="weight", worse="lower"
         )
@@ -115,7 +130,7 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
             }
             for pattern in shown_patterns
         ],
-        notes=notes if unseen else [],
+        notes=notes,
         fingerprint=fingerprint(train.table["label"], seen.tolist()),
     )
 

@@ -22,6 +22,7 @@ from cuecheck.evidence.pictures import examples
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.groups.patterns import Training, read_training
+from cuecheck.probes.groups.strata import like_for_like
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
@@ -57,6 +58,13 @@ class GroupsProbe(Planned):
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         names = self._attributes(data)
+        bound = [] if self.attributes else [name for name in names if _follows_label(data, name)]
+        confounded = (
+            f"No class has two values of {listing(bound)}, so reliance on that cannot be told from "
+            "reliance on the class. Add images that break the link."
+        )
+        if not (names := tuple(name for name in names if name not in bound)):
+            raise UnmetNeedError(confounded)
         axes = [paired.present(data.table), *(_codes(data, name) for name in names)]
         if (count := math.prod(map(len, axes))) > _MOST_GROUPS:
             raise UnmetNeedError(
@@ -85,7 +93,7 @@ class GroupsProbe(Planned):
                 "attributes": fingerprint(values),
                 **({"train": training.fingerprint} if training else {}),
             },
-            notes=notes,
+            notes=[confounded, *notes] if bound else notes,
         )
 
     def _attributes(self, data: ImageSet) -> tuple[str, ...]:
@@ -138,7 +146,13 @@ class GroupsProbe(Planned):
             if gaps := [key for name in names if (key := f"gap:{name}") in measures]:
                 rule = Rule(above=dict.fromkeys(gaps, self.tolerance), takes="any")
         own = _RIGHT.model_copy(update={"among": {"own": 1}})
-        spreads = {f"spread:{name}": Spread(share=own, by=ATTRIBUTE + name) for name in names}
+        table = table.with_columns(**{f"weight:{n}": like_for_like(table, n, names) for n in names})
+        spreads = {
+            f"spread:{name}": Spread(
+                share=own.model_copy(update={"weight": f"weight:{name}"}), by=ATTRIBUTE + name
+            )
+            for name in names
+        }
         worst = min((g for g in groups if g["images"]), key=lambda g: g["accuracy"]["value"])
         pictured = balanced_sample(table, np.flatnonzero(table["group"] == worst["group"]), 6, 0)
         return Finding(
@@ -160,6 +174,11 @@ class GroupsProbe(Planned):
             },
             warnings=_thin_groups(groups),
         )
+
+
+def _follows_label(data: ImageSet, name: str) -> bool:
+    pairs = np.unique([data.table["label"], data.table[ATTRIBUTE + name]], axis=1)
+    return len(pairs.T) == len(paired.present(data.table))
 
 
 def _codes(data: ImageSet, name: str) -> list[int]:

@@ -129,7 +129,7 @@ def _find(
         exhibits["curves"] = joined(numbered)
     return Finding(
         cue="shift",
-        table=Table(joined(parts)) if parts else tables[0],
+        table=Table(joined(_alike(parts))) if parts else tables[0],
         measures=measures,
         rule=None,
         exhibits=exhibits,
@@ -148,6 +148,15 @@ def _find(
             "curves": curves.curves([c.title for c in conditions], tables) if tables else [],
         },
     )
+
+
+def _alike(parts: list[Arrays]) -> list[Arrays]:
+    """Sets scored on coarser categories lack some scores."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return [
+        {n: part.get(n, np.full(len(part["id"]), np.nan, np.float32)) for n in names}
+        for part in parts
+    ]
 
 
 def _rows(one: FurtherSet, code: int, run: Run, audited: ImageSet, shifted: bool) -> Arrays:
