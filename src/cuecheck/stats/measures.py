@@ -100,8 +100,8 @@ class Contrast(_Measure):
             errors += factor * weights * (hits - weights @ hits)
             kept |= weights > 0
         shared = np.concatenate([table[lender][kept] for lender in self.lenders])
-        errors, units = (np.tile(x[kept], len(self.lenders)) for x in (errors, table.codes("unit")))
-        return widened(found, errors, units, shared, level)
+        each, units = (np.tile(x[kept], len(self.lenders)) for x in (errors, table.codes("unit")))
+        return widened(found, each, units, shared, level)
 
 
 class Weighted(_Measure):
