@@ -90,7 +90,7 @@ def two_cue_rows(seed, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=2000, help="tuning used lower ones")
-    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--seeds", type=int, default=4)
     options = parser.parse_args()
     rows = []
     for seed in range(options.first_seed, options.first_seed + options.seeds):

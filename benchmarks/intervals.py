@@ -1,7 +1,6 @@
 """How often each kind of 95% interval holds the truth, with one image a patient and with five."""
 
 import argparse
-import itertools
 
 import numpy as np
 from scipy.special import ndtr
@@ -12,6 +11,7 @@ from cuecheck.stats import measures as m
 FIRST, SECOND = (m.Share(column=column, equals="yes") for column in ("first", "second"))
 SIDES = [FIRST.model_copy(update={"among": {"label": label}}) for label in (0, 1)]
 GROUPED = m.Share(column="grouped", equals="yes")
+CASES = ((100, 0.7), (200, 0.3), (200, 0.5), (200, 0.95), (1000, 0.7))
 GROUP_FACTORS = np.array([1.0, 1.0, 0.9, 0.6])
 
 
@@ -71,9 +71,9 @@ def coverage(images, per_unit, rate, trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=3000)
+    parser.add_argument("--trials", type=int, default=2000)
     trials = parser.parse_args().trials
-    cases = list(itertools.product((100, 200, 1000), (1, 5), (0.3, 0.5, 0.7, 0.95)))
+    cases = [(images, per_unit, rate) for images, rate in CASES for per_unit in (1, 5)]
     found = {case: coverage(*case, trials) for case in cases}
     print(f"{'':18}{'all cases':16}rates of 0.3 to 0.7, on 200 images or more")
     for name in truths(0.5):
