@@ -29,6 +29,33 @@ class ClassMatch(BaseModel):
     images: int
 
 
+class Stage(BaseModel):
+    """One run of the optimiser, or one search."""
+
+    name: str
+    steps: int
+    layers: Literal["all", "head", "none"]
+    seconds: float
+    extra: bool  # beyond the budget that the control had
+
+
+class TrainingRecord(BaseModel):
+    """How a remedy made a model."""
+
+    remedy: str
+    description: str = ""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    seed: int = 0
+    schedule: dict[str, Any] = Field(default_factory=dict)  # with `select`, the selection rule
+    selected_step: int = 0
+    stages: list[Stage] = Field(default_factory=list)
+    group_labels: list[str] = Field(default_factory=list)  # the attributes that it was told
+    edits: list[str] = Field(default_factory=list)  # the cues that it edited
+    probe_edits: list[str] = Field(default_factory=list)  # the probes whose own edit it trained on
+    notes: list[str] = Field(default_factory=list)
+    earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
+
+
 class ModelRecord(BaseModel):
     source: str
     fingerprint: str  # of the weights
@@ -36,6 +63,7 @@ class ModelRecord(BaseModel):
     outputs: int
     preprocessing: InputSpec
     notes: list[str]  # what was assumed while loading
+    training: TrainingRecord | None = None
 
 
 class DataRecord(BaseModel):
