@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cuecheck.cli.compare import compare, report_comparison
 from cuecheck.cli.make import make
 from cuecheck.cli.shared import (
     GATE_TRIPPED,
@@ -158,12 +159,21 @@ def audit(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(help="The --out folder of an audit.")],
-    fail_on: FailOn = None,
+    folder: Annotated[Path, typer.Argument(help="The --out folder of an audit or a comparison.")],
+    fail_on: Annotated[
+        list[str] | None,
+        option(
+            "Results",
+            "Exit with 1 on this verdict: relies or inconclusive; amplified for a comparison.",
+            metavar="VERDICT",
+        ),
+    ] = None,
     no_images: NoImages = False,
     as_json: Json = False,
 ) -> None:
     """Draw the report again from saved results."""
+    if report_comparison(folder, fail_on or (), as_json):
+        return
     with working():
         from cuecheck.cli.options import gate
         from cuecheck.workflows.saved import redraw
@@ -181,6 +191,7 @@ def report(
         raise typer.Exit(PROBE_FAILED)
 
 
+app.command()(compare)
 app.command()(make)
 
 

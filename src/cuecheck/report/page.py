@@ -11,8 +11,7 @@ from cuecheck.report.summary import headlines
 from cuecheck.results.record import AuditRecord
 
 
-def render(audit: AuditRecord, no_images: bool = False) -> str:
-    pictured = audit.pictured and not no_images
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cuecheck.report"),
         autoescape=True,
@@ -33,6 +32,11 @@ def render(audit: AuditRecord, no_images: bool = False) -> str:
         worst_first=numbers.worst_first,
     )
     environment.globals["frame"] = charts
+    return environment
+
+
+def render(audit: AuditRecord, no_images: bool = False) -> str:
+    pictured = audit.pictured and not no_images
     ranked = sorted(
         audit.results.items(),
         key=lambda item: numbers.VERDICT_ORDER.index(numbers.outcome(item[1])),
@@ -42,7 +46,8 @@ def render(audit: AuditRecord, no_images: bool = False) -> str:
         for name, result in ranked
         if result.status == "ok"
     }
-    return environment.get_template("audit.html").render(
+    page = templates().get_template("audit.html")
+    return page.render(
         audit=audit,
         pictured=pictured,
         titles=Titles(audit),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import Arrays, read_arrays, read_text, write_arrays, write_text
@@ -16,11 +16,12 @@ RECORD_FILE = "audit.json"
 ARRAYS_VERSION = 1
 
 Record = TypeVar("Record", bound=AuditRecord)
+Model = TypeVar("Model", bound=BaseModel)
 
 
-def to_json(audit: AuditRecord) -> str:
+def to_json(record: BaseModel) -> str:
     # ASCII, so that no terminal's encoding can damage what --json prints.
-    return json.dumps(audit.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
+    return json.dumps(record.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
 
 
 def save(audit: AuditRecord, folder: Path) -> None:
@@ -40,26 +41,34 @@ def load(folder: Path, kind: type[Record]) -> Record:
 
 def load_record(folder: Path, kind: type[Record]) -> Record:
     path = folder / RECORD_FILE
+    audit = read_json(path, kind, "audit", SCHEMA_VERSION)
+    for name in audit.array_files():
+        if not re.fullmatch(r"[\w-]+/[\w-]+\.npz", name):
+            raise InputError(
+                f"{path} names '{name}', outside its folder's layout. "
+                "Restore it, or repeat the audit."
+            )
+    return audit
+
+
+def read_json(path: Path, kind: type[Model], noun: str, newest: int) -> Model:
+    """A versioned record; `noun` says of what."""
     if not path.is_file():
-        raise InputError(f"{path} does not exist. Name the --out folder of a finished audit.")
-    mend = "Restore it, or repeat the audit."
+        raise InputError(f"{path} does not exist. Name the --out folder of a finished {noun}.")
+    mend = f"Restore it, or repeat the {noun}."
     text = read_text(path)
     try:
         content = json.loads(text)
         version = int(content["schema_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not a Cuecheck audit ({brief(error)}). {mend}") from error
-    _require_known(path, version, SCHEMA_VERSION)
+        raise InputError(f"{path} is not a Cuecheck {noun} ({brief(error)}). {mend}") from error
+    _require_known(path, version, newest)
     try:
-        audit = kind.model_validate(content)
+        return kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise InputError(f"{path} is damaged at '{where}': {first['msg']}. {mend}") from error
-    for name in audit.array_files():
-        if not re.fullmatch(r"[\w-]+/[\w-]+\.npz", name):
-            raise InputError(f"{path} names '{name}', outside its folder's layout. {mend}")
-    return audit
 
 
 def read_versioned(path: Path) -> Arrays:

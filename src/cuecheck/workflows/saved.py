@@ -43,7 +43,7 @@ def redraw(folder: Path, no_images: bool = False) -> tuple[Audit, Path]:
     try:
         write_text(report, render(audit, no_images))
     except OSError as error:
-        raise _unwritable(report.parent, error) from error
+        raise unwritable(report.parent, error) from error
     return audit, report
 
 
@@ -62,7 +62,7 @@ def save(audit: Audit, folder: Path, overwrite: bool) -> bool:
         for name in set(earlier.array_files()) - set(audit.array_files()):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
-        raise _unwritable(folder, error) from error
+        raise unwritable(folder, error) from error
     return True
 
 
@@ -72,7 +72,7 @@ def check_writable(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise _unwritable(folder, error) from error
+        raise unwritable(folder, error) from error
 
 
 def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
@@ -107,7 +107,7 @@ def _folder(path: str | os.PathLike[str]) -> Path:
     return folder.parent if folder.name in (store.RECORD_FILE, REPORT_FILE) else folder
 
 
-def _unwritable(folder: Path, error: OSError) -> InputError:
+def unwritable(folder: Path, error: OSError) -> InputError:
     return InputError(
         f"{folder} cannot be written: {error.strerror}. "
         "Make room there or choose another --out; finished work stays in the cache."

@@ -1,0 +1,85 @@
+"""The `compare` command, and the ending that every comparison shares."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cuecheck.cli.shared import GATE_TRIPPED, PROBE_FAILED, Json, Overwrite, option, working
+from cuecheck.core.errors import InputError
+from cuecheck.core.text import harmless
+
+if TYPE_CHECKING:
+    from cuecheck.results.comparison import ComparisonRecord
+
+FailOnAmplified = Annotated[
+    list[str] | None, option("Results", "Exit with 1 if any gap is: amplified.", metavar="VERDICT")
+]
+
+
+def compare(
+    baseline: Annotated[Path, typer.Argument(help="The audit that the others are set against.")],
+    others: Annotated[list[Path], typer.Argument(help="Audits of the same images.")],
+    out: Annotated[Path, option("Results", "Default: cuecheck-comparison.")] = Path(
+        "cuecheck-comparison"
+    ),
+    fail_on: FailOnAmplified = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Set saved audits side by side: which gaps shrank, and which grew?"""
+    with working():
+        gated = amplification_gate(fail_on or ())
+
+        from cuecheck.workflows.compare import compare as compare_audits
+
+        comparison = compare_audits(baseline, *others, out=out, overwrite=overwrite)
+    finish(comparison, out, as_json, gated)
+
+
+def report_comparison(path: Path, fail_on: Iterable[str], as_json: bool) -> bool:
+    """`report` for a comparison. False if `path` holds none."""
+    with working():
+        from cuecheck.workflows.compare import holds_comparison, redraw_comparison
+
+        if not holds_comparison(path):
+            return False
+        gated = amplification_gate(fail_on)
+        comparison, folder = redraw_comparison(path)
+    if gated:
+        finish(comparison, folder, as_json, gated)
+    else:  # as for an audit, drawing an old failure again is no new one
+        _show(comparison, folder, as_json)
+    return True
+
+
+def amplification_gate(fail_on: Iterable[str]) -> bool:
+    """Whether --fail-on asks for the gate. Any other verdict raises `InputError`."""
+    words = {word.strip() for entry in fail_on for word in entry.split(",")}
+    for word in sorted(words - {"amplified"}):
+        raise InputError(f"A comparison has no gate '{word}' for --fail-on. Use 'amplified'.")
+    return bool(words)
+
+
+def finish(comparison: "ComparisonRecord", folder: Path, as_json: bool, gated: bool) -> None:
+    """Print the comparison saved in `folder`, and exit if the gate trips or anything failed."""
+    _show(comparison, folder, as_json)
+    if gated and (tripped := comparison.amplified()):
+        message = f"The gate is tripped by: {', '.join(tripped)}."
+        print(harmless(message, sys.stderr.encoding), file=sys.stderr)
+        raise typer.Exit(GATE_TRIPPED)
+    if comparison.incomplete():
+        raise typer.Exit(PROBE_FAILED)
+
+
+def _show(comparison: "ComparisonRecord", folder: Path, as_json: bool) -> None:
+    from cuecheck.report.comparison_terminal import print_comparison
+    from cuecheck.results.store import to_json
+    from cuecheck.workflows.saved import REPORT_FILE
+
+    if as_json:
+        sys.stdout.write(to_json(comparison))
+    else:
+        print_comparison(comparison, folder / REPORT_FILE)

@@ -1,0 +1,74 @@
+"""What a comparison's page and its terminal text both say."""
+
+from cuecheck.core.text import counted
+from cuecheck.report.numbers import Headline, decimal, points, quoted
+from cuecheck.results.comparison import Cell, ComparisonRecord, Row
+
+_NAMED = 4  # rows that get a headline each; more share one
+
+
+def in_points(value: float | None, signed: bool = False) -> str:
+    text = decimal(None if value is None else 100 * value, 1)
+    return f"+{text}" if signed and value is not None and round(100 * value, 1) > 0 else text
+
+
+def ratio(cell: Cell) -> str:
+    return "–" if cell.ratio is None else f"×{cell.ratio:.{2 if cell.ratio < 10 else 0}f}"
+
+
+def headlines(comparison: ComparisonRecord) -> list[Headline]:
+    chosen = comparison.recommended
+    found = [
+        Headline("recommended", f"{quoted([chosen])} is recommended.", comparison.reason)
+        if chosen
+        else Headline("none", "No row is recommended.", comparison.reason)
+    ]
+    amplified = comparison.amplified()
+    if len(amplified) > _NAMED:
+        text = f"{len(amplified)} rows amplify a gap."
+        found.append(Headline("amplified", text, f"They are {quoted(amplified, 30)}."))
+    else:
+        found += [_amplifying(comparison, name) for name in amplified]
+    for name, row in comparison.rows.items():
+        if row.failure is not None:
+            found.append(Headline("failed", f"{quoted([name])} failed.", row.failure))
+        found += [
+            Headline("failed", f"The {probe} probe failed on {quoted([name])}.", reason)
+            for probe, reason in row.failed_probes.items()
+        ]
+    if not amplified:
+        unsettled = sum(len(row.having("inconclusive")) for row in comparison.rows.values())
+        detail = f"That leaves {counted(unsettled, 'change')} inconclusive." if unsettled else ""
+        verdict = "inconclusive" if unsettled else "clear"
+        found.insert(1, Headline(verdict, "No row is shown to amplify a gap.", detail))
+    return found
+
+
+def _amplifying(comparison: ComparisonRecord, name: str) -> Headline:
+    row = comparison.rows[name]
+
+    def titles(keys: list[str]) -> str:
+        return quoted([comparison.columns[key].title for key in keys])
+
+    grown, shrunk = row.having("amplified"), row.having("reduced")
+    key = max(grown, key=lambda key: row.measures[key].change.value or 0)
+    cell = row.measures[key]
+    return Headline(
+        "amplified",
+        f"{quoted([name])} amplifies {titles(grown)}.",
+        f"The gap for {titles([key])} goes from {in_points(cell.baseline)} to "
+        f"{in_points(cell.value)} points, a rise of {points(cell.change)}."
+        + (f" It reduces {titles(shrunk)}." if shrunk else ""),
+    )
+
+
+def advantages(row: Row) -> list[str]:
+    """What the row had that plain training did not."""
+    if row.training is None:
+        return []
+    had = {
+        "group labels": row.training.group_labels,
+        "probe's own edit": row.training.probe_edits,
+        "extra stages": any(stage.extra for stage in row.training.stages),
+    }
+    return [name for name, present in had.items() if present]

@@ -1,0 +1,105 @@
+"""Which row to recommend. Only validation audits come here, so the test figures stay unbiased."""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+from cuecheck.core.errors import listing
+from cuecheck.core.table import Table
+from cuecheck.core.text import counted
+from cuecheck.results.comparison import Row
+from cuecheck.results.matrix import Audits, Matrix, matrix_of
+from cuecheck.results.record import AuditRecord
+from cuecheck.stats.changes import MARGIN, SAME, changes, read
+from cuecheck.stats.measures import Measure, Share
+
+_BALANCED = Share(column="prediction", equals="label", balance="label", worse="lower")
+_WORDS = {
+    "worst_group_accuracy": "worst-group accuracy",
+    "mean_group_accuracy": "mean group accuracy",
+    "balanced_accuracy": "balanced accuracy",
+}
+
+
+def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, str]:
+    """A row that reduces a gap, amplifies none and does no harm; and why, in a sentence."""
+    if baseline not in audits or len(audits) < 2:
+        return None, (
+            "Choosing needs audits of validation images, for the baseline and another row: a "
+            "choice made on the test images would flatter its figures."
+        )
+    matrix, first = matrix_of(audits, baseline), audits[baseline][0]
+    where = f"On {counted(first.images.used, 'validation image')}"
+    grouped = all(row.mean_group_accuracy.value is not None for row in matrix.rows.values())
+    guard = "mean_group_accuracy" if grouped else "balanced_accuracy"
+    helping = [name for name, row in matrix.rows.items() if row.having("reduced")]
+    if not helping:
+        unsettled = any(row.having("inconclusive") for row in matrix.rows.values())
+        more = " More images or seeds may settle the inconclusive changes." if unsettled else ""
+        return None, f"{where}, no row is shown to reduce a gap.{more}"
+
+    faults = {}
+    for name in helping:
+        row = matrix.rows[name]
+        if row.having("amplified"):
+            faults[name] = f"amplifies {_titles(matrix, row.having('amplified'))}"
+        elif row.failed_probes:
+            faults[name] = f"was not measured by {listing(row.failed_probes)}"
+        elif loss := _harm(audits[name], audits[baseline], grouped):
+            faults[name] = f"loses {100 * loss:.1f} points of {_WORDS[guard]}"
+    sound = [name for name in helping if name not in faults]
+    if not sound:
+        told = "; ".join(f"{name} {fault}" for name, fault in list(faults.items())[:3])
+        rest = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        return None, f"{where}, no row helps without harm: {told}{rest}."
+
+    # The worst of groups with a handful of images each is mostly luck.
+    thin = grouped and any(
+        group["few"] and group["images"] for group in first.results["groups"].details["groups"]
+    )
+    merit = "worst_group_accuracy" if grouped and not thin else guard
+    best = max(sound, key=lambda n: _value(matrix.rows[n], merit) - _remaining(matrix.rows[n]))
+    row = matrix.rows[best]
+    rank = (
+        f"Of the {len(sound)} rows that help without harm, it has the best {_WORDS[merit]} less "
+        "mean remaining gap."
+        if len(sound) > 1
+        else "No other row helps without harm."
+    )
+    return best, (
+        f"{where}, {best} reduces {_titles(matrix, row.having('reduced'))}, is not shown to "
+        f"amplify any gap, and has a {_WORDS[merit]} of {_value(row, merit):.1%} against "
+        f"{baseline}'s {_value(matrix.rows[baseline], merit):.1%}. {rank}"
+    )
+
+
+def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
+    """The accuracy lost, if that is large, or smaller but sure. Otherwise zero.
+
+    Groups are weighted equally where they are known, since a model that gives up a shortcut loses
+    accuracy on the images where the shortcut works.
+    """
+
+    def parts(audit: AuditRecord) -> tuple[Measure, Table]:
+        if not grouped:
+            return _BALANCED, Table(audit.arrays[audit.table])
+        result = audit.results["groups"]
+        return result.measures["mean_group_accuracy"], Table(audit.arrays[result.table or ""])
+
+    after, before = ([r for a in side if (r := read(*parts(a)))] for side in (seeds, baseline))
+    change = changes({0: (after, before)}, 0.95)[0]
+    loss = -(change.value or 0.0)
+    return loss if loss > SAME or (loss > MARGIN and (change.high or 0.0) < 0) else 0.0
+
+
+def _value(row: Row, measure: str) -> float:
+    return float(getattr(row, measure).value or 0.0)
+
+
+def _remaining(row: Row) -> float:
+    judged = [cell for cell in row.measures.values() if cell.verdict != "measured"]
+    return fmean(max(cell.value or 0.0, 0.0) for cell in judged)
+
+
+def _titles(matrix: Matrix, keys: list[str]) -> str:
+    titles = listing(matrix.columns[key].title for key in keys)
+    return f"the gap{'s' if len(keys) > 1 else ''} for {titles}"

@@ -1,0 +1,196 @@
+"""Audits side by side, and a comparison's folder."""
+
+import html
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.files import printable, write_text
+from cuecheck.report.comparison_page import render
+from cuecheck.report.comparison_words import headlines
+from cuecheck.results import store
+from cuecheck.results.comparing import Entry, build
+from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
+from cuecheck.results.record import AuditRecord
+from cuecheck.workflows import saved
+from cuecheck.workflows.saved import REPORT_FILE
+
+__all__ = [
+    "COMPARISON_FILE",
+    "Comparison",
+    "Entry",
+    "compare",
+    "compare_entries",
+    "holds_comparison",
+    "load_comparison",
+    "redraw_comparison",
+    "save_comparison",
+]
+
+COMPARISON_FILE = "comparison.json"
+
+Folder = str | os.PathLike[str]
+
+
+class Comparison(ComparisonRecord):
+    """The fields of `comparison.json`. It draws itself in a notebook."""
+
+    def __repr__(self) -> str:
+        told = " ".join(headline.text for headline in headlines(self))
+        return f"<Comparison of {len(self.rows)} rows against {self.baseline}: {told}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        page = html.escape(render(self, linked=False), quote=True)
+        return f'<iframe srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+
+
+def compare(
+    baseline: AuditRecord | Folder,
+    *others: AuditRecord | Folder,
+    out: Folder | None = None,
+    overwrite: bool = False,
+) -> Comparison:
+    """Set audits against `baseline`, and write `comparison.json` and `report.html` to `out`.
+
+    Each is an audit or its folder. A folder's `seed-K` and `validation` sub-folders are read too.
+    Audits of other images, class mappings or plans raise `InputError`.
+    """
+    if not others:
+        raise InputError("There is nothing to compare. Give the baseline and another audit.")
+    folder = None if out is None else Path(out).expanduser()
+    sources = [_source(given) for given in (baseline, *others)]
+    entries = [_entry(source, folder) for source in sources]
+    names = _names(sources, entries)
+    comparison = compare_entries(dict(zip(names, entries, strict=True)), names[0])
+    if folder is not None:
+        _check_unclaimed(folder, comparison, overwrite)
+        save_comparison(comparison, folder)
+    return comparison
+
+
+def compare_entries(
+    entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str] = ()
+) -> Comparison:
+    """Raises `InputError` if the audits do not match, or the baseline has none."""
+    return Comparison(**dict(build(entries, baseline, warnings)))
+
+
+def save_comparison(comparison: ComparisonRecord, folder: Path) -> None:
+    """Replaces what is there."""
+    _write(folder, {COMPARISON_FILE: store.to_json(comparison), REPORT_FILE: render(comparison)})
+
+
+def load_comparison(folder: Folder) -> Comparison:
+    """Open the comparison saved in `folder`, by this or any earlier release."""
+    path = _folder(folder) / COMPARISON_FILE
+    return store.read_json(path, Comparison, "comparison", SCHEMA_VERSION)
+
+
+def holds_comparison(path: Path) -> bool:
+    folder = _folder(path)
+    return (folder / COMPARISON_FILE).is_file() and (
+        path.name == COMPARISON_FILE or not (folder / store.RECORD_FILE).exists()
+    )
+
+
+def redraw_comparison(path: Path) -> tuple[Comparison, Path]:
+    """The comparison, and its folder."""
+    comparison, folder = load_comparison(path), _folder(path)
+    _write(folder, {REPORT_FILE: render(comparison)})
+    return comparison, folder
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    try:
+        for name, text in files.items():
+            write_text(folder / name, text)
+    except OSError as error:
+        raise saved.unwritable(folder, error) from error
+
+
+def _folder(path: Folder) -> Path:
+    folder = Path(path).expanduser()
+    files = (COMPARISON_FILE, store.RECORD_FILE, REPORT_FILE)
+    return folder.parent if folder.name in files else folder
+
+
+def _source(given: object) -> AuditRecord | Path:
+    if isinstance(given, AuditRecord):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"A {type(given).__name__} cannot be compared. Give each audit, or its folder, as an "
+            "argument of its own."
+        )
+    if holds_comparison(folder := _folder(given)):
+        raise InputError(
+            f"{folder} holds a comparison. Name audits' folders, such as those that mitigate "
+            f"writes in {folder / 'audits'}."
+        )
+    return folder
+
+
+def _entry(source: AuditRecord | Path, out: Path | None) -> Entry:
+    if isinstance(source, AuditRecord):
+        return Entry([source])
+    further = [p for p in source.glob("seed-*") if (p / store.RECORD_FILE).is_file()]
+    seeds = [source, *sorted(further, key=lambda path: (len(path.name), path.name))]
+    validation = [p for seed in seeds if ((p := seed / "validation") / store.RECORD_FILE).is_file()]
+    return Entry(
+        audits=[saved.load_audit(folder) for folder in seeds],
+        validation=[saved.load_audit(folder) for folder in validation],
+        link=_link(source / REPORT_FILE, out) if out else None,
+    )
+
+
+def _link(report: Path, out: Path) -> str | None:
+    try:
+        link = Path(os.path.relpath(report.resolve(), out.resolve())).as_posix()
+    except ValueError:  # on another drive
+        return None
+    return printable(link) if report.is_file() else None
+
+
+def _names(sources: Sequence[AuditRecord | Path], entries: Sequence[Entry]) -> list[str]:
+    """For each row, the first that no other has of: its remedy, its folder, and a longer path."""
+    offers = []
+    for source, entry in zip(sources, entries, strict=True):
+        model = entry.audits[0].subject.model
+        remedy = [model.training.remedy] if model.training else []
+        if isinstance(source, Path):
+            parts = Path(printable(os.path.normpath(source.absolute()))).parts
+            offers.append([*remedy, *("/".join(parts[-depth:]) for depth in (1, 2, 3))])
+        else:
+            offers.append([*remedy, model.source])
+    owners = Counter(name for offer in offers for name in set(offer))
+    names: list[str] = []
+    for offer in offers:
+        name = stem = next((name for name in offer if owners[name] == 1), offer[0])
+        number = 1
+        while name in names:
+            name = f"{stem} ({(number := number + 1)})"
+        names.append(name)
+    return names
+
+
+def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> None:
+    """Only the same comparison may write into a folder again."""
+    if (folder / store.RECORD_FILE).exists():
+        raise InputError(f"{folder} holds an audit and its report. Choose another --out.")
+    if overwrite:
+        return
+    mend = "Choose another --out, or add --overwrite to replace it."
+    if not (folder / COMPARISON_FILE).exists():
+        if (folder / REPORT_FILE).exists():
+            raise InputError(f"{folder} holds a {REPORT_FILE} that is not a comparison's. {mend}")
+        return
+    try:
+        earlier = load_comparison(folder)
+    except InputError as error:
+        raise InputError(f"{folder} holds a comparison that cannot be read. {mend}") from error
+    if earlier.model_copy(update={"created": comparison.created}) != comparison:
+        raise InputError(f"{folder} already holds another comparison. {mend}")
