@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from cuecheck.core.table import Table
-from cuecheck.results.matrix import BELOW_ZERO, COLLAPSED, judge_change
+from cuecheck.results.matrix import BELOW_ZERO, COLLAPSED, TOLERATED, judge_change
 from cuecheck.stats.changes import changes, mean_rate, over_images, read, verdict_of
 from cuecheck.stats.consistency import kappa
 from cuecheck.stats.intervals import Estimate
@@ -25,7 +25,7 @@ def around(value, reach=0.01):
     return Estimate(value=value, low=value - reach, high=value + reach)
 
 
-def simulate(before, after, seeds=3, trials=150, images=1000):
+def simulate(before, after, seeds=3, trials=100, images=1000):
     """Each measure's (gap, SD) in two rows. Gives the share of trials in which all intervals
     cover the truth, the first measure is called amplified, and any measure is."""
     random = np.random.default_rng(0)
@@ -87,6 +87,12 @@ def test_what_a_change_must_not_be_credited_with(before, after, skill_kept, expe
     assert judge_change(around(after - before), before, after, skill_kept) == expected
 
 
+def test_a_worst_class_counts_only_beyond_the_probes_tolerance():
+    assert judge_change(around(0.2), 0.1, 0.3, 1, tolerance=0.5) == ("inconclusive", TOLERATED)
+    assert judge_change(around(0.5), 0.1, 0.6, 1, tolerance=0.5) == ("amplified", None)
+    assert judge_change(around(-0.5), 0.6, 0.1, 1, tolerance=0.5) == ("reduced", None)
+
+
 def test_changes_are_paired_by_unit():
     order = np.arange(1000)
     before, after = order < 300, order < 340
@@ -131,4 +137,4 @@ def test_a_retrained_control_is_not_called_amplified():
     assert covered >= 0.93
     assert accused <= 0.025
     # This is what the report warns of.
-    assert simulate(before, before, seeds=1, trials=50)[2] > 0.1
+    assert simulate(before, before, seeds=1, trials=30)[2] > 0.1

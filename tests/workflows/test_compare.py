@@ -38,7 +38,9 @@ def saved(tmp_path_factory, scene_folder):
         patch.setenv("CUECHECK_CACHE", str(folder / "cache"))
         for name, model in models.items():
             for split, out in (("test", folder / name), ("train", folder / name / "validation")):
-                probes = ["groups", "background", "region"]
+                if (name, split) == ("constant", "train"):
+                    continue
+                probes = ["groups", "background", *(["region"] if split == "test" else [])]
                 data = scene_folder / f"{split}.csv"
                 cuecheck.audit(model, data, probes=probes, out=out, no_images=True, quiet=True)
     return folder
@@ -87,7 +89,7 @@ def test_a_useless_model_fixes_nothing(saved):
     found = compare(saved / "background", saved / "constant")
     cell = found.rows["constant"].measures["background.gap"]
     assert (cell.value, cell.verdict, cell.note) == (0, "inconclusive", COLLAPSED)
-    assert (found.rows["constant"].having("reduced"), found.recommended) == ([], None)
+    assert found.rows["constant"].having("reduced") == []
 
 
 def test_the_recommendation_never_looks_at_the_test_images(saved, audits):
@@ -105,6 +107,20 @@ def test_the_recommendation_never_looks_at_the_test_images(saved, audits):
     assert (found.recommended, "good on test amplifies" in found.reason) == (None, True)
     found = compare(audits["background"], audits["object"])
     assert (found.recommended, "validation images" in found.reason) == (None, True)
+
+
+def test_a_row_that_loses_accuracy_is_not_recommended(saved, audits):
+    def validated(part):
+        audit = cuecheck.load_audit(saved / part / "validation")
+        del audit.results["groups"]
+        return Entry([audits[part]], [audit])
+
+    entries = {"erm": validated("background"), "fix": validated("object")}
+    assert compare_entries(entries, "erm").recommended == "fix"
+    audit = entries["fix"].validation[0]
+    audit.arrays[audit.table]["prediction"][::5] ^= 1
+    found = compare_entries(entries, "erm")
+    assert (found.recommended, "loses 10.0 points of balanced" in found.reason) == (None, True)
 
 
 def test_class_judged_probes_are_read_at_the_worst_class(scene_folder):

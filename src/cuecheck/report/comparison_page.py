@@ -7,7 +7,7 @@ from cuecheck.report.page import templates
 from cuecheck.results.comparison import ComparisonRecord
 
 _ACCURACIES = {
-    "accuracy": "All images",
+    "accuracy": "All",
     "balanced_accuracy": "Balanced",
     "worst_group_accuracy": "Worst group",
 }
@@ -17,7 +17,10 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
     """`linked` is false where relative links would lead nowhere, as in a notebook."""
     environment = templates()
     environment.filters.update(
-        advantages=words.advantages, in_points=words.in_points, ratio=words.ratio
+        advantages=words.advantages,
+        brief_points=words.brief_points,
+        in_points=words.in_points,
+        ratio=words.ratio,
     )
     rows = comparison.rows
     baseline = rows[comparison.baseline]

@@ -4,12 +4,19 @@ from cuecheck.core.text import counted
 from cuecheck.report.numbers import Headline, decimal, points, quoted
 from cuecheck.results.comparison import Cell, ComparisonRecord, Row
 
-_NAMED = 4  # rows that get a headline each; more share one
+_NAMED = 3  # rows that get a headline each; more share one
 
 
 def in_points(value: float | None, signed: bool = False) -> str:
     text = decimal(None if value is None else 100 * value, 1)
     return f"+{text}" if signed and value is not None and round(100 * value, 1) > 0 else text
+
+
+def brief_points(value: float | None) -> str:
+    """Signed, and short enough for a matrix of many columns."""
+    if value is not None and abs(value) >= 0.0995:
+        return f"{100 * value:+.0f}".replace("-", "−")
+    return in_points(value, signed=True)
 
 
 def ratio(cell: Cell) -> str:

@@ -63,6 +63,7 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
                 title=title,
                 meaning=meaning,
                 worst_class=by_class,
+                tolerance=_tolerance(result, measure) if by_class else None,
                 judged=not excused and probe not in _DESCRIPTIVE,
             )
             if reading_of(audit, column):
@@ -89,6 +90,11 @@ def _chosen(probe: str, result: ProbeResult) -> Iterator[tuple[str, bool]]:
         yield from ((name, True) for name in by_class if name not in whole)
 
 
+def _tolerance(result: ProbeResult, measure: str) -> float | None:
+    limits = result.class_rule.above if result.class_rule else {}
+    return min(limits.values(), default=None) if measure == _RELIANCE else limits.get(measure)
+
+
 def reading_of(audit: AuditRecord, column: Column) -> tuple[Reading, str | None] | None:
     """The audit's value, with the class that it is read at. None where it is undefined."""
     result = audit.results.get(column.probe)
@@ -100,15 +106,16 @@ def reading_of(audit: AuditRecord, column: Column) -> tuple[Reading, str | None]
         reading = read(measure, table) if measure else None
         return (reading, None) if reading else None
 
+    names = audit.arrays[audit.table]["class_names"].tolist()
     sizes = {
         name: size
         for name, judgement in result.classes.items()
-        if (size := _size(judgement, column)) is not None
+        if (size := _size(judgement, column)) is not None and name in names
     }
     if not sizes:
         return None
     worst = max(sizes, key=sizes.__getitem__)
-    index = audit.arrays[audit.table]["class_names"].tolist().index(worst)
+    index = names.index(worst)
     if result.class_column:
         table = table.select(table[result.class_column] == index)
     else:

@@ -19,6 +19,7 @@ class Column(BaseModel):
     title: str
     meaning: str
     worst_class: bool = False  # each model is read at its own worst class
+    tolerance: float | None = None  # for a worst class, which is above zero in sound models too
     judged: bool = True  # false for an allowed cue, and for probes that only describe a model
 
 

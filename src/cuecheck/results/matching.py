@@ -10,6 +10,7 @@ _SETTLED_BY_MODEL = {
     f"frequency.{name}" for name in ("steps", "coverage", "search_images", "patch")
 }
 _AUTO_SEARCHES = ("gradient", "surrogate")
+_OF_EACH_MODEL = ("shift.masks",)  # its own audit, for curves that are not compared
 _SIZED_INPUTS = ("ink", "masks", "donors")  # drawn, or left out, at the model's input size
 
 
@@ -59,9 +60,11 @@ def _probe_differences(probe: str, one: AuditRecord, other: AuditRecord) -> Iter
     for name in sorted(a.settings.keys() & b.settings.keys()):
         key, values = f"{probe}.{name}", (a.settings[name], b.settings[name])
         # A file may move, so its content decides. `background.masks` only shares an input's name.
-        prints = [{v for k, v in p.files.items() if k.partition(":")[0] == name} for p in (a, b)]
+        inputs = name, name.removesuffix("s")
+        prints = [{v for k, v in p.files.items() if k.partition(":")[0] in inputs} for p in (a, b)]
         excused = (
             (bool(prints[0]) and prints[0] == prints[1] and key != "background.masks")
+            or key in _OF_EACH_MODEL
             or (key in _SETTLED_BY_MODEL and key not in given)
             or (key == "frequency.search" and all(value in _AUTO_SEARCHES for value in values))
         )
@@ -70,5 +73,6 @@ def _probe_differences(probe: str, one: AuditRecord, other: AuditRecord) -> Iter
     resized = one.subject.model.preprocessing.shape != other.subject.model.preprocessing.shape
     for name in sorted(a.files.keys() | b.files.keys()):
         sized = resized and name.partition(":")[0] in _SIZED_INPUTS
-        if a.files.get(name) != b.files.get(name) and not sized:
+        excused = sized or f"{probe}.{name}" in _OF_EACH_MODEL
+        if a.files.get(name) != b.files.get(name) and not excused:
             yield f"the {probe} probe's input '{name}' differs"

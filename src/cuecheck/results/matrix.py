@@ -21,6 +21,7 @@ Audits = Sequence[AuditRecord]  # one for each training seed
 
 BELOW_ZERO = "Much of this change lies below zero, where a gap shows no reliance."
 COLLAPSED = "The loss of accuracy alone could explain this fall."
+TOLERATED = "Both values are within the probe's tolerance, where sound models differ too."
 
 _NO_CHANGE = Estimate(value=0.0, low=0.0, high=0.0)
 
@@ -69,9 +70,12 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
             )
             if after := readings.get((name, key)):
                 cell.value = value = mean_value(after)
-                cell.ratio = abs(value / before) if distinct and value * before >= 0 else None
+                alike = distinct and (value >= 0) == (before > 0)
+                cell.ratio = value / before if alike else None
                 cell.change = moved.get((name, key), _NO_CHANGE)
-                cell.verdict, cell.note = judge_change(cell.change, before, value, kept[name])
+                cell.verdict, cell.note = judge_change(
+                    cell.change, before, value, kept[name], column.tolerance
+                )
                 cell.seeds, cell.classes = [r.value for r in after], classes[name, key]
             if not column.judged:
                 cell.verdict, cell.note = "measured", None
@@ -80,12 +84,14 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
 
 
 def judge_change(
-    change: Estimate, before: float, after: float, skill_kept: float
+    change: Estimate, before: float, after: float, skill_kept: float, tolerance: float | None = None
 ) -> tuple[ChangeVerdict, str | None]:
     """A change must still count without its part below zero, and that due to lost accuracy."""
     verdict = verdict_of(change)
     if verdict not in ("reduced", "amplified"):
         return verdict, None
+    if tolerance is not None and max(before, after) <= tolerance:
+        return "inconclusive", TOLERATED
     below_zero = min(before, 0) - min(after, 0)
     if verdict_of(change, below_zero) != verdict:
         return "inconclusive", BELOW_ZERO

@@ -81,7 +81,8 @@ def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
 
     def parts(audit: AuditRecord) -> tuple[Measure, Table]:
         if not grouped:
-            return _BALANCED, Table(audit.arrays[audit.table])
+            clean = audit.arrays[audit.table]
+            return _BALANCED, Table({name: clean[name] for name in ("prediction", "label", "unit")})
         result = audit.results["groups"]
         return result.measures["mean_group_accuracy"], Table(audit.arrays[result.table or ""])
 
@@ -101,5 +102,5 @@ def _remaining(row: Row) -> float:
 
 
 def _titles(matrix: Matrix, keys: list[str]) -> str:
-    titles = listing(matrix.columns[key].title for key in keys)
-    return f"the gap{'s' if len(keys) > 1 else ''} for {titles}"
+    *most, last = (f"“{matrix.columns[key].title}”" for key in keys)
+    return f"{', '.join(most)} and {last}" if most else last
