@@ -1,4 +1,4 @@
-"""Find and measure shortcut learning in image classifiers.
+"""Find, measure and fix shortcut learning in image classifiers.
 
 The names below are the public interface. They load on first use, so that importing the
 package does not import torch.
@@ -15,22 +15,32 @@ if TYPE_CHECKING:
     from cuecheck.models.classifier import Classifier
     from cuecheck.models.loading import load_model
     from cuecheck.workflows.audit import audit
+    from cuecheck.workflows.compare import Comparison, compare, load_comparison
+    from cuecheck.workflows.mitigation.mitigate import mitigate
     from cuecheck.workflows.saved import Audit, load_audit
 
 __all__ = [
     "Audit",
     "Classifier",
+    "Comparison",
     "InputError",
     "__version__",
     "audit",
+    "compare",
     "load_audit",
+    "load_comparison",
     "load_images",
     "load_model",
+    "mitigate",
 ]
 
 _HOMES = {
     "Audit": "workflows.saved",
     "Classifier": "models.classifier",
+    "Comparison": "workflows.compare",
+    "compare": "workflows.compare",
+    "load_comparison": "workflows.compare",
+    "mitigate": "workflows.mitigation.mitigate",
     "audit": "workflows.audit",
     "load_audit": "workflows.saved",
     "load_images": "data.loading",

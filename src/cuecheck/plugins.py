@@ -15,7 +15,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
-from cuecheck.training.fit import Schedule
+from cuecheck.training.context import Context
 
 
 class Probe(Protocol):
@@ -50,19 +50,11 @@ class Planned(ABC):
         return self.plan(model, data, run).measure()
 
 
-@dataclass(frozen=True)
-class Context:
-    """What a remedy may learn from. It never includes the test set."""
-
-    train: ImageSet
-    val: ImageSet
-    schedule: Schedule
-    control: Classifier  # plain training on the same budget
-    allowed: frozenset[str]  # cues to leave alone
-
-
 class Remedy(Protocol):
     needs: ClassVar[frozenset[Need]]
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        """Raises `InputError` if masks or labels are lacking. It runs before anything trains."""
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         """A new classifier; `model` stays as it is."""

@@ -5,3 +5,4 @@ from enum import StrEnum
 
 class Need(StrEnum):
     GRADIENTS = "gradients"
+    FEATURES = "features"  # a last linear layer, and what goes into it

@@ -1,8 +1,9 @@
 """Decoded images with what is known about them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,31 @@ class Batch:
     def with_images(self, images: Tensor) -> "Batch":
         return replace(self, images=images)
 
+    def select(self, rows: np.ndarray) -> "Batch":
+        """A copy of some rows."""
+        index = torch.from_numpy(rows)
+        there = index.to(self.images.device)
+        # Indexed with the channels last, which is how images lie in memory.
+        images = self.images.movedim(1, -1).index_select(0, there).movedim(-1, 1)
+        attributes, masks = (
+            {name: values.index_select(0, there) for name, values in named.items()}
+            for named in (self.attributes, self.masks)
+        )
+        return Batch(self.ids[index], images, self.labels[there], attributes, masks)
+
     def to(self, device: torch.device) -> "Batch":
         attributes, masks = (
             {name: values.to(device) for name, values in named.items()}
             for named in (self.attributes, self.masks)
         )
         return Batch(self.ids, self.images.to(device), self.labels.to(device), attributes, masks)
+
+
+def concatenated(parts: Sequence[Batch]) -> Batch:
+    return Batch(
+        torch.cat([part.ids for part in parts]),
+        torch.cat([part.images for part in parts]),
+        torch.cat([part.labels for part in parts]),
+        {name: torch.cat([part.attributes[name] for part in parts]) for name in parts[0].attributes},
+        {name: torch.cat([part.masks[name] for part in parts]) for name in parts[0].masks},
+    )

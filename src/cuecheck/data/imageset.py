@@ -50,6 +50,7 @@ class ImageSet(ABC):
         self.notes: tuple[str, ...] = ()  # what was left out or assumed while listing
         self.class_order: tuple[str, ...] = ()  # where a published layout numbers its classes
         self.attribute_values: dict[str, tuple[str, ...]] = {}  # what the codes stand for
+        self.trained_on: ImageSet | None = None  # the training images, where a caller knows them
         self._makers: dict[str, MaskMaker] = {}
 
     def __len__(self) -> int:
@@ -71,6 +72,11 @@ class ImageSet(ABC):
         changed = self.with_table(self.table.with_columns(**{MASK_DIGEST + name: digests}))
         changed._makers = {**self._makers, name: maker} if maker else self._makers
         return changed
+
+    def without_masks(self) -> Self:
+        """No longer carrying any."""
+        kept = {name: self.table[name] for name in self.table if not name.startswith(MASK_DIGEST)}
+        return self.with_table(Table(kept))
 
     def load(self, rows: Rows, spec: InputSpec) -> Batch:
         part = self.table.select(rows)

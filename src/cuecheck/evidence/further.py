@@ -20,7 +20,9 @@ NO_OUTPUT = -1
 
 def training_set(named: Path | None, data: ImageSet) -> ImageSet | None:
     """The set that a setting names, else the one that plainly belongs with `data`."""
-    return load_beside(named, data, "train") if named else training_images(data)
+    if named:
+        return load_beside(named, data, "train")
+    return training_images(data) if data.trained_on is None else data.trained_on
 
 
 def checked(other: ImageSet, run: Run) -> tuple[ImageSet, list[str]]:

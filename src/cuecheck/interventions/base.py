@@ -1,7 +1,7 @@
 """The edit that probes and remedies share."""
 
 import dataclasses
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cuecheck.core.hashing import fingerprint
 from cuecheck.data.batch import Batch
+from cuecheck.data.splitting import scramble
 
 
 class Intervention(Protocol):
@@ -26,8 +27,23 @@ def identity(edit: Intervention) -> str:
     """Of the edit's kind and fields, but for those marked `compare=False`."""
     assert dataclasses.is_dataclass(edit)
     fields = {f.name: getattr(edit, f.name) for f in dataclasses.fields(edit) if f.compare}
-    inner = {name: identity(value) for name, value in fields.items() if hasattr(value, "cue")}
-    return fingerprint(type(edit).__qualname__, {**fields, **inner})
+    return fingerprint(type(edit).__qualname__, {name: _part(v) for name, v in fields.items()})
+
+
+def _part(value: Any) -> object:
+    if isinstance(value, tuple):
+        return [_part(item) for item in value]
+    return identity(value) if hasattr(value, "cue") else value
+
+
+def seeds_from(ids: np.ndarray, seed: int) -> Tensor:
+    return torch.from_numpy((scramble(ids, seed) >> np.uint64(1)).astype(np.int64))
+
+
+def quick_uniform(seeds: Tensor, count: int) -> Tensor:
+    """As `uniform`, though with other draws, and without a generator for each image."""
+    cells = seeds.numpy().astype(np.uint64)[:, None] + scramble(np.arange(count), 1)
+    return torch.from_numpy((scramble(cells, 2) >> np.uint64(40)).astype(np.float32)) / 2**24
 
 
 def generators(seeds: Tensor) -> list[np.random.Generator]:

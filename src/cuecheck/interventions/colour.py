@@ -24,6 +24,15 @@ def shifted(images: Tensor, shifts: Tensor) -> Tensor:
     return (images + shifts.to(images)[..., None, None]).clamp_(0, 1)
 
 
+def hue_turned(images: Tensor, degrees: Tensor) -> Tensor:
+    """About the grey axis, by [N, 1] angles. The result may leave [0, 1]."""
+    angle = degrees.deg2rad()[..., None]
+    across = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+    turns = angle.cos() * torch.eye(3) + angle.sin() * across + (1 - angle.cos()) / 3
+    pixels = images.movedim(1, -1)
+    return (pixels.flatten(1, 2) @ turns.to(pixels).mT).view(pixels.shape).movedim(-1, 1)
+
+
 @dataclass(frozen=True)
 class Tint:
     cue: ClassVar[str] = "colour"
@@ -50,9 +59,4 @@ class TurnHue:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         degrees = self.least + (360 - 2 * self.least) * uniform(seeds)
-        angle = degrees.deg2rad()[..., None]
-        across = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
-        turns = angle.cos() * torch.eye(3) + angle.sin() * across + (1 - angle.cos()) / 3
-        pixels = batch.images.movedim(1, -1)
-        turned = pixels.flatten(1, 2) @ turns.to(pixels).mT
-        return batch.with_images(turned.view(pixels.shape).movedim(-1, 1).clamp_(0, 1))
+        return batch.with_images(hue_turned(batch.images, degrees).clamp_(0, 1))

@@ -93,13 +93,15 @@ def _pasted(batch: Batch, seeds: Tensor, layers: list[NDArray[np.float32]], plac
     """Each image gets one of `layers`, which have one size."""
     images, draws = batch.images.clone(), uniform(seeds, 3)
     choices = torch.from_numpy(np.stack(layers)).to(images)
-    height, width = choices.shape[2:]
-    room = torch.tensor([images.shape[2] - height, images.shape[3] - width])
-    if place == "random":
-        corners = (draws[:, :2] * (room + 1)).long().minimum(room)
-    else:
-        corners = (torch.tensor(_PLACES[place]) * room).long().expand(len(images), 2)
-    picks = (draws[:, 2] * len(layers)).long().clamp(max=len(layers) - 1)
-    for image, (top, left), pick in zip(images, corners.tolist(), picks.tolist(), strict=True):
-        image[:, top : top + height, left : left + width].lerp_(*choices[pick].split(3))
+    for image, (down, across, pick) in zip(images, draws.tolist(), strict=True):
+        layer = choices[min(int(pick * len(layers)), len(layers) - 1)]
+        pasted(image, layer, *_PLACES.get(place, (down, across)))
     return batch.with_images(images)
+
+
+def pasted(image: Tensor, rgba: Tensor, down: float, across: float) -> None:
+    """In place, that far through the room that the image leaves."""
+    height, width = rgba.shape[1:]
+    rooms = image.shape[1] - height, image.shape[2] - width
+    top, left = (min(int(f * (room + 1)), room) for f, room in zip((down, across), rooms, strict=True))
+    image[:, top : top + height, left : left + width].lerp_(rgba[:3], rgba[3:])

@@ -1,6 +1,7 @@
 """Giving an image another image's background, or another image's region."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
+from torch.nn import functional
 
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
@@ -37,8 +39,18 @@ class Donors:
         return self.data.load(rows, self._spec).to(batch.images.device)
 
 
-def _union(batch: Batch) -> Tensor:
-    return torch.stack(list(batch.masks.values())).any(0)
+def union(masks: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.logical_or, masks)
+
+
+def box_around(masks: Tensor, margin: int = 0) -> Tensor:
+    def span(marked: Tensor) -> Tensor:
+        places = torch.arange(marked.shape[-1], device=marked.device)
+        first = torch.where(marked, places, 2**30).amin(-1, keepdim=True)
+        last = torch.where(marked, places, -(2**30)).amax(-1, keepdim=True)
+        return (places >= first - margin) & (places <= last + margin)
+
+    return span(masks.any(3))[..., None] & span(masks.any(2))[..., None, :]
 
 
 def erased(images: Tensor, masks: Sequence[Tensor], spared: Sequence[Tensor] = ()) -> Tensor:
@@ -46,51 +58,40 @@ def erased(images: Tensor, masks: Sequence[Tensor], spared: Sequence[Tensor] = (
 
     Filling the mask alone would leave its outline to be read. Nothing is copied from `spared`.
     """
-    holes, barred = ([mask[:, 0].cpu().numpy() for mask in some] for some in (masks, spared))
-    sources = [
-        _sources([hole[row] for hole in holes], [mask[row] for mask in barred])
-        for row in range(len(images))
-    ]
-    index = torch.from_numpy(np.stack(sources)).flatten(1).to(images.device)
-    pixels = images.movedim(1, -1)
-    filled = [p.index_select(0, i) for p, i in zip(pixels.flatten(1, 2), index, strict=True)]
-    return torch.stack(filled).view(pixels.shape).movedim(-1, 1)
-
-
-def _sources(holes: list[Marked], barred: list[Marked]) -> NDArray[np.int32]:
-    """[H, W]: the flat index of the pixel that each pixel takes."""
-    shape = holes[0].shape
-    own = np.arange(holes[0].size, dtype=np.int32).reshape(shape)
-    for hole in _widenings(holes):
-        known = ~np.any([hole, *barred], 0)
-        if known.mean() >= _LEAST_SOURCE:
-            break
-    source = own.copy()
+    hole, known = _hole(masks, spared)
+    count, _, height, width = hole.shape
+    own = torch.arange(height * width, dtype=torch.int32, device=hole.device)
+    source = own = own.view(1, 1, height, width).expand_as(hole)
     # Long shifts first, for large whole tiles; sideways first, to keep sky above ground.
-    for axis in (1, 0):
-        step = shape[axis]
-        while step > 1 and not known.all():
+    for axis, step in ((3, width), (2, height)):
+        while step > 1 and (hole & ~known).any():
             step = (step + 1) // 2
             for shift in (step, -step):
-                taken = np.roll(known, shift, axis) & ~known
-                np.copyto(source, np.roll(source, shift, axis), where=taken)
-                known |= taken
-    return np.where(hole, source, own)
+                source = torch.where(known, source, source.roll(shift, axis))
+                known = known | known.roll(shift, axis)
+    index = torch.where(hole & known, source, own).flatten(1)
+    index = index + torch.arange(count, device=hole.device)[:, None] * height * width
+    pixels = images.movedim(1, -1)
+    return pixels.reshape(-1, 3).index_select(0, index.flatten()).view(pixels.shape).movedim(-1, 1)
 
 
-def _widenings(holes: list[Marked]) -> Iterator[Marked]:
-    """Boxes; for objects that leave too little outside those, their masks widened, then bare."""
-    margin = max(round(_MARGIN * min(holes[0].shape)), 1)
-    boxes = np.zeros_like(holes[0])
-    for hole in holes:
-        if hole.any():
-            rows, columns = np.flatnonzero(hole.any(1)), np.flatnonzero(hole.any(0))
-            top, left = max(rows[0] - margin, 0), max(columns[0] - margin, 0)
-            boxes[top : rows[-1] + margin + 1, left : columns[-1] + margin + 1] = True
-    yield boxes
-    bare = np.asarray(np.any(holes, 0))
-    yield ndimage.maximum_filter(bare, 2 * margin + 1)
-    yield bare
+def _hole(masks: Sequence[Tensor], spared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """What to fill, and what from.
+
+    The hole is the masks' boxes. Where those leave too little, it is the masks widened, or bare.
+    """
+    margin = max(round(_MARGIN * min(masks[0].shape[2:])), 1)
+
+    def too_large(hole: Tensor) -> Tensor:
+        left = (~union([hole, *spared])).flatten(1).sum(1) / hole[0].numel()
+        return (left < _LEAST_SOURCE).view(-1, 1, 1, 1)
+
+    hole = union(box_around(mask, margin) for mask in masks)
+    if (large := too_large(hole)).any():
+        bare = union(masks)
+        widened = functional.max_pool2d(bare.float(), 2 * margin + 1, 1, margin) > 0
+        hole = torch.where(large, torch.where(too_large(widened), bare, widened), hole)
+    return hole, ~union([hole, *spared])
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class SwapBackground:
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         lent = self.donors.lent_to(batch)
         behind = lent.images if self.same_masks else erased(lent.images, list(lent.masks.values()))
-        return batch.with_images(torch.where(_union(batch), batch.images, behind))
+        return batch.with_images(torch.where(union(batch.masks.values()), batch.images, behind))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ HOW_TO_GET_THE_FONT = (
     "with Chinese glyphs: --set watermark.font=FILE."
 )
 
+_TEXTS_A_SIZE = 32
 _OPACITY = 128 / 255
 _FONT_SIZES = {224: 36, 384: 62, 512: 82, 518: 84}
 # Regular, whatever else is installed, so that two machines draw the same ink.
@@ -60,12 +61,30 @@ def watermark_ink(shape: tuple[int, int], font: Path | None = None) -> tuple[Ink
     origin = 0.01 * width, 0.4 * height
     file = font or system_font()
     if file is None:
-        layer, name = _strokes(shape, size, origin), STAND_IN
+        layer, name = _strokes(shape, size, origin, [0, 1] * 3), STAND_IN
     else:
         face = _face(file, size)
         layer, name = Image.new("L", (width, height)), " ".join(filter(None, face.getname()))
         ImageDraw.Draw(layer).text(origin, TEXT, fill=255, font=face)
     return np.asarray(layer, dtype=np.float32) * np.float32(_OPACITY / 255), name
+
+
+def random_texts(shape: tuple[int, int], font: Path | None = None) -> NDArray[np.uint8]:
+    """[texts, h, W]: lines of eight random characters, at sizes of 32 to 52 for 224 px."""
+    draw, file = np.random.default_rng(0), font or system_font()
+    sizes = [max(round(size * min(shape) / 224), 1) for size in range(32, 53, 4)]
+    strip = round(1.5 * max(sizes)), shape[1]
+    face = file and _face(file, sizes[0])
+    texts = []
+    for size in sizes:
+        sized = face and face.font_variant(size=size)
+        for _ in range(_TEXTS_A_SIZE):
+            codes = draw.integers(0x4E00, 0xA000, 8).tolist()
+            layer = Image.new("L", strip[::-1]) if sized else _strokes(strip, size, (0, 0), codes)
+            if sized:
+                ImageDraw.Draw(layer).text((0, 0), "".join(map(chr, codes)), fill=255, font=sized)
+            texts.append(np.asarray(layer))
+    return np.stack(texts)
 
 
 def _face(file: Path, size: int) -> ImageFont.FreeTypeFont:
@@ -99,14 +118,14 @@ def _drawn(face: ImageFont.FreeTypeFont, character: str) -> bytes:
     return sheet.tobytes()
 
 
-def _strokes(shape: tuple[int, int], size: int, origin: tuple[float, float]) -> Image.Image:
-    """Two made-up characters, three times over, where the font's would stand."""
+def _strokes(shape: tuple[int, int], size: int, origin: tuple[float, float], codes: list[int]) -> Image.Image:
+    """A made-up character for each code, where the font's would stand."""
     fine = max(4, 96 // size)  # drawn larger, for smooth edges
     layer = Image.new("L", (shape[1] * fine, shape[0] * fine))
     pen, em = ImageDraw.Draw(layer), size * fine
-    for place in range(len(TEXT)):
+    for place, code in enumerate(codes):
         corner = np.array([origin[0] * fine + place * em, origin[1] * fine + 0.27 * em])
-        for start, end, weight in _glyph(np.random.default_rng(place % 2)):
+        for start, end, weight in _glyph(np.random.default_rng(code)):
             ends = [tuple((corner + em * np.array(point)).tolist()) for point in (start, end)]
             pen.line(ends, fill=255, width=round(weight * em))
     return layer.resize((shape[1], shape[0]), Image.Resampling.BOX)

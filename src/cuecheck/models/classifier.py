@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
 from cuecheck.models.labels import Vocabulary, vocabulary_of
+from cuecheck.results.record import TrainingRecord
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ class Classifier(nn.Module):
         self.vocabulary = None if class_names is None else vocabulary_of(class_names, "class_names")
         self.spec = override(InputSpec(), size=size, mean=mean, std=std, crop=crop)
         self.crop_is_stated = crop != 1  # by the user, as against a model's own config
+        self.recipe: tuple[str, Mapping[str, Any]] | None = None  # the MODEL and its arguments
+        self.remedied: TrainingRecord | None = None
+        self.untrained = False
         self._pooling: Pooling | None = None
         self._kept_outputs: list[int] | None = None
         self._full_vocabulary: Vocabulary | None = None
@@ -175,7 +179,7 @@ class Classifier(nn.Module):
         held = next(self.module.parameters(), inputs)
         with _evaluating(self.module, unless=self.training):
             output = self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
-        return _class_scores(output, len(images), self.source).float()
+        return class_scores(output, len(images), self.source).float()
 
     def _inspected(self, like: Tensor | None = None) -> _Traits:
         if self._traits is None:
@@ -270,7 +274,7 @@ def _evaluating(module: nn.Module, unless: bool) -> Iterator[None]:
             part.training = True
 
 
-def _class_scores(output: object, count: int, source: str) -> Tensor:
+def class_scores(output: object, count: int, source: str) -> Tensor:
     """The [N, classes] tensor in whatever the module returned."""
     if isinstance(output, Mapping):
         output = output["logits"] if "logits" in output else list(output.values())

@@ -11,7 +11,7 @@ from torch import nn
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import printable
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
-from cuecheck.models import sources
+from cuecheck.models import saved, sources
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
 from cuecheck.models.classifier import Classifier, override
 from cuecheck.models.huggingface import from_transformers
@@ -26,7 +26,7 @@ _LIBRARIES = {
 
 
 def load_model(
-    model: str,
+    model: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
@@ -38,7 +38,8 @@ def load_model(
     ema: bool = False,
     trust: bool = False,
 ) -> Classifier:
-    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `builtin:NAME` or `FILE.py:FUNCTION`.
+    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `builtin:NAME`, `FILE.py:FUNCTION`
+    or a folder that `mitigate` saved.
 
     `classes` (a file or the names, in output order), `size`, `crop`, `mean` and `std` override
     what the model carries. `arguments` go to its constructor. `ema` takes the averaged weights
@@ -46,7 +47,7 @@ def load_model(
     """
     if isinstance(model, nn.Module):
         raise InputError("load_model takes a name. Wrap a module with cuecheck.Classifier.")
-    source = printable(model)
+    source = printable(os.fspath(model))
     override(InputSpec(), size=size, mean=mean, std=std, crop=crop)  # fail before any download
     if isinstance(classes, str | os.PathLike):
         vocabulary: Vocabulary | None = read_class_list(Path(classes).expanduser())
@@ -61,7 +62,10 @@ def load_model(
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # an untrained model is the same each time
-            built = _build(str(model), checkpoint, arguments or {})
+            if Path(model).expanduser().is_dir():
+                built = _from_folder(Path(model).expanduser(), trust)
+            else:
+                built = _build(str(model), checkpoint, arguments or {})
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -72,6 +76,8 @@ def load_model(
         built.spec, built.vocabulary = classifier.spec, classifier.vocabulary
     else:
         classifier = Classifier(built.module)
+        classifier.recipe = _anywhere(str(model)), dict(arguments or {})
+        classifier.untrained = checkpoint is None and str(model).startswith("builtin:")
     if checkpoint:
         checkpoint.load_into(classifier.module, source)
         built.notes.insert(0, printable(checkpoint.note))
@@ -91,6 +97,18 @@ def load_model(
     return classifier
 
 
+def _from_folder(folder: Path, trust: bool) -> sources.Built:
+    model = saved.load_saved(folder, trust, _build)
+    made = [f"Trained by the remedy {model.remedied.remedy}."] if model.remedied else []
+    return sources.Built(model, notes=made)
+
+
+def _anywhere(model: str) -> str:
+    """A MODEL that does not depend on the working folder."""
+    file, _, function = model.rpartition(":")
+    return f"{Path(file).expanduser().absolute()}:{function}" if file.endswith(".py") else model
+
+
 def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -> sources.Built:
     library, _, name = model.partition(":")
     if library in _LIBRARIES and name:
@@ -102,5 +120,5 @@ def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -
         raise InputError(f"Name the function in {model} that builds the model: {model}:FUNCTION.")
     raise InputError(
         f"'{model}' does not name a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
-        "builtin:NAME or FILE.py:FUNCTION, and pass a checkpoint with --weights."
+        "builtin:NAME, FILE.py:FUNCTION or a saved model's folder, and pass a checkpoint with --weights."
     )

@@ -81,7 +81,7 @@ def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[s
 
 def print_catalogue(catalogue: dict[str, Any]) -> None:
     out = _Printer()
-    kinds = {"Probe": catalogue["probes"], "Benchmark": catalogue["benchmarks"]}
+    kinds = {"Probe": catalogue["probes"], "Remedy": catalogue["remedies"], "Settings": {"train": catalogue["train"]}, "Benchmark": catalogue["benchmarks"]}
     entries = [(kind, name, entry) for kind in kinds for name, entry in kinds[kind].items()]
     for kind, name, probe in entries:
         out.line(

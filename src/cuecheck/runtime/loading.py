@@ -53,7 +53,7 @@ def check_images(
     data: ImageSet, skip_unreadable: bool, cache: Cache, progress: Progress
 ) -> tuple[ImageSet, list[SkippedImage]]:
     """Decode every file once, so that a bad one stops the run before any computation."""
-    if not isinstance(data, FileImages):
+    if not isinstance(data, FileImages) or "digest" in data.table:
         return data, []
     files = [data.root / path for path in data.table["path"]]
     blocks = [files[start : start + _SURVEY_BLOCK] for start in range(0, len(files), _SURVEY_BLOCK)]

@@ -16,10 +16,12 @@ _LOG_EVERY = 30.0  # seconds between lines where a bar cannot be drawn
 class Progress:
     def __init__(self, quiet: bool) -> None:
         self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
+        self._hushed = False
         self._advance: Callable[[float], None] | None = None
 
     def say(self, message: str, style: str = "") -> None:
-        self._console.print(Text(harmless(message, self._console.encoding), style=style))
+        if style or not self._hushed:
+            self._console.print(Text(harmless(message, self._console.encoding), style=style))
 
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
@@ -27,6 +29,25 @@ class Progress:
     def advance(self, amount: float) -> None:
         if self._advance:
             self._advance(amount)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that the present task does not count."""
+        advance, self._advance = self._advance, None
+        try:
+            yield
+        finally:
+            self._advance = advance
+
+    @contextmanager
+    def within(self, title: str) -> Iterator[None]:
+        """One line for all the tasks inside, which stay silent. Warnings still show."""
+        self.say(f"{title}...")
+        hushed, self._hushed = self._hushed, True
+        try:
+            yield
+        finally:
+            self._hushed = hushed
 
     @contextmanager
     def task(self, title: str, total: float) -> Iterator[None]:
@@ -47,6 +68,7 @@ class Progress:
             console=self._console,
             refresh_per_second=2,
             redirect_stdout=False,
+            transient=self._hushed,
         ) as bar:
             task = bar.add_task(title, total=total)
             yield lambda amount: bar.advance(task, amount)
@@ -62,7 +84,7 @@ class Progress:
             done += amount
             if (now := time.monotonic()) - last >= _LOG_EVERY and done_before < done < total:
                 left = (total - done) * (now - last) / (done - done_before)
-                self.say(f"{title}: {done / total:.0%}, about {duration(left)} left")
+                self.say(f"{title}: {done / total:.0%}, about {duration(left)} left", "dim")
                 last, done_before = now, done
 
         yield advance

@@ -19,8 +19,8 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index, scramble
-from cuecheck.interventions.base import Intervention, identity
+from cuecheck.data.splitting import Index
+from cuecheck.interventions.base import Intervention, identity, seeds_from
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import carton_output
 from cuecheck.results.record import Cost
@@ -227,8 +227,7 @@ class Run:
         """Edits of one cue share their seeds, so that an edit and its control draw alike."""
         if edit is None:
             return batch
-        seeds = scramble(batch.ids.numpy(), self.seed_for("edit", edit.cue)) >> np.uint64(1)
-        return edit(batch, torch.from_numpy(seeds.astype(np.int64)))
+        return edit(batch, seeds_from(batch.ids.numpy(), self.seed_for("edit", edit.cue)))
 
     def identities(self, edits: Mapping[str, Intervention | None]) -> object:
         """For a cache key: all that settles what `edited` does. Unedited images need no seed."""

@@ -35,7 +35,7 @@ _WEIGHT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "
 
 
 def audit(
-    model: Classifier | str,
+    model: Classifier | str | os.PathLike[str],
     data: ImageSet | str | os.PathLike[str],
     *,
     probes: Sequence[str] | None = None,
@@ -77,13 +77,22 @@ def audit(
         skip_unreadable=skip_unreadable,
     )
     images = data if isinstance(data, ImageSet) else load_images(data)
-    classifier = load_model(model) if isinstance(model, str) else model
+    return run_audit(as_classifier(model), images, request, run)
+
+
+def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
+    classifier = load_model(model) if isinstance(model, str | os.PathLike) else model
     if not isinstance(classifier, Classifier):
         raise InputError(
             f"A {type(model).__name__} does not say how its input is normalised. Wrap it: "
             "cuecheck.Classifier(module, size=..., mean=..., std=...)."
         )
-    return run_audit(classifier, images, request, run)
+    return classifier
+
+
+def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> None:
+    """Raises what `run_audit` would before it computes anything."""
+    _jobs(bind(model, data, request.only_present_classes), request, run)
 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
@@ -101,10 +110,11 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         saved.check_unclaimed(request.out, bound.subject, plan)
 
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
-    for warning in left_out:
+    for warning in () if request.brief else left_out:
         run.progress.warn(warning)
     try:
-        preflight.preflight(bound, jobs, run)
+        if not request.brief:
+            preflight.preflight(bound, jobs, run)
         with run.progress.task("Measuring accuracy", len(bound.data)):
             clean = _clean_outcomes(bound, run)
     except (NotFiniteError, RuntimeError) as error:

@@ -31,7 +31,7 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
     # A variant, so that what is settled here never sticks to the caller's classifier.
     model = model.variant(spec=model.spec)
     if model.spec.size is None:
-        size = _common_size(model, data)
+        size = common_size(model, data)
         model = model.variant(spec=dataclasses.replace(model.spec, size=size))
         model.notes += (f"No --size was given, so the images' own is used: {size[0]}x{size[1]}.",)
     stimuli = conflicts(data)
@@ -96,7 +96,7 @@ def _matched(model: Classifier, data: ImageSet, stimuli: bool) -> tuple[Classifi
     return model, match_classes(labels, model.vocabulary, model.outputs, data.source)
 
 
-def _common_size(model: Classifier, data: ImageSet) -> tuple[int, int]:
+def common_size(model: Classifier, data: ImageSet) -> tuple[int, int]:
     sizes = np.unique(np.stack([data.table["height"], data.table["width"]], 1), axis=0)
     if len(sizes) > 1:
         raise InputError(
@@ -127,4 +127,5 @@ def _model_record(model: Classifier) -> ModelRecord:
         outputs=model.outputs,
         preprocessing=model.spec,
         notes=list(model.notes),
+        training=model.remedied,
     )

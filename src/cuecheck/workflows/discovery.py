@@ -7,7 +7,7 @@ import importlib
 import inspect
 import pkgutil
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
@@ -20,10 +20,17 @@ from cuecheck.core.files import printable
 from cuecheck.models.builtin import BUILTIN
 from cuecheck.plugins import REGISTRY, Plugin
 from cuecheck.results.record import ProbePlan
+from cuecheck.training.schedule import TrainSettings
+
+_PACKAGES = {"probe": "probes", "remedy": "remedies", "benchmark": "benchmarks"}
+
+TRAIN = Plugin("train", 1, TrainSettings)
 
 
 def plugins(kind: str) -> dict[str, Plugin]:
-    _import_package({"probe": "probes", "benchmark": "benchmarks"}[kind])
+    _import_package(_PACKAGES[kind])
+    if kind == "remedy":  # it runs audits, so it lives among the workflows
+        importlib.import_module("cuecheck.workflows.mitigation.auto")
     _import_entry_points()
     return {name: plugin for name, plugin in sorted(REGISTRY.items()) if plugin.kind == kind}
 
@@ -59,16 +66,17 @@ def description(plugin: Plugin) -> str:
 def catalogue() -> dict[str, Any]:
     """What `cuecheck list` shows."""
     listed: dict[str, Any] = {
-        f"{kind}s": {
+        group: {
             name: {"description": description(plugin), "settings": _describe_settings(plugin)}
             for name, plugin in plugins(kind).items()
         }
-        for kind in ("probe", "benchmark")
+        for kind, group in _PACKAGES.items()
     }
     for name, entry in listed["probes"].items():
         entry["quick"] = is_quick(REGISTRY[name])
     models = {f"builtin:{name}": build.__doc__ for name, build in BUILTIN.items()}
-    return {**listed, "models": models}
+    train = {"description": description(TRAIN), "settings": _describe_settings(TRAIN)}
+    return {**listed, "train": train, "models": models}
 
 
 def is_quick(plugin: Plugin) -> bool:
@@ -81,21 +89,22 @@ def _describe_settings(plugin: Plugin) -> list[dict[str, Any]]:
     described = []
     for field in dataclasses.fields(plugin.build):
         info = FieldInfo.from_annotation(hints[field.name])
-        literal = typing.get_origin(info.annotation) is Literal
+        options = (info.annotation, *typing.get_args(info.annotation))
+        literal = next((o for o in options if typing.get_origin(o) is Literal), None)
         described.append(
             {
                 "name": f"{plugin.name}.{field.name}",
                 "default": None if field.default is dataclasses.MISSING else field.default,
-                "choices": list(typing.get_args(info.annotation)) if literal else [],
+                "choices": list(typing.get_args(literal)),
                 "description": info.description or "",
             }
         )
     return described
 
 
-def group_settings(settings: Mapping[str, Any], kind: str = "probe") -> dict[str, dict[str, Any]]:
+def group_settings(settings: Mapping[str, Any], kind: str = "probe", more: Collection[str] = ()) -> dict[str, dict[str, Any]]:
     """{"frequency.steps": 9} or {"frequency": {"steps": 9}}, as the latter."""
-    known = plugins(kind)
+    known = [*plugins(kind), *more]
     grouped: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
         owner, _, name = key.partition(".")

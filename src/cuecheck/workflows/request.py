@@ -25,6 +25,7 @@ class Request:
     command: Sequence[str] | None = None  # names the model and data, for the report to suggest
     allow: Sequence[str] = ()
     no_images: bool = False
+    brief: bool = False  # one of many, whose model and images have been announced
 
     def __post_init__(self) -> None:
         known = discovery.plugins("probe")
@@ -60,7 +61,9 @@ class Request:
 
     def allowed(self, data: ImageSet) -> list[str]:
         """Each is a probe's cue, an attribute or a named region."""
-        cues = [*discovery.plugins("probe"), *data.attribute_values, *data.mask_names]
+        sets = [data] if data.trained_on is None else [data, data.trained_on]
+        cues = [*discovery.plugins("probe")]
+        cues += [name for one in sets for name in (*one.attribute_values, *one.mask_names)]
         known = {discovery.spelled(cue): cue for cue in cues}
         typed = [cue for entry in self.allow for cue in entry.split(",") if cue.strip()]
         for cue in typed:

@@ -14,6 +14,7 @@ from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
+from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import balanced_sample
 from cuecheck.data.stimuli import TEXTURE_LABEL
@@ -56,7 +57,7 @@ class GroupsProbe(Planned):
     ] = 0.05
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
-        names = self._attributes(data)
+        names = attributes_of(data, self.attributes)
         axes = [paired.present(data.table), *(_codes(data, name) for name in names)]
         if (count := math.prod(map(len, axes))) > _MOST_GROUPS:
             raise UnmetNeedError(
@@ -87,28 +88,6 @@ class GroupsProbe(Planned):
             },
             notes=notes,
         )
-
-    def _attributes(self, data: ImageSet) -> tuple[str, ...]:
-        known = {name.casefold(): name for name in data.attribute_values}
-        for name in self.attributes:
-            if name.casefold() not in known:
-                raise InputError(
-                    f"{data.source} has no attribute '{name}'. "
-                    + (
-                        choices(name, known.values())
-                        if known
-                        else "Give a manifest with that column."
-                    )
-                )
-        if self.attributes:
-            return tuple(dict.fromkeys(known[name.casefold()] for name in self.attributes))
-        names = tuple(n for n in known.values() if n != TEXTURE_LABEL and len(_codes(data, n)) > 1)
-        if not names:
-            raise UnmetNeedError(
-                "It needs attributes, such as site or background: a manifest with further "
-                "columns of 2 to 20 values each."
-            )
-        return names
 
     def _find(
         self,

@@ -1,0 +1,53 @@
+"""Groups: a class together with one value of each attribute."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.data.splitting import Index, scramble
+from cuecheck.data.stimuli import TEXTURE_LABEL
+
+
+def attributes_of(data: ImageSet, named: Sequence[str] = ()) -> tuple[str, ...]:
+    """Those named, or else all that vary."""
+    known = {name.casefold(): name for name in data.attribute_values}
+    for name in named:
+        if name.casefold() not in known:
+            mend = choices(name, known.values()) if known else "Give a manifest with that column."
+            raise InputError(f"{data.source} has no attribute '{name}'. {mend}")
+    if named:
+        return tuple(dict.fromkeys(known[name.casefold()] for name in named))
+    varied = (name for name in known.values() if len(np.unique(data.table[ATTRIBUTE + name])) > 1)
+    if not (names := tuple(name for name in varied if name != TEXTURE_LABEL)):
+        raise UnmetNeedError(
+            "It needs attributes, such as site or background: a manifest with further "
+            "columns of 2 to 20 values each."
+        )
+    return names
+
+
+def combinations(*columns: np.ndarray) -> Index:
+    """Numbers the combinations of values that occur, from zero."""
+    return np.unique(np.stack(columns, 1), axis=0, return_inverse=True)[1].ravel().astype(np.int64)
+
+
+def domains_of(data: ImageSet, names: Sequence[str]) -> Index:
+    return combinations(*(data.table[ATTRIBUTE + name] for name in names))
+
+
+def groups_of(data: ImageSet, names: Sequence[str]) -> Index:
+    return combinations(data.table["label"], domains_of(data, names))
+
+
+def equal_weights(groups: Index) -> np.ndarray:
+    """Sampling weights under which each group is drawn as often as any other."""
+    return np.asarray(1 / np.bincount(groups)[groups])
+
+
+def equal_rows(data: ImageSet, groups: Index, seed: int) -> Index:
+    """As many random rows of each group as the smallest has."""
+    order = np.lexsort((scramble(data.table["id"], seed), groups))
+    turn = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return np.sort(order[turn < np.bincount(groups).min()])

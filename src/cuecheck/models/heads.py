@@ -1,0 +1,124 @@
+"""A model's last linear layer: finding it, stopping before it, and replacing it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cuecheck.models.classifier import Classifier
+from cuecheck.models.labels import Vocabulary
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    """A single logit `z` stands for `[0, z]`."""
+    return functional.pad(scores, (1, 0)) if scores.shape[-1] == 1 else scores
+
+
+class RoutedHeads(nn.Module):
+    """Several heads, whose logits are summed by a router's softmax."""
+
+    def __init__(self, head: nn.Linear, count: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = head.in_features, head.out_features
+        self.heads = nn.ModuleList(copy.deepcopy(head) for _ in range(count))
+        self.router = nn.Linear(head.in_features, count, device=head.weight.device)
+        nn.init.zeros_(self.router.weight)
+        nn.init.zeros_(self.router.bias)
+
+    def each(self, features: Tensor) -> Tensor:
+        """[N, heads, outputs]."""
+        return torch.stack([head(features) for head in self.heads], 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        weights: Tensor = self.router(features).softmax(1)
+        return (weights[..., None] * self.each(features)).sum(1)
+
+
+def averaged(heads: Sequence[Any]) -> nn.Linear:
+    """The one layer whose logits are the mean of several's."""
+    mean: nn.Linear = copy.deepcopy(heads[0])
+    for name, tensor in mean.named_parameters():
+        tensor.data = torch.stack([getattr(head, name).detach() for head in heads]).mean(0)
+    return mean
+
+
+def linear_form(head: nn.Module) -> nn.Linear:
+    """A copy of a linear head, or the mean of routed ones."""
+    return averaged(list(head.heads) if isinstance(head, RoutedHeads) else [head])
+
+
+def replaced(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
+    """A module that shares all else with `module`."""
+    name, _, rest = path.partition(".")
+    other = copy.copy(module)
+    inner = replaced(module.get_submodule(name), rest, layer) if rest else layer
+    other._modules = {**module._modules, name: inner}
+    return other
+
+
+class _Reached(Exception):  # noqa: N818 - not an error
+    def __init__(self, features: Tensor) -> None:
+        self.features = features
+
+
+class _Stop(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        raise _Reached(features)
+
+
+class Body(nn.Module):
+    """Runs a module up to its head. Whatever follows the head, such as a softmax, never runs."""
+
+    def __init__(self, module: nn.Module, path: str) -> None:
+        super().__init__()
+        self.module = replaced(module, path, _Stop())
+
+    def forward(self, images: Tensor) -> Tensor:
+        try:
+            self.module(images)
+        except _Reached as reached:
+            return reached.features
+        raise RuntimeError("the model did not use its head")
+
+
+def find_head(model: Classifier) -> str | None:
+    """The path of the linear layer whose outputs are the model's logits, if there is one."""
+    called: list[tuple[str, Tensor]] = []
+    hooks = [
+        layer.register_forward_hook(lambda _, __, out, path=path: called.append((path, out.clone())))
+        for path, layer in model.module.named_modules()
+        if path and isinstance(layer, nn.Linear | RoutedHeads)
+    ]
+    try:
+        with torch.no_grad():
+            expected = model(model.fixed_input()).log_softmax(1)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    paths = [path for path, _ in called]
+    for path, output in reversed(called):
+        if output.ndim == 2 and paths.count(path) == 1:
+            found = as_logits(output.float()).log_softmax(1)
+            # A closing softmax keeps too few digits of the smallest probabilities.
+            if found.shape == expected.shape and found.exp().allclose(expected.exp(), atol=1e-3):
+                return path
+    return None
+
+
+def body_of(model: Classifier, path: str) -> Classifier:
+    """The features before the head, as a classifier, so that `Run` tunes and caches them."""
+    body = model.variant(module=Body(model.module, path), spec=model.spec)
+    body.vocabulary = None
+    return body
+
+
+def with_head(
+    model: Classifier, path: str, head: nn.Module, names: Sequence[str] | None = None
+) -> Classifier:
+    other = model.variant(module=replaced(model.module, path, head), spec=model.spec)
+    if names is not None:
+        other.vocabulary = Vocabulary(tuple(names))
+    return other

@@ -1,0 +1,112 @@
+"""CF+F (Chang et al., 2021), for any number of classes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.transforms import v2
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.core.files import Arrays
+from cuecheck.core.need import Need
+from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.groups import attributes_of, combinations, domains_of, equal_rows
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import paired
+from cuecheck.evidence.masks import regions_of
+from cuecheck.interventions.base import generators
+from cuecheck.interventions.recompose import OtherClassFilter
+from cuecheck.interventions.redraw import Cutout
+from cuecheck.interventions.swap import box_around
+from cuecheck.learned.frequency.gradient import gradient_search
+from cuecheck.learned.frequency.imported import read_masks
+from cuecheck.learned.frequency.task import Goal, SearchTask
+from cuecheck.models import heads
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.results.record import Stage
+from cuecheck.runtime.run import Run
+from cuecheck.training.context import Context
+from cuecheck.training.fit import Sampling
+from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.treatments import cues
+from cuecheck.treatments.cues import MaskKind, Treatment
+from cuecheck.treatments.ensemble import fit_ensemble
+from cuecheck.treatments.labelled import Labelled, fit_worst_group
+from cuecheck.treatments.mixing import Mixed
+from cuecheck.treatments.redrawing import Redrawing, Unconditional, fit_redrawn
+
+
+_NOISE = 0.2
+
+
+@dataclass(frozen=True)
+class Factual:
+    cue: ClassVar[str] = "background"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        shape = batch.images.shape[1:]
+        fills = [
+            draw.random((3, 1, 1), np.float32) + _NOISE * draw.standard_normal(shape, np.float32)
+            for draw in generators(seeds)
+        ]
+        fill = torch.from_numpy(np.stack(fills)).to(batch.images).clamp_(0, 1)
+        return batch.with_images(torch.where(box_around(batch.masks[OBJECT]), batch.images, fill))
+
+
+@dataclass(frozen=True)
+class Counterfactual:
+    cue: ClassVar[str] = "background"
+    fill: Sequence[float]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        fill = batch.images.new_tensor(self.fill)[:, None, None]
+        return batch.with_images(torch.where(box_around(batch.masks[OBJECT]), fill, batch.images))
+
+
+def not_the_label(logits: Tensor, labels: Tensor) -> Tensor:
+    """−log(1 − p): with two classes, the cross-entropy of the other."""
+    others = logits.scatter(1, labels[:, None], -torch.inf)
+    return (logits.logsumexp(1) - others.logsumexp(1)).mean()
+
+
+class ThreeCopies(Objective):
+    def __init__(self, fill: Sequence[float]) -> None:
+        super().__init__()
+        self.edits = Factual(), Counterfactual(fill)
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        inputs = torch.cat([step.inputs([edit]) for edit in (None, *self.edits)])
+        plain, factual, counterfactual = student(inputs).unflatten(0, (3, -1))
+        labelled = functional.cross_entropy(plain, step.labels) + functional.cross_entropy(factual, step.labels)
+        return labelled + not_the_label(counterfactual, step.labels)
+
+
+@register("cf-f", revision=1)
+@dataclass(frozen=True)
+class CounterfactualAndFactual():
+    """Adds a copy with all but the object's box replaced by noise, and a copy without that box.
+
+    The first keeps the label, and the second must not be given it.
+    """
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    masks: Annotated[MaskKind | None, Field(description="Tells object from background. Default: background.masks, else given.")] = None
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        cues.refuse_allowed("background", context)
+        cues.background(model, context, self.masks)
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        treatment = replace(cues.background(model, context, self.masks), probe=None)
+        train = cues.training_images([treatment], context)
+        train = train.select(cues.has_object(train, model))
+        return context.fit(model, ThreeCopies(model.spec.mean), train=train)

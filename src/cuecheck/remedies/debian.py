@@ -1,0 +1,86 @@
+"""DebiAN (Li et al., 2022). Both networks learn from each batch, where the paper alternates."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.transforms import v2
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.core.files import Arrays
+from cuecheck.core.need import Need
+from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.groups import attributes_of, combinations, domains_of, equal_rows
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import paired
+from cuecheck.evidence.masks import regions_of
+from cuecheck.interventions.base import generators
+from cuecheck.interventions.recompose import OtherClassFilter
+from cuecheck.interventions.redraw import Cutout
+from cuecheck.interventions.swap import box_around
+from cuecheck.learned.frequency.gradient import gradient_search
+from cuecheck.learned.frequency.imported import read_masks
+from cuecheck.learned.frequency.task import Goal, SearchTask
+from cuecheck.models import heads
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.results.record import Stage
+from cuecheck.runtime.run import Run
+from cuecheck.training.context import Context
+from cuecheck.training.fit import Sampling
+from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.treatments import cues
+from cuecheck.treatments.cues import MaskKind, Treatment
+from cuecheck.treatments.ensemble import fit_ensemble
+from cuecheck.treatments.labelled import Labelled, fit_worst_group
+from cuecheck.treatments.mixing import Mixed
+from cuecheck.treatments.redrawing import Redrawing, Unconditional, fit_redrawn
+
+
+_TINY = 1e-6
+
+
+def weights_and_loss(right: Tensor, sides: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The classifier's weights and the discoverer's loss.
+
+    `right` is the classifier's probability of the label, and `sides` the discoverer's soft split.
+    """
+    members = (labels == labels.unique()[:, None]).float()  # [classes present, N]
+    plus, minus = ((members @ (side * right)) / (members @ side + _TINY) for side in (sides, 1 - sides))
+    balance = 1 - (2 * (members @ sides) / members.sum(1) - 1).abs()
+    loss = -((plus - minus).abs() + _TINY).log() - (balance + _TINY).log()
+    minus_worse = (minus < plus).float() @ members > 0
+    return torch.where(minus_worse, 2 - sides, 1 + sides).detach(), loss.mean()
+
+
+class AgainstDiscoverer(Objective):
+    def start(self, student: Student) -> None:
+        self.discoverer = copy.deepcopy(student)
+        for tensor in self.discoverer.head.parameters():  # a trained head would start saturated
+            nn.init.normal_(tensor, std=0.01)
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        inputs = step.inputs()
+        losses = functional.cross_entropy(student(inputs), step.labels, reduction="none")
+        # A single logit is padded with a constant, which could split nothing.
+        scores = self.discoverer.head(self.discoverer.body(inputs)).float()
+        sides = scores.gather(1, step.labels[:, None].clamp(max=scores.shape[1] - 1))[:, 0].sigmoid()
+        weights, discovery = weights_and_loss((-losses.detach()).exp(), sides, step.labels)
+        return (weights * losses).mean() + discovery
+
+
+@register("debian", revision=1)
+@dataclass(frozen=True)
+class Debian(Unconditional):
+    """Trains a second network to find the half of each class that fares worse, and stresses it."""
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        context.record.notes.append("A second network, which finds the groups, trained beside it.")
+        return context.fit(model, AgainstDiscoverer())

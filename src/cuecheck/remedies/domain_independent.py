@@ -1,0 +1,77 @@
+"""Domain-independent training (Wang et al., 2020)."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.transforms import v2
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.core.files import Arrays
+from cuecheck.core.need import Need
+from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.groups import attributes_of, combinations, domains_of, equal_rows
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import paired
+from cuecheck.evidence.masks import regions_of
+from cuecheck.interventions.base import generators
+from cuecheck.interventions.recompose import OtherClassFilter
+from cuecheck.interventions.redraw import Cutout
+from cuecheck.interventions.swap import box_around
+from cuecheck.learned.frequency.gradient import gradient_search
+from cuecheck.learned.frequency.imported import read_masks
+from cuecheck.learned.frequency.task import Goal, SearchTask
+from cuecheck.models import heads
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.results.record import Stage
+from cuecheck.runtime.run import Run
+from cuecheck.training.context import Context
+from cuecheck.training.fit import Sampling
+from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.treatments import cues
+from cuecheck.treatments.cues import MaskKind, Treatment
+from cuecheck.treatments.ensemble import fit_ensemble
+from cuecheck.treatments.labelled import Labelled, fit_worst_group
+from cuecheck.treatments.mixing import Mixed
+from cuecheck.treatments.redrawing import Redrawing, Unconditional, fit_redrawn
+
+
+class HeadForEachDomain(Objective):
+    domains: Tensor
+
+    def __init__(self, domains: Index) -> None:
+        super().__init__()
+        self.register_buffer("domains", torch.from_numpy(domains), persistent=False)
+
+    def start(self, student: Student) -> None:
+        assert isinstance(student.head, nn.Linear)
+        # Its router is never trained, so validation sees the plain mean.
+        student.head = heads.RoutedHeads(student.head, int(self.domains.max()) + 1)
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        assert isinstance(student.head, heads.RoutedHeads)
+        each = student.head.each(student.body(step.inputs()))
+        own = each[torch.arange(len(each)), self.domains[step.index]]
+        return functional.cross_entropy(heads.as_logits(own), step.labels)
+
+    def final_head(self, head: nn.Module) -> nn.Module:
+        return heads.linear_form(head)
+
+
+@register("domain-independent", revision=1)
+@dataclass(frozen=True)
+class DomainIndependent(Labelled):
+    """Trains a head for each combination of attribute values, and averages them."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset({Need.FEATURES})
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        return context.fit(model, HeadForEachDomain(domains_of(context.train, self.names(context))))

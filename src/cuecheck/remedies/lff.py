@@ -1,0 +1,93 @@
+"""Learning from Failure (Nam et al., 2020)."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.transforms import v2
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.core.files import Arrays
+from cuecheck.core.need import Need
+from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.groups import attributes_of, combinations, domains_of, equal_rows
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import paired
+from cuecheck.evidence.masks import regions_of
+from cuecheck.interventions.base import generators
+from cuecheck.interventions.recompose import OtherClassFilter
+from cuecheck.interventions.redraw import Cutout
+from cuecheck.interventions.swap import box_around
+from cuecheck.learned.frequency.gradient import gradient_search
+from cuecheck.learned.frequency.imported import read_masks
+from cuecheck.learned.frequency.task import Goal, SearchTask
+from cuecheck.models import heads
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.results.record import Stage
+from cuecheck.runtime.run import Run
+from cuecheck.training.context import Context
+from cuecheck.training.fit import Sampling
+from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.treatments import cues
+from cuecheck.treatments.cues import MaskKind, Treatment
+from cuecheck.treatments.ensemble import fit_ensemble
+from cuecheck.treatments.labelled import Labelled, fit_worst_group
+from cuecheck.treatments.mixing import Mixed
+from cuecheck.treatments.redrawing import Redrawing, Unconditional, fit_redrawn
+
+
+_DECAY = 0.7
+
+
+class AgainstBiased(Objective):
+    labels: Tensor
+    averages: Tensor  # [2, images]: each one's loss, biased and main; NaN until it is seen
+
+    def __init__(self, labels: Index, q: float) -> None:
+        super().__init__()
+        self.q = q
+        self.register_buffer("labels", torch.from_numpy(labels), persistent=False)
+        self.register_buffer("averages", torch.full((2, len(labels)), torch.nan))
+
+    def start(self, student: Student) -> None:
+        self.biased = copy.deepcopy(student)
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        inputs = step.inputs()
+        biased, main = (
+            functional.cross_entropy(network(inputs), step.labels, reduction="none")
+            for network in (self.biased, student)
+        )
+        weights = self.difficulty(torch.stack([biased, main]).detach(), step.index)
+        ease = self.q * (-self.q * biased.detach()).exp()
+        return (ease * biased).mean() + (weights * main).mean()
+
+    def difficulty(self, losses: Tensor, rows: Tensor) -> Tensor:
+        """Each image's share of the biased loss in the two, both relative to its class's largest."""
+        before = self.averages[:, rows]
+        self.averages[:, rows] = torch.where(before.isnan(), losses, losses.lerp(before, _DECAY))
+        largest = losses.new_zeros(2, int(self.labels.max()) + 1)
+        largest.scatter_reduce_(1, self.labels.expand(2, -1), self.averages.nan_to_num(), "amax")
+        biased, main = self.averages[:, rows] / largest[:, self.labels[rows]].clamp_min(1e-12)
+        share: Tensor = biased / (biased + main + 1e-8)
+        return share
+
+
+@register("lff", revision=1)
+@dataclass(frozen=True)
+class LearningFromFailure(Unconditional):
+    """Trains a second network to be biased, and stresses the images that it finds hard."""
+
+    q: Annotated[float, Field(gt=0, le=1, description="How strongly the second network favours easy images.")] = 0.7
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        context.record.notes.append("A second, biased network trained beside it.")
+        return context.fit(model, AgainstBiased(context.train.table["label"], self.q))

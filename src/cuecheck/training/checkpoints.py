@@ -1,0 +1,40 @@
+"""A training run's state as plain arrays, for the cache."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cuecheck.core.files import Arrays
+
+
+def packed(prefix: str, tensors: Mapping[str, Tensor]) -> Arrays:
+    return {f"{prefix}:{name}": t.detach().cpu().numpy().copy() for name, t in tensors.items()}
+
+
+def unpacked(prefix: str, arrays: Arrays) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(f"{prefix}:"): torch.from_numpy(np.array(values))
+        for name, values in arrays.items()
+        if name.startswith(f"{prefix}:")
+    }
+
+
+def state_of(parts: nn.Module, optimiser: torch.optim.Optimizer) -> Arrays:
+    moments = {
+        f"{index}.{name}": value
+        for index, state in optimiser.state_dict()["state"].items()
+        for name, value in state.items()
+        if isinstance(value, Tensor)
+    }
+    return {**packed("parts", parts.state_dict()), **packed("optimiser", moments)}
+
+
+def restore(arrays: Arrays, parts: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+    parts.load_state_dict(unpacked("parts", arrays))
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, value in unpacked("optimiser", arrays).items():
+        index, _, name = key.partition(".")
+        state.setdefault(int(index), {})[name] = value
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})

@@ -1,0 +1,90 @@
+"""What a remedy may learn from, and the account that is kept of what it did."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from cuecheck.data.imageset import ImageSet
+from cuecheck.models.classifier import Classifier
+from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
+from cuecheck.runtime.run import Run
+from cuecheck.training.fit import Sampling, fit
+from cuecheck.training.objective import Objective
+from cuecheck.training.schedule import Schedule
+
+Made = TypeVar("Made")
+
+
+@dataclass(frozen=True)
+class Context:
+    """It never includes the test set. The sets' labels are the model's outputs."""
+
+    train: ImageSet
+    val: ImageSet | None
+    schedule: Schedule
+    allowed: frozenset[str]  # cues to leave alone
+    run: Run
+    record: TrainingRecord  # filled in as the remedy goes; its seed is the training seed
+    trained_control: Callable[[], Classifier]  # plain training, with this seed and budget
+    audit: Callable[[Classifier, bool], AuditRecord]  # on validation images; with groups or not
+    probes: Mapping[str, Any]  # each probe with the user's settings, whether or not it runs
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # between remedies and seeds
+
+    def control(self) -> Classifier:
+        """For a remedy that builds on plain training, which then counts among its stages."""
+        model = self.trained_control()
+        stages = model.remedied.stages if model.remedied else []
+        self.record.stages += [s.model_copy(update={"name": "control", "extra": True}) for s in stages]
+        return model
+
+    def of_probe(self, probe: str, setting: str) -> Any:
+        """So that a stamp or a font is named once, for the probe and the remedy alike."""
+        return getattr(self.probes[probe], setting)
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self.shared:
+            self.shared[key] = make()
+        made: Made = self.shared[key]
+        return made
+
+    def uses_labels(self, attributes: Iterable[str]) -> None:
+        self.record.group_labels = sorted({*self.record.group_labels, *attributes})
+
+    def fit(
+        self,
+        model: Classifier,
+        objective: Objective,
+        *,
+        train: ImageSet | None = None,
+        sampling: Sampling | None = None,
+        stage: str | None = None,
+        **changes: Any,
+    ) -> Classifier:
+        """On the shared budget, or as an extra `stage`. `changes` are to the schedule."""
+        record, schedule = self.record, replace(self.schedule, **changes)
+        fitted = fit(
+            model,
+            objective,
+            self.train if train is None else train,
+            schedule,
+            self.run,
+            val=self.val,
+            sampling=sampling,
+            seed=record.seed,
+            key=(record.remedy, record.settings, type(objective).__qualname__),
+            title=f"Training {record.remedy}" + (f", {stage}" if stage else ""),
+        )
+        record.stages.append(
+            Stage(
+                name=stage or "training",
+                steps=schedule.steps,
+                layers=schedule.layers,
+                seconds=round(fitted.seconds, 3),
+                extra=stage is not None,
+            )
+        )
+        record.selected_step = fitted.step
+        return fitted.model
+
+    def epoch_steps(self, epochs: float) -> int:
+        return max(round(epochs * len(self.train) / self.schedule.batch_size), 1)

@@ -1,0 +1,114 @@
+"""Where a step's inputs come from: pixels edited as they are needed, or cached features."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.hashing import derive_seed
+from cuecheck.core.spec import InputSpec
+from cuecheck.data.batch import Batch, concatenated
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index
+from cuecheck.interventions.base import Intervention, identity, seeds_from
+from cuecheck.models.classifier import Classifier
+from cuecheck.runtime import loading
+from cuecheck.runtime.run import Run
+
+_HELD_PIXELS = 40_000_000  # half a gigabyte
+_LOADED_TOGETHER = 8
+
+
+class Feed(ABC):
+    def __init__(self, data: ImageSet, spec: InputSpec, run: Run) -> None:
+        self.data, self.spec, self.run, self.device = data, spec, run, run.device
+        self.labels = torch.from_numpy(data.table["label"]).to(run.device)
+
+    @cached_property
+    def _held(self) -> Batch | None:
+        fits = len(self.data) * self.spec.shape[0] * self.spec.shape[1] <= _HELD_PIXELS
+        return self._loaded(np.arange(len(self.data)), 256) if fits else None
+
+    def pixels(self, rows: Index) -> Batch:
+        return self._held.select(rows) if self._held else self._loaded(rows, _LOADED_TOGETHER)
+
+    def _loaded(self, rows: Index, together: int) -> Batch:
+        parts = np.split(rows, range(together, len(rows), together))
+        loaded = loading.in_order(lambda part: self.data.load(part, self.spec), parts, ahead=True)
+        batch = concatenated(list(loaded)).to(self.device)
+        return batch.with_images(batch.images.contiguous(memory_format=torch.channels_last))
+
+    @abstractmethod
+    def encoded(self, images: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def inputs(
+        self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
+    ) -> Tensor: ...
+
+
+class PixelFeed(Feed):
+    def __init__(self, data: ImageSet, spec: InputSpec, run: Run, layout: torch.memory_format) -> None:
+        super().__init__(data, spec, run)
+        self._layout = layout
+
+    def encoded(self, images: Tensor) -> Tensor:
+        return images.contiguous(memory_format=self._layout)
+
+    def inputs(
+        self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
+    ) -> Tensor:
+        batch = self.pixels(rows)  # a copy, which may be written to
+        seeds = seeds_from(np.arange(len(rows)), seed)
+        for number, edit in enumerate(edits):
+            chosen = np.flatnonzero(which == number)
+            if edit and len(chosen) == len(rows):
+                return self.encoded(edit(batch, seeds).images)
+            if edit and len(chosen):
+                batch.images[chosen] = edit(batch.select(chosen), seeds[chosen]).images
+        return self.encoded(batch.images)
+
+
+class FeatureFeed(Feed):
+    """Holds the features of every image, and of `copies` draws of each edit of it."""
+
+    def __init__(
+        self, data: ImageSet, body: Classifier, run: Run, edits: Sequence[Intervention], copies: int
+    ) -> None:
+        super().__init__(data, body.spec, run)
+        self._body = body
+        with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
+            self._plain = self._features(data.without_masks(), None, 0)[None]
+            self._edited = {
+                id(edit): torch.stack([self._features(data, edit, copy) for copy in range(copies)])
+                for edit in edits
+            }
+
+    def _features(self, data: ImageSet, edit: Intervention | None, copy: int) -> Tensor:
+        # Not by the training seed, so that every seed and remedy finds the same copies.
+        seed = derive_seed(self.run.seed, "copy", copy) if edit else 0
+
+        def work(rows: Index, batch: Batch) -> Arrays:
+            images = edit(batch, seeds_from(batch.ids.numpy(), seed)).images if edit else batch.images
+            return {"features": self.run.logits(self._body, images).cpu().numpy()}
+
+        found = self.run.map(self._body, data, work, ("features", edit and identity(edit), seed))
+        return torch.from_numpy(found["features"]).to(self.device)
+
+    def encoded(self, images: Tensor) -> Tensor:
+        with self.run.progress.paused():
+            return self.run.logits(self._body, images).clone()
+
+    def inputs(
+        self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
+    ) -> Tensor:
+        features, draws = self._plain[0, rows], np.random.default_rng(seed)
+        for number, edit in enumerate(edits):
+            if edit and len(chosen := np.flatnonzero(which == number)):
+                copies = self._edited[id(edit)]
+                features[chosen] = copies[draws.integers(len(copies), size=len(chosen)), rows[chosen]]
+        return features

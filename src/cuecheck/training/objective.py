@@ -1,0 +1,76 @@
+"""What a remedy supplies to `fit`: a loss, with any state that it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cuecheck.core.hashing import derive_seed
+from cuecheck.data.batch import Batch
+from cuecheck.data.splitting import Index
+from cuecheck.interventions.base import Intervention
+from cuecheck.models.heads import as_logits
+from cuecheck.training.feeds import Feed
+
+
+class Student(nn.Module):
+    """The model in training. On cached features, its body does nothing."""
+
+    def __init__(self, body: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.body, self.head = body, head
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return as_logits(self.head(self.body(inputs))).float()
+
+
+@dataclass
+class Step:
+    """One batch. Its inputs are pixels or features, whichever the student takes."""
+
+    feed: Feed
+    rows: Index  # of the training set
+    seed: int
+
+    @cached_property
+    def index(self) -> Tensor:
+        return torch.from_numpy(self.rows).to(self.feed.device)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.feed.labels[self.index]
+
+    @cached_property
+    def batch(self) -> Batch:
+        """Always pixels. What is made of them goes to the student through `encoded`."""
+        return self.feed.pixels(self.rows)
+
+    def encoded(self, images: Tensor) -> Tensor:
+        return self.feed.encoded(images)
+
+    def inputs(self, edits: Sequence[Intervention | None] = (None,), which: Index | None = None) -> Tensor:
+        """Each image under `edits[which[i]]`."""
+        which = np.zeros_like(self.rows) if which is None else which
+        return self.feed.inputs(self.rows, edits, which, self.seed)
+
+    def draws(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.seed, purpose))
+
+
+class Objective(nn.Module):
+    """Plain cross-entropy. A subclass's parameters are optimised, and its buffers checkpointed."""
+
+    edits: Sequence[Intervention] = ()  # all that it will ask a step for
+
+    def start(self, student: Student) -> None:
+        """May give the student another head, or make a second network."""
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        return functional.cross_entropy(student(step.inputs()), step.labels)
+
+    def final_head(self, head: nn.Module) -> nn.Module:
+        return head

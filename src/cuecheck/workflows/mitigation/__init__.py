@@ -1,0 +1,1 @@
+"""Training remedies beside a control, and comparing them."""

@@ -1,0 +1,164 @@
+"""The `auto` remedy. It runs audits and other remedies' training, so it is a workflow."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.need import Need
+from cuecheck.data.groups import attributes_of, equal_weights, groups_of
+from cuecheck.data.imageset import ImageSet
+from cuecheck.models.classifier import Classifier
+from cuecheck.models.heads import find_head
+from cuecheck.plugins import register
+from cuecheck.results.record import AuditRecord, TrainingRecord
+from cuecheck.runtime.run import Run
+from cuecheck.training.context import Context
+from cuecheck.training.fit import Sampling
+from cuecheck.treatments import cues
+from cuecheck.treatments.cues import Treatment
+from cuecheck.treatments.ensemble import fit_ensemble
+from cuecheck.treatments.redrawing import fit_redrawn
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    title: str
+    model: Classifier
+    record: TrainingRecord
+    audit: AuditRecord
+
+    @property
+    def faults(self) -> list[str]:
+        """Each flagged cue, region or attribute."""
+        found = []
+        for name, result in self.audit.results.items():
+            if result.verdict == "relies":
+                found += result.over_tolerance() if name in ("region", "groups") else [name]
+        return list(dict.fromkeys(found))
+
+    @property
+    def merit(self) -> tuple[int, float]:
+        """Fewer faults; then accuracy where the cues mislead, which edits can show without labels."""
+        results = self.audit.results
+        judged = [results[name] for name in ("background", "region") if name in results]
+        swapped = [e for r in judged for key, e in r.estimates.items() if key.startswith("random_accuracy")]
+        marked = [results[n].estimates.get("edited_accuracy") for n in ("watermark", "overlay") if n in results]
+        rates = [e.value or 0.0 for e in (self.audit.balanced_accuracy, *swapped, *marked) if e]
+        return -len(self.faults), float(np.mean(rates))
+
+
+@dataclass
+class _Targets:
+    treatments: dict[str, Treatment] = field(default_factory=dict)
+    attributes: list[str] = field(default_factory=list)  # that no edit has cured
+
+
+@register("auto", revision=1)
+@dataclass(frozen=True)
+class Auto:
+    """Audits the control, then trains against every flagged cue at once, until none is left.
+
+    It tries redrawing them all on every image, and Last Layer Ensemble, and keeps the better.
+    """
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    rounds: Annotated[int, Field(ge=1, description="Most times to train and audit again.")] = 3
+    lle: Annotated[bool, Field(description="Whether to try Last Layer Ensemble too.")] = True
+    labels: Annotated[
+        bool, Field(description="Draw groups equally for an attribute that no edit cures.")
+    ] = True
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        for cue in cues.treatable(context):
+            cues.treatment_for(cue, model, context)
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        record, control = context.record, context.control()
+        blank = record.model_copy(deep=True, update={"stages": []})
+        best = _Candidate("the control", control, blank, context.audit(control, self.labels))
+        targets, tried = _Targets(), []
+        record.notes.append(f"The control relies on: {', '.join(best.faults) or 'nothing'}.")
+        latest = best
+        for number in range(1, self.rounds + 1):
+            if not self._widen(targets, latest, model, context):
+                break
+            fresh = self._candidates(model, targets, context, blank, number)
+            latest = max(fresh, key=lambda candidate: candidate.merit)
+            best, tried = max(best, latest, key=lambda c: c.merit), tried + fresh
+            record.notes += [f"After {c.title}: {', '.join(c.faults) or 'nothing flagged'}." for c in fresh]
+        for candidate in tried:
+            record.stages += [s.model_copy(update={"extra": candidate is not best}) for s in candidate.record.stages]
+        if best.model is control:  # its training is then all the budget
+            record.stages[0].extra = False
+        record.edits, record.probe_edits = best.record.edits, best.record.probe_edits
+        record.selected_step = best.record.selected_step or context.schedule.steps
+        context.uses_labels(best.record.group_labels)
+        if (groups := best.audit.results.get("groups")) and groups.status == "ok":
+            record.notes.append("Its audits read the validation images' attributes.")
+        record.notes += [n for n in best.record.notes if n not in record.notes]
+        record.notes.append(f"Kept {best.title}.")
+        return best.model
+
+    def _widen(self, targets: _Targets, seen: _Candidate, model: Classifier, context: Context) -> bool:
+        """Adds what `seen` relies on. False if that is nothing new."""
+        editable, count = cues.treatable(context), len(targets.treatments)
+        for cue in seen.faults:
+            if cue == "frequency":
+                mask = _flagged_cores(seen.audit)
+                if earlier := targets.treatments.pop(cue, None):
+                    count, mask = count - 1, mask | vars(earlier.edit)["mask"]
+                targets.treatments[cue] = cues.frequencies(model, context, mask)
+            elif cue in editable and cue not in targets.treatments:
+                targets.treatments[cue] = cues.treatment_for(cue, model, context)
+            elif cue == "background" and cue not in targets.treatments:
+                targets.treatments[cue] = cues.background(model, context, "proxy")
+        if len(targets.treatments) > count:
+            return True
+        groups = seen.audit.results.get("groups")
+        flagged = groups.over_tolerance() if groups and groups.verdict == "relies" else []
+        new = [n for n in flagged if n in _attributes(context.train) and n not in targets.attributes]
+        targets.attributes += new
+        return bool(new)
+
+    def _candidates(
+        self, model: Classifier, targets: _Targets, context: Context, blank: TrainingRecord, number: int
+    ) -> list[_Candidate]:
+        treatments, attributes = list(targets.treatments.values()), targets.attributes
+        named = " and ".join(targets.treatments)
+
+        def candidate(title: str, ensemble: bool) -> _Candidate:
+            own = replace(context, record=blank.model_copy(deep=True))
+            stage, sampling = f"round {number}, {title}", None
+            if attributes:
+                own.uses_labels(attributes)
+                train = cues.training_images(treatments, own)
+                sampling = Sampling(weights=equal_weights(groups_of(train, attributes)))
+            if ensemble:
+                trained = fit_ensemble(model, treatments, own, stage=stage)
+            else:
+                trained = fit_redrawn(model, treatments, own, sampling, stage)
+            return _Candidate(title, trained, own.record, context.audit(trained, self.labels))
+
+        parts = [f"redrawing {named}"] * bool(named) + [f"balancing {' and '.join(attributes)}"] * bool(attributes)
+        found = [candidate(", ".join(parts), ensemble=False)]
+        if self.lle and treatments and not attributes and find_head(model):
+            found.append(candidate(f"lle over {named}", ensemble=True))
+        return found
+
+
+def _attributes(train: ImageSet) -> tuple[str, ...]:
+    try:
+        return attributes_of(train)
+    except InputError:
+        return ()
+
+
+def _flagged_cores(audit: AuditRecord) -> np.ndarray:
+    result = audit.results["frequency"]
+    masks = audit.arrays[result.exhibits["masks"]]
+    flagged = [result.classes[name].verdict == "relies" for name in masks["class_names"].tolist()]
+    return np.asarray(masks["cores"][flagged].any(0))

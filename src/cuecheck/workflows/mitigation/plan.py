@@ -1,0 +1,106 @@
+"""Which remedies to train, how to audit them, and where to put the results."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cuecheck.core.errors import InputError, choices
+from cuecheck.core.files import read_text, write_text
+from cuecheck.plugins import Remedy
+from cuecheck.training.schedule import TrainSettings
+from cuecheck.workflows import discovery, saved
+from cuecheck.workflows.request import ALL, Request
+
+CONTROL, DEFAULT_REMEDY = "erm", "auto"
+
+_CLAIM = "mitigation.json"
+_CLAIM_VERSION = 1
+_EDITABLE = ("background", "region", "colour", "watermark", "overlay")
+
+
+@dataclass
+class Plan:
+    """Making one checks all that needs no model."""
+
+    remedies: Sequence[str] = ()
+    probes: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    allow: Sequence[str] = ()
+    out: Path | None = None
+    overwrite: bool = False
+    no_images: bool = False
+
+    def __post_init__(self) -> None:
+        known, probes = discovery.plugins("remedy"), discovery.plugins("probe")
+        named = [discovery.spelled(name) for entry in self.remedies for name in entry.split(",")]
+        for name in set(named) - {*known, ALL}:
+            raise InputError(f"There is no remedy '{name}'. {choices(name, known)}")
+        self.asked = set(named or [DEFAULT_REMEDY])  # with `all`, the others may be left out
+        order = [CONTROL, *(n for name in named or [DEFAULT_REMEDY] for n in (known if name == ALL else [name]))]
+        self.plugins = {name: known[name] for name in order}
+        grouped = discovery.group_settings(self.settings, "probe", [*known, discovery.TRAIN.name])
+        for name in grouped.keys() & known.keys() - self.plugins.keys():
+            raise InputError(f"There are settings for {name}, which is not run. Add --remedy {name}.")
+        self.built: dict[str, Remedy] = {
+            name: discovery.build(plugin, grouped.get(name, {})) for name, plugin in self.plugins.items()
+        }
+        self.train: TrainSettings = discovery.build(discovery.TRAIN, grouped.get("train", {}))
+        self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
+        self.every_probe = {n: discovery.build(p, grouped.get(n, {})) for n, p in probes.items()}
+        self.request = self.request_for(self.probes, None)
+        if self.out:
+            saved.check_writable(self.out)
+
+    def request_for(self, probes: Sequence[str], out: Path | None) -> Request:
+        """A probe's settings may be meant for a remedy alone, so they need not switch it on."""
+        named = {discovery.spelled(name) for name in probes}
+        suite = not named or named & {"default", ALL}
+        return Request(
+            probes=probes,
+            settings={n: given for n, given in self.probe_settings.items() if suite or n in named},
+            out=out,
+            overwrite=True,  # the folder as a whole has been claimed
+            allow=self.allow,
+            no_images=self.no_images,
+            brief=True,
+        )
+
+    def search_request(self, labels: bool) -> Request:
+        """For a remedy's own audits: each probe whose cue it can treat, if the inputs allow it."""
+        probes = [*_EDITABLE, *["groups"] * labels, *["frequency"] * ("frequency" in self.request.plugins)]
+        request = self.request_for(probes, None)
+        request.asked, request.no_images = set(), True
+        return request
+
+    def claim(self, inputs: Mapping[str, object]) -> None:
+        """Only the same command may write into a folder again, though it may add remedies."""
+        if self.out is None:
+            return
+        described = {
+            "train settings": dataclasses.asdict(self.train),
+            "probes or their settings": {
+                "allow": sorted(self.allow),
+                **{n: discovery.plan_of(self.request.plugins[n], p).model_dump() for n, p in self.request.built.items()},
+            },
+            **inputs,
+            **{f"{n} settings": discovery.plan_of(self.plugins[n], r).model_dump() for n, r in self.built.items()},
+        }
+        ours, path = json.loads(json.dumps(described)), self.out / _CLAIM
+        mend = "Choose another --out, or add --overwrite to replace it."
+        earlier = {}
+        if not self.overwrite and path.exists():
+            try:
+                earlier = dict(json.loads(read_text(path))["inputs"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{path} cannot be read. {mend}") from error
+            for what in (key for key in ours if earlier.get(key, ours[key]) != ours[key]):
+                raise InputError(f"{self.out} already holds results with other {what}. {mend}")
+        elif not self.overwrite:
+            for name in ("models", "audits", "comparison.json", "audit.json", saved.REPORT_FILE):
+                if (self.out / name).exists():
+                    raise InputError(f"{self.out} already holds {name}. {mend}")
+        content = {"schema_version": _CLAIM_VERSION, "inputs": {**earlier, **ours}}
+        write_text(path, json.dumps(content, indent=1) + "\n")

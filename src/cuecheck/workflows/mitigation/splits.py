@@ -1,0 +1,102 @@
+"""Training, validation and test images, and what they have in common."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cuecheck.core.errors import InputError, listing
+from cuecheck.core.files import printable
+from cuecheck.core.text import FILES, counted
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.loading import load_beside, load_images
+from cuecheck.data.splitting import split_by_unit
+from cuecheck.runtime.loading import check_images
+from cuecheck.runtime.run import Run
+
+Source = ImageSet | str | os.PathLike[str]
+
+_HELD_OUT = 0.15
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: ImageSet
+    val: ImageSet | None
+    test: ImageSet
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def find_splits(
+    train: Source,
+    test: Source | None,
+    val: Source | None,
+    columns: Mapping[str, str] | None = None,
+    mask_values: str | Sequence[int] | None = None,
+) -> Splits:
+    """A source with splits of its own supplies those that are not given."""
+    own: dict[str, ImageSet] = {}
+    if not isinstance(train, ImageSet):
+        path = Path(train).expanduser()
+        for split in ("train", "val", "test"):
+            file = path / f"{split}.csv"  # as `make` writes them
+            source, part = (file, None) if file.is_file() else (path, split)
+            with suppress(InputError):
+                own[split] = load_images(source, split=part, columns=columns, mask_values=mask_values)
+        if "train" not in own:
+            own = {"train": load_images(path, columns=columns, mask_values=mask_values)}
+        train = own["train"]
+    given = {"val": val, "test": test}
+    for split, other in given.items():
+        if other is not None:
+            own[split] = other if isinstance(other, ImageSet) else load_beside(Path(other), train, split)
+    if "test" not in own:
+        raise InputError(f"{train.source} has no test split. Name the test images with --test DATA.")
+    return Splits(train, own.get("val"), own["test"])
+
+
+def checked(splits: Splits, run: Run) -> Splits:
+    """Every file read once, validation images set aside if need be, and overlaps reported."""
+    sets = {"training": splits.train, "validation": splits.val, "test": splits.test}
+    ready, warnings, notes = {}, [], []
+    for name, data in sets.items():
+        if data is not None:
+            ready[name], skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
+            if skipped:
+                files = listing(image.path for image in skipped)
+                warnings.append(f"Left out {counted(len(skipped), f'unreadable {name} image')}.{FILES}{files}.")
+    for (first, one), (second, other) in itertools.combinations(ready.items(), 2):
+        warnings += _shared(first, one, second, other)
+    train, val = ready["training"], ready.get("validation")
+    if val is None:
+        labels, counts = np.unique(train.table["label"], return_counts=True)
+        quotas = dict(zip(labels.tolist(), (_HELD_OUT * counts).astype(int).tolist(), strict=True))
+        held, rest = split_by_unit(train.table, quotas, run.seed_for("validation"))
+        if len(np.unique(train.table["label"][held])) > 1:
+            train, val = train.select(np.sort(rest)), train.select(np.sort(held))
+            notes.append(f"With no --val, {len(val):,} training images are set aside, by unit.")
+        else:
+            notes.append("There are too few images to set any aside, so nothing is recommended.")
+    return Splits(train, val, ready["test"], tuple(warnings), tuple(notes))
+
+
+def _shared(first: str, one: ImageSet, second: str, other: ImageSet) -> list[str]:
+    warnings, between = [], f"between the {first} and {second} sets, which flatters every figure"
+    if (copies := np.isin(other.table["digest"], one.table["digest"])).any():
+        paths = other.table["path"][copies] if "path" in other.table else ()
+        files = f"{FILES}{listing(map(printable, paths), 3)}." if len(paths) else ""
+        warnings.append(
+            f"{counted(int(copies.sum()), 'image')} shared {between}. Remove the copies from one.{files}"
+        )
+    # An image without a unit is its own, and may merely share a file name.
+    named = [d.table["unit"][d.table["unit"] != d.table["id"]] for d in (one, other)]
+    if len(units := np.intersect1d(*named)):
+        warnings.append(
+            f"{counted(len(units), 'patient or other unit')} shared {between}. Split by unit."
+        )
+    return warnings

@@ -1,0 +1,149 @@
+"""The model that every remedy starts from, and the schedule that they all follow."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from cuecheck.core.errors import InputError, listing
+from cuecheck.core.need import Need
+from cuecheck.data.groups import attributes_of
+from cuecheck.data.imageset import ImageSet
+from cuecheck.evidence import further, paired
+from cuecheck.models import heads
+from cuecheck.models.classifier import Classifier
+from cuecheck.runtime.run import Run
+from cuecheck.training.schedule import Schedule, TrainSettings
+from cuecheck.workflows.binding import Bound, bind, common_size
+from cuecheck.workflows.mitigation.splits import Splits
+
+_SMALL_IMAGE = 64 * 64
+_EPOCHS, _FEWEST_STEPS = 10, 300
+_SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class Start:
+    """The sets' labels are the model's outputs."""
+
+    model: Classifier
+    train: ImageSet
+    val: ImageSet | None
+    schedule: Schedule
+    offers: frozenset[Need]
+    notes: list[str]
+
+
+def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
+    if model.spec.size is None:
+        model = model.variant(spec=dataclasses.replace(model.spec, size=common_size(model, splits.train)))
+    if Need.GRADIENTS not in model.offers or next(model.parameters(), None) is None:
+        raise InputError(f"{model.source} has no weights that gradients reach, so it cannot be trained.")
+    if len(np.unique(splits.train.table["label"])) < 2:
+        raise InputError(f"{splits.train.source} has one class. Training needs two.")
+    path = heads.find_head(model)
+    bound, notes = _with_classes(model, path, splits.train, settings)
+    new_head = bool(notes)
+    val = splits.val and _labelled_like(splits.val, bound)
+    if settings.select != "last" and val is None:
+        raise InputError(f"train.select={settings.select} needs validation images: --val DATA.")
+    if settings.select == "worst-group" and val is not None:
+        try:
+            attributes_of(val)
+        except InputError as error:
+            raise InputError(f"train.select=worst-group cannot use {val.source}. {error}") from error
+
+    untrained = _is_untrained(bound, new_head, run)
+    small = math.prod(model.spec.shape) <= _SMALL_IMAGE
+    layers = settings.layers or ("all" if untrained or small or not path else "head")
+    if layers == "head" and not path:
+        raise _headless(model, "Set train.layers=all.")
+    if layers == "head":
+        rate = 1e-2 if new_head else 1e-3
+    else:
+        rate = 5e-3 if untrained else 2e-3 if small else 1e-4
+    sgd = settings.optimiser == "sgd"
+    decay = settings.weight_decay
+    schedule = Schedule(
+        steps=_steps(settings, len(bound.data)),
+        batch_size=settings.batch_size,
+        learning_rate=settings.learning_rate or rate * (10 if sgd else 1),
+        weight_decay=(1e-4 if sgd else 1e-2) if decay is None else decay,
+        optimiser=settings.optimiser,
+        shape=settings.schedule,
+        layers=layers,
+        select=settings.select,
+        copies=settings.copies,
+    )
+    offers = bound.model.offers | ({Need.FEATURES} if path else set())
+    return Start(bound.model, bound.data, val, schedule, offers, notes)
+
+
+def _with_classes(
+    model: Classifier, path: str | None, train: ImageSet, settings: TrainSettings
+) -> tuple[Bound, list[str]]:
+    """With a new head, and a note of it, if the data's classes are not the model's."""
+    why = "train.head asks for one."
+    if settings.head != "new":
+        try:
+            bound = bind(model, train, False)
+        except InputError as error:
+            if settings.head == "keep" or not path:
+                raise
+            why = str(error).split(". ")[0] + "."
+        else:
+            # An untrained network's spare outputs are only its constructor's default.
+            spare = model.untrained and model.outputs > len(train.class_names)
+            if bound.model.outputs == model.outputs and not (spare and path and not settings.head):
+                return bound, []
+            why = "The model's outputs are not these classes."
+    if not path:
+        raise _headless(model, "Build it with an output for each class.")
+    names = train.class_order or train.class_names
+    old = heads.linear_form(model.module.get_submodule(path))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        head = nn.Linear(old.in_features, len(names), old.bias is not None).to(old.weight)
+    fitted = heads.with_head(model, path, head, names)
+    return bind(fitted, train, False), [f"A new head is fitted for {listing(names)}. {why}"]
+
+
+def _headless(model: Classifier, mend: str) -> InputError:
+    return InputError(f"{model.source} does not end in an nn.Linear, so it has no head to fit. {mend}")
+
+
+def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:
+    try:
+        outputs = further.outputs_of(other, bound.model, bound.data, {})
+    except InputError as error:
+        unknown = sorted(set(other.class_names) - set(bound.data.class_names))
+        raise InputError(
+            f"{other.source} has classes that {bound.data.source} does not: {listing(unknown)}. "
+            "Name the classes alike in both."
+        ) from error
+    return further.relabelled(other, outputs, bound.data.class_names)
+
+
+def _is_untrained(bound: Bound, new_head: bool, run: Run) -> bool:
+    """By its source, by batch norms that have seen nothing, or by accuracy near chance."""
+    model = bound.model
+    means = [b for name, b in model.module.named_buffers() if name.endswith("running_mean")]
+    if model.untrained or means:
+        return model.untrained or not any(mean.any() for mean in means)
+    if new_head:
+        return model.recipe is None or ".py:" in model.recipe[0]
+    sample = bound.data.select(paired.sampled(bound.data, _SAMPLE, run, "start"))
+    right = (run.predict(model, sample)["prediction"] == sample.table["label"]).mean()
+    return bool(right < 1 / model.outputs + 0.25 * (1 - 1 / model.outputs))
+
+
+def _steps(settings: TrainSettings, images: int) -> int:
+    if settings.steps and settings.epochs:
+        raise InputError("train.steps and train.epochs both set the budget. Give one.")
+    an_epoch = max(images // settings.batch_size, 1)
+    if settings.epochs:
+        return max(round(settings.epochs * an_epoch), 1)
+    return settings.steps or max(_EPOCHS * an_epoch, _FEWEST_STEPS)
