@@ -16,7 +16,9 @@ import cuecheck
 from cuecheck.benchmarks.planted import Planted
 from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.training.fit import Schedule, cross_entropy, fit
+from cuecheck.training.fit import fit
+from cuecheck.training.objective import Objective
+from cuecheck.training.schedule import Schedule
 from cuecheck.workflows.make import save_benchmark
 
 import common
@@ -29,7 +31,7 @@ def trained(images, seed):
     torch.manual_seed(seed)
     names = images.class_names
     model = cuecheck.Classifier(SmallCnn(len(names)), names, size=32, mean=0.5, std=0.25)
-    return fit(model, cross_entropy, images, Schedule(), common.fresh_run(seed))
+    return fit(model, Objective(), images, Schedule(), common.fresh_run(seed)).model
 
 
 def audited(model, data, probe, seed, **settings):
@@ -89,7 +91,7 @@ def two_cue_rows(seed, scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=1000, help="tuning used seeds below 10")
+    parser.add_argument("--first-seed", type=int, default=2000, help="tuning used lower ones")
     parser.add_argument("--seeds", type=int, default=6)
     options = parser.parse_args()
     rows = []

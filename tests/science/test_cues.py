@@ -7,7 +7,9 @@ import cuecheck
 from cuecheck.benchmarks.planted import Planted
 from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.training.fit import Schedule, cross_entropy, fit
+from cuecheck.training.fit import fit
+from cuecheck.training.objective import Objective
+from cuecheck.training.schedule import Schedule
 from cuecheck.workflows.make import save_benchmark
 
 import helpers
@@ -21,7 +23,7 @@ def trained(images):
     torch.manual_seed(SEED)
     names = images.class_names
     model = cuecheck.Classifier(SmallCnn(len(names)), names, size=32, mean=0.5, std=0.25)
-    return fit(model, cross_entropy, images, Schedule(steps=400), helpers.quiet_run(seed=SEED))
+    return fit(model, Objective(), images, Schedule(steps=400), helpers.quiet_run(seed=SEED)).model
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,9 @@ from cuecheck.benchmarks.planted import choose_gratings, plant
 from cuecheck.benchmarks.shapes import CLASS_NAMES, draw_shapes
 from cuecheck.core.spec import InputSpec
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.training.fit import Schedule, cross_entropy, fit
+from cuecheck.training.fit import fit
+from cuecheck.training.objective import Objective
+from cuecheck.training.schedule import Schedule
 
 import helpers
 
@@ -23,7 +25,7 @@ def test_planted_classes_are_flagged_and_no_others(seed, planted):
     test = plant(draw_shapes(300, seed + 100), gratings, SPEC, seed + 100)
     torch.manual_seed(seed)
     model = cuecheck.Classifier(SmallCnn(6), CLASS_NAMES, size=32, mean=0.5, std=0.25)
-    model = fit(model, cross_entropy, train, Schedule(steps=400), helpers.quiet_run(seed=seed))
+    model = fit(model, Objective(), train, Schedule(steps=400), helpers.quiet_run(seed=seed)).model
     for search in ("gradient", "surrogate"):
         audit = helpers.quick_audit(model, test, {"search": search, "steps": 160}, seed=seed)
         assert audit.accuracy.value > 0.85

@@ -74,7 +74,11 @@ def test_the_public_interface():
     names = {
         "Audit",
         "Classifier",
+        "Comparison",
         "InputError",
+        "compare",
+        "load_comparison",
+        "mitigate",
         "audit",
         "load_audit",
         "load_images",

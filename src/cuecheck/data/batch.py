@@ -46,6 +46,9 @@ def concatenated(parts: Sequence[Batch]) -> Batch:
         torch.cat([part.ids for part in parts]),
         torch.cat([part.images for part in parts]),
         torch.cat([part.labels for part in parts]),
-        {name: torch.cat([part.attributes[name] for part in parts]) for name in parts[0].attributes},
+        {
+            name: torch.cat([part.attributes[name] for part in parts])
+            for name in parts[0].attributes
+        },
         {name: torch.cat([part.masks[name] for part in parts]) for name in parts[0].masks},
     )

@@ -103,5 +103,7 @@ def pasted(image: Tensor, rgba: Tensor, down: float, across: float) -> None:
     """In place, that far through the room that the image leaves."""
     height, width = rgba.shape[1:]
     rooms = image.shape[1] - height, image.shape[2] - width
-    top, left = (min(int(f * (room + 1)), room) for f, room in zip((down, across), rooms, strict=True))
+    top, left = (
+        min(int(f * (room + 1)), room) for f, room in zip((down, across), rooms, strict=True)
+    )
     image[:, top : top + height, left : left + width].lerp_(rgba[:3], rgba[3:])

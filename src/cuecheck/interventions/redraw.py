@@ -121,7 +121,10 @@ class Cutout:
         height, width = batch.images.shape[2:]
         pixels, ratio = (0.02 + 0.31 * area) * height * width, 0.3 * 11**aspect
         inside = []
-        for side, length, place in ((height, pixels * ratio, down), (width, pixels / ratio, across)):
+        for side, length, place in (
+            (height, pixels * ratio, down),
+            (width, pixels / ratio, across),
+        ):
             extent = length.sqrt().clamp(max=side)
             offset = torch.arange(side) + 0.5 - place * (side - extent)
             inside.append((offset >= 0) & (offset < extent))

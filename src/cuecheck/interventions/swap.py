@@ -7,8 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,7 +14,6 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.masks import Marked
 from cuecheck.data.splitting import Index
 
 _MARGIN = 0.02  # of the side; masks are rarely exact, and a fringe would betray the object
@@ -33,6 +30,9 @@ class Donors:
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def units(self, ids: Index) -> Index:
+        return np.asarray(self.data.table["unit"][[self._row_of[image] for image in ids.tolist()]])
 
     def lent_to(self, batch: Batch) -> Batch:
         rows = [self._row_of[image] for image in batch.ids.tolist()]

@@ -118,7 +118,9 @@ def _drawn(face: ImageFont.FreeTypeFont, character: str) -> bytes:
     return sheet.tobytes()
 
 
-def _strokes(shape: tuple[int, int], size: int, origin: tuple[float, float], codes: list[int]) -> Image.Image:
+def _strokes(
+    shape: tuple[int, int], size: int, origin: tuple[float, float], codes: list[int]
+) -> Image.Image:
     """A made-up character for each code, where the font's would stand."""
     fine = max(4, 96 // size)  # drawn larger, for smooth edges
     layer = Image.new("L", (shape[1] * fine, shape[0] * fine))

@@ -88,7 +88,9 @@ def find_head(model: Classifier) -> str | None:
     """The path of the linear layer whose outputs are the model's logits, if there is one."""
     called: list[tuple[str, Tensor]] = []
     hooks = [
-        layer.register_forward_hook(lambda _, __, out, path=path: called.append((path, out.clone())))
+        layer.register_forward_hook(
+            lambda _, __, out, path=path: called.append((path, out.clone()))
+        )
         for path, layer in model.module.named_modules()
         if path and isinstance(layer, nn.Linear | RoutedHeads)
     ]

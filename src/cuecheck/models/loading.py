@@ -120,5 +120,6 @@ def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -
         raise InputError(f"Name the function in {model} that builds the model: {model}:FUNCTION.")
     raise InputError(
         f"'{model}' does not name a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
-        "builtin:NAME, FILE.py:FUNCTION or a saved model's folder, and pass a checkpoint with --weights."
+        "builtin:NAME, FILE.py:FUNCTION or a saved model's folder, and pass a checkpoint with "
+        "--weights."
     )

@@ -81,7 +81,9 @@ def save_model(model: Classifier, folder: Path) -> str | None:
                 again = _assembled(description, checkpoint, constants, folder)
                 for count in (1, 4):
                     found = again(model.fixed_input()[:count]).softmax(1)
-                    torch.testing.assert_close(found, expected[:count].softmax(1), atol=1e-3, rtol=0)
+                    torch.testing.assert_close(
+                        found, expected[:count].softmax(1), atol=1e-3, rtol=0
+                    )
                 break
             except Exception as error:  # the next way of saving may still work
                 reason = brief(error)
@@ -110,7 +112,13 @@ def _descriptions(model: Classifier) -> Iterator[Any]:
         layer: Any = model.module.get_submodule(path)
         routed = len(layer.heads) if isinstance(layer, heads.RoutedHeads) else 0
         bias = heads.linear_form(layer).bias is not None
-        head = Head(path=path, inputs=layer.in_features, outputs=layer.out_features, bias=bias, routed=routed)
+        head = Head(
+            path=path,
+            inputs=layer.in_features,
+            outputs=layer.out_features,
+            bias=bias,
+            routed=routed,
+        )
     plain = Description(
         built_from="code",
         model=name and printable(name),
@@ -145,7 +153,11 @@ def load_saved(folder: Path, trust: bool, build: Any) -> Classifier:
         constants = read_checkpoint(folder / CONSTANTS, ema=False, trust=False).tensors
     if description.built_from == "code":
         if not (description.model and trust):
-            mend = f"Add --trust to build it with {description.model}, or load" if description.model else "Load"
+            mend = (
+                f"Add --trust to build it with {description.model}, or load"
+                if description.model
+                else "Load"
+            )
             raise InputError(
                 f"{folder} holds a network that only its own code can build. "
                 f"{mend} {WEIGHTS} into your module."
@@ -161,7 +173,7 @@ def _assembled(
     folder: Path,
     module: nn.Module | None = None,
 ) -> Classifier:
-    head = description.head and (description.head.path, description.head.built())
+    head = (description.head.path, description.head.built()) if description.head else None
     if description.graph is not None:
         module = graph.SavedNetwork(description.graph, _packed(checkpoint.tensors), constants, head)
     else:

@@ -159,6 +159,22 @@ class ProbeResult(BaseModel):
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     allowed: bool = False
+    cannot_clear: bool = False  # a warning says why finding nothing would prove nothing
+
+    def over_tolerance(self) -> list[str]:
+        """The NAME of each measure `KIND:NAME` that is flagged, in the whole set or in a class."""
+        judged = [
+            (self.rule, self.judged),
+            *((self.class_rule, j.judged) for j in self.classes.values()),
+        ]
+        names = [
+            key.partition(":")[2]
+            for rule, estimates in judged
+            if rule
+            for key, estimate in estimates.items()
+            if estimate.low is not None and estimate.low > rule.above[key]
+        ]
+        return list(dict.fromkeys(names))
 
     @property
     def class_rule(self) -> Rule | None:

@@ -34,7 +34,9 @@ class Context:
         """For a remedy that builds on plain training, which then counts among its stages."""
         model = self.trained_control()
         stages = model.remedied.stages if model.remedied else []
-        self.record.stages += [s.model_copy(update={"name": "control", "extra": True}) for s in stages]
+        self.record.stages += [
+            s.model_copy(update={"name": "control", "extra": True}) for s in stages
+        ]
         return model
 
     def of_probe(self, probe: str, setting: str) -> Any:

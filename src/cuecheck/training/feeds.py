@@ -52,7 +52,9 @@ class Feed(ABC):
 
 
 class PixelFeed(Feed):
-    def __init__(self, data: ImageSet, spec: InputSpec, run: Run, layout: torch.memory_format) -> None:
+    def __init__(
+        self, data: ImageSet, spec: InputSpec, run: Run, layout: torch.memory_format
+    ) -> None:
         super().__init__(data, spec, run)
         self._layout = layout
 
@@ -93,7 +95,9 @@ class FeatureFeed(Feed):
         seed = derive_seed(self.run.seed, "copy", copy) if edit else 0
 
         def work(rows: Index, batch: Batch) -> Arrays:
-            images = edit(batch, seeds_from(batch.ids.numpy(), seed)).images if edit else batch.images
+            images = (
+                edit(batch, seeds_from(batch.ids.numpy(), seed)).images if edit else batch.images
+            )
             return {"features": self.run.logits(self._body, images).cpu().numpy()}
 
         found = self.run.map(self._body, data, work, ("features", edit and identity(edit), seed))
@@ -110,5 +114,7 @@ class FeatureFeed(Feed):
         for number, edit in enumerate(edits):
             if edit and len(chosen := np.flatnonzero(which == number)):
                 copies = self._edited[id(edit)]
-                features[chosen] = copies[draws.integers(len(copies), size=len(chosen)), rows[chosen]]
+                features[chosen] = copies[
+                    draws.integers(len(copies), size=len(chosen)), rows[chosen]
+                ]
         return features

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +53,9 @@ class Sampling:
             if self.weights is None:
                 order = torch.randperm(len(rows), generator=generator)
             else:
-                order = torch.multinomial(torch.from_numpy(self.weights), count, True, generator=generator)
+                order = torch.multinomial(
+                    torch.from_numpy(self.weights), count, True, generator=generator
+                )
             yield from rows[order[: len(order) // size * size].numpy()].reshape(-1, size)
 
 
@@ -80,7 +83,11 @@ def fit(
 
     With a `key`, which names the objective and its settings, a repeated call resumes.
     """
-    seed, sampling, began = run.seed if seed is None else seed, sampling or Sampling(), time.perf_counter()
+    seed, sampling, began = (
+        run.seed if seed is None else seed,
+        sampling or Sampling(),
+        time.perf_counter(),
+    )
     selecting = val if schedule.select != "last" else None
     devices = [run.device] if run.device.type == "cuda" else []
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
@@ -89,39 +96,57 @@ def fit(
         name = key and fingerprint(
             [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
             [weights_fingerprint(model), model.behaviour().numpy(), dataclasses.asdict(model.spec)],
-            [train, selecting and _validation_key(selecting, schedule), dataclasses.asdict(schedule)],
+            [
+                train,
+                selecting and _validation_key(selecting, schedule),
+                dataclasses.asdict(schedule),
+            ],
             [sampling.rows, sampling.weights, [identity(edit) for edit in objective.edits]],
             [tensor.cpu().numpy() for tensor in objective.buffers(recurse=False)],
         )
         saved = run.cache.get(str(name)) if name else None
         if saved is None or saved["step"] < schedule.steps:
             batches = sampling.batches(len(train), schedule.batch_size, seed)
-            saved = _optimise(trainee, train, selecting, batches, seed, str(name or ""), saved, title, began)
+            saved = _optimise(
+                trainee, train, selecting, batches, seed, str(name or ""), saved, title, began
+            )
         trainee.student.load_state_dict(checkpoints.unpacked("best", saved))
         return Fitted(trainee.finished(), int(saved["best step"]), float(saved["seconds"]))
 
 
 def fit_head(
-    model: Classifier, objective: Objective, train: ImageSet, schedule: Schedule, run: Run, **options: object
+    model: Classifier,
+    objective: Objective,
+    train: ImageSet,
+    schedule: Schedule,
+    run: Run,
+    **options: Any,
 ) -> Fitted:
     """`fit` for the last layer alone, on cached features."""
-    return fit(model, objective, train, dataclasses.replace(schedule, layers="head"), run, **options)  # type: ignore[arg-type]
+    return fit(
+        model, objective, train, dataclasses.replace(schedule, layers="head"), run, **options
+    )
 
 
 class _Trainee:
     """The student, and the way back from it to a classifier."""
 
-    def __init__(self, model: Classifier, objective: Objective, schedule: Schedule, run: Run) -> None:
+    def __init__(
+        self, model: Classifier, objective: Objective, schedule: Schedule, run: Run
+    ) -> None:
         self.objective, self.schedule, self.run = objective, schedule, run
         self.path = heads.find_head(model)
         self.frozen = schedule.layers == "head"
+        body: nn.Module
         if self.frozen:
             assert self.path, "a head is checked for before training"
             self.model, body = model, nn.Identity()
         else:
             self.model = model.variant(module=copy.deepcopy(model.module).float())
             body = heads.body_of(self.model, self.path) if self.path else self.model
-        head = heads.linear_form(model.module.get_submodule(self.path)) if self.path else nn.Identity()
+        head = (
+            heads.linear_form(model.module.get_submodule(self.path)) if self.path else nn.Identity()
+        )
         self.student = Student(body, head.float()).requires_grad_(True)
         objective.start(self.student)
         self.parts = nn.ModuleList([self.student, objective]).to(run.device)
@@ -133,7 +158,9 @@ class _Trainee:
             return FeatureFeed(data, body, self.run, edits, self.schedule.copies)
         try:  # a model that calls `view` may refuse the faster layout
             with torch.no_grad():
-                self.student.eval()(self.model.fixed_input().to(self.run.device, memory_format=torch.channels_last))
+                self.student.eval()(
+                    self.model.fixed_input().to(self.run.device, memory_format=torch.channels_last)
+                )
         except RuntimeError:
             return PixelFeed(data, self.model.spec, self.run, torch.contiguous_format)
         return PixelFeed(data, self.model.spec, self.run, torch.channels_last)
@@ -160,7 +187,12 @@ def _optimise(
     title: str,
     began: float,
 ) -> Arrays:
-    student, objective, schedule, run = trainee.student, trainee.objective, trainee.schedule, trainee.run
+    student, objective, schedule, run = (
+        trainee.student,
+        trainee.objective,
+        trainee.schedule,
+        trainee.run,
+    )
     feed = trainee.feed(train, edited=True)
     val_feed = None if val is None else trainee.feed(val, edited=False)
     optimiser = schedule.optimising(trainee.parts.parameters())
@@ -173,7 +205,11 @@ def _optimise(
     mixed = run.precision == "bf16" and not trainee.frozen
 
     def stamped(step: int) -> Arrays:
-        return {**best, "step": np.array(step), "seconds": np.array(earlier + time.perf_counter() - began)}
+        return {
+            **best,
+            "step": np.array(step),
+            "seconds": np.array(earlier + time.perf_counter() - began),
+        }
 
     kept, losses = time.perf_counter(), torch.zeros((), device=run.device)
     trainee.parts.train()
@@ -189,7 +225,8 @@ def _optimise(
                 loss.backward()
             except torch.OutOfMemoryError as error:
                 raise TrainingError(
-                    "The device ran out of memory. Lower train.batch_size, or set train.layers=head."
+                    "The device ran out of memory. Lower train.batch_size, or set "
+                    "train.layers=head."
                 ) from error
             optimiser.step()
             losses += loss.detach()
@@ -201,13 +238,17 @@ def _optimise(
                     f"The loss diverged by step {done}. Lower train.learning_rate, which is "
                     f"{schedule.learning_rate:g}."
                 )
-            if last or (val_feed and done * _CHECKS // schedule.steps > step * _CHECKS // schedule.steps):
+            if last or (
+                val_feed and done * _CHECKS // schedule.steps > step * _CHECKS // schedule.steps
+            ):
                 score = _score(student, val_feed, schedule) if val_feed else 0.0
                 if score > best["best score"]:
                     best = checkpoints.packed("best", student.state_dict())
                     best |= {"best score": np.array(score), "best step": np.array(done)}
             if due and not last:
-                run.cache.put(name, {**stamped(done), **checkpoints.state_of(trainee.parts, optimiser)})
+                run.cache.put(
+                    name, {**stamped(done), **checkpoints.state_of(trainee.parts, optimiser)}
+                )
                 kept = time.perf_counter()
     if name:
         run.cache.put(name, stamped(schedule.steps))

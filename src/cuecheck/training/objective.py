@@ -52,7 +52,9 @@ class Step:
     def encoded(self, images: Tensor) -> Tensor:
         return self.feed.encoded(images)
 
-    def inputs(self, edits: Sequence[Intervention | None] = (None,), which: Index | None = None) -> Tensor:
+    def inputs(
+        self, edits: Sequence[Intervention | None] = (None,), which: Index | None = None
+    ) -> Tensor:
         """Each image under `edits[which[i]]`."""
         which = np.zeros_like(self.rows) if which is None else which
         return self.feed.inputs(self.rows, edits, which, self.seed)

@@ -60,7 +60,9 @@ class TrainSettings:
     epochs: Annotated[
         float | None, Field(gt=0, description="Passes over the images. Default: 10, or 300 steps.")
     ] = None
-    steps: Annotated[int | None, Field(ge=1, description="Optimiser steps, in place of epochs.")] = None
+    steps: Annotated[
+        int | None, Field(ge=1, description="Optimiser steps, in place of epochs.")
+    ] = None
     seeds: Annotated[
         int, Field(ge=1, le=100, description="Runs of each. Above 1, intervals cover training too.")
     ] = 1
@@ -79,7 +81,9 @@ class TrainSettings:
     weight_decay: Annotated[
         float | None, Field(ge=0, description="Default: 0.01 for adamw, and 0.0001 for sgd.")
     ] = None
-    optimiser: Annotated[Literal["adamw", "sgd"], Field(description="sgd has momentum 0.9.")] = "adamw"
+    optimiser: Annotated[Literal["adamw", "sgd"], Field(description="sgd has momentum 0.9.")] = (
+        "adamw"
+    )
     schedule: Annotated[
         Literal["one-cycle", "cosine", "constant"], Field(description="Of the learning rate.")
     ] = "one-cycle"

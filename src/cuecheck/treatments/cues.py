@@ -57,7 +57,9 @@ def scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool) 
             f"It needs object masks, and {context.train.source} has none. Give a manifest with a "
             "mask or box column, or set its masks to automatic or proxy."
         )
-    found = context.once(("scenes", masks, objects), lambda: _scenes(model, context, masks, objects))
+    found = context.once(
+        ("scenes", masks, objects), lambda: _scenes(model, context, masks, objects)
+    )
     context.record.notes += [note for note in found.notes if note not in context.record.notes]
     return found
 
@@ -77,7 +79,9 @@ def _scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool)
         if objects:
             masked = with_masks(train, OBJECT, spec, run)
             lending = masked.data
-            notes += [n.partition(FILES)[0].replace("Left out", "Did not edit") for n in masked.notes]
+            notes += [
+                n.partition(FILES)[0].replace("Left out", "Did not edit") for n in masked.notes
+            ]
         train = with_masks(train, OBJECT, spec, run, optional=True).data
     for name in regions_of(train):
         if name != "background":
@@ -93,7 +97,9 @@ def _mask_kind(context: Context) -> MaskKind:
 
 def has_object(train: ImageSet, model: Classifier) -> NDArray[np.bool_]:
     blocks = np.split(np.arange(len(train)), range(256, len(train), 256))
-    return np.concatenate([train.masks(rows, model.spec, OBJECT).flatten(1).any(1).numpy() for rows in blocks])
+    return np.concatenate(
+        [train.masks(rows, model.spec, OBJECT).flatten(1).any(1).numpy() for rows in blocks]
+    )
 
 
 def background(model: Classifier, context: Context, masks: MaskKind | None = None) -> Treatment:
@@ -112,7 +118,9 @@ def region_names(context: Context, named: Sequence[str] = ()) -> list[str]:
     names = [name.casefold().removeprefix("mask_") for name in named]
     for name in names:
         if name not in known:
-            raise InputError(f"{context.train.source} has no column mask_{name}. {choices(name, known)}")
+            raise InputError(
+                f"{context.train.source} has no column mask_{name}. {choices(name, known)}"
+            )
         refuse_allowed(name, context)
     if not (names := names or [name for name in known if name not in context.allowed]):
         refuse_allowed(known[0], context)
@@ -131,7 +139,9 @@ def watermark(model: Classifier, context: Context, font: Path | None = None) -> 
     return Treatment("watermark", edit, 0.5)
 
 
-def overlay(model: Classifier, context: Context, image: Path | None = None, scale: float | None = None) -> Treatment:
+def overlay(
+    model: Classifier, context: Context, image: Path | None = None, scale: float | None = None
+) -> Treatment:
     scale = scale or context.of_probe("overlay", "scale")
     if (image := image or context.of_probe("overlay", "image")) is None:
         raise UnmetNeedError("It needs a picture of the stamp: --set overlay.image=FILE.")
@@ -144,14 +154,20 @@ def colour(strength: float = 0.3, hue: bool = True) -> Treatment:
 
 
 def frequencies(model: Classifier, context: Context, mask: NDArray[np.bool_]) -> Treatment:
-    bank = context.once("bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank")))
+    bank = context.once(
+        "bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank"))
+    )
     return Treatment("frequency", RedrawFrequencies(bank, mask), 0.8)
 
 
 def treatable(context: Context) -> list[str]:
     """The cues that the inputs allow an edit for, less those to be left alone."""
     train = context.train
-    cues = [name for name in regions_of(train) if name != "background" and "region" not in context.allowed]
+    cues = [
+        name
+        for name in regions_of(train)
+        if name != "background" and "region" not in context.allowed
+    ]
     if OBJECT in train.mask_names or _mask_kind(context) != "given":
         cues.insert(0, "background")
     if context.of_probe("overlay", "image"):

@@ -70,6 +70,8 @@ class WorstGroupLoss(Objective):
         return self.weights @ means
 
 
-def fit_worst_group(model: Classifier, groups: Index, step_size: float, context: Context) -> Classifier:
+def fit_worst_group(
+    model: Classifier, groups: Index, step_size: float, context: Context
+) -> Classifier:
     sampling = Sampling(weights=equal_weights(groups))
     return context.fit(model, WorstGroupLoss(groups, step_size), sampling=sampling)

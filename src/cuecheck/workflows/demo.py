@@ -1,64 +1,45 @@
-"""Draw images, plant a frequency shortcut, train a small network on them, and audit it."""
+"""The whole story on drawn images: two shortcuts, a fix that backfires, and one that does not."""
 
 from pathlib import Path
 
-import safetensors.torch
-import torch
-
-from cuecheck.benchmarks.planted import choose_gratings, plant, write_folders
-from cuecheck.benchmarks.shapes import CLASS_NAMES, draw_shapes
+from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import atomic
-from cuecheck.core.spec import InputSpec
-from cuecheck.data.loading import load_images
-from cuecheck.models.builtin import SmallCnn
-from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.runtime.run import Run
-from cuecheck.training.fit import Schedule, cross_entropy, fit
-from cuecheck.workflows.audit import run_audit
-from cuecheck.workflows.request import Request
-from cuecheck.workflows.saved import Audit
+from cuecheck.workflows.compare import Comparison
+from cuecheck.workflows.make import save_benchmark
+from cuecheck.workflows.mitigation.mitigate import run_mitigation
+from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.splits import find_splits
+from cuecheck.workflows.saved import REPORT_FILE, load_audit
 
-PLANTED = ("ring", "triangle")
-_MEAN, _STD = 0.5, 0.25
-
-
-def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Audit, str]:
-    """The audit, and a sentence that sets it against what was planted.
-
-    The images and the weights go into `out` too, so that the audit can be repeated by hand.
-    """
-    folder, weights = out / f"images-{run.seed}", out / f"model-{run.seed}.safetensors"
-    options = ["--weights", str(weights), "--mean", str(_MEAN), "--std", str(_STD)]
-    command = ["cuecheck", "audit", "builtin:small-cnn", str(folder), *options]
-    request = Request(out=out, overwrite=overwrite, command=command)
-    if not weights.exists():
-        if not overwrite and any(out.glob("[!.]*")) and not folder.exists():
-            raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")
-        _make(folder, weights, run)
-    model = load_model("builtin:small-cnn", weights=weights, mean=_MEAN, std=_STD)
-    audit = run_audit(model, load_images(folder), request, run)
-    classes = audit.results["frequency"].classes
-    flagged = [name for name, judgement in classes.items() if judgement.verdict == "relies"]
-    return audit, (
-        f"Stripes were planted in: {', '.join(PLANTED)}. "
-        f"The audit, which was not told, flagged: {', '.join(flagged) or 'nothing'}."
-    )
+_REMEDIES = ("background-swap", "auto")
+_PROBES = ("background", "region", "groups", "colour", "watermark")
 
 
-def _make(folder: Path, weights: Path, run: Run) -> None:
-    run.progress.say(f"Drawing shapes, with stripes on every {' and '.join(PLANTED)}.")
-    spec = InputSpec((32, 32))
-    gratings = choose_gratings([CLASS_NAMES.index(name) for name in PLANTED], run.seed_for("plant"))
-    train, test = (
-        plant(draw_shapes(count, run.seed_for(name)), gratings, spec, run.seed_for("phases", name))
-        for name, count in (("train", 500), ("test", 300))
-    )
-    write_folders(test, spec, folder)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(run.seed_for("weights"))
-        untrained = Classifier(SmallCnn(len(CLASS_NAMES)), size=32, mean=_MEAN, std=_STD)
-    model = fit(untrained, cross_entropy, train, Schedule(), run)
-    with atomic(weights) as file:
-        file.write(safetensors.torch.save(model.module.state_dict()))
+def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Comparison, str]:
+    """The comparison, and what it shows in a few sentences. The images go into `out` too."""
+    images = out / f"images-{run.seed}"
+    plan = Plan(_REMEDIES, _PROBES, out=out, overwrite=overwrite)
+    if not overwrite and any(out.glob("[!.]*")) and not images.exists():
+        raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")
+    run.progress.say("Drawing objects whose background and co-object each give the class away...")
+    save_benchmark(TwoCues().make(run.seed), images, overwrite=overwrite)
+    model = load_model("builtin:small-cnn", mean=0.5, std=0.25)
+    comparison = run_mitigation(model, find_splits(images, None, None), plan, run)
+    return comparison, _story(comparison, out / "audits")
+
+
+def _story(comparison: Comparison, audits: Path) -> str:
+    lines = ["", "The background and a co-object were planted as shortcuts."]
+    for name, row in comparison.rows.items():
+        if row.failure or not row.worst_group_accuracy:
+            continue
+        flagged = load_audit(audits / name).probes_with(["relies"])
+        amplified = [comparison.columns[key].title for key in row.having("amplified")]
+        lines.append(
+            f"{name}: flagged by {', '.join(flagged) or 'no probe'}"
+            + (f"; amplified {', '.join(amplified)}" if amplified else "")
+            + f"; worst group {row.worst_group_accuracy.value:.0%}."
+        )
+    return "\n".join([*lines, f"The plain model's audit: {audits / CONTROL / REPORT_FILE}"])

@@ -102,7 +102,9 @@ def _describe_settings(plugin: Plugin) -> list[dict[str, Any]]:
     return described
 
 
-def group_settings(settings: Mapping[str, Any], kind: str = "probe", more: Collection[str] = ()) -> dict[str, dict[str, Any]]:
+def group_settings(
+    settings: Mapping[str, Any], kind: str = "probe", more: Collection[str] = ()
+) -> dict[str, dict[str, Any]]:
     """{"frequency.steps": 9} or {"frequency": {"steps": 9}}, as the latter."""
     known = [*plugins(kind), *more]
     grouped: dict[str, dict[str, Any]] = {}

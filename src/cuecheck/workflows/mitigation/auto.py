@@ -41,11 +41,17 @@ class _Candidate:
 
     @property
     def merit(self) -> tuple[int, float]:
-        """Fewer faults; then accuracy where the cues mislead, which edits can show without labels."""
+        """Fewer faults; then accuracy under the probes' edits, which needs no group labels."""
         results = self.audit.results
         judged = [results[name] for name in ("background", "region") if name in results]
-        swapped = [e for r in judged for key, e in r.estimates.items() if key.startswith("random_accuracy")]
-        marked = [results[n].estimates.get("edited_accuracy") for n in ("watermark", "overlay") if n in results]
+        swapped = [
+            e for r in judged for key, e in r.estimates.items() if key.startswith("random_accuracy")
+        ]
+        marked = [
+            results[n].estimates.get("edited_accuracy")
+            for n in ("watermark", "overlay")
+            if n in results
+        ]
         rates = [e.value or 0.0 for e in (self.audit.balanced_accuracy, *swapped, *marked) if e]
         return -len(self.faults), float(np.mean(rates))
 
@@ -80,7 +86,7 @@ class Auto:
         record, control = context.record, context.control()
         blank = record.model_copy(deep=True, update={"stages": []})
         best = _Candidate("the control", control, blank, context.audit(control, self.labels))
-        targets, tried = _Targets(), []
+        targets, tried = _Targets(), list[_Candidate]()
         record.notes.append(f"The control relies on: {', '.join(best.faults) or 'nothing'}.")
         latest = best
         for number in range(1, self.rounds + 1):
@@ -89,9 +95,14 @@ class Auto:
             fresh = self._candidates(model, targets, context, blank, number)
             latest = max(fresh, key=lambda candidate: candidate.merit)
             best, tried = max(best, latest, key=lambda c: c.merit), tried + fresh
-            record.notes += [f"After {c.title}: {', '.join(c.faults) or 'nothing flagged'}." for c in fresh]
+            record.notes += [
+                f"After {c.title}: {', '.join(c.faults) or 'nothing flagged'}." for c in fresh
+            ]
         for candidate in tried:
-            record.stages += [s.model_copy(update={"extra": candidate is not best}) for s in candidate.record.stages]
+            record.stages += [
+                s.model_copy(update={"extra": candidate is not best})
+                for s in candidate.record.stages
+            ]
         if best.model is control:  # its training is then all the budget
             record.stages[0].extra = False
         record.edits, record.probe_edits = best.record.edits, best.record.probe_edits
@@ -103,7 +114,9 @@ class Auto:
         record.notes.append(f"Kept {best.title}.")
         return best.model
 
-    def _widen(self, targets: _Targets, seen: _Candidate, model: Classifier, context: Context) -> bool:
+    def _widen(
+        self, targets: _Targets, seen: _Candidate, model: Classifier, context: Context
+    ) -> bool:
         """Adds what `seen` relies on. False if that is nothing new."""
         editable, count = cues.treatable(context), len(targets.treatments)
         for cue in seen.faults:
@@ -120,12 +133,19 @@ class Auto:
             return True
         groups = seen.audit.results.get("groups")
         flagged = groups.over_tolerance() if groups and groups.verdict == "relies" else []
-        new = [n for n in flagged if n in _attributes(context.train) and n not in targets.attributes]
+        new = [
+            n for n in flagged if n in _attributes(context.train) and n not in targets.attributes
+        ]
         targets.attributes += new
         return bool(new)
 
     def _candidates(
-        self, model: Classifier, targets: _Targets, context: Context, blank: TrainingRecord, number: int
+        self,
+        model: Classifier,
+        targets: _Targets,
+        context: Context,
+        blank: TrainingRecord,
+        number: int,
     ) -> list[_Candidate]:
         treatments, attributes = list(targets.treatments.values()), targets.attributes
         named = " and ".join(targets.treatments)
@@ -143,7 +163,9 @@ class Auto:
                 trained = fit_redrawn(model, treatments, own, sampling, stage)
             return _Candidate(title, trained, own.record, context.audit(trained, self.labels))
 
-        parts = [f"redrawing {named}"] * bool(named) + [f"balancing {' and '.join(attributes)}"] * bool(attributes)
+        parts = [f"redrawing {named}"] * bool(named) + [
+            f"balancing {' and '.join(attributes)}"
+        ] * bool(attributes)
         found = [candidate(", ".join(parts), ensemble=False)]
         if self.lle and treatments and not attributes and find_head(model):
             found.append(candidate(f"lle over {named}", ensemble=True))

@@ -61,7 +61,10 @@ def mitigate(
     `out` gets `comparison.json`, `report.html`, `models/NAME` and `audits/NAME`. `model` is left as
     it is. Bad input raises `InputError` before any training; a remedy that fails is recorded.
     """
-    lists = ([given] if isinstance(given, str) else list(given or ()) for given in (remedies, probes, allow))
+    lists = (
+        [given] if isinstance(given, str) else list(given or ())
+        for given in (remedies, probes, allow)
+    )
     names, probe_names, allowed = lists
     folder = None if out is None else Path(out).expanduser()
     plan = Plan(names, probe_names, settings or {}, allowed, folder, overwrite, no_images)
@@ -112,7 +115,9 @@ class _Mitigation:
         for name, remedy in self.plan.built.items():
             try:
                 if remedy.needs - self.start.offers:
-                    raise UnmetNeedError(f"It needs a model that ends in an nn.Linear, and {model.source} does not.")
+                    raise UnmetNeedError(
+                        f"It needs a model that ends in an nn.Linear, and {model.source} does not."
+                    )
                 remedy.check(model, self._context(name, 0), self.run)
                 names.append(name)
             except InputError as error:
@@ -123,25 +128,39 @@ class _Mitigation:
 
     def inputs(self) -> dict[str, object]:
         def identity(data: ImageSet | None) -> str | None:
-            return data and fingerprint(data, [data.table[c] for c in data.table if c.startswith(ATTRIBUTE)])
+            if data is None:
+                return None
+            return fingerprint(data, [data.table[c] for c in data.table if c.startswith(ATTRIBUTE)])
 
         spec = dataclasses.asdict(self.start.model.spec)
         return {
-            "weights or preprocessing": fingerprint(weights_fingerprint(self.given), spec, self.start.model.class_names),
+            "weights or preprocessing": fingerprint(
+                weights_fingerprint(self.given), spec, self.start.model.class_names
+            ),
             "images": [identity(data) for data in (self.splits.train, self.val, self.test)],
             "seed or precision": [self.run.seed, self.run.precision],
         }
 
     def announce(self, names: Sequence[str]) -> None:
         say, start, schedule = self.run.progress.say, self.start, self.start.schedule
-        sizes = f"{len(start.train):,} to train on, {len(self.val or ()):,} to choose by, {len(self.test):,} to test on"
+        sizes = (
+            f"{len(start.train):,} to train on, {len(self.val or ()):,} to choose by, "
+            f"{len(self.test):,} to test on"
+        )
+        layers = "all layers" if schedule.layers == "all" else "the head"
         lines = {
-            "Model": [f"{start.model.source}, {counted(start.model.outputs, 'output')}", *start.model.notes, *start.notes],
+            "Model": [
+                f"{start.model.source}, {counted(start.model.outputs, 'output')}",
+                *start.model.notes,
+                *start.notes,
+            ],
             "Input": [start.model.spec.describe()],
             "Images": [sizes, *self.splits.notes],
             "Training": [
-                f"{'all layers' if schedule.layers == 'all' else 'the head'}, {counted(schedule.steps, 'step')} of "
-                f"{schedule.batch_size}, {schedule.optimiser} at {schedule.learning_rate:g}, on {self.run.device}; "
+                f"{layers}, "
+                f"{counted(schedule.steps, 'step')} of "
+                f"{schedule.batch_size}, {schedule.optimiser} at {schedule.learning_rate:g}, on "
+                f"{self.run.device}; "
                 f"{counted(self.plan.train.seeds, 'seed')}"
             ],
             "Remedies": [", ".join(names)],
@@ -164,7 +183,9 @@ class _Mitigation:
                 with self.run.progress.within(f"Training {title}"):
                     model = self._trained(name, index)
                 folder = Path(name, *[f"seed-{index}"] * bool(index))
-                if self.plan.out and (warning := save_model(model, self.plan.out / "models" / folder)):
+                if self.plan.out and (
+                    warning := save_model(model, self.plan.out / "models" / folder)
+                ):
                     self.run.progress.warn(warning)
                 with self.run.progress.within(f"Auditing {title}"):
                     tests.append(self._audit(model, self.test, folder))
@@ -176,12 +197,18 @@ class _Mitigation:
                     "room or choose another --out; finished work stays in the cache."
                 ) from error
             except Exception as error:  # one remedy's failure must not cost the others theirs
-                reason = printable(str(error) if isinstance(error, TrainingError | InputError) else brief(error))
+                reason = printable(
+                    str(error) if isinstance(error, TrainingError | InputError) else brief(error)
+                )
                 if name == CONTROL:
-                    raise InputError(f"The control failed, so nothing can be compared. {reason}") from error
+                    raise InputError(
+                        f"The control failed, so nothing can be compared. {reason}"
+                    ) from error
                 self.run.progress.warn(f"{name} failed. {reason}")
                 return Entry(failure=reason)
-        return Entry(tests, validations, link=f"audits/{name}/{REPORT_FILE}" if self.plan.out else None)
+        return Entry(
+            tests, validations, link=f"audits/{name}/{REPORT_FILE}" if self.plan.out else None
+        )
 
     def _trained(self, name: str, index: int) -> Classifier:
         if name == CONTROL and index in self._controls:

@@ -39,13 +39,19 @@ class Plan:
         for name in set(named) - {*known, ALL}:
             raise InputError(f"There is no remedy '{name}'. {choices(name, known)}")
         self.asked = set(named or [DEFAULT_REMEDY])  # with `all`, the others may be left out
-        order = [CONTROL, *(n for name in named or [DEFAULT_REMEDY] for n in (known if name == ALL else [name]))]
+        order = [
+            CONTROL,
+            *(n for name in named or [DEFAULT_REMEDY] for n in (known if name == ALL else [name])),
+        ]
         self.plugins = {name: known[name] for name in order}
         grouped = discovery.group_settings(self.settings, "probe", [*known, discovery.TRAIN.name])
         for name in grouped.keys() & known.keys() - self.plugins.keys():
-            raise InputError(f"There are settings for {name}, which is not run. Add --remedy {name}.")
+            raise InputError(
+                f"There are settings for {name}, which is not run. Add --remedy {name}."
+            )
         self.built: dict[str, Remedy] = {
-            name: discovery.build(plugin, grouped.get(name, {})) for name, plugin in self.plugins.items()
+            name: discovery.build(plugin, grouped.get(name, {}))
+            for name, plugin in self.plugins.items()
         }
         self.train: TrainSettings = discovery.build(discovery.TRAIN, grouped.get("train", {}))
         self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
@@ -70,7 +76,11 @@ class Plan:
 
     def search_request(self, labels: bool) -> Request:
         """For a remedy's own audits: each probe whose cue it can treat, if the inputs allow it."""
-        probes = [*_EDITABLE, *["groups"] * labels, *["frequency"] * ("frequency" in self.request.plugins)]
+        probes = [
+            *_EDITABLE,
+            *["groups"] * labels,
+            *["frequency"] * ("frequency" in self.request.plugins),
+        ]
         request = self.request_for(probes, None)
         request.asked, request.no_images = set(), True
         return request
@@ -83,10 +93,16 @@ class Plan:
             "train settings": dataclasses.asdict(self.train),
             "probes or their settings": {
                 "allow": sorted(self.allow),
-                **{n: discovery.plan_of(self.request.plugins[n], p).model_dump() for n, p in self.request.built.items()},
+                **{
+                    n: discovery.plan_of(self.request.plugins[n], p).model_dump()
+                    for n, p in self.request.built.items()
+                },
             },
             **inputs,
-            **{f"{n} settings": discovery.plan_of(self.plugins[n], r).model_dump() for n, r in self.built.items()},
+            **{
+                f"{n} settings": discovery.plan_of(self.plugins[n], r).model_dump()
+                for n, r in self.built.items()
+            },
         }
         ours, path = json.loads(json.dumps(described)), self.out / _CLAIM
         mend = "Choose another --out, or add --overwrite to replace it."

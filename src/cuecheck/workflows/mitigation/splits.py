@@ -47,16 +47,22 @@ def find_splits(
             file = path / f"{split}.csv"  # as `make` writes them
             source, part = (file, None) if file.is_file() else (path, split)
             with suppress(InputError):
-                own[split] = load_images(source, split=part, columns=columns, mask_values=mask_values)
+                own[split] = load_images(
+                    source, split=part, columns=columns, mask_values=mask_values
+                )
         if "train" not in own:
             own = {"train": load_images(path, columns=columns, mask_values=mask_values)}
         train = own["train"]
     given = {"val": val, "test": test}
     for split, other in given.items():
         if other is not None:
-            own[split] = other if isinstance(other, ImageSet) else load_beside(Path(other), train, split)
+            own[split] = (
+                other if isinstance(other, ImageSet) else load_beside(Path(other), train, split)
+            )
     if "test" not in own:
-        raise InputError(f"{train.source} has no test split. Name the test images with --test DATA.")
+        raise InputError(
+            f"{train.source} has no test split. Name the test images with --test DATA."
+        )
     return Splits(train, own.get("val"), own["test"])
 
 
@@ -69,7 +75,9 @@ def checked(splits: Splits, run: Run) -> Splits:
             ready[name], skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
             if skipped:
                 files = listing(image.path for image in skipped)
-                warnings.append(f"Left out {counted(len(skipped), f'unreadable {name} image')}.{FILES}{files}.")
+                warnings.append(
+                    f"Left out {counted(len(skipped), f'unreadable {name} image')}.{FILES}{files}."
+                )
     for (first, one), (second, other) in itertools.combinations(ready.items(), 2):
         warnings += _shared(first, one, second, other)
     train, val = ready["training"], ready.get("validation")
@@ -91,7 +99,8 @@ def _shared(first: str, one: ImageSet, second: str, other: ImageSet) -> list[str
         paths = other.table["path"][copies] if "path" in other.table else ()
         files = f"{FILES}{listing(map(printable, paths), 3)}." if len(paths) else ""
         warnings.append(
-            f"{counted(int(copies.sum()), 'image')} shared {between}. Remove the copies from one.{files}"
+            f"{counted(int(copies.sum()), 'image')} shared {between}. Remove the copies from "
+            f"one.{files}"
         )
     # An image without a unit is its own, and may merely share a file name.
     named = [d.table["unit"][d.table["unit"] != d.table["id"]] for d in (one, other)]

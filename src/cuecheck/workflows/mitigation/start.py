@@ -39,9 +39,13 @@ class Start:
 
 def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
     if model.spec.size is None:
-        model = model.variant(spec=dataclasses.replace(model.spec, size=common_size(model, splits.train)))
+        model = model.variant(
+            spec=dataclasses.replace(model.spec, size=common_size(model, splits.train))
+        )
     if Need.GRADIENTS not in model.offers or next(model.parameters(), None) is None:
-        raise InputError(f"{model.source} has no weights that gradients reach, so it cannot be trained.")
+        raise InputError(
+            f"{model.source} has no weights that gradients reach, so it cannot be trained."
+        )
     if len(np.unique(splits.train.table["label"])) < 2:
         raise InputError(f"{splits.train.source} has one class. Training needs two.")
     path = heads.find_head(model)
@@ -54,7 +58,9 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         try:
             attributes_of(val)
         except InputError as error:
-            raise InputError(f"train.select=worst-group cannot use {val.source}. {error}") from error
+            raise InputError(
+                f"train.select=worst-group cannot use {val.source}. {error}"
+            ) from error
 
     untrained = _is_untrained(bound, new_head, run)
     small = math.prod(model.spec.shape) <= _SMALL_IMAGE
@@ -112,7 +118,9 @@ def _with_classes(
 
 
 def _headless(model: Classifier, mend: str) -> InputError:
-    return InputError(f"{model.source} does not end in an nn.Linear, so it has no head to fit. {mend}")
+    return InputError(
+        f"{model.source} does not end in an nn.Linear, so it has no head to fit. {mend}"
+    )
 
 
 def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:

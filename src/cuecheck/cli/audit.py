@@ -1,0 +1,117 @@
+"""The `audit` command."""
+
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cuecheck.cli import flags
+from cuecheck.cli.shared import (
+    GATE_TRIPPED,
+    PROBE_FAILED,
+    Device,
+    Json,
+    Overwrite,
+    Quiet,
+    Seed,
+    option,
+    working,
+)
+
+if TYPE_CHECKING:
+    from cuecheck.results.record import AuditRecord
+
+FailOn = Annotated[
+    list[str] | None,
+    option(
+        "Results", "Exit with 1 on this verdict: relies, or inconclusive too.", metavar="VERDICT"
+    ),
+]
+
+
+def audit(
+    context: typer.Context,
+    model: flags.Model,
+    data: Annotated[str, typer.Argument(help="A folder of class folders, or a CSV manifest.")],
+    probe: flags.Probes = None,
+    set: flags.Settings = None,
+    allow: flags.Allow = None,
+    config: flags.Config = None,
+    weights: flags.Weights = None,
+    size: flags.Size = None,
+    crop: flags.Crop = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    classes: flags.Classes = None,
+    model_arg: flags.ModelArgs = None,
+    ema: flags.Ema = False,
+    trust: flags.Trust = False,
+    only_present_classes: Annotated[
+        bool, option("Model", "Predict among the data's classes.", "--only-present-classes")
+    ] = False,
+    split: Annotated[str | None, option("Data", "A manifest's split, or a sub-folder.")] = None,
+    column: flags.Columns = None,
+    mask_values: flags.MaskValues = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    out: Annotated[Path | None, option("Results", "Default: cuecheck-audit.")] = None,
+    fail_on: FailOn = None,
+    no_images: flags.NoImages = False,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    seed: Seed = None,
+    device: Device = None,
+    precision: flags.Precision = None,
+    batch_size: flags.BatchSize = None,
+) -> None:
+    """Which cues does this model rely on?"""
+    with working():
+        from cuecheck.cli.options import AuditOptions, gate, gather
+
+        options = gather(
+            AuditOptions, {name: context.params[name] for name in AuditOptions.model_fields}, config
+        )
+        stopping = gate(options.fail_on)
+
+        from cuecheck.data.loading import load_images
+        from cuecheck.workflows.audit import run_audit
+        from cuecheck.workflows.request import Request
+
+        images = load_images(
+            data, split=options.split, columns=options.column, mask_values=options.mask_values
+        )
+        request = Request(
+            probes=options.probe,
+            settings=options.set,
+            out=options.out,
+            allow=options.allow,
+            no_images=options.no_images,
+            only_present_classes=options.only_present_classes,
+            overwrite=options.overwrite,
+            command=options.command(model, data),
+        )
+        run = options.run()
+        record = run_audit(options.classifier(model), images, request, run)
+    show(record, options.out, as_json)
+    apply_gate(record, stopping)
+    if record.failed_probes():
+        raise typer.Exit(PROBE_FAILED)
+
+
+def apply_gate(record: "AuditRecord", verdicts: Collection[str]) -> None:
+    if tripped := record.probes_with(verdicts):
+        print(f"The gate is tripped by: {', '.join(tripped)}.", file=sys.stderr)
+        raise typer.Exit(GATE_TRIPPED)
+
+
+def show(record: "AuditRecord", folder: Path, as_json: bool) -> None:
+    from cuecheck.report.terminal import print_audit
+    from cuecheck.results.store import to_json
+    from cuecheck.workflows.saved import REPORT_FILE
+
+    if as_json:
+        sys.stdout.write(to_json(record))
+    else:
+        print_audit(record, folder / REPORT_FILE)

@@ -1,0 +1,73 @@
+"""The `mitigate` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cuecheck.cli import flags
+from cuecheck.cli.compare import FailOnAmplified, amplification_gate, finish
+from cuecheck.cli.shared import Device, Json, Overwrite, Quiet, Seed, option, working
+
+
+def mitigate(
+    context: typer.Context,
+    model: flags.Model,
+    train: Annotated[str, typer.Argument(help="Training images, or a DATA with splits.")],
+    remedy: Annotated[
+        list[str] | None, option("Remedies", "Repeatable; also all. Default: auto.", metavar="NAME")
+    ] = None,
+    test: Annotated[Path | None, option("Data", "Default: TRAIN's test split.")] = None,
+    val: Annotated[Path | None, option("Data", "Default: TRAIN's own, or 15% of it.")] = None,
+    probe: flags.Probes = None,
+    set: flags.Settings = None,
+    allow: flags.Allow = None,
+    config: flags.Config = None,
+    weights: flags.Weights = None,
+    size: flags.Size = None,
+    crop: flags.Crop = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    classes: flags.Classes = None,
+    model_arg: flags.ModelArgs = None,
+    ema: flags.Ema = False,
+    trust: flags.Trust = False,
+    column: flags.Columns = None,
+    mask_values: flags.MaskValues = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    out: Annotated[Path | None, option("Results", "Default: cuecheck-fixes.")] = None,
+    fail_on: FailOnAmplified = None,
+    no_images: flags.NoImages = False,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    seed: Seed = None,
+    device: Device = None,
+    precision: flags.Precision = None,
+    batch_size: flags.BatchSize = None,
+) -> None:
+    """Train remedies beside plain training, and see whether any made something else worse."""
+    with working():
+        from cuecheck.cli.options import MitigateOptions, gather
+
+        given = {name: context.params[name] for name in MitigateOptions.model_fields}
+        options = gather(MitigateOptions, given, config)
+        gated = amplification_gate(options.fail_on)
+
+        from cuecheck.workflows.mitigation.mitigate import run_mitigation
+        from cuecheck.workflows.mitigation.plan import Plan
+        from cuecheck.workflows.mitigation.splits import find_splits
+
+        plan = Plan(
+            remedies=options.remedy,
+            probes=options.probe,
+            settings=options.set,
+            allow=options.allow,
+            out=options.out,
+            overwrite=options.overwrite,
+            no_images=options.no_images,
+        )
+        splits = find_splits(train, options.test, options.val, options.column, options.mask_values)
+        run = options.run()
+        comparison = run_mitigation(options.classifier(model), splits, plan, run)
+    finish(comparison, options.out, as_json, gated)
