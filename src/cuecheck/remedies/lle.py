@@ -30,12 +30,25 @@ class LastLayerEnsemble:
     stop_gradient: Annotated[
         bool, Field(description="Keep the router's loss from the features.")
     ] = True
+    other_class: Annotated[
+        bool, Field(description="Borrow only from other classes, as the paper does.")
+    ] = False
+    joint: Annotated[
+        bool, Field(description="Add a head for all swaps at once, which the paper lacks.")
+    ] = True
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
         self._treatments(model, context)
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return fit_ensemble(model, self._treatments(model, context), context, self.stop_gradient)
+        return fit_ensemble(
+            model,
+            self._treatments(model, context),
+            context,
+            stop_gradient=self.stop_gradient,
+            other_class=self.other_class,
+            joint=self.joint,
+        )
 
     def _treatments(self, model: Classifier, context: Context) -> list[Treatment]:
         for cue in self.shifts:

@@ -156,17 +156,19 @@ class _Trainee:
             edits = self.objective.edits if edited else ()
             body = heads.body_of(self.model, self.path)
             return FeatureFeed(data, body, self.run, edits, self.schedule.copies)
+        layout = torch.channels_last
         try:  # a model that calls `view` may refuse the faster layout
+            _lay_out(self.parts, layout)
             with torch.no_grad():
-                self.student.eval()(
-                    self.model.fixed_input().to(self.run.device, memory_format=torch.channels_last)
-                )
+                images = self.model.fixed_input().to(self.run.device, memory_format=layout)
+                self.student.eval()(images)
         except RuntimeError:
-            return PixelFeed(data, self.model.spec, self.run, torch.contiguous_format)
-        return PixelFeed(data, self.model.spec, self.run, torch.channels_last)
+            _lay_out(self.parts, layout := torch.contiguous_format)
+        return PixelFeed(data, self.model.spec, self.run, layout)
 
     def finished(self) -> Classifier:
         self.parts.cpu().eval().zero_grad()
+        _lay_out(self.parts, torch.contiguous_format)
         if self.path is None:
             return self.model.eval()
         head = self.objective.final_head(self.student.head)
@@ -174,6 +176,12 @@ class _Trainee:
         if self.frozen:  # so that no later change to either reaches the other
             model = model.variant(module=copy.deepcopy(model.module).cpu().float())
         return model.eval()
+
+
+def _lay_out(module: nn.Module, layout: torch.memory_format) -> None:
+    for weight in module.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.contiguous(memory_format=layout)
 
 
 def _optimise(
