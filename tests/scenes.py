@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 import cuecheck
+from cuecheck.models.builtin import SmallCnn
 
 CLASSES = ("dark", "light")
 OBJECT, TAG, BACKGROUND = np.s_[10:22, 10:22], np.s_[2:8, 24:30], np.s_[26:31, 2:30]
@@ -106,3 +107,7 @@ class Linear(nn.Module):
 
     def forward(self, images):
         return (images * self.weights).sum((1, 2, 3)) - self.bias
+
+
+def network():
+    return SmallCnn(2, width=2)

@@ -91,7 +91,7 @@ class RandomOverlay(_Transform):
 class RandomColour(_Transform):
     """Redraws the colour cast and, with `hue`, the hue, as `colour-aug` does."""
 
-    def __init__(self, p: float = 0.8, strength: float = 0.3, hue: bool = True) -> None:
+    def __init__(self, p: float = 1.0, strength: float = 0.4, hue: bool = True) -> None:
         super().__init__(p)
         self.edit = redraw.RandomColour(strength, hue)
 

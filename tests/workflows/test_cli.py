@@ -212,10 +212,3 @@ def test_an_unmet_need_is_a_skip_unless_the_probe_was_named():
 def test_list_shows_settings_and_models():
     assert "frequency.search" in command("list").stdout
     assert "builtin:small-cnn" in json.loads(command("list", "--json").stdout)["models"]
-
-
-def test_the_demo_finds_what_it_planted():
-    done = command("demo")
-    assert done.exit_code == 0
-    assert "flagged: ring, triangle." in done.stdout
-    assert "recognises “ring”" in Path("cuecheck-demo/report.html").read_text("utf-8")

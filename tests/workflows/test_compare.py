@@ -134,6 +134,7 @@ def test_class_judged_probes_are_read_at_the_worst_class(scene_folder):
     found = compare_entries({"a": Entry([before]), "b": Entry([after])}, "a")
     assert list(found.columns)[2:] == [
         "watermark.gap",
+        "watermark.excess",
         "colour.gap",
         "colour.excess",
         "overlay.excess",

@@ -86,3 +86,12 @@ def test_the_public_interface():
     }
     assert set(cuecheck.__all__) == names | {"__version__"}
     assert all(callable(getattr(cuecheck, name)) for name in names)
+
+
+def test_version_1_with_every_probe_opens_whole():
+    saved = Path(shutil.copytree(FIXTURES / "audit-v1-every-probe", "saved"))
+    audit = cuecheck.load_audit(saved)
+    stored = json.loads((saved / "audit.json").read_text())
+    assert audit.model_dump(mode="json", exclude_unset=True) == stored
+    assert helpers.command("report", saved).exit_code == 0
+    assert (saved / "report.html").read_text("utf-8").count("<section id=") == 12

@@ -97,7 +97,7 @@ class RandomColour:
     """Takes away an image's own cast, turns its hue, and gives it a cast of up to `strength`."""
 
     cue: ClassVar[str] = "colour"
-    strength: float = 0.3
+    strength: float = 0.4
     hue: bool = True
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:

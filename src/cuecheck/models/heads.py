@@ -59,33 +59,37 @@ def replaced(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
     return other
 
 
-class _Reached(Exception):  # noqa: N818 - not an error
-    def __init__(self, features: Tensor) -> None:
-        self.features = features
+class _Tap(nn.Module):
+    """Stands in for a head, and holds on to what it is given."""
 
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.outputs, self.given = outputs, list[Tensor]()
 
-class _Stop(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
-        raise _Reached(features)
+        self.given.append(features)
+        return features.new_zeros((features.shape[0], self.outputs))
 
 
 class Body(nn.Module):
-    """Runs a module up to its head. Whatever follows the head, such as a softmax, never runs."""
+    """What goes into a module's head, whatever follows it. It holds none of the head's weights."""
 
     def __init__(self, module: nn.Module, path: str) -> None:
         super().__init__()
-        self.module = replaced(module, path, _Stop())
+        head: Any = module.get_submodule(path)
+        self.module, self.path = replaced(module, path, _Tap(head.out_features)), path
 
     def forward(self, images: Tensor) -> Tensor:
-        try:
-            self.module(images)
-        except _Reached as reached:
-            return reached.features
-        raise RuntimeError("the model did not use its head")
+        self.module(images)
+        tap: Any = self.module.get_submodule(self.path)
+        features: Tensor = tap.given.pop()
+        return features
 
 
 def find_head(model: Classifier) -> str | None:
     """The path of the linear layer whose outputs are the model's logits, if there is one."""
+    with torch.no_grad():  # before the hooks, since a first call runs the module many times
+        expected = model(model.fixed_input()).log_softmax(1)
     called: list[tuple[str, Tensor]] = []
     hooks = [
         layer.register_forward_hook(
@@ -96,7 +100,7 @@ def find_head(model: Classifier) -> str | None:
     ]
     try:
         with torch.no_grad():
-            expected = model(model.fixed_input()).log_softmax(1)
+            model(model.fixed_input())
     finally:
         for hook in hooks:
             hook.remove()

@@ -20,10 +20,10 @@ class ColourAug(Redrawing):
 
     chance: Annotated[
         float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 0.8
+    ] = 1.0
     strength: Annotated[
         float, Field(ge=0, le=1, description="The longest cast, as a shift in RGB.")
-    ] = 0.3
+    ] = 0.4
     hue: Annotated[bool, Field(description="Whether to turn hues too.")] = True
 
     def treatments(self, model: Classifier, context: Context) -> list[Treatment]:

@@ -20,6 +20,10 @@ _WORDS = {
     ("background", "gap"): ("background swap", f"{_LOST} the background is a random class's."),
     ("region", "gap"): ("{} swap", f"{_LOST} the region {{}} is a random class's."),
     ("watermark", "gap"): ("watermark", f"{_LOST} translucent text is written across the image."),
+    ("watermark", "excess"): (
+        "watermark excess",
+        "The part of that which shuffled ink does not cost.",
+    ),
     ("colour", "gap"): ("hue turn", f"{_LOST} hues are turned."),
     ("colour", "excess"): (
         "colour cast",
@@ -64,7 +68,9 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
                 meaning=meaning,
                 worst_class=by_class,
                 tolerance=_tolerance(result, measure) if by_class else None,
-                judged=not excused and probe not in _DESCRIPTIVE,
+                judged=not excused
+                and probe not in _DESCRIPTIVE
+                and (probe, kind) != ("colour", "gap"),
             )
             if reading_of(audit, column):
                 found[f"{probe}.{measure}"] = column
@@ -82,7 +88,9 @@ def _chosen(probe: str, result: ProbeResult) -> Iterator[tuple[str, bool]]:
         yield from ((name, False) for name in result.measures if name.startswith("gap:"))
     elif probe in _ORDER:
         kinds = (kind for owner, kind in _WORDS if owner == probe)
-        yield from ((kind, kind in ("excess", _RELIANCE)) for kind in kinds)
+        yield from (
+            (kind, kind in ("excess", _RELIANCE) and probe != "watermark") for kind in kinds
+        )
     else:  # another package's probe is compared on what it judges
         whole = result.rule.above if result.rule and not result.class_column else {}
         by_class = result.class_rule.above if result.class_rule else {}

@@ -34,6 +34,14 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
     require_matching(tested, baseline, "audits")
     validated = {name: entries[name].validation for name in tested if entries[name].validation}
     if baseline in validated:
+        ours = validated[baseline][0]
+        validated = {
+            name: audits
+            for name, audits in validated.items()
+            # Another seed may have set other images aside.
+            if audits[0].plan.seed == ours.plan.seed
+            or audits[0].subject.data.fingerprint == ours.subject.data.fingerprint
+        }
         require_matching(validated, baseline, "validation audits")
     else:
         validated = {}

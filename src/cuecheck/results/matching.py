@@ -44,7 +44,9 @@ def _differences(one: AuditRecord, other: AuditRecord) -> Iterator[str]:
             )
     if a.only_present_classes != b.only_present_classes and a.model.outputs > len(a.classes):
         yield "their class mappings differ (only one used --only-present-classes)"
-    if one.plan.seed != other.plan.seed:
+    # mitigate's --seed also trains another model, which is what a user would want to compare.
+    reseeded = one.plan.seed != other.plan.seed
+    if reseeded and not (a.model.training and b.model.training):
         yield f"--seed is {one.plan.seed} in one and {other.plan.seed} in the other"
     if set(one.plan.allowed) != set(other.plan.allowed):
         yield "they give other cues to --allow"
@@ -71,8 +73,14 @@ def _probe_differences(probe: str, one: AuditRecord, other: AuditRecord) -> Iter
         if values[0] != values[1] and not excused:
             yield f"{key} is {values[0]} in one and {values[1]} in the other"
     resized = one.subject.model.preprocessing.shape != other.subject.model.preprocessing.shape
+    redrawn = resized or one.plan.seed != other.plan.seed
     for name in sorted(a.files.keys() | b.files.keys()):
-        sized = resized and name.partition(":")[0] in _SIZED_INPUTS
-        excused = sized or f"{probe}.{name}" in _OF_EACH_MODEL
+        sized = redrawn and name.partition(":")[0] in _SIZED_INPUTS
+        # Another seed sets other training images aside for validation.
+        excused = (
+            sized
+            or f"{probe}.{name}" in _OF_EACH_MODEL
+            or (name == "train" and one.plan.seed != other.plan.seed)
+        )
         if a.files.get(name) != b.files.get(name) and not excused:
             yield f"the {probe} probe's input '{name}' differs"

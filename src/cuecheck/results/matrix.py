@@ -22,6 +22,7 @@ Audits = Sequence[AuditRecord]  # one for each training seed
 BELOW_ZERO = "Much of this change lies below zero, where a gap shows no reliance."
 COLLAPSED = "The loss of accuracy alone could explain this fall."
 TOLERATED = "Both values are within the probe's tolerance, where sound models differ too."
+ANY_INK = "The excess did not rise with it, so any ink over the object may do as much."
 
 _NO_CHANGE = Estimate(value=0.0, low=0.0, high=0.0)
 
@@ -80,6 +81,10 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
             if not column.judged:
                 cell.verdict, cell.note = "measured", None
             cell.trained_on_edit = bool(row.training and column.probe in row.training.probe_edits)
+    for row in rows.values():
+        gap, excess = (row.measures.get(f"watermark.{name}") for name in ("gap", "excess"))
+        if gap and excess and gap.verdict == "amplified" != excess.verdict:
+            gap.verdict, gap.note = "inconclusive", ANY_INK
     return Matrix(columns, rows, level, left_out)
 
 

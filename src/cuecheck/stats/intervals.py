@@ -39,6 +39,7 @@ class Rate:
     errors: NDArray[np.float64]  # [units], summing to 0
     independent_size: float  # the sample size if no two rows shared a unit
     clustered: bool
+    telling: int  # units with a row of the rarer outcome
 
     @classmethod
     def of(cls, hits: NDArray[Any], weights: NDArray[Any], units: NDArray[Any]) -> "Rate":
@@ -53,6 +54,7 @@ class Rate:
             errors=np.bincount(units, share * (hits - value)).astype(np.float64),
             independent_size=1 / float(share @ share),
             clustered=bool(np.count_nonzero(by_unit) < np.count_nonzero(share)),
+            telling=int(np.count_nonzero(np.bincount(units, share * (hits != (value > 0.5))))),
         )
 
     def limits(self, level: float) -> tuple[float, float]:
@@ -69,7 +71,9 @@ class Rate:
             return fewest
         variance = float(self.errors @ self.errors) * count / (count - 1)
         size = self.value * (1 - self.value) / max(variance, 1e-300)
-        size = min(size, self.independent_size) * (z / float(stdtrit(count - 1, tail))) ** 2
+        # Near 0% or 100%, only the few units that show the rarer outcome tell how units differ.
+        freedom = min(count - 1, self.telling + 1)
+        size = min(size, self.independent_size) * (z / float(stdtrit(freedom, tail))) ** 2
         return max(size, fewest)
 
 

@@ -149,15 +149,15 @@ def overlay(
     return Treatment("overlay", edit, 0.8, "overlay")
 
 
-def colour(strength: float = 0.3, hue: bool = True) -> Treatment:
-    return Treatment("colour", RandomColour(strength, hue), 0.8)
+def colour(strength: float = 0.4, hue: bool = True) -> Treatment:
+    return Treatment("colour", RandomColour(strength, hue), 1.0)
 
 
 def frequencies(model: Classifier, context: Context, mask: NDArray[np.bool_]) -> Treatment:
     bank = context.once(
         "bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank"))
     )
-    return Treatment("frequency", RedrawFrequencies(bank, mask), 0.8)
+    return Treatment("frequency", RedrawFrequencies(bank, mask), 1.0)
 
 
 def treatable(context: Context) -> list[str]:

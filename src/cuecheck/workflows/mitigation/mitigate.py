@@ -137,8 +137,8 @@ class _Mitigation:
             "weights or preprocessing": fingerprint(
                 weights_fingerprint(self.given), spec, self.start.model.class_names
             ),
-            "images": [identity(data) for data in (self.splits.train, self.val, self.test)],
             "seed or precision": [self.run.seed, self.run.precision],
+            "images": [identity(data) for data in (self.splits.train, self.val, self.test)],
         }
 
     def announce(self, names: Sequence[str]) -> None:
