@@ -17,7 +17,9 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.probes.frequency import FrequencyProbe
 from cuecheck.results.finding import judge
-from cuecheck.training.fit import Schedule, cross_entropy, fit
+from cuecheck.training.fit import fit
+from cuecheck.training.objective import Objective
+from cuecheck.training.schedule import Schedule
 
 import common
 
@@ -49,7 +51,7 @@ def audit_twins(seed, size):
         run = common.fresh_run(seed)
         torch.manual_seed(seed)
         model = cuecheck.Classifier(SmallCnn(len(names)), names, size=size, mean=0.5, std=0.25)
-        model = fit(model, cross_entropy, plant(train, gratings, spec, seed), Schedule(), run)
+        model = fit(model, Objective(), plant(train, gratings, spec, seed), Schedule(), run).model
         data = plant(test, gratings, spec, seed + 1)
         # The ground truth needs no search: does recall halve on the images without stripes?
         learned = recalls(model, plant(test, {}, spec, 0), run) <= recalls(model, data, run) / 2

@@ -33,10 +33,10 @@ def make(
 ) -> None:
     """Write a benchmark's images, masks and manifests."""
     with working():
-        from cuecheck.cli.options import gather
+        from cuecheck.cli.options import AuditOptions, gather
 
         given = {"set": set, "seed": seed, "overwrite": overwrite, "quiet": quiet}
-        options = gather(given, config)
+        options = gather(AuditOptions, given, config)
         for other in sorted(options.model_fields_set - given.keys()):
             raise InputError(
                 f"{config} sets '{other}', which make does not take. Remove it: a benchmark's "

@@ -1,24 +1,28 @@
-"""The audit's options, from the command line and from `plan.toml`."""
+"""The options of `audit` and `mitigate`, from the command line and from `plan.toml`."""
 
 import json
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import read_text
 
+if TYPE_CHECKING:
+    from cuecheck.models.classifier import Classifier
+    from cuecheck.runtime.run import Run
+
 _TABLES = {"set": "--set", "column": "--column", "model_arg": "--model-arg"}
-_PATHS = ("out", "weights", "classes")
+_PATHS = ("out", "weights", "classes", "val", "test")
 _OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet", "fail_on"}
-_LISTS = ("probe", "allow", "fail_on")
+_LISTS = ("probe", "remedy", "allow", "fail_on")
 _GATES = ("relies", "inconclusive")
 
 
-class AuditOptions(BaseModel):
+class SharedOptions(BaseModel):
     """Named as on the command line."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
@@ -27,7 +31,6 @@ class AuditOptions(BaseModel):
     set: dict[str, Any] = Field(default_factory=dict)
     allow: list[str] = Field(default_factory=list)
     fail_on: list[str] = Field(default_factory=list)
-    out: Path = Path("cuecheck-audit")
     no_images: bool = False
     overwrite: bool = False
     quiet: bool = False
@@ -41,14 +44,37 @@ class AuditOptions(BaseModel):
     model_arg: dict[str, Any] = Field(default_factory=dict)
     ema: bool = False
     trust: bool = False
-    only_present_classes: bool = False
-    split: str | None = None
     column: dict[str, str] = Field(default_factory=dict)
     mask_values: str | None = None
     skip_unreadable: bool = False
     device: str = "auto"
     precision: str = "auto"
     batch_size: int | None = None
+
+    def run(self) -> "Run":
+        from cuecheck.runtime.run import Run
+
+        names = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
+        return Run(**self.model_dump(include=names))
+
+    def classifier(self, model: str) -> "Classifier":
+        from cuecheck.models.loading import load_model
+
+        names = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
+        return load_model(model, arguments=self.model_arg, **self.model_dump(include=names))
+
+
+class MitigateOptions(SharedOptions):
+    out: Path = Path("cuecheck-fixes")
+    remedy: list[str] = Field(default_factory=list)
+    val: Path | None = None
+    test: Path | None = None
+
+
+class AuditOptions(SharedOptions):
+    out: Path = Path("cuecheck-audit")
+    only_present_classes: bool = False
+    split: str | None = None
 
     def command(self, model: str, data: str) -> list[str]:
         """The words that name this model and data, for the report to build on."""
@@ -73,16 +99,19 @@ def gate(fail_on: Iterable[str]) -> set[str]:
     return verdicts and verdicts | {"relies"}
 
 
-def gather(given: Mapping[str, Any], config: Path | None) -> AuditOptions:
+Options = TypeVar("Options", bound=SharedOptions)
+
+
+def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -> Options:
     """`given` holds the command line's options, None where absent. It wins over the file."""
-    options = _read_config(config) if config else {}
+    options = _read_config(config, kind.model_fields) if config else {}
     for name, value in given.items():
         if name in _TABLES:
             options[name] = {**options.get(name, {}), **_pairs(name, value or ())}
         elif value is not None and value is not False and value not in ([], ()):
             options[name] = value
     try:
-        return AuditOptions(**options)
+        return kind(**options)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{config}: '{first['loc'][0]}' is wrong. {first['msg']}.") from error
@@ -107,7 +136,7 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     try:
         content = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -115,15 +144,13 @@ def _read_config(path: Path) -> dict[str, Any]:
     options: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for key, value in content.items():
-        name = {"probes": "probe"}.get(key, key.replace("-", "_"))
+        name = {"probes": "probe", "remedies": "remedy"}.get(key, key.replace("-", "_"))
         if name in _TABLES and not isinstance(value, dict):
             value = _pairs(name, value if isinstance(value, list) else [value])
-        if name == "set" or (name not in AuditOptions.model_fields and isinstance(value, dict)):
+        if name == "set" or (name not in known and isinstance(value, dict)):
             settings |= _dotted(value if name == "set" else {key: value})
-        elif name not in AuditOptions.model_fields:
-            raise InputError(
-                f"{path} has no option '{key}'. {choices(name, AuditOptions.model_fields)}"
-            )
+        elif name not in known:
+            raise InputError(f"{path} has no option '{key}'. {choices(name, known)}")
         elif name in ("size", "mean", "std", "mask_values") and isinstance(value, list):
             options[name] = ("x" if name == "size" else ",").join(map(str, value))
         elif name in _PATHS and isinstance(value, str):

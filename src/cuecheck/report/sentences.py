@@ -24,22 +24,6 @@ def _flagged(audit: AuditRecord, result: ProbeResult) -> list[str]:
     return [titles[name] for name, j in worst_first(result) if j.verdict == "relies"]
 
 
-def _over_tolerance(result: ProbeResult) -> list[str]:
-    """The NAME of each `KIND:NAME` measure that decides a `relies`, in the whole or in a class."""
-    judged = [
-        (result.rule, result.judged),
-        *((result.class_rule, j.judged) for j in result.classes.values()),
-    ]
-    names = [
-        key.partition(":")[2]
-        for rule, estimates in judged
-        if rule
-        for key, estimate in estimates.items()
-        if estimate.low is not None and estimate.low > rule.above[key]
-    ]
-    return list(dict.fromkeys(names))
-
-
 def _strongest_pulls(audit: AuditRecord, result: ProbeResult) -> str:
     pulls = {name: j.estimates["pull"].value or 0 for name, j in result.classes.items()}
     top = [name for name in sorted(pulls, key=lambda n: -pulls[n])[:3] if pulls[name] >= 0.005]
@@ -99,7 +83,7 @@ def _background(audit: AuditRecord, result: ProbeResult) -> Sentences:
 def _region(audit: AuditRecord, result: ProbeResult) -> Sentences:
     names = list(result.details["regions"])
     judged = [key.partition(":")[2] for key in result.judged] or names
-    shown = _over_tolerance(result) or judged
+    shown = result.over_tolerance() or judged
     costs = [
         f"A random class's {n} costs {points(result.estimates[f'gap:{n}'])} of accuracy."
         for n in names
@@ -116,7 +100,7 @@ def _groups(audit: AuditRecord, result: ProbeResult) -> Sentences:
     judged = [
         key.partition(":")[2] for key in (result.class_rule.above if result.class_rule else ())
     ]
-    names = _over_tolerance(result) or judged or result.details["attributes"]
+    names = result.over_tolerance() or judged or result.details["attributes"]
     worst = result.details["groups"][result.details["worst_group"]]
     accuracy = result.estimates["worst_group_accuracy"]
     gaps = [

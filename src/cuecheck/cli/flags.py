@@ -1,0 +1,56 @@
+"""The options that `audit` and `mitigate` share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cuecheck.cli.shared import option
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, FILE.py:FUNCTION or a folder"
+    ),
+]
+Probes = Annotated[
+    list[str] | None,
+    option(
+        "Probes",
+        "Repeatable; also default or all. Default: the quick ones that can run.",
+        metavar="NAME",
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="OWNER.NAME=VALUE"),
+]
+Allow = Annotated[
+    list[str] | None,
+    option("Probes", "Repeatable. A legitimate cue: measured, never flagged.", metavar="CUE"),
+]
+Config = Annotated[Path | None, option("Probes", "These options in a TOML file.")]
+Weights = Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")]
+Size = Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")]
+Crop = Annotated[float | None, option("Model", "Central share kept; 1 is everything.")]
+Mean = Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")]
+Std = Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")]
+Classes = Annotated[Path | None, option("Model", "Class names in output order.")]
+ModelArgs = Annotated[
+    list[str] | None, option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
+]
+Ema = Annotated[bool, option("Model", "Use the checkpoint's EMA weights.", "--ema")]
+Trust = Annotated[bool, option("Model", "Allow weights that can run code.", "--trust")]
+Columns = Annotated[
+    list[str] | None,
+    option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
+]
+MaskValues = Annotated[
+    str | None, option("Data", "The values that mark the object, as in 1,3.", metavar="LIST")
+]
+SkipUnreadable = Annotated[
+    bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
+]
+Precision = Annotated[str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")]
+BatchSize = Annotated[int | None, option("Running", "Default: by device and size.")]
+NoImages = Annotated[bool, option("Results", "Show and save none of your images.", "--no-images")]

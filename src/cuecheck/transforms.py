@@ -1,0 +1,141 @@
+"""The remedies' edits, for your own training loop.
+
+Each takes one [3, H, W] image or a batch, as floats from 0 to 1, before normalisation. Draws come
+from torch's global generator, as torchvision's do.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.spec import InputSpec, SizeLike, parse_size
+from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.evidence.masks import regions_of, with_masks
+from cuecheck.interventions import redraw
+from cuecheck.interventions.base import Intervention
+from cuecheck.interventions.overlay import read_stamp
+from cuecheck.interventions.recompose import Bank, Recompose
+from cuecheck.runtime.loading import check_images
+from cuecheck.runtime.run import Run
+
+__all__ = ["RandomColour", "RandomOverlay", "RandomScene", "RandomWatermark"]
+
+Shape = tuple[int, int]
+
+
+class _Transform:
+    def __init__(self, p: float) -> None:
+        if not 0 <= p <= 1:
+            raise InputError(f"p is the share of images to edit, from 0 to 1, not {p}.")
+        self.p = p
+        self._edits: dict[Shape, Intervention] = {}
+
+    def _apply(
+        self, images: Tensor, make: Callable[[Shape], Intervention], masks: Mapping[str, Tensor]
+    ) -> Tensor:
+        shaped = isinstance(images, Tensor) and images.ndim in (3, 4) and images.shape[-3] == 3
+        if not (shaped and images.is_floating_point() and 0 <= images.min() <= images.max() <= 1):
+            raise InputError(
+                f"{type(self).__name__} takes [3, H, W] or [N, 3, H, W] floats from 0 to 1. "
+                "Put it after ToTensor and before Normalize."
+            )
+        shape = images.shape[-2], images.shape[-1]
+        if shape not in self._edits:
+            self._edits[shape] = make(shape)
+        pixels = torch.as_tensor(images).as_subclass(Tensor).reshape(-1, 3, *shape)
+        for name, mask in masks.items():
+            if mask.shape[-2:] != shape or mask.numel() * 3 != pixels.numel():
+                raise InputError(
+                    f"The {name} mask is {list(mask.shape)}, for images of {list(images.shape)}. "
+                    "Give one for each."
+                )
+        marked = {
+            name: mask.reshape(-1, 1, *shape).to(pixels.device, torch.bool)
+            for name, mask in masks.items()
+        }
+        ids = torch.arange(len(pixels))
+        batch = Batch(ids, pixels, ids.to(pixels.device), masks=marked)
+        edit = redraw.Together((self._edits[shape],), (self.p,))
+        return edit(batch, torch.randint(2**62, (len(ids),))).images.reshape(images.shape)
+
+
+class RandomWatermark(_Transform):
+    """Writes random characters on a share `p` of the images, as `watermark-aug` does."""
+
+    def __init__(self, p: float = 0.5, font: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(p)
+        self.font = None if font is None else Path(font)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._apply(images, lambda shape: redraw.RandomWatermark.drawn(shape, self.font), {})
+
+
+class RandomOverlay(_Transform):
+    """Pastes the stamp in the file `image`, as `overlay-aug` does."""
+
+    def __init__(self, image: str | os.PathLike[str], p: float = 0.8, scale: float = 0.25) -> None:
+        super().__init__(p)
+        self.stamp, self.scale = read_stamp(Path(image)), scale
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._apply(
+            images, lambda shape: redraw.RandomStamp.of(self.stamp, shape, self.scale), {}
+        )
+
+
+class RandomColour(_Transform):
+    """Redraws the colour cast and, with `hue`, the hue, as `colour-aug` does."""
+
+    def __init__(self, p: float = 1.0, strength: float = 0.4, hue: bool = True) -> None:
+        super().__init__(p)
+        self.edit = redraw.RandomColour(strength, hue)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._apply(images, lambda _: self.edit, {})
+
+
+class RandomScene(_Transform):
+    """Takes the background and each of `regions` from `donors`, a set with masks, at `size`.
+
+    It is called with the images and their masks by name, as in `{"object": mask}`. By default it
+    redraws every region that the donors have.
+    """
+
+    def __init__(
+        self,
+        donors: ImageSet,
+        size: SizeLike,
+        *,
+        background: bool = True,
+        regions: Sequence[str] | None = None,
+        p: float = 1.0,
+    ) -> None:
+        super().__init__(p)
+        self.shape, run = parse_size(size), Run(device="cpu", quiet=True)
+        regions = tuple(regions_of(donors) if regions is None else regions)
+        self.needed = [OBJECT] * background + list(regions)
+        for name in self.needed or [OBJECT]:
+            if name not in donors.mask_names:
+                raise InputError(
+                    f"{donors.source} has no {name} masks. {choices(name, donors.mask_names)}"
+                )
+        donors, spec = (
+            check_images(donors, False, run.cache, run.progress)[0],
+            InputSpec(self.shape),
+        )
+        for name in donors.mask_names:
+            donors = with_masks(donors, name, spec, run, optional=name not in self.needed).data
+        self.edit = Recompose(Bank(donors, spec, 0), background, regions)
+        self.edit.bank.backgrounds  # noqa: B018 - once, before a loader forks its workers
+
+    def __call__(self, images: Tensor, masks: Mapping[str, Tensor]) -> Tensor:
+        if set(self.needed) - masks.keys() or tuple(images.shape[-2:]) != self.shape:
+            raise InputError(
+                f"RandomScene needs images of {self.shape}, with the masks {listing(self.needed)}."
+            )
+        return self._apply(images, lambda _: self.edit, masks)
