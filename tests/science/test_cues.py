@@ -1,4 +1,4 @@
-"""The quick form of benchmarks/cues.py, and the reference model's published figures."""
+"""The quick form of benchmarks/cues.py."""
 
 import pytest
 import torch
@@ -43,11 +43,9 @@ def test_a_planted_class_is_flagged_and_its_twin_is_not(cue, twin):
         assert result(twin, images["test"], cue, **settings).verdict != "relies"
 
 
-@pytest.mark.parametrize("agreement", [0.95, 0.5])
-def test_both_of_two_cues_are_flagged_only_if_they_were_learned(agreement, tmp_path):
+def test_a_twin_that_learned_neither_of_two_cues_is_not_flagged(tmp_path):
+    """The demo's test has the model that learned both."""
     save_benchmark(TwoCues(train=800, val=8, test=600).make(SEED), tmp_path / "cars")
-    model = trained(
-        TwoCues(agreement, agreement, val=8, test=8).make(SEED).in_memory().splits["train"]
-    )
+    model = trained(TwoCues(0.5, 0.5, val=8, test=8).make(SEED).in_memory().splits["train"])
     for probe in ("background", "region", "groups"):
-        assert (result(model, "cars/test.csv", probe).verdict == "relies") == (agreement > 0.5)
+        assert result(model, "cars/test.csv", probe).verdict != "relies"
