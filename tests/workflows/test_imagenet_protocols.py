@@ -142,7 +142,13 @@ def test_imagenet_9_maps_the_top_class(model, validation):
 
 @pytest.mark.parametrize(
     "text",
-    ["carp,tench\n", "Label;Class\r\ncarp; n01440764;\r\n", '{"carp": "tench"}', "carp\ttench"],
+    [
+        "carp,tench\n",
+        "Label;Class\r\ncarp; n01440764;\r\n",
+        '{"carp": "tench"}',
+        "carp\ttench",
+        "class,note,label\ntench,,carp",
+    ],
 )
 def test_a_class_map_joins_look_alike_classes(model, validation, text):
     told("sct/carp/a.png", TENCH)

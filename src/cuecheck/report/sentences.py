@@ -139,12 +139,15 @@ def _texture(audit: AuditRecord, result: ProbeResult) -> Sentences:
     kept = {name: result.estimates[f"{name}_kept"].value for name in result.details["conditions"]}
     if kept["edges"] is None:
         return "Texture cannot be measured.", "The model gets no image right, even unchanged."
+    subject = audit.subject
+    choices = len(subject.classes) if subject.only_present_classes else subject.model.outputs
+    guessing = 1 / choices / (result.estimates["clean_accuracy"].value or 1)
     outline = f" Silhouettes keep {percent(kept['silhouette'])}." if "silhouette" in kept else ""
     return (
         f"The model keeps {percent(kept['shuffle_4'])} of its accuracy on shuffled patches, and "
         f"{percent(kept['edges'])} on edges alone.",
         "The first needs no outline, and the second no texture. Colours alone keep "
-        f"{percent(kept['control'])}.{outline}",
+        f"{percent(kept['control'])}, and guessing {percent(guessing)}.{outline}",
     )
 
 
@@ -155,7 +158,7 @@ def _corruptions(audit: AuditRecord, result: ProbeResult) -> Sentences:
         f" mCE against {baseline['name']} is {decimal(found['mce'].value, 3)}." if baseline else ""
     )
     return (
-        f"Corruptions raise the error from {percent(found['clean_error'].value)} to "
+        f"Corruptions take the error from {percent(found['clean_error'].value)} to "
         f"{_rate(found['mean_error'])}.",
         f"The worst is {worst.replace('_', ' ')}, at "
         f"{percent(found[f'error:{worst}'].value)}.{mce}",
@@ -183,7 +186,7 @@ def _shift(audit: AuditRecord, result: ProbeResult) -> Sentences:
     if not (known := [name for name in names if gaps[name].value is not None]):
         return "The further test sets share no class with the audited images.", detail
     worst = max(known, key=lambda name: gaps[name].value or 0)
-    return f"The model loses {points(gaps[worst])} of accuracy on {worst}.", detail
+    return f"The largest gap is {points(gaps[worst])} of accuracy, on {worst}.", detail
 
 
 SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {

@@ -20,8 +20,9 @@ from cuecheck.evidence.pictures import examples, side_by_side
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.shift import curves
+from cuecheck.probes.shift.class_map import read_class_map
 from cuecheck.probes.shift.curves import Condition
-from cuecheck.probes.shift.sets import FurtherSet, named_paths, open_set, read_class_map
+from cuecheck.probes.shift.sets import FurtherSet, named_paths, open_set
 from cuecheck.results.finding import EXAMPLES, Finding
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run

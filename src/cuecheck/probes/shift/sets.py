@@ -1,17 +1,13 @@
 """A further test set, fitted to the model, with the audited images that it is set against."""
 
-import csv
-import io
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from cuecheck.core.errors import InputError, listing
-from cuecheck.core.files import printable, read_text
+from cuecheck.core.errors import InputError
+from cuecheck.core.files import printable
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_beside
@@ -108,34 +104,3 @@ def open_set(
         )
     among = classes.tolist() if restricted else None
     return FurtherSet(name, model, other, reference, among, bool(nine), labels, notes)
-
-
-def read_class_map(path: Path) -> dict[str, str]:
-    """JSON {label: class}, or a line `label,class` for each."""
-    text = read_text(path)
-    mend = "Write a line such as 'fighter jet,airliner' for each class."
-    try:
-        if text.lstrip().startswith(("{", "[")):
-            rows = [[str(cell) for cell in pair] for pair in dict(json.loads(text)).items()]
-        else:
-            separator = max(
-                "\t;,", key=lambda mark: sum(mark in line for line in text.splitlines())
-            )
-            reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-            rows = [cells for row in reader if (cells := [c.strip() for c in row if c.strip()])]
-    except (ValueError, TypeError, csv.Error) as error:
-        raise InputError(f"{path} is not a class map ({error}). {mend}") from error
-    while rows and (len(rows[0]) == 1 or _is_heading(rows[0])):  # a title, a header
-        del rows[0]
-    mapping: dict[str, str] = {}
-    for row in rows:
-        if len(row) != 2 or mapping.setdefault(row[0], row[1]) != row[1]:
-            raise InputError(f"{path}: {listing(row)} does not give one label one class. {mend}")
-    if not mapping:
-        raise InputError(f"{path} maps no class. {mend}")
-    return mapping
-
-
-def _is_heading(row: list[str]) -> bool:
-    words = r"(label|class|from|to|source|target|name|folder|model|test|[ _])+"
-    return all(re.fullmatch(words, cell.casefold()) for cell in row)
