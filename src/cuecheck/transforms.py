@@ -27,6 +27,8 @@ __all__ = ["RandomColour", "RandomOverlay", "RandomScene", "RandomWatermark"]
 
 Shape = tuple[int, int]
 
+_OVERSHOOT = 0.25  # of a bicubic resize
+
 
 class _Transform:
     def __init__(self, p: float) -> None:
@@ -39,7 +41,11 @@ class _Transform:
         self, images: Tensor, make: Callable[[Shape], Intervention], masks: Mapping[str, Tensor]
     ) -> Tensor:
         shaped = isinstance(images, Tensor) and images.ndim in (3, 4) and images.shape[-3] == 3
-        if not (shaped and images.is_floating_point() and 0 <= images.min() <= images.max() <= 1):
+        if not (
+            shaped
+            and images.is_floating_point()
+            and -_OVERSHOOT <= images.min() <= images.max() <= 1 + _OVERSHOOT
+        ):
             raise InputError(
                 f"{type(self).__name__} takes [3, H, W] or [N, 3, H, W] floats from 0 to 1. "
                 "Put it after ToTensor and before Normalize."
@@ -47,7 +53,7 @@ class _Transform:
         shape = images.shape[-2], images.shape[-1]
         if shape not in self._edits:
             self._edits[shape] = make(shape)
-        pixels = torch.as_tensor(images).as_subclass(Tensor).reshape(-1, 3, *shape)
+        pixels = torch.as_tensor(images).as_subclass(Tensor).reshape(-1, 3, *shape).clamp(0, 1)
         for name, mask in masks.items():
             if mask.shape[-2:] != shape or mask.numel() * 3 != pixels.numel():
                 raise InputError(

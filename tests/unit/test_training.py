@@ -133,9 +133,47 @@ def test_a_head_is_found_before_a_closing_softmax(outputs, ending):
 @given(st.lists(st.integers(1, 10), min_size=1, max_size=3))
 def test_groups_come_out_equal(data, sizes):
     groups = np.repeat(range(len(sizes)), sizes)
-    rows = equal_rows(data.select(range(len(groups))), groups, 0)
+    rows = equal_rows(data.select(range(len(groups))), groups, groups >= 0, 0)
     assert np.bincount(groups[rows]).tolist() == [min(sizes)] * len(sizes)
-    np.testing.assert_allclose(np.bincount(groups, equal_weights(groups)), 1)
+    np.testing.assert_allclose(np.bincount(groups, equal_weights(groups, groups >= 0)), 1)
+
+
+def test_a_blank_attribute_makes_no_group_of_its_own(data):
+    groups = np.array([0] * 4 + [1] * 3 + [2])
+    assert np.bincount(
+        groups[equal_rows(data.select(range(8)), groups, groups < 2, 0)]
+    ).tolist() == [3, 3]
+    assert equal_weights(groups, groups < 2)[-1] == pytest.approx(2 / 7)
+
+
+def test_dropout_is_in_the_cache_key_and_frozen_layers_stay(model, data):
+    run, weights = helpers.quiet_run(cache=True), []
+    model.module[0].requires_grad_(False)
+    for model.module[4].p in (0.0, 0.9):
+        trained = fit(model, Objective(), data, SHORT, run, key="same").model.module
+        assert torch.equal(trained[0].weight, model.module[0].weight)
+        weights.append(trained[5].weight)
+    assert not torch.equal(*weights)
+
+
+def test_edits_stay_in_full_precision(model, data):
+    run = helpers.quiet_run(precision="bf16")
+    trained = fit(model, Edited(RandomColour(), 0.5), data, Schedule(2, 8), run).model
+    assert not torch.equal(trained.module[5].weight, model.module[5].weight)
+
+
+def test_a_head_may_have_two_names_and_be_asked_its_size():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(3072, 2)
+            self.net = nn.Sequential(self.fc)
+
+        def forward(self, x):
+            return self.net(x.reshape(-1, self.fc.in_features))
+
+    model = cuecheck.Classifier(Twice(), size=32)
+    assert heads.body_of(model, heads.find_head(model))(model.fixed_input()).shape == (4, 3072)
 
 
 def test_group_dro_matches_a_hand_worked_step():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import cuecheck
 from cuecheck import plugins
@@ -125,6 +126,34 @@ def test_what_is_lacking_is_said_before_anything_trains(striped_folder, words, m
     assert not Path("cuecheck-fixes").exists()
 
 
+def test_no_input_and_no_other_result_is_overwritten(folder):
+    assert quick(folder, "--remedy", "erm", "--out", "out").exit_code == 0
+    done = helpers.command("mitigate", "out/models/erm", folder, "--out", "out", "--overwrite")
+    assert (done.exit_code, "is an input" in done.stderr) == (2, True)
+    shutil.copy(folder / "tag.png", folder / "object.png")
+    assert "with other images" in quick(folder, "--remedy", "erm", "--out", "out").stderr
+    (folder / "val.csv").write_text("nonsense\n")
+    assert "val.csv has no column" in quick(folder).stderr
+
+
+def test_a_new_head_escapes_a_closing_sigmoid(scene_folder):
+    layers = nn.Flatten(), nn.Linear(3072, 4), nn.Linear(4, 1), nn.Sigmoid()
+    settings = {"train": {"head": "new", "layers": "head", "steps": 2}}
+    model = cuecheck.Classifier(nn.Sequential(*layers), size=32)
+    cuecheck.mitigate(
+        model,
+        scene_folder,
+        remedies="erm",
+        probes="groups",
+        settings=settings,
+        out="out",
+        quiet=True,
+    )
+    logits = cuecheck.load_model("out/models/erm")(100 * torch.randn(20, 3, 32, 32))
+    assert logits.shape == (20, 2)
+    assert logits.min() < 0
+
+
 class Exploding(Objective):
     def forward(self, student, step):
         return super().forward(student, step) * torch.inf
@@ -166,7 +195,7 @@ def test_auto_cures_a_cast_and_never_sees_a_test_image(monkeypatch):
         val=made.splits["val"],
         test=made.splits["test"],
         probes=["colour"],
-        settings={"train.steps": 120, "auto.lle": False, "auto.rounds": 1},
+        settings={"train.steps": 120, "auto.lle": False, "auto.rounds": 1, "auto.labels": False},
         quiet=True,
     )
     row = comparison.rows["auto"]

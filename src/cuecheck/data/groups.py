@@ -41,13 +41,19 @@ def groups_of(data: ImageSet, names: Sequence[str]) -> Index:
     return combinations(data.table["label"], domains_of(data, names))
 
 
-def equal_weights(groups: Index) -> np.ndarray:
-    """Sampling weights under which each group is drawn as often as any other."""
-    return np.asarray(1 / np.bincount(groups)[groups])
+def complete(data: ImageSet, names: Sequence[str]) -> np.ndarray:
+    """Which rows have every attribute. A few blank cells must not count as a whole group."""
+    return np.asarray(np.all([data.table[ATTRIBUTE + name] >= 0 for name in names], 0))
 
 
-def equal_rows(data: ImageSet, groups: Index, seed: int) -> Index:
-    """As many random rows of each group as the smallest has."""
+def equal_weights(groups: Index, known: np.ndarray) -> np.ndarray:
+    """Under these, each group is drawn equally. Rows that are not `known` keep their share."""
+    weights = known / np.bincount(groups)[groups]
+    return np.where(known, weights, weights[known].mean() if known.any() else 1.0)
+
+
+def equal_rows(data: ImageSet, groups: Index, known: np.ndarray, seed: int) -> Index:
+    """As many random `known` rows of each group as the smallest has."""
     order = np.lexsort((scramble(data.table["id"], seed), groups))
     turn = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return np.sort(order[turn < np.bincount(groups).min()])
+    return np.sort(order[known[order] & (turn < np.bincount(groups)[groups[known]].min())])

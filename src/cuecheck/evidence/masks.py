@@ -1,5 +1,7 @@
 """Checking masks before they are used, and accounting for the images that have none."""
 
+import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +40,18 @@ class Masked:
 
 def regions_of(data: ImageSet) -> list[str]:
     return [name for name in data.mask_names if name != OBJECT]
+
+
+def masks_fingerprint(data: ImageSet) -> str:
+    """Of the mask files and boxes as they are given, without decoding any."""
+    if not isinstance(data, FileImages):
+        return fingerprint(data.mask_names)
+    named = {name: data.table[name].tolist() for name in data.table if name.startswith(MASK)}
+    contents = hashlib.sha256()
+    for file in sorted({file for files in named.values() for file in files if file}):
+        with suppress(OSError):  # a probe or remedy that needs it will say so
+            contents.update((data.root / file).read_bytes())
+    return fingerprint(named, contents.hexdigest(), data.table.get("box"), data.mask_values)
 
 
 def with_masks(

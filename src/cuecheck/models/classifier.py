@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -79,6 +80,7 @@ class Classifier(nn.Module):
         self.recipe: tuple[str, Mapping[str, Any]] | None = None  # the MODEL and its arguments
         self.remedied: TrainingRecord | None = None
         self.untrained = False
+        self.files: tuple[Path, ...] = ()  # that its weights were read from
         self._pooling: Pooling | None = None
         self._kept_outputs: list[int] | None = None
         self._full_vocabulary: Vocabulary | None = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cuecheck.core.errors import InputError
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import Vocabulary
 
@@ -51,10 +52,18 @@ def linear_form(head: nn.Module) -> nn.Linear:
 
 
 def replaced(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
-    """A module that shares all else with `module`."""
+    """A module that shares all else with `module`. A layer with several names loses them all."""
+    old = module.get_submodule(path)
+    for alias, part in list(module.named_modules(remove_duplicate=False)):
+        if part is old:
+            module = _replaced_at(module, alias, layer)
+    return module
+
+
+def _replaced_at(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
     name, _, rest = path.partition(".")
     other = copy.copy(module)
-    inner = replaced(module.get_submodule(name), rest, layer) if rest else layer
+    inner = _replaced_at(module.get_submodule(name), rest, layer) if rest else layer
     other._modules = {**module._modules, name: inner}
     return other
 
@@ -62,13 +71,14 @@ def replaced(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
 class _Tap(nn.Module):
     """Stands in for a head, and holds on to what it is given."""
 
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, head: Any) -> None:
         super().__init__()
-        self.outputs, self.given = outputs, list[Tensor]()
+        self.in_features, self.out_features = head.in_features, head.out_features
+        self.given: list[Tensor] = []
 
     def forward(self, features: Tensor) -> Tensor:
         self.given.append(features)
-        return features.new_zeros((features.shape[0], self.outputs))
+        return features.new_zeros((features.shape[0], self.out_features))
 
 
 class Body(nn.Module):
@@ -76,8 +86,7 @@ class Body(nn.Module):
 
     def __init__(self, module: nn.Module, path: str) -> None:
         super().__init__()
-        head: Any = module.get_submodule(path)
-        self.module, self.path = replaced(module, path, _Tap(head.out_features)), path
+        self.module, self.path = replaced(module, path, _Tap(module.get_submodule(path))), path
 
     def forward(self, images: Tensor) -> Tensor:
         self.module(images)
@@ -110,8 +119,17 @@ def find_head(model: Classifier) -> str | None:
             found = as_logits(output.float()).log_softmax(1)
             # A closing softmax keeps too few digits of the smallest probabilities.
             if found.shape == expected.shape and found.exp().allclose(expected.exp(), atol=1e-3):
-                return path
+                return path if _can_be_replaced(model, path) else None
     return None
+
+
+def _can_be_replaced(model: Classifier, path: str) -> bool:
+    try:
+        with torch.no_grad():
+            body_of(model, path)(model.fixed_input())
+    except InputError:  # the module reads more of its head than its outputs
+        return False
+    return True
 
 
 def body_of(model: Classifier, path: str) -> Classifier:

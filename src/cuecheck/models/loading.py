@@ -94,6 +94,11 @@ def load_model(
     classifier.vocabulary = vocabulary or built.vocabulary
     classifier.source, classifier.notes = source, tuple(built.notes)
     classifier.crop_is_stated |= crop is not None
+    classifier.files = tuple(
+        Path(p).expanduser().resolve()
+        for p in (model, weights)
+        if p and Path(p).expanduser().exists()
+    )
     return classifier
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from cuecheck.core.need import Need
 from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.evidence.masks import regions_of
 from cuecheck.interventions.base import generators
 from cuecheck.interventions.swap import box_around
 from cuecheck.models.classifier import Classifier
@@ -56,17 +57,24 @@ def not_the_label(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class ThreeCopies(Objective):
-    def __init__(self, fill: Sequence[float]) -> None:
+    """An image without a mask has only its plain loss."""
+
+    masked: Tensor
+
+    def __init__(self, fill: Sequence[float], masked: np.ndarray) -> None:
         super().__init__()
         self.edits = Factual(), Counterfactual(fill)
+        self.register_buffer("masked", torch.from_numpy(masked), persistent=False)
 
     def forward(self, student: Student, step: Step) -> Tensor:
-        inputs = torch.cat([step.inputs([edit]) for edit in (None, *self.edits)])
-        plain, factual, counterfactual = student(inputs).unflatten(0, (3, -1))
-        labelled = functional.cross_entropy(plain, step.labels) + functional.cross_entropy(
-            factual, step.labels
-        )
-        return labelled + not_the_label(counterfactual, step.labels)
+        kept, count = self.masked[step.index], len(step.rows)
+        logits = student(torch.cat([step.inputs(), *(step.inputs([e])[kept] for e in self.edits)]))
+        loss = functional.cross_entropy(logits[:count], step.labels)
+        if not kept.any():
+            return loss
+        (factual, counterfactual), labels = logits[count:].chunk(2), step.labels[kept]
+        extra = functional.cross_entropy(factual, labels) + not_the_label(counterfactual, labels)
+        return loss + kept.float().mean() * extra
 
 
 @register("cf-f", revision=1)
@@ -85,11 +93,13 @@ class CounterfactualAndFactual:
     ] = None
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
-        cues.refuse_allowed("background", context)
+        regions = regions_of(context.train)  # which its noise would cover too
+        for cue in ("background", *regions, *["region"] * bool(regions)):
+            cues.refuse_allowed(cue, context)
         cues.background(model, context, self.masks)
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         treatment = replace(cues.background(model, context, self.masks), probe=None)
         train = cues.training_images([treatment], context)
-        train = train.select(cues.has_object(train, model))
-        return context.fit(model, ThreeCopies(model.spec.mean), train=train)
+        objective = ThreeCopies(model.spec.mean, cues.has_object(train, model))
+        return context.fit(model, objective, train=train)

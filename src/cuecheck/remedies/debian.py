@@ -11,6 +11,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
+from cuecheck.training.feeds import full_precision
 from cuecheck.training.objective import Objective, Step, Student
 from cuecheck.treatments.redrawing import Unconditional
 
@@ -46,7 +47,8 @@ class AgainstDiscoverer(Objective):
         sides = scores.gather(1, step.labels[:, None].clamp(max=scores.shape[1] - 1))[
             :, 0
         ].sigmoid()
-        weights, discovery = weights_and_loss((-losses.detach()).exp(), sides, step.labels)
+        with full_precision(losses.device):
+            weights, discovery = weights_and_loss((-losses.detach()).exp(), sides, step.labels)
         return (weights * losses).mean() + discovery
 
 

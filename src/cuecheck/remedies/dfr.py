@@ -46,7 +46,7 @@ class DeepFeatureReweighting(Labelled):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         data = context.val if self.images == "val" and context.val is not None else context.train
-        rows = equal_rows(data, self.groups(context, data), context.record.seed)
+        rows = equal_rows(data, *self.groups(context, data), context.record.seed)
         context.record.notes.append(f"Equal groups leave {len(rows):,} {self.images} images.")
         return context.fit(
             context.control(),

@@ -53,4 +53,4 @@ class Eiil(Unconditional):
             f"The second environment has {int(environment.sum()):,} images."
         )
         groups = combinations(context.train.table["label"], environment)
-        return fit_worst_group(model, groups, self.step_size, context)
+        return fit_worst_group(model, groups, groups >= 0, self.step_size, context)

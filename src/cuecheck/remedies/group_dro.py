@@ -22,4 +22,4 @@ class GroupDro(Labelled):
     )
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return fit_worst_group(model, self.groups(context), self.step_size, context)
+        return fit_worst_group(model, *self.groups(context), self.step_size, context)

@@ -58,4 +58,7 @@ class LastLayerEnsemble:
         )
         if not names:
             raise UnmetNeedError("--allow leaves it no cue to edit. Name one with lle.shifts.")
-        return [cues.treatment_for(cue, model, context) for cue in names]
+        treatments = [cues.treatment_for(cue, model, context) for cue in names]
+        for treatment in treatments:
+            cues.refuse_allowed(treatment.probe or treatment.cue, context)
+        return treatments

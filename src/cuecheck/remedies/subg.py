@@ -18,6 +18,6 @@ class SubsampleGroups(Labelled):
     """Trains on as many images of each group as the smallest has."""
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        rows = equal_rows(context.train, self.groups(context), context.record.seed)
+        rows = equal_rows(context.train, *self.groups(context), context.record.seed)
         context.record.notes.append(f"Equal groups leave {len(rows):,} images.")
         return context.fit(model, Objective(), sampling=Sampling(rows))

@@ -23,6 +23,11 @@ _HELD_PIXELS = 40_000_000  # half a gigabyte
 _LOADED_TOGETHER = 8
 
 
+def full_precision(device: torch.device) -> torch.autocast:
+    """Mixed precision is for the network, not for edits or a loss's own arithmetic."""
+    return torch.autocast(device.type, enabled=False)
+
+
 class Feed(ABC):
     def __init__(self, data: ImageSet, spec: InputSpec, run: Run) -> None:
         self.data, self.spec, self.run, self.device = data, spec, run, run.device
@@ -66,12 +71,13 @@ class PixelFeed(Feed):
     ) -> Tensor:
         batch = self.pixels(rows)  # a copy, which may be written to
         seeds = seeds_from(np.arange(len(rows)), seed)
-        for number, edit in enumerate(edits):
-            chosen = np.flatnonzero(which == number)
-            if edit and len(chosen) == len(rows):
-                return self.encoded(edit(batch, seeds).images)
-            if edit and len(chosen):
-                batch.images[chosen] = edit(batch.select(chosen), seeds[chosen]).images
+        with full_precision(self.device):
+            for number, edit in enumerate(edits):
+                chosen = np.flatnonzero(which == number)
+                if edit and len(chosen) == len(rows):
+                    batch = edit(batch, seeds)
+                elif edit and len(chosen):
+                    batch.images[chosen] = edit(batch.select(chosen), seeds[chosen]).images
         return self.encoded(batch.images)
 
 

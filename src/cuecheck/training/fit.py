@@ -102,6 +102,7 @@ def fit(
                 dataclasses.asdict(schedule),
             ],
             [sampling.rows, sampling.weights, [identity(edit) for edit in objective.edits]],
+            [str(torch.__version__), _habits(model)],
             [tensor.cpu().numpy() for tensor in objective.buffers(recurse=False)],
         )
         saved = run.cache.get(str(name)) if name else None
@@ -147,7 +148,9 @@ class _Trainee:
         head = (
             heads.linear_form(model.module.get_submodule(self.path)) if self.path else nn.Identity()
         )
-        self.student = Student(body, head.float()).requires_grad_(True)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            body.requires_grad_(True)  # frozen whole for inference; a part stays frozen
+        self.student = Student(body, head.float().requires_grad_(True))
         objective.start(self.student)
         self.parts = nn.ModuleList([self.student, objective]).to(run.device)
 
@@ -176,6 +179,23 @@ class _Trainee:
         if self.frozen:  # so that no later change to either reaches the other
             model = model.variant(module=copy.deepcopy(model.module).cpu().float())
         return model.eval()
+
+
+def _habits(model: Classifier) -> list[object]:
+    """What shows only in training: dropout, momentum, and which weights are frozen."""
+    module = copy.deepcopy(model.module)
+    settings = [
+        (name, value)
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str) and name != "training"
+    ]
+    frozen = [not weight.requires_grad for weight in module.parameters()]
+    training = model.variant(module=module)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        training.cpu().train()
+        return [settings, frozen, training(training.fixed_input()).numpy()]
 
 
 def _lay_out(module: nn.Module, layout: torch.memory_format) -> None:

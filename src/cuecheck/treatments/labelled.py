@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.errors import UnmetNeedError, listing
 from cuecheck.core.need import Need
-from cuecheck.data.groups import attributes_of, equal_weights, groups_of
+from cuecheck.core.text import counted
+from cuecheck.data.groups import attributes_of, complete, equal_weights, groups_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.models.classifier import Classifier
@@ -32,7 +34,7 @@ class Labelled:
     ] = ()
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
-        self.names(context)
+        self.groups(context)
 
     def names(self, context: Context) -> list[str]:
         found = attributes_of(context.train, self.attributes)
@@ -43,8 +45,16 @@ class Labelled:
         context.uses_labels(names)
         return names
 
-    def groups(self, context: Context, data: ImageSet | None = None) -> Index:
-        return groups_of(context.train if data is None else data, self.names(context))
+    def groups(self, context: Context, data: ImageSet | None = None) -> tuple[Index, np.ndarray]:
+        """Each row's group, and whether all its attributes are known."""
+        data, names = context.train if data is None else data, self.names(context)
+        if not (known := complete(data, names)).any():
+            raise UnmetNeedError(f"No image of {data.source} has all of {listing(names)}.")
+        if blank := int((~known).sum()):
+            context.record.notes.append(
+                f"An attribute is blank for {counted(blank, 'image')}, which no group counts."
+            )
+        return groups_of(data, names), known
 
 
 class WorstGroupLoss(Objective):
@@ -71,7 +81,7 @@ class WorstGroupLoss(Objective):
 
 
 def fit_worst_group(
-    model: Classifier, groups: Index, step_size: float, context: Context
+    model: Classifier, groups: Index, known: np.ndarray, step_size: float, context: Context
 ) -> Classifier:
-    sampling = Sampling(weights=equal_weights(groups))
+    sampling = Sampling(weights=equal_weights(groups, known))
     return context.fit(model, WorstGroupLoss(groups, step_size), sampling=sampling)

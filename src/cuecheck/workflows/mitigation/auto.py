@@ -1,17 +1,18 @@
 """The `auto` remedy. It runs audits and other remedies' training, so it is a workflow."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
 
-from cuecheck.core.errors import InputError
+from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.need import Need
-from cuecheck.data.groups import attributes_of, equal_weights, groups_of
+from cuecheck.data.groups import attributes_of, complete, equal_weights, groups_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.heads import find_head
+from cuecheck.models.heads import RoutedHeads, find_head
 from cuecheck.plugins import register
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.runtime.run import Run
@@ -75,12 +76,18 @@ class Auto:
     rounds: Annotated[int, Field(ge=1, description="Most times to train and audit again.")] = 3
     lle: Annotated[bool, Field(description="Whether to try Last Layer Ensemble too.")] = True
     labels: Annotated[
-        bool, Field(description="Draw groups equally for an attribute that no edit cures.")
+        bool, Field(description="Use attributes: to judge candidates, and where no edit cures.")
     ] = True
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
+        self._editable(model, context)
+
+    def _editable(self, model: Classifier, context: Context) -> dict[str, Treatment]:
+        found = {}
         for cue in cues.treatable(context):
-            cues.treatment_for(cue, model, context)
+            with suppress(UnmetNeedError):  # such as a region that no image has
+                found[cue] = cues.treatment_for(cue, model, context)
+        return found
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         record, control = context.record, context.control()
@@ -109,7 +116,13 @@ class Auto:
         record.selected_step = best.record.selected_step or context.schedule.steps
         context.uses_labels(best.record.group_labels)
         if (groups := best.audit.results.get("groups")) and groups.status == "ok":
-            record.notes.append("Its audits read the validation images' attributes.")
+            context.uses_labels(groups.details["attributes"])
+            if not best.record.group_labels:
+                record.notes.append("It read attributes only to judge candidates, not to train.")
+        if isinstance(_head_of(best.model), RoutedHeads):
+            record.notes.append(
+                "Its head is an ensemble, so its weights do not fit your own module."
+            )
         record.notes += [n for n in best.record.notes if n not in record.notes]
         record.notes.append(f"Kept {best.title}.")
         return best.model
@@ -118,16 +131,21 @@ class Auto:
         self, targets: _Targets, seen: _Candidate, model: Classifier, context: Context
     ) -> bool:
         """Adds what `seen` relies on. False if that is nothing new."""
-        editable, count = cues.treatable(context), len(targets.treatments)
+        editable, count = self._editable(model, context), len(targets.treatments)
         for cue in seen.faults:
             if cue == "frequency":
                 mask = _flagged_cores(seen.audit)
-                if earlier := targets.treatments.pop(cue, None):
-                    count, mask = count - 1, mask | vars(earlier.edit)["mask"]
+                if earlier := targets.treatments.get(cue):
+                    before = vars(earlier.edit)["mask"]
+                    count, mask = count - bool((mask & ~before).any()), mask | before
                 targets.treatments[cue] = cues.frequencies(model, context, mask)
             elif cue in editable and cue not in targets.treatments:
-                targets.treatments[cue] = cues.treatment_for(cue, model, context)
-            elif cue == "background" and cue not in targets.treatments:
+                targets.treatments[cue] = editable[cue]
+            elif (
+                cue == "background"
+                and cue not in targets.treatments
+                and cue in seen.audit.probes_with(["relies"])
+            ):
                 targets.treatments[cue] = cues.background(model, context, "proxy")
         if len(targets.treatments) > count:
             return True
@@ -156,7 +174,9 @@ class Auto:
             if attributes:
                 own.uses_labels(attributes)
                 train = cues.training_images(treatments, own)
-                sampling = Sampling(weights=equal_weights(groups_of(train, attributes)))
+                sampling = Sampling(
+                    weights=equal_weights(groups_of(train, attributes), complete(train, attributes))
+                )
             if ensemble:
                 trained = fit_ensemble(model, treatments, own, stage=stage)
             else:
@@ -170,6 +190,10 @@ class Auto:
         if self.lle and treatments and not attributes and find_head(model):
             found.append(candidate(f"lle over {named}", ensemble=True))
         return found
+
+
+def _head_of(model: Classifier) -> object:
+    return (path := find_head(model)) and model.module.get_submodule(path)
 
 
 def _attributes(train: ImageSet) -> tuple[str, ...]:

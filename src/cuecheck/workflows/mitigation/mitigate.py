@@ -16,6 +16,7 @@ from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.evidence.masks import masks_fingerprint
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.saved import save_model
 from cuecheck.results.record import AuditRecord, TrainingRecord
@@ -84,7 +85,7 @@ def mitigate(
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
     work = _Mitigation(model, splitting.checked(splits, run), plan, run)
     names = work.checked_remedies()
-    plan.claim(work.inputs())
+    plan.claim(work.inputs(), model.files)
     work.announce(names)
     entries = {name: work.entry(name) for name in names}
     comparison = compare_entries(entries, CONTROL, work.warnings)
@@ -130,7 +131,8 @@ class _Mitigation:
         def identity(data: ImageSet | None) -> str | None:
             if data is None:
                 return None
-            return fingerprint(data, [data.table[c] for c in data.table if c.startswith(ATTRIBUTE)])
+            attributes = [data.table[c] for c in data.table if c.startswith(ATTRIBUTE)]
+            return fingerprint(data, attributes, masks_fingerprint(data))
 
         spec = dataclasses.asdict(self.start.model.spec)
         return {
@@ -175,8 +177,7 @@ class _Mitigation:
         tests, validations = [], []
         if self.plan.out and self.plan.overwrite:
             for kind in ("models", "audits"):
-                for stale in (self.plan.out / kind / name).glob("seed-*"):
-                    shutil.rmtree(stale)
+                shutil.rmtree(self.plan.out / kind / name, ignore_errors=True)
         for index in range(self.plan.train.seeds):
             title = name + (f", seed {index + 1}" if self.plan.train.seeds > 1 else "")
             try:

@@ -85,14 +85,26 @@ class Plan:
         request.asked, request.no_images = set(), True
         return request
 
-    def claim(self, inputs: Mapping[str, object]) -> None:
+    def claim(self, inputs: Mapping[str, object], reads: Sequence[Path]) -> None:
         """Only the same command may write into a folder again, though it may add remedies."""
         if self.out is None:
             return
+        for file in reads:
+            if file.is_relative_to((self.out / "models").resolve()):
+                raise InputError(
+                    f"{file} is an input, and results would go beside or over it. Choose another "
+                    "--out."
+                )
         described = {
             "train settings": dataclasses.asdict(self.train),
             "probes or their settings": {
                 "allow": sorted(self.allow),
+                "given": {
+                    n: discovery.plan_of(
+                        discovery.plugins("probe")[n], self.every_probe[n]
+                    ).model_dump()
+                    for n in self.probe_settings
+                },
                 **{
                     n: discovery.plan_of(self.request.plugins[n], p).model_dump()
                     for n, p in self.request.built.items()

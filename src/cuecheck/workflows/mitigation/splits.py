@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def find_splits(
         for split in ("train", "val", "test"):
             file = path / f"{split}.csv"  # as `make` writes them
             source, part = (file, None) if file.is_file() else (path, split)
-            with suppress(InputError):
+            with nullcontext() if file.is_file() else suppress(InputError):
                 own[split] = load_images(
                     source, split=part, columns=columns, mask_values=mask_values
                 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +52,8 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     path = heads.find_head(model)
     bound, notes = _with_classes(model, path, splits.train, settings)
     new_head = bool(notes)
+    if new_head:
+        _labelled_like(splits.test, bound)
     val = splits.val and _labelled_like(splits.val, bound)
     if settings.select != "last" and val is None:
         raise InputError(f"train.select={settings.select} needs validation images: --val DATA.")
@@ -114,6 +117,12 @@ def _with_classes(
         torch.default_generator.manual_seed(0)
         head = nn.Linear(old.in_features, len(names), old.bias is not None).to(old.weight)
     fitted = heads.with_head(model, path, head, names)
+    if heads.find_head(fitted) is None:  # a closing sigmoid would squash the new logits
+        body = heads.Body(model.module, path)
+        fitted = fitted.variant(
+            module=nn.Sequential(OrderedDict(body=body, head=head)), spec=model.spec
+        )
+        fitted.recipe = None
     return bind(fitted, train, False), [f"A new head is fitted for {listing(names)}. {why}"]
 
 
@@ -142,7 +151,7 @@ def _is_untrained(bound: Bound, new_head: bool, run: Run) -> bool:
     if model.untrained or means:
         return model.untrained or not any(mean.any() for mean in means)
     if new_head:
-        return model.recipe is None or ".py:" in model.recipe[0]
+        return False  # too low a rate wastes a run, but too high a one wrecks a backbone
     sample = bound.data.select(paired.sampled(bound.data, _SAMPLE, run, "start"))
     right = (run.predict(model, sample)["prediction"] == sample.table["label"]).mean()
     return bool(right < 1 / model.outputs + 0.25 * (1 - 1 / model.outputs))
