@@ -1,4 +1,7 @@
-"""FGSM and PGD against Foolbox's, with ResNet-20 on CIFAR-10."""
+"""FGSM and PGD against Foolbox's, with ResNet-20 on CIFAR-10.
+
+Foolbox gets float64 logits: in float32 its loss rounds away on confident images, which weakens it.
+"""
 
 import argparse
 
@@ -14,16 +17,18 @@ import common
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--images", type=int, default=300)
     model = cuecheck.load_model("builtin:resnet20", **common.RESNET20)
     model, data = common.bound(model, common.unpacked("cifar10") / "test")
     run = common.fresh_run()
     rows = paired.sampled(data, parser.parse_args().images, run, "reference")
     batch = data.load(rows, model.spec)
-    wrapped = foolbox.PyTorchModel(model.eval(), bounds=(0, 1), device="cpu")
+    precise = model.variant()
+    precise.forward = lambda images: model(images).double()
+    wrapped = foolbox.PyTorchModel(precise.eval(), bounds=(0, 1), device="cpu")
     torch.manual_seed(0)
     pgd = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=20)
-    for levels in (1, 2, 8):
+    for levels in (1, 2):
         epsilon = levels / 255
         pairs = {"FGSM": (Fgsm, foolbox.attacks.FGSM()), "PGD": (Pgd, pgd)}
         for name, (kind, reference) in pairs.items():

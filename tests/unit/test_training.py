@@ -15,8 +15,9 @@ from cuecheck.interventions.redraw import RandomColour
 from cuecheck.models import heads
 from cuecheck.remedies import augmix, cf_f, debian, eiil, lff
 from cuecheck.training import fit as fitting
-from cuecheck.training.fit import Sampling, TrainingError, fit, fit_head
+from cuecheck.training.fit import TrainingError, fit, fit_head
 from cuecheck.training.objective import Objective
+from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
 from cuecheck.treatments.labelled import WorstGroupLoss
 from cuecheck.treatments.redrawing import Edited

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,20 +72,13 @@ def save_model(model: Classifier, folder: Path) -> str | None:
     checkpoint = Checkpoint(folder / WEIGHTS, state, "")
     reason = ""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        expected, tried = model(model.fixed_input()), _descriptions(model)
-        while True:
+        for describe in list(_descriptions(model)):
             try:
-                description, constants = next(tried)()
-                if description.built_from == "code":
-                    break
-                again = _assembled(description, checkpoint, constants, folder)
-                for count in (1, 4):
-                    found = again(model.fixed_input()[:count]).softmax(1)
-                    torch.testing.assert_close(
-                        found, expected[:count].softmax(1), atol=1e-3, rtol=0
-                    )
+                description, constants = describe()
+                if description.built_from != "code":
+                    _require_alike(_assembled(description, checkpoint, constants, folder), model)
                 break
-            except Exception as error:  # the next way of saving may still work
+            except Exception as error:  # the next way may still work, and the last always does
                 reason = brief(error)
     (folder / DESCRIPTION).unlink(missing_ok=True)  # never beside weights that it does not describe
     for name, tensors in ((WEIGHTS, state), (CONSTANTS, _packed(constants))):
@@ -100,11 +93,19 @@ def save_model(model: Classifier, folder: Path) -> str | None:
     return f"The network cannot be traced ({reason}), so {folder} loads only with its code."
 
 
+def _require_alike(again: Classifier, model: Classifier) -> None:
+    for count in (1, 4):
+        found, expected = (one(model.fixed_input()[:count]).softmax(1) for one in (again, model))
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
 def _packed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
-def _descriptions(model: Classifier) -> Iterator[Any]:
+def _descriptions(
+    model: Classifier,
+) -> Iterator[Callable[[], tuple[Description, dict[str, Tensor]]]]:
     """Ways to describe the model, best first, each as a function that may fail."""
     name, arguments = model.recipe or (None, {})
     path, head = heads.find_head(model), None
@@ -144,7 +145,7 @@ def _descriptions(model: Classifier) -> Iterator[Any]:
     yield lambda: (plain, {})
 
 
-def load_saved(folder: Path, trust: bool, build: Any) -> Classifier:
+def load_saved(folder: Path, trust: bool, build: Callable[..., sources.Built]) -> Classifier:
     """`build(model, checkpoint, arguments)` makes a network from the user's own code."""
     description = _read_description(folder / DESCRIPTION)
     checkpoint = read_checkpoint(folder / WEIGHTS, ema=False, trust=False)

@@ -13,8 +13,8 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.fit import Sampling
 from cuecheck.training.objective import Objective, Student
+from cuecheck.training.sampling import Sampling
 from cuecheck.treatments.labelled import Labelled
 
 

@@ -8,8 +8,9 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
 from cuecheck.runtime.run import Run
-from cuecheck.training.fit import Sampling, fit
+from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
+from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
 
 Made = TypeVar("Made")

@@ -1,6 +1,5 @@
 """The training loop. Callers supply an objective, never a loop of their own."""
 
-import copy
 import dataclasses
 import itertools
 import time
@@ -11,23 +10,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
-from cuecheck.data.groups import attributes_of, groups_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.interventions.base import identity
-from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.cache import code_fingerprint
 from cuecheck.runtime.run import Run
 from cuecheck.runtime.tuning import weights_fingerprint
 from cuecheck.training import checkpoints
-from cuecheck.training.feeds import FeatureFeed, Feed, PixelFeed
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step
+from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
+from cuecheck.training.selection import validation_key, validation_score
+from cuecheck.training.trainee import Trainee, habits
 
 CHECKPOINT_SECONDS = 30.0
 _CHECKS = 10  # of the validation images, under a selection rule
@@ -36,27 +34,6 @@ _STEPS_BETWEEN_LOOKS = 10  # reading the loss makes a GPU wait
 
 class TrainingError(RuntimeError):
     """Training could not finish. The message says why, and what to try."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Epochs over `rows`, which may repeat; or with `weights`, draws with replacement."""
-
-    rows: Index | None = None
-    weights: np.ndarray | None = None
-
-    def batches(self, count: int, size: int, seed: int) -> Iterator[Index]:
-        generator = torch.Generator().manual_seed(derive_seed(seed, "fit"))
-        rows = np.arange(count) if self.rows is None else self.rows
-        size = min(size, len(rows))
-        while True:
-            if self.weights is None:
-                order = torch.randperm(len(rows), generator=generator)
-            else:
-                order = torch.multinomial(
-                    torch.from_numpy(self.weights), count, True, generator=generator
-                )
-            yield from rows[order[: len(order) // size * size].numpy()].reshape(-1, size)
 
 
 @dataclass(frozen=True)
@@ -83,26 +60,23 @@ def fit(
 
     With a `key`, which names the objective and its settings, a repeated call resumes.
     """
-    seed, sampling, began = (
-        run.seed if seed is None else seed,
-        sampling or Sampling(),
-        time.perf_counter(),
-    )
+    began, sampling = time.perf_counter(), sampling or Sampling()
+    seed = run.seed if seed is None else seed
     selecting = val if schedule.select != "last" else None
     devices = [run.device] if run.device.type == "cuda" else []
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
         _seed_everything(derive_seed(seed, "start"), run)
-        trainee = _Trainee(model, objective, schedule, run)
+        trainee = Trainee(model, objective, schedule, run)
         name = key and fingerprint(
             [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
             [weights_fingerprint(model), model.behaviour().numpy(), dataclasses.asdict(model.spec)],
             [
                 train,
-                selecting and _validation_key(selecting, schedule),
+                selecting and validation_key(selecting, schedule),
                 dataclasses.asdict(schedule),
             ],
             [sampling.rows, sampling.weights, [identity(edit) for edit in objective.edits]],
-            [str(torch.__version__), _habits(model)],
+            [str(torch.__version__), trainee.frozen or habits(model)],
             [tensor.cpu().numpy() for tensor in objective.buffers(recurse=False)],
         )
         saved = run.cache.get(str(name)) if name else None
@@ -129,83 +103,8 @@ def fit_head(
     )
 
 
-class _Trainee:
-    """The student, and the way back from it to a classifier."""
-
-    def __init__(
-        self, model: Classifier, objective: Objective, schedule: Schedule, run: Run
-    ) -> None:
-        self.objective, self.schedule, self.run = objective, schedule, run
-        self.path = heads.find_head(model)
-        self.frozen = schedule.layers == "head"
-        body: nn.Module
-        if self.frozen:
-            assert self.path, "a head is checked for before training"
-            self.model, body = model, nn.Identity()
-        else:
-            self.model = model.variant(module=copy.deepcopy(model.module).float())
-            body = heads.body_of(self.model, self.path) if self.path else self.model
-        head = (
-            heads.linear_form(model.module.get_submodule(self.path)) if self.path else nn.Identity()
-        )
-        if not any(weight.requires_grad for weight in model.parameters()):
-            body.requires_grad_(True)  # frozen whole for inference; a part stays frozen
-        self.student = Student(body, head.float().requires_grad_(True))
-        objective.start(self.student)
-        self.parts = nn.ModuleList([self.student, objective]).to(run.device)
-
-    def feed(self, data: ImageSet, edited: bool) -> Feed:
-        if self.frozen and self.path:
-            edits = self.objective.edits if edited else ()
-            body = heads.body_of(self.model, self.path)
-            return FeatureFeed(data, body, self.run, edits, self.schedule.copies)
-        layout = torch.channels_last
-        try:  # a model that calls `view` may refuse the faster layout
-            _lay_out(self.parts, layout)
-            with torch.no_grad():
-                images = self.model.fixed_input().to(self.run.device, memory_format=layout)
-                self.student.eval()(images)
-        except RuntimeError:
-            _lay_out(self.parts, layout := torch.contiguous_format)
-        return PixelFeed(data, self.model.spec, self.run, layout)
-
-    def finished(self) -> Classifier:
-        self.parts.cpu().eval().zero_grad()
-        _lay_out(self.parts, torch.contiguous_format)
-        if self.path is None:
-            return self.model.eval()
-        head = self.objective.final_head(self.student.head)
-        model = heads.with_head(self.model, self.path, head)
-        if self.frozen:  # so that no later change to either reaches the other
-            model = model.variant(module=copy.deepcopy(model.module).cpu().float())
-        return model.eval()
-
-
-def _habits(model: Classifier) -> list[object]:
-    """What shows only in training: dropout, momentum, and which weights are frozen."""
-    module = copy.deepcopy(model.module)
-    settings = [
-        (name, value)
-        for part in module.modules()
-        for name, value in vars(part).items()
-        if isinstance(value, int | float | str) and name != "training"
-    ]
-    frozen = [not weight.requires_grad for weight in module.parameters()]
-    training = model.variant(module=module)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        training.cpu().train()
-        return [settings, frozen, training(training.fixed_input()).numpy()]
-
-
-def _lay_out(module: nn.Module, layout: torch.memory_format) -> None:
-    for weight in module.parameters():
-        if weight.ndim == 4:
-            weight.data = weight.data.contiguous(memory_format=layout)
-
-
 def _optimise(
-    trainee: _Trainee,
+    trainee: Trainee,
     train: ImageSet,
     val: ImageSet | None,
     batches: Iterator[Index],
@@ -269,7 +168,7 @@ def _optimise(
             if last or (
                 val_feed and done * _CHECKS // schedule.steps > step * _CHECKS // schedule.steps
             ):
-                score = _score(student, val_feed, schedule) if val_feed else 0.0
+                score = validation_score(student, val_feed, schedule) if val_feed else 0.0
                 if score > best["best score"]:
                     best = checkpoints.packed("best", student.state_dict())
                     best |= {"best score": np.array(score), "best step": np.array(done)}
@@ -281,29 +180,6 @@ def _optimise(
     if name:
         run.cache.put(name, stamped(schedule.steps))
     return stamped(schedule.steps)
-
-
-def _validation_groups(val: ImageSet, schedule: Schedule) -> Index:
-    if schedule.select == "worst-group":
-        return groups_of(val, attributes_of(val))
-    return val.table.codes("label").astype(np.int64)
-
-
-def _validation_key(val: ImageSet, schedule: Schedule) -> str:
-    return fingerprint(val, _validation_groups(val, schedule))
-
-
-def _score(student: Student, feed: Feed, schedule: Schedule) -> float:
-    """Balanced or worst-group accuracy."""
-    every = np.arange(len(feed.data))
-    student.eval()
-    with torch.no_grad():
-        parts = np.split(every, range(schedule.batch_size, len(every), schedule.batch_size))
-        answers = torch.cat([student(Step(feed, rows, 0).inputs()).argmax(1) for rows in parts])
-    student.train()
-    groups = _validation_groups(feed.data, schedule)
-    accuracies = np.bincount(groups, (answers == feed.labels).cpu().numpy()) / np.bincount(groups)
-    return float(accuracies.min() if schedule.select == "worst-group" else accuracies.mean())
 
 
 def _seed_everything(seed: int, run: Run) -> None:

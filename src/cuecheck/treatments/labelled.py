@@ -18,8 +18,8 @@ from cuecheck.data.splitting import Index
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.fit import Sampling
 from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.sampling import Sampling
 from cuecheck.treatments.cues import refuse_allowed
 
 

@@ -15,8 +15,8 @@ from cuecheck.interventions.redraw import Together
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.fit import Sampling
 from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.sampling import Sampling
 from cuecheck.treatments.cues import Treatment, refuse_allowed, training_images
 
 # After the scene. Overlays go last, since any other edit would disturb them.

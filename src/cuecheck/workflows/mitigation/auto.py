@@ -17,7 +17,7 @@ from cuecheck.plugins import register
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.fit import Sampling
+from cuecheck.training.sampling import Sampling
 from cuecheck.treatments import cues
 from cuecheck.treatments.cues import Treatment
 from cuecheck.treatments.ensemble import fit_ensemble
