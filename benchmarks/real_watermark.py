@@ -1,18 +1,22 @@
 """watermark-aug on ResNet-18's 1,000-way head: tuned on imagenet_sample, tested on Imagenette."""
 
+import argparse
+
 import cuecheck
 
 import common
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", choices=("model", "labels"), default="model")
     comparison = cuecheck.mitigate(
         cuecheck.load_model("timm:resnet18.a1_in1k", crop=1),
         common.unpacked("imagenet_sample") / "images",
         test=common.unpacked("imagenette_val") / "images",
         remedies=["watermark-aug"],
         probes=["watermark"],
-        settings={"train.copies": 2},
+        settings={"train.copies": 2, "watermark-aug.target": parser.parse_args().target},
         out=common.OUTPUT / "real-watermark",
         overwrite=True,
     )

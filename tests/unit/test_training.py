@@ -11,9 +11,10 @@ from torch.nn import functional
 
 import cuecheck
 from cuecheck.data.groups import equal_rows, equal_weights
+from cuecheck.interventions.colour import Tint
 from cuecheck.interventions.redraw import RandomColour
 from cuecheck.models import heads
-from cuecheck.remedies import augmix, cf_f, debian, eiil, lff
+from cuecheck.remedies import augmix, cf_f, debian, eiil, lff, watermark_aug
 from cuecheck.training import fit as fitting
 from cuecheck.training.fit import TrainingError, fit, fit_head
 from cuecheck.training.objective import Objective
@@ -109,6 +110,16 @@ def test_a_second_head_runs_no_image_through_the_body(model, data):
         fit_head(model, objective, data, SHORT, run, seed=len(costs))
         costs.append(run.seconds_in_model > before)
     assert costs == [True, False, False]
+
+
+def test_matching_the_starting_model_moves_edited_logits_towards_its_own(model, data):
+    run, edit, batch = helpers.quiet_run(), Tint((0.3, 0, -0.3)), data.load(range(30), model.spec)
+    trained = fit_head(model, watermark_aug.AsBefore(edit), data, Schedule(150, 30), run).model
+    before, after = (
+        (one(run.edited(batch, edit).images) - model(batch.images)).var(1).mean()
+        for one in (model, trained)
+    )
+    assert after < before / 3
 
 
 def test_a_diverged_loss_says_so(model, data):

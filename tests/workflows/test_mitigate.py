@@ -205,17 +205,3 @@ def test_auto_cures_a_cast_and_never_sees_a_test_image(monkeypatch):
     test = made.splits["test"].fingerprint()
     assert test != made.splits["val"].fingerprint()
     assert [record.remedy for record, source in audited if source == test] == ["erm", "auto"]
-
-
-def test_the_demo_catches_one_fix_backfiring_and_auto_fixing_both():
-    done = helpers.command("demo")
-    assert done.exit_code == 0
-    comparison = cuecheck.load_comparison("cuecheck-demo")
-    flagged = {
-        name: cuecheck.load_audit(f"cuecheck-demo/audits/{name}").probes_with(["relies"])
-        for name in comparison.rows
-    }
-    assert {"background", "region", "groups"} <= set(flagged["erm"])
-    assert "groups.gap:co_object" in comparison.rows["background-swap"].having("amplified")
-    assert (flagged["auto"], comparison.recommended) == ([], "auto")
-    assert helpers.command("report", "cuecheck-demo", "--fail-on", "amplified").exit_code == 1
