@@ -66,11 +66,11 @@ def next_step(audit: AuditRecord) -> NextStep:
         return _after_frequency(audit)
     if not {"attacks", "corruptions"} <= audit.plan.probes.keys():
         return NextStep(
-            "Nothing here needs mending. To measure robustness too, run every probe.",
+            "Nothing was flagged. To measure robustness too, run every probe.",
             _command(audit, "all", {}, {}, ["all"]),
         )
     return NextStep(
-        "Nothing here needs mending. For more assurance, repeat it with fresh draws.",
+        "Nothing was flagged. For more assurance, repeat it with fresh draws.",
         _command(audit, "again", {}, {"seed": audit.plan.seed + 1}),
     )
 
@@ -98,7 +98,7 @@ def _after_frequency(audit: AuditRecord) -> NextStep:
             _command(audit, "unsettled", changes, fresh, alone),
         )
     return NextStep(
-        "Nothing here needs mending. For more assurance, search three times as long.",
+        "Nothing was flagged. For more assurance, search three times as long.",
         _command(audit, "longer", {"frequency.steps": 3 * used["steps"]}, fresh, alone),
     )
 
