@@ -1,4 +1,4 @@
-"""Seeded choices of rows that depend on the images' ids, not on their order."""
+"""Rows in chunks, and seeded choices of rows that depend on the images' ids, not on their order."""
 
 from typing import Any
 
@@ -8,6 +8,11 @@ from numpy.typing import NDArray
 from cuecheck.core.table import Table
 
 Index = NDArray[np.int64]
+
+
+def chunks(rows: Index, size: int) -> list[Index]:
+    """`rows` in order, `size` at a time."""
+    return np.split(rows, range(size, len(rows), size))
 
 
 def scramble(ids: NDArray[Any], seed: int) -> NDArray[np.uint64]:

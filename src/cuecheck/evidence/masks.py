@@ -20,6 +20,7 @@ from cuecheck.data.batch import OBJECT
 from cuecheck.data.decode import UnreadableError
 from cuecheck.data.imageset import MASK, FileImages, ImageSet
 from cuecheck.data.masks import Marked
+from cuecheck.data.splitting import chunks
 from cuecheck.runtime import loading
 from cuecheck.runtime.cache import code_fingerprint
 from cuecheck.runtime.run import Run
@@ -61,10 +62,7 @@ def with_masks(
 
     One with no mask for another region does not have that region.
     """
-    blocks = [
-        data.select(np.arange(len(data))[start : start + _BLOCK])
-        for start in range(0, len(data), _BLOCK)
-    ]
+    blocks = [data.select(rows) for rows in chunks(np.arange(len(data)), _BLOCK)]
     found = joined(
         list(loading.in_order(lambda b: _survey(b, name, spec, run), blocks, ahead=True))
     )

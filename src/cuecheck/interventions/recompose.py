@@ -12,7 +12,7 @@ from torch import Tensor
 from cuecheck.core.spec import Colour, InputSpec
 from cuecheck.data.batch import OBJECT, Batch, concatenated
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import balanced_sample
+from cuecheck.data.splitting import balanced_sample, chunks
 from cuecheck.interventions.base import quick_uniform
 from cuecheck.interventions.redraw import picks
 from cuecheck.interventions.spectrum import Fourier, gain_of
@@ -40,7 +40,7 @@ class Bank:
     @cached_property
     def _blocks(self) -> list[np.ndarray]:
         size = max(_BLOCK_PIXELS // (self._spec.shape[0] * self._spec.shape[1]), 1)
-        return np.split(np.arange(len(self._data)), range(size, len(self._data), size))
+        return chunks(np.arange(len(self._data)), size)
 
     @cached_property
     def donors(self) -> Batch:

@@ -19,7 +19,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.interventions.base import Intervention, identity, seeds_from
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import carton_output
@@ -151,7 +151,7 @@ class Run:
     def batches(self, data: ImageSet, spec: InputSpec) -> Iterator[tuple[Index, Batch]]:
         """Each image once, in order, on the device, with the rows that it came from."""
         size = self.batch_size(spec)
-        parts = np.split(np.arange(len(data)), range(size, len(data), size))
+        parts = chunks(np.arange(len(data)), size)
         loaded = loading.in_order(
             lambda rows: data.load(rows, spec), parts, ahead=self.device.type != "cpu"
         )

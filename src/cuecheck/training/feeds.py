@@ -13,7 +13,7 @@ from cuecheck.core.hashing import derive_seed
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import Batch, concatenated
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.interventions.base import Intervention, identity, seeds_from
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime import loading
@@ -42,7 +42,7 @@ class Feed(ABC):
         return self._held.select(rows) if self._held else self._loaded(rows, _LOADED_TOGETHER)
 
     def _loaded(self, rows: Index, together: int) -> Batch:
-        parts = np.split(rows, range(together, len(rows), together))
+        parts = chunks(rows, together)
         loaded = loading.in_order(lambda part: self.data.load(part, self.spec), parts, ahead=True)
         batch = concatenated(list(loaded)).to(self.device)
         return batch.with_images(batch.images.contiguous(memory_format=torch.channels_last))
@@ -90,7 +90,7 @@ class FeatureFeed(Feed):
         super().__init__(data, body.spec, run)
         self._body = body
         with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
-            self._plain = self._features(data.without_masks(), None, 0)[None]
+            self._plain = self._features(data.without_masks(), None, 0)
             self._edited = {
                 id(edit): torch.stack([self._features(data, edit, copy) for copy in range(copies)])
                 for edit in edits
@@ -116,7 +116,7 @@ class FeatureFeed(Feed):
     def inputs(
         self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
     ) -> Tensor:
-        features, draws = self._plain[0, rows], np.random.default_rng(seed)
+        features, draws = self._plain[rows], np.random.default_rng(seed)
         for number, edit in enumerate(edits):
             if edit and len(chosen := np.flatnonzero(which == number)):
                 copies = self._edited[id(edit)]

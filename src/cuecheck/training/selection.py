@@ -6,7 +6,7 @@ import torch
 from cuecheck.core.hashing import fingerprint
 from cuecheck.data.groups import attributes_of, groups_of
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.training.feeds import Feed
 from cuecheck.training.objective import Step, Student
 from cuecheck.training.schedule import Schedule
@@ -27,7 +27,7 @@ def validation_score(student: Student, feed: Feed, schedule: Schedule) -> float:
     every = np.arange(len(feed.data))
     student.eval()
     with torch.no_grad():
-        parts = np.split(every, range(schedule.batch_size, len(every), schedule.batch_size))
+        parts = chunks(every, schedule.batch_size)
         answers = torch.cat([student(Step(feed, rows, 0).inputs()).argmax(1) for rows in parts])
     student.train()
     groups = _validation_groups(feed.data, schedule)

@@ -13,6 +13,7 @@ from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.text import FILES
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import chunks
 from cuecheck.evidence.masks import regions_of, usable, with_centres, with_masks
 from cuecheck.interventions.base import Intervention
 from cuecheck.interventions.overlay import read_stamp
@@ -96,7 +97,7 @@ def _mask_kind(context: Context) -> MaskKind:
 
 
 def has_object(train: ImageSet, model: Classifier) -> NDArray[np.bool_]:
-    blocks = np.split(np.arange(len(train)), range(256, len(train), 256))
+    blocks = chunks(np.arange(len(train)), 256)
     return np.concatenate(
         [train.masks(rows, model.spec, OBJECT).flatten(1).any(1).numpy() for rows in blocks]
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.core.files import Arrays
-from cuecheck.data.splitting import Index
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.learned.frequency.task import SearchTask
 
 _BLOCK_PIXELS = 128 * 224 * 224  # spectra held at once
@@ -31,7 +31,7 @@ def class_losses(
     classes, sizes = np.unique(labels[rows], return_counts=True)
     totals = torch.zeros(count, len(classes), dtype=torch.float64)
     block_size = max(_BLOCK_PIXELS // task.pixels, 1)
-    for block in np.split(rows, range(block_size, len(rows), block_size)):
+    for block in chunks(rows, block_size):
         losses = _image_losses(task, block, count, candidate, key)
         totals.index_add_(1, torch.from_numpy(np.searchsorted(classes, labels[block])), losses)
     return totals / torch.from_numpy(sizes)

@@ -14,6 +14,7 @@ from cuecheck.core.need import Need
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import further, paired
+from cuecheck.learned.frequency.recipes import SMALL_IMAGE
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
@@ -21,7 +22,6 @@ from cuecheck.training.schedule import Schedule, TrainSettings
 from cuecheck.workflows.binding import Bound, bind, common_size
 from cuecheck.workflows.mitigation.splits import Splits
 
-_SMALL_IMAGE = 64 * 64
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _SAMPLE = 64
 
@@ -66,7 +66,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
             ) from error
 
     untrained = _is_untrained(bound, new_head, run)
-    small = math.prod(model.spec.shape) <= _SMALL_IMAGE
+    small = math.prod(model.spec.shape) <= SMALL_IMAGE
     layers = settings.layers or ("all" if untrained or small or not path else "head")
     if layers == "head" and not path:
         raise _headless(model, "Set train.layers=all.")
