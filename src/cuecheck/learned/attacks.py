@@ -26,6 +26,10 @@ def wrongness(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1) - own
 
 
+def within(attacked: Tensor, images: Tensor, epsilon: float) -> Tensor:
+    return attacked.clamp(images - epsilon, images + epsilon).clamp(0, 1)
+
+
 def _noise(images: Tensor, seeds: Tensor) -> Tensor:
     """Uniform from −1 to 1."""
     draws = [draw.random(images.shape[1:], dtype=np.float32) for draw in generators(seeds)]
@@ -61,9 +65,6 @@ class _Attack:
 
         return self.run.gradient(self.model, images, loss)[1].sign(), right
 
-    def _within(self, attacked: Tensor, images: Tensor) -> Tensor:
-        return attacked.clamp(images - self.epsilon, images + self.epsilon).clamp(0, 1)
-
 
 @dataclass(frozen=True)
 class Fgsm(_Attack):
@@ -89,7 +90,7 @@ class Pgd(_Attack):
             if not len(standing := standing[right]):
                 break
             moved = attacked[standing] + self.epsilon / 4 * signs[right]
-            attacked[standing] = self._within(moved, images[standing])
+            attacked[standing] = within(moved, images[standing], self.epsilon)
         return batch.with_images(attacked)
 
 
@@ -103,7 +104,9 @@ class RandomSquares(_Attack):
         images, draws = batch.images, generators(seeds)
         height, width = images.shape[2:]
         stripes = np.stack([draw.choice([-1.0, 1.0], (3, 1, width)) for draw in draws])
-        best = self._within(images + self.epsilon * torch.from_numpy(stripes).to(images), images)
+        best = within(
+            images + self.epsilon * torch.from_numpy(stripes).to(images), images, self.epsilon
+        )
         record = wrongness(self.run.logits(self.model, best), batch.labels)
         for query in range(1, self.queries):
             side = max(round(min(height, width) * 0.7 * 0.2 ** (query / self.queries)), 1)
@@ -112,7 +115,7 @@ class RandomSquares(_Attack):
                 top, left = draw.integers([height - side + 1, width - side + 1]).tolist()
                 signs = torch.from_numpy(draw.choice([-1.0, 1.0], (3, 1, 1))).to(images)
                 square[:, top : top + side, left : left + side] = self.epsilon * signs
-            tried = self._within(images + change, images)
+            tried = within(images + change, images, self.epsilon)
             found = wrongness(self.run.logits(self.model, tried), batch.labels)
             best = torch.where((found > record)[:, None, None, None], tried, best)
             record = torch.maximum(found, record)

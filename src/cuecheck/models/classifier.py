@@ -16,6 +16,7 @@ from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
 from cuecheck.models.labels import Vocabulary, vocabulary_of
+from cuecheck.models.stages import find_stages
 from cuecheck.results.record import TrainingRecord
 
 
@@ -175,11 +176,19 @@ class Classifier(nn.Module):
                 logits.append(self(3 * images - 1).nan_to_num(0, 0, 0))
         return torch.cat(logits).cpu()
 
+    def stages(self) -> Sequence[nn.Module]:
+        """For each resolution above 1×1, shallowest first, the part that gives its last map.
+
+        Each is called once and returns [N, C, H, W]. A model with no such parts has no stages.
+        """
+        with torch.inference_mode(False), evaluating(self):
+            return find_stages(self.module, self._scores, self.fixed_input())
+
     def _scores(self, images: Tensor) -> Tensor:
         mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
         inputs = (images - mean) / std
         held = next(self.module.parameters(), inputs)
-        with _evaluating(self.module, unless=self.training):
+        with evaluating(self.module, unless=self.training):
             output = self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
         return class_scores(output, len(images), self.source).float()
 
@@ -265,7 +274,8 @@ def override(
 
 
 @contextmanager
-def _evaluating(module: nn.Module, unless: bool) -> Iterator[None]:
+def evaluating(module: nn.Module, unless: bool = False) -> Iterator[None]:
+    """Eval mode for a while, after which each part has its own mode again."""
     training = [] if unless else [part for part in module.modules() if part.training]
     for part in training:
         part.training = False
