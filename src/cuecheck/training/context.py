@@ -8,6 +8,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
 from cuecheck.runtime.run import Run
+from cuecheck.training.balancing import by_class
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.sampling import Sampling
@@ -65,6 +66,8 @@ class Context:
     ) -> Classifier:
         """On the shared budget, or as an extra `stage`. `changes` are to the schedule."""
         record, schedule = self.record, replace(self.schedule, **changes)
+        if schedule.balance:
+            sampling = by_class(self.train if train is None else train, sampling)
         fitted = fit(
             model,
             objective,

@@ -25,6 +25,7 @@ class Schedule:
     layers: Literal["all", "head"] = "all"
     select: Literal["last", "accuracy", "worst-group"] = "last"
     copies: int = 4
+    balance: Literal["classes"] | None = None
 
     def optimising(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         if self.optimiser == "sgd":
@@ -94,3 +95,7 @@ class TrainSettings:
     copies: Annotated[
         int, Field(ge=1, le=100, description="For layers=head: edited copies of each image.")
     ] = 4
+    balance: Annotated[
+        Literal["classes"] | None,
+        Field(description="Draw each class equally often. Default: each image."),
+    ] = None

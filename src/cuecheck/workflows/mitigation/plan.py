@@ -18,6 +18,7 @@ CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
 _CLAIM = "mitigation.json"
 _CLAIM_VERSION = 1
+_TRAIN = "train settings"
 _EDITABLE = ("background", "region", "colour", "watermark", "overlay")
 
 
@@ -96,7 +97,7 @@ class Plan:
                     "--out."
                 )
         described = {
-            "train settings": dataclasses.asdict(self.train),
+            _TRAIN: dataclasses.asdict(self.train),
             "probes or their settings": {
                 "allow": sorted(self.allow),
                 "given": {
@@ -122,6 +123,8 @@ class Plan:
         if not self.overwrite and path.exists():
             try:
                 earlier = dict(json.loads(read_text(path))["inputs"])
+                # A setting that an earlier release lacked was at its default.
+                earlier[_TRAIN] = {**dataclasses.asdict(TrainSettings()), **earlier[_TRAIN]}
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{path} cannot be read. {mend}") from error
             for what in (key for key in ours if earlier.get(key, ours[key]) != ours[key]):

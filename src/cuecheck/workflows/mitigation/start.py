@@ -86,6 +86,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         layers=layers,
         select=settings.select,
         copies=settings.copies,
+        balance=settings.balance,
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
     return Start(bound.model, bound.data, val, schedule, offers, notes)
