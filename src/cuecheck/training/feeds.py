@@ -99,6 +99,8 @@ class FeatureFeed(Feed):
     def _features(self, data: ImageSet, edit: Intervention | None, copy: int) -> Tensor:
         # Not by the training seed, so that every seed and remedy finds the same copies.
         seed = derive_seed(self.run.seed, "copy", copy) if edit else 0
+        if numbered := getattr(edit, "numbered", None):  # it has fixed copies: take each once
+            edit = numbered(copy)
 
         def work(rows: Index, batch: Batch) -> Arrays:
             images = (
