@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import ClassVar
+from fractions import Fraction
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from cuecheck.data.batch import Batch
@@ -14,6 +16,20 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
 
 _AUTOATTACK_TARGETS = 9
+
+
+def _fraction(value: object) -> object:
+    try:
+        return float(Fraction(value)) if isinstance(value, str) else value
+    except (ValueError, ZeroDivisionError):
+        return value
+
+
+Epsilon = Annotated[
+    float,
+    Field(gt=0, lt=1, description="The largest change of a pixel, out of 1, such as 8/255."),
+    BeforeValidator(_fraction),
+]
 
 
 def wrongness(logits: Tensor, labels: Tensor) -> Tensor:
