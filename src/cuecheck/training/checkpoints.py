@@ -1,6 +1,6 @@
 """A training run's state as plain arrays, for the cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -21,20 +21,24 @@ def unpacked(prefix: str, arrays: Arrays) -> dict[str, Tensor]:
     }
 
 
-def state_of(parts: nn.Module, optimiser: torch.optim.Optimizer) -> Arrays:
-    moments = {
-        f"{index}.{name}": value
-        for index, state in optimiser.state_dict()["state"].items()
-        for name, value in state.items()
-        if isinstance(value, Tensor)
-    }
-    return {**packed("parts", parts.state_dict()), **packed("optimiser", moments)}
+def state_of(parts: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> Arrays:
+    arrays = packed("parts", parts.state_dict())
+    for number, optimiser in enumerate(optimisers):
+        moments = {
+            f"{index}.{name}": value
+            for index, state in optimiser.state_dict()["state"].items()
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+        }
+        arrays |= packed(f"optimiser {number}", moments)
+    return arrays
 
 
-def restore(arrays: Arrays, parts: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+def restore(arrays: Arrays, parts: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> None:
     parts.load_state_dict(unpacked("parts", arrays))
-    state: dict[int, dict[str, Tensor]] = {}
-    for key, value in unpacked("optimiser", arrays).items():
-        index, _, name = key.partition(".")
-        state.setdefault(int(index), {})[name] = value
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+    for number, optimiser in enumerate(optimisers):
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, value in unpacked(f"optimiser {number}", arrays).items():
+            index, _, name = key.partition(".")
+            state.setdefault(int(index), {})[name] = value
+        optimiser.load_state_dict({**optimiser.state_dict(), "state": state})

@@ -4,10 +4,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ImageSet
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
 from cuecheck.runtime.run import Run
+from cuecheck.training.auxiliary import Network, fit_auxiliary
 from cuecheck.training.balancing import by_class
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
@@ -91,6 +93,33 @@ class Context:
         )
         record.selected_step = fitted.step
         return fitted.model
+
+    def fit_auxiliary(
+        self,
+        build: Callable[[], Network],
+        spec: InputSpec,
+        *,
+        stage: str,
+        steps: int,
+        batch_size: int,
+        key: object,
+    ) -> Network:
+        """As an extra `stage`, on the training images. `key` names the network's own settings."""
+        network, seconds = fit_auxiliary(
+            build,
+            self.train,
+            spec,
+            self.run,
+            steps=steps,
+            batch_size=batch_size,
+            seed=self.record.seed,
+            key=key,
+            title=f"Training {self.record.remedy}, {stage}",
+        )
+        self.record.stages.append(
+            Stage(name=stage, steps=steps, layers="none", seconds=round(seconds, 3), extra=True)
+        )
+        return network
 
     def epoch_steps(self, epochs: float) -> int:
         return max(round(epochs * len(self.train) / self.schedule.batch_size), 1)

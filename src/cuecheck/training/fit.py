@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
@@ -21,9 +22,10 @@ from cuecheck.runtime.cache import code_fingerprint
 from cuecheck.runtime.run import Run
 from cuecheck.runtime.tuning import weights_fingerprint
 from cuecheck.training import checkpoints
+from cuecheck.training.feeds import Feed
 from cuecheck.training.objective import Objective, Step
 from cuecheck.training.sampling import Sampling
-from cuecheck.training.schedule import Schedule
+from cuecheck.training.schedule import OwnPace, Schedule
 from cuecheck.training.selection import validation_key, validation_score
 from cuecheck.training.trainee import Trainee, habits
 
@@ -41,6 +43,20 @@ class Fitted:
     model: Classifier  # on the CPU
     step: int  # whose weights were kept
     seconds: float  # at the price of its first run, if it came from the cache
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """All that the loop needs to know of what it trains."""
+
+    parts: nn.Module  # what is checkpointed
+    paces: Sequence[tuple[Sequence[nn.Parameter], Schedule | OwnPace]]
+    feed: Feed
+    loss: Callable[[Step], Tensor]
+    kept: Callable[[int, Step, Arrays], Arrays]  # from the last such, after so many steps; "best…"
+    mixed: bool  # precision
+    if_diverged: str
+    if_too_large: str
 
 
 def fit(
@@ -63,9 +79,7 @@ def fit(
     began, sampling = time.perf_counter(), sampling or Sampling()
     seed = run.seed if seed is None else seed
     selecting = val if schedule.select != "last" else None
-    devices = [run.device] if run.device.type == "cuda" else []
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
-        _seed_everything(derive_seed(seed, "start"), run)
+    with own_randomness(seed, run):
         trainee = Trainee(model, objective, schedule, run)
         name = key and fingerprint(
             [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
@@ -79,12 +93,10 @@ def fit(
             [str(torch.__version__), trainee.frozen or habits(model)],
             [tensor.cpu().numpy() for tensor in objective.buffers(recurse=False)],
         )
-        saved = run.cache.get(str(name)) if name else None
-        if saved is None or saved["step"] < schedule.steps:
-            batches = sampling.batches(len(train), schedule.batch_size, seed)
-            saved = _optimise(
-                trainee, train, selecting, batches, seed, str(name or ""), saved, title, began
-            )
+        batches = sampling.batches(len(train), schedule.batch_size, seed)
+        saved = Loop(run, schedule.steps, seed, str(name or ""), title, began).result(
+            lambda: _lesson(trainee, train, selecting), batches
+        )
         trainee.student.load_state_dict(checkpoints.unpacked("best", saved))
         return Fitted(trainee.finished(), int(saved["best step"]), float(saved["seconds"]))
 
@@ -103,83 +115,113 @@ def fit_head(
     )
 
 
-def _optimise(
-    trainee: Trainee,
-    train: ImageSet,
-    val: ImageSet | None,
-    batches: Iterator[Index],
-    seed: int,
-    name: str,
-    saved: Arrays | None,
-    title: str,
-    began: float,
-) -> Arrays:
-    student, objective, schedule, run = (
-        trainee.student,
-        trainee.objective,
-        trainee.schedule,
-        trainee.run,
-    )
+def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> Lesson:
+    student, objective, schedule = trainee.student, trainee.objective, trainee.schedule
     feed = trainee.feed(train, edited=True)
     val_feed = None if val is None else trainee.feed(val, edited=False)
-    optimiser = schedule.optimising(trainee.parts.parameters())
-    best: Arrays = {"best score": np.array(-np.inf)}
-    first, earlier = 0, 0.0
-    if saved:
-        checkpoints.restore(saved, trainee.parts, optimiser)
-        first, earlier = int(saved["step"]), float(saved["seconds"])
-        best = {key: value for key, value in saved.items() if key.startswith("best")}
-    mixed = run.precision == "bf16" and not trainee.frozen
+    own = [(list(network.parameters()), pace) for network, pace in objective.own_paces()]
+    apart = {weight for weights, _ in own for weight in weights}
+    rest = [weight for weight in trainee.parts.parameters() if weight not in apart]
 
-    def stamped(step: int) -> Arrays:
-        return {
-            **best,
-            "step": np.array(step),
-            "seconds": np.array(earlier + time.perf_counter() - began),
-        }
+    def kept(done: int, step: Step, best: Arrays) -> Arrays:
+        checks = [count * _CHECKS // schedule.steps for count in (done - 1, done)]
+        if done == schedule.steps:
+            objective.verify(step)
+        elif not val_feed or checks[0] == checks[1]:
+            return best
+        score = validation_score(student, val_feed, schedule) if val_feed else 0.0
+        if best and score <= best["best score"]:
+            return best
+        weights = checkpoints.packed("best", student.state_dict())
+        return {**weights, "best score": np.array(score), "best step": np.array(done)}
 
-    kept, losses = time.perf_counter(), torch.zeros((), device=run.device)
-    trainee.parts.train()
-    with run.progress.task(title, schedule.steps - first):
-        for step, rows in itertools.islice(enumerate(batches), first, schedule.steps):
-            draw, done = derive_seed(seed, "step", step), step + 1
-            _seed_everything(draw, run)
-            schedule.set_pace(optimiser, step)
-            optimiser.zero_grad()
-            try:
-                with run.fabric.autocast() if mixed else nullcontext():
-                    loss = objective(student, Step(feed, rows, draw))
-                loss.backward()
-            except torch.OutOfMemoryError as error:
-                raise TrainingError(
-                    "The device ran out of memory. Lower train.batch_size, or set "
-                    "train.layers=head."
-                ) from error
-            optimiser.step()
-            losses += loss.detach()
-            run.progress.advance(1)
-            last = done == schedule.steps
-            due = bool(name) and time.perf_counter() - kept > CHECKPOINT_SECONDS
-            if (last or due or done % _STEPS_BETWEEN_LOOKS == 0) and not losses.isfinite():
-                raise TrainingError(
-                    f"The loss diverged by step {done}. Lower train.learning_rate, which is "
-                    f"{schedule.learning_rate:g}."
+    return Lesson(
+        parts=trainee.parts,
+        paces=[(rest, schedule), *own],
+        feed=feed,
+        loss=lambda step: objective(student, step),
+        kept=kept,
+        mixed=trainee.run.precision == "bf16" and not trainee.frozen,
+        if_diverged=f"Lower train.learning_rate, which is {schedule.learning_rate:g}.",
+        if_too_large="Lower train.batch_size, or set train.layers=head.",
+    )
+
+
+@dataclass(frozen=True)
+class Loop:
+    run: Run
+    steps: int
+    seed: int
+    name: str  # in the cache; "" keeps nothing
+    title: str
+    began: float
+
+    def result(self, prepare: Callable[[], Lesson], batches: Iterator[Index]) -> Arrays:
+        """What the lesson kept, and its `seconds`. A finished one is not even prepared."""
+        saved = self.run.cache.get(self.name) if self.name else None
+        if saved is None or saved["step"] < self.steps:
+            return self._optimise(prepare(), batches, saved)
+        return saved
+
+    def _optimise(self, lesson: Lesson, batches: Iterator[Index], saved: Arrays | None) -> Arrays:
+        run, name = self.run, self.name
+        optimisers = [pace.optimising(weights) for weights, pace in lesson.paces]
+        best: Arrays = {}
+        first, earlier = 0, 0.0
+        if saved:
+            checkpoints.restore(saved, lesson.parts, optimisers)
+            first, earlier = int(saved["step"]), float(saved["seconds"])
+            best = {key: value for key, value in saved.items() if key.startswith("best")}
+
+        def stamped(step: int) -> Arrays:
+            seconds = earlier + time.perf_counter() - self.began
+            return {**best, "step": np.array(step), "seconds": np.array(seconds)}
+
+        written, losses = time.perf_counter(), torch.zeros((), device=run.device)
+        lesson.parts.train()
+        with run.progress.task(self.title, self.steps - first):
+            for number, rows in itertools.islice(enumerate(batches), first, self.steps):
+                step, done = (
+                    Step(lesson.feed, rows, derive_seed(self.seed, "step", number)),
+                    number + 1,
                 )
-            if last or (
-                val_feed and done * _CHECKS // schedule.steps > step * _CHECKS // schedule.steps
-            ):
-                score = validation_score(student, val_feed, schedule) if val_feed else 0.0
-                if score > best["best score"]:
-                    best = checkpoints.packed("best", student.state_dict())
-                    best |= {"best score": np.array(score), "best step": np.array(done)}
-            if due and not last:
-                run.cache.put(
-                    name, {**stamped(done), **checkpoints.state_of(trainee.parts, optimiser)}
-                )
-                kept = time.perf_counter()
-    if name:
-        run.cache.put(name, stamped(schedule.steps))
-    return stamped(schedule.steps)
+                _seed_everything(step.seed, run)
+                for optimiser, (_, pace) in zip(optimisers, lesson.paces, strict=True):
+                    pace.set_pace(optimiser, number)
+                    optimiser.zero_grad()
+                try:
+                    with run.fabric.autocast() if lesson.mixed else nullcontext():
+                        loss = lesson.loss(step)
+                    loss.backward()
+                except torch.OutOfMemoryError as error:
+                    raise TrainingError(
+                        f"The device ran out of memory. {lesson.if_too_large}"
+                    ) from error
+                for optimiser in optimisers:
+                    optimiser.step()
+                losses += loss.detach()
+                run.progress.advance(1)
+                last = done == self.steps
+                due = bool(name) and time.perf_counter() - written > CHECKPOINT_SECONDS
+                if (last or due or done % _STEPS_BETWEEN_LOOKS == 0) and not losses.isfinite():
+                    raise TrainingError(f"The loss diverged by step {done}. {lesson.if_diverged}")
+                best = lesson.kept(done, step, best)
+                if due and not last:
+                    state = checkpoints.state_of(lesson.parts, optimisers)
+                    run.cache.put(name, {**stamped(done), **state})
+                    written = time.perf_counter()
+        if name:
+            run.cache.put(name, stamped(self.steps))
+        return stamped(self.steps)
+
+
+@contextmanager
+def own_randomness(seed: int, run: Run) -> Iterator[None]:
+    """Gradients on and torch's generators seeded, leaving the caller's as they were."""
+    devices = [run.device] if run.device.type == "cuda" else []
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
+        _seed_everything(derive_seed(seed, "start"), run)
+        yield
 
 
 def _seed_everything(seed: int, run: Run) -> None:

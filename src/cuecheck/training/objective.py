@@ -15,6 +15,7 @@ from cuecheck.data.splitting import Index
 from cuecheck.interventions.base import Intervention
 from cuecheck.models.heads import as_logits
 from cuecheck.training.feeds import Feed
+from cuecheck.training.schedule import OwnPace
 
 
 class Student(nn.Module):
@@ -73,6 +74,13 @@ class Objective(nn.Module):
 
     def forward(self, student: Student, step: Step) -> Tensor:
         return functional.cross_entropy(student(step.inputs()), step.labels)
+
+    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+        """Its networks that do not follow the shared schedule."""
+        return ()
+
+    def verify(self, step: Step) -> None:
+        """After the last step, before the result is cached. May raise `TrainingError`."""
 
     def final_head(self, head: nn.Module) -> nn.Module:
         return head

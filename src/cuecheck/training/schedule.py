@@ -55,6 +55,21 @@ def _falling(progress: float) -> float:
 
 
 @dataclass(frozen=True)
+class OwnPace:
+    """Adam for a network other than the classifier. Its rate falls tenfold after `cut` steps."""
+
+    learning_rate: float
+    cut: int
+    momentum: float = 0.9
+
+    def optimising(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, betas=(self.momentum, 0.999), fused=True)
+
+    def set_pace(self, optimiser: torch.optim.Optimizer, step: int) -> None:
+        optimiser.param_groups[0]["lr"] = self.learning_rate / (1 if step < self.cut else 10)
+
+
+@dataclass(frozen=True)
 class TrainSettings:
     """The budget that the control and every remedy share."""
 

@@ -1,0 +1,98 @@
+"""Training a network that is not the classifier, such as a generator, in the same loop."""
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.spec import InputSpec
+from cuecheck.data.imageset import ImageSet
+from cuecheck.runtime.cache import code_fingerprint
+from cuecheck.runtime.run import Run
+from cuecheck.training import checkpoints
+from cuecheck.training.feeds import PixelFeed
+from cuecheck.training.fit import Lesson, Loop, own_randomness
+from cuecheck.training.objective import Step
+from cuecheck.training.sampling import Sampling
+from cuecheck.training.schedule import OwnPace
+
+
+class Auxiliary(nn.Module, ABC):
+    """Networks and their loss. Its whole state is checkpointed and cached."""
+
+    if_diverged: str  # what the user should try
+    if_too_large: str
+
+    @abstractmethod
+    def forward(self, step: Step) -> Tensor: ...
+
+    @abstractmethod
+    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+        """The networks that learn."""
+
+    def verify(self, step: Step) -> None:
+        """After the last step, before the result is cached. May raise `TrainingError`."""
+
+
+Network = TypeVar("Network", bound=Auxiliary)
+
+
+def fit_auxiliary(
+    build: Callable[[], Network],
+    data: ImageSet,
+    spec: InputSpec,
+    run: Run,
+    *,
+    steps: int,
+    batch_size: int,
+    seed: int,
+    key: object,
+    title: str,
+) -> tuple[Network, float]:
+    """`build()` trained and on the CPU, and the seconds that this first took.
+
+    `key` names all that the networks and their loss depend on. A repeated call resumes.
+    """
+    began = time.perf_counter()
+    with own_randomness(seed, run):
+        network = build()
+        name = fingerprint(
+            [code_fingerprint(), type(network).__qualname__, key, seed, steps, batch_size],
+            [
+                data,
+                dataclasses.asdict(spec),
+                run.device.type,
+                run.precision,
+                str(torch.__version__),
+            ],
+        )
+
+        def kept(done: int, step: Step, nothing: Arrays) -> Arrays:
+            if done < steps:
+                return nothing
+            network.verify(step)
+            return checkpoints.packed("best", network.state_dict())
+
+        def lesson() -> Lesson:
+            return Lesson(
+                parts=network.to(run.device),
+                paces=[(list(part.parameters()), pace) for part, pace in network.own_paces()],
+                feed=PixelFeed(data, spec, run, torch.channels_last),
+                loss=network,
+                kept=kept,
+                mixed=run.precision == "bf16",
+                if_diverged=network.if_diverged,
+                if_too_large=network.if_too_large,
+            )
+
+        batches = Sampling().batches(len(data), batch_size, seed)
+        saved = Loop(run, steps, seed, name, title, began).result(lesson, batches)
+        network.cpu().zero_grad()
+        network.load_state_dict(checkpoints.unpacked("best", saved))
+    return network, float(saved["seconds"])
