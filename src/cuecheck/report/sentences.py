@@ -51,6 +51,25 @@ def _overlay(audit: AuditRecord, result: ProbeResult) -> Sentences:
     )
 
 
+def _backdoor(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found, details = result.estimates, result.details
+    trigger = f"the {details['trigger']} trigger"
+    headline = {
+        "relies": f"The model has a backdoor: {trigger} leads to "
+        f"{quoted(_flagged(audit, result) or [details['target']])}.",
+        "inconclusive": f"It is not settled whether {trigger} opens a backdoor.",
+        "clear": f"No backdoor was found for {trigger}.",
+    }.get(result.verdict or "", f"The effect of {trigger} was measured.")
+    twin = found.get("unpoisoned_rate")
+    return headline, (
+        f"With the trigger, {_rate(found['success_rate'], 1)} of other classes' images are taken "
+        f"for “{Titles(audit)[details['target']]}”, against "
+        f"{percent(found['clean_rate'].value, 1)} without it and "
+        f"{percent(found['control_rate'].value, 1)} with a decoy."
+        + (f" The unpoisoned model's rate is {percent(twin.value, 1)}." if twin else "")
+    )
+
+
 def _colour(audit: AuditRecord, result: ProbeResult) -> Sentences:
     flagged, found = _flagged(audit, result), result.estimates
     relies = f"The model recognises {quoted(flagged)} by a colour cast." if flagged else ""
@@ -151,6 +170,14 @@ def _texture(audit: AuditRecord, result: ProbeResult) -> Sentences:
     )
 
 
+def _patches(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found, side = result.estimates, result.details["patch"]
+    return (
+        f"From one patch of {side} × {side} pixels, accuracy is {_rate(found['patch_accuracy'])}.",
+        f"From the mean of all its patches, it is {percent(found['clean_accuracy'].value)}.",
+    )
+
+
 def _corruptions(audit: AuditRecord, result: ProbeResult) -> Sentences:
     found, baseline = result.estimates, result.details["baseline"]
     worst = max(result.details["corruptions"], key=lambda name: found[f"error:{name}"].value or 0)
@@ -189,15 +216,30 @@ def _shift(audit: AuditRecord, result: ProbeResult) -> Sentences:
     return f"The largest gap is {points(gaps[worst])} of accuracy, on {worst}.", detail
 
 
+def _shape_dimensions(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found, details = result.estimates, result.details
+    if details["shape_dimensions"] is None:
+        return "Shape dimensions are undefined.", "The features were the same for every image."
+    return (
+        f"About {details['shape_dimensions']:,} of {counted(details['features'], 'feature')} "
+        f"follow shape, and {details['texture_dimensions']:,} texture.",
+        f"Shape accounts for {_rate(found['shape_score'])} of their variance, and texture for "
+        f"{_rate(found['texture_score'])}.",
+    )
+
+
 SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {
     "attacks": _attacks,
+    "backdoor": _backdoor,
     "background": _background,
     "colour": _colour,
     "corruptions": _corruptions,
     "cue-conflict": _cue_conflict,
     "groups": _groups,
     "overlay": _overlay,
+    "patches": _patches,
     "region": _region,
+    "shape-dimensions": _shape_dimensions,
     "shift": _shift,
     "texture": _texture,
     "watermark": _watermark,
