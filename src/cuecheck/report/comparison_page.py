@@ -3,9 +3,11 @@
 from urllib.parse import quote
 
 from cuecheck.report import comparison_words as words
+from cuecheck.report.comparison_scores import left_out, scores
 from cuecheck.report.page import templates
 from cuecheck.results.comparison import ComparisonRecord
 
+_CLASSES = 10
 _ACCURACIES = {
     "accuracy": "All",
     "balanced_accuracy": "Balanced",
@@ -33,6 +35,8 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
             for field, title in _ACCURACIES.items()
             if getattr(baseline, field).value is not None
         },
+        scores=scores(comparison, _CLASSES),
+        classes_left_out=left_out(comparison, _CLASSES),
         # The prefix and the quoting keep a saved link from naming a scheme or a host.
         links={name: f"./{quote(row.link)}" for name, row in rows.items() if linked and row.link},
         footnotes=list(dict.fromkeys(cell.note for cell in cells if cell.note)),

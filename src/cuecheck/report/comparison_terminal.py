@@ -8,6 +8,7 @@ from rich.text import Text
 
 from cuecheck.core.text import counted
 from cuecheck.report import comparison_words as words
+from cuecheck.report.comparison_scores import Score, left_out, scores
 from cuecheck.report.numbers import percent
 from cuecheck.report.terminal import _Printer
 from cuecheck.results.comparison import Cell, ComparisonRecord, Row
@@ -19,14 +20,20 @@ _STYLES = {
     "reduced": "green",
     "recommended": "bold green",
     "clear": "green",
+    "better": "green",
+    "worse": "bold red",
 }
 _MARKS = {"amplified": "^", "reduced": "v", "unchanged": "=", "inconclusive": "?", "measured": " "}
 _NAME_WIDTH = 24
+_CLASSES = 7  # as many as HAM10000 has
+
+_Column = tuple[list[str], list[Text]]  # the lines of its heading, and its cells
 
 
 def print_comparison(comparison: ComparisonRecord, report_path: Path) -> None:
     out = _Printer()
     out.line()
+    _print_scores(out, comparison)
     out.line(
         f"Gaps in points on {counted(comparison.images, 'image')}, and their ratios to "
         f"{comparison.baseline}'s."
@@ -47,8 +54,33 @@ def print_comparison(comparison: ComparisonRecord, report_path: Path) -> None:
     out.line(f"Report: {report_path}", "bold")
 
 
+def _print_scores(out: _Printer, comparison: ComparisonRecord) -> None:
+    if not (shown := scores(comparison, _CLASSES)):
+        return
+    baseline = comparison.baseline
+    out.line(f"On unedited images, with 95% intervals and paired changes from {baseline}.")
+    lines = [(name, change) for name in shown[0].values for change in (False, True)]
+    lines.remove((baseline, True))
+    names = [out.text("  change", "dim") if change else out.text(name) for name, change in lines]
+    columns = [
+        ([score.title, score.subtitle], [_score(out, score, *line) for line in lines])
+        for score in shown
+    ]
+    _print_tables(out, names, columns)
+    if note := left_out(comparison, _CLASSES):
+        out.line(note, "dim")
+        out.line()
+
+
+def _score(out: _Printer, score: Score, row: str, change: bool) -> Text:
+    found = (score.changes if change else score.values)[row]
+    text = f"{score.number(found.value, change):>{5 + score.fraction}}"
+    if found.value is not None:
+        text += f" ({score.interval(found, change)})"
+    return out.text(text, _STYLES.get(score.direction(row), "dim") if change else "")
+
+
 def _print_matrix(out: _Printer, comparison: ComparisonRecord) -> None:
-    """In as many tables as the screen's width needs."""
     rows = {name: row for name, row in comparison.rows.items() if row.failure is None}
     names = [out.text(name) for name in rows]
     columns = _accuracies(out, list(rows.values())) + [
@@ -58,6 +90,11 @@ def _print_matrix(out: _Printer, comparison: ComparisonRecord) -> None:
         )
         for key, column in comparison.columns.items()
     ]
+    _print_tables(out, names, columns)
+
+
+def _print_tables(out: _Printer, names: list[Text], columns: list[_Column]) -> None:
+    """As many as the screen's width needs."""
     room = out.console.width - min(max(name.cell_len for name in names), _NAME_WIDTH) - 2
     while columns:
         count, used = 0, 0
@@ -78,7 +115,7 @@ def _print_matrix(out: _Printer, comparison: ComparisonRecord) -> None:
     out.line()
 
 
-def _accuracies(out: _Printer, rows: list[Row]) -> list[tuple[list[str], list[Text]]]:
+def _accuracies(out: _Printer, rows: list[Row]) -> list[_Column]:
     found = {
         "accuracy": [row.accuracy for row in rows],
         "worst group": [row.worst_group_accuracy for row in rows],

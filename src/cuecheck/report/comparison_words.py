@@ -1,6 +1,7 @@
 """What a comparison's page and its terminal text both say."""
 
 from cuecheck.core.text import counted
+from cuecheck.report.comparison_scores import score_headlines
 from cuecheck.report.numbers import Headline, decimal, points, quoted
 from cuecheck.results.comparison import Cell, ComparisonRecord, Row
 
@@ -36,6 +37,7 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
         found.append(Headline("amplified", text, f"They are {quoted(amplified, 30)}."))
     else:
         found += [_amplifying(comparison, name) for name in amplified]
+    found += score_headlines(comparison)
     for name, row in comparison.rows.items():
         if row.failure is not None:
             found.append(Headline("failed", f"{quoted([name])} failed.", row.failure))

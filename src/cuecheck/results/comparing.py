@@ -11,6 +11,7 @@ from cuecheck.results.matching import require_matching
 from cuecheck.results.matrix import Audits, Matrix, matrix_of
 from cuecheck.results.recommending import recommend
 from cuecheck.results.record import AuditRecord
+from cuecheck.results.scoring import add_scores, class_images
 from cuecheck.stats.consistency import kappa
 
 
@@ -52,6 +53,7 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
         failed = Row(failure=entries[name].failure or "It has no audit.")
         rows[name] = matrix.rows.get(name, failed)
         rows[name].link = entries[name].link if name in tested else None
+    add_scores(rows, tested, baseline)
     recommended, reason = recommend(validated, baseline)
     return ComparisonRecord(
         baseline=baseline,
@@ -62,6 +64,7 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
         level=matrix.level,
         error_consistency=_consistency({name: tested[name] for name in rows if name in tested}),
         images=first.images.used,
+        class_images=class_images(first),
         validation_images=validated[baseline][0].images.used if validated else None,
         data=first.subject.data,
         created=max(audit.environment.created for seeds in tested.values() for audit in seeds),

@@ -47,6 +47,12 @@ class Row(BaseModel):
     balanced_accuracy: Estimate = Estimate()
     mean_group_accuracy: Estimate = Estimate()
     worst_group_accuracy: Estimate = Estimate()
+    auroc: Estimate = Estimate()  # for two classes
+    recall: dict[str, Estimate] = Field(default_factory=dict)  # by class
+    # From the baseline's, paired, at 95%.
+    balanced_accuracy_change: Estimate = Estimate()
+    auroc_change: Estimate = Estimate()
+    recall_change: dict[str, Estimate] = Field(default_factory=dict)
     measures: dict[str, Cell] = Field(default_factory=dict)
     training: TrainingRecord | None = None  # of the first seed
 
@@ -66,6 +72,7 @@ class ComparisonRecord(BaseModel):
     level: float  # of each change's interval, so that a row's hold together at 95%
     error_consistency: dict[str, dict[str, float | None]]
     images: int
+    class_images: dict[str, int] = Field(default_factory=dict)  # empty if saved without recalls
     validation_images: int | None = None
     data: DataRecord
     created: str  # when the last audit was made
@@ -79,6 +86,9 @@ class ComparisonRecord(BaseModel):
         for name, row in self.rows.items():
             if row.failure is None and row.measures.keys() != self.columns.keys():
                 raise ValueError(f"the measures of '{name}' are not the columns")
+            classes = row.recall.keys(), row.recall_change.keys()
+            if row.failure is None and any(each != self.class_images.keys() for each in classes):
+                raise ValueError(f"the recalls of '{name}' are not of the classes")
         return self
 
     def failed_rows(self) -> list[str]:

@@ -24,7 +24,7 @@ COLLAPSED = "The loss of accuracy alone could explain this fall."
 TOLERATED = "Both values are within the probe's tolerance, where sound models differ too."
 ANY_INK = "The excess did not rise with it, so any ink over the object may do as much."
 
-_NO_CHANGE = Estimate(value=0.0, low=0.0, high=0.0)
+NO_CHANGE = Estimate(value=0.0, low=0.0, high=0.0)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
                 cell.value = value = mean_value(after)
                 alike = distinct and (value >= 0) == (before > 0)
                 cell.ratio = value / before if alike else None
-                cell.change = moved.get((name, key), _NO_CHANGE)
+                cell.change = moved.get((name, key), NO_CHANGE)
                 cell.verdict, cell.note = judge_change(
                     cell.change, before, value, kept[name], column.tolerance
                 )

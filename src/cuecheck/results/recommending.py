@@ -9,10 +9,11 @@ from cuecheck.core.text import counted
 from cuecheck.results.comparison import Row
 from cuecheck.results.matrix import Audits, Matrix, matrix_of
 from cuecheck.results.record import AuditRecord
-from cuecheck.stats.changes import MARGIN, SAME, changes, read
-from cuecheck.stats.measures import Measure, Share
+from cuecheck.results.scoring import BALANCED, class_images, class_names, clean_table, rare
+from cuecheck.stats.changes import MARGIN, SAME, Reading, changes, read
+from cuecheck.stats.measures import Measure
 
-_BALANCED = Share(column="prediction", equals="label", balance="label", worse="lower")
+_RECALL_LOST = 2 * SAME  # of one class in two, which is SAME of balanced accuracy
 _WORDS = {
     "worst_group_accuracy": "worst-group accuracy",
     "mean_group_accuracy": "mean group accuracy",
@@ -46,6 +47,8 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
             faults[name] = f"was not measured by {listing(row.failed_probes)}"
         elif loss := _harm(audits[name], audits[baseline], grouped):
             faults[name] = f"loses {100 * loss:.1f} points of {_WORDS[guard]}"
+        elif fault := _harm_to_rare_classes(audits[name], audits[baseline], grouped):
+            faults[name] = fault
     sound = [name for name in helping if name not in faults]
     if not sound:
         told = "; ".join(f"{name} {fault}" for name, fault in list(faults.items())[:3])
@@ -72,24 +75,55 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     )
 
 
-def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
-    """The accuracy lost, if that is large, or smaller but sure. Otherwise zero.
+def _outcomes(audit: AuditRecord, grouped: bool) -> tuple[Measure, Table]:
+    """Accuracy, with groups weighted equally where they are known.
 
-    Groups are weighted equally where they are known, since a model that gives up a shortcut loses
-    accuracy on the images where the shortcut works.
+    A model that gives up a shortcut loses accuracy on the images where the shortcut works.
     """
+    if not grouped:
+        return BALANCED, clean_table(audit)
+    result = audit.results["groups"]
+    return result.measures["mean_group_accuracy"], Table(audit.arrays[result.table or ""])
 
-    def parts(audit: AuditRecord) -> tuple[Measure, Table]:
-        if not grouped:
-            clean = audit.arrays[audit.table]
-            return _BALANCED, Table({name: clean[name] for name in ("prediction", "label", "unit")})
-        result = audit.results["groups"]
-        return result.measures["mean_group_accuracy"], Table(audit.arrays[result.table or ""])
 
-    after, before = ([r for a in side if (r := read(*parts(a)))] for side in (seeds, baseline))
+def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
+    """The accuracy lost, if that is large, or smaller but sure. Otherwise zero."""
+    after, before = (
+        [r for a in side if (r := read(*_outcomes(a, grouped)))] for side in (seeds, baseline)
+    )
     change = changes({0: (after, before)}, 0.95)[0]
     loss = -(change.value or 0.0)
     return loss if loss > SAME or (loss > MARGIN and (change.high or 0.0) < 0) else 0.0
+
+
+def _harm_to_rare_classes(seeds: Audits, baseline: Audits, grouped: bool) -> str | None:
+    """A large loss of recall, sure for one rare class or the mean for all of them.
+
+    Gains in common classes can hide it from any accuracy.
+    """
+    if not (classes := rare(class_images(baseline[0]))):
+        return None
+    after, before = (_recalls(side, grouped) for side in (seeds, baseline))
+    pairs = {name: (after[name], before[name]) for name in classes if name in after}
+    moved = changes(pairs, 1 - 0.05 / len(classes))
+    lost = {name: -(change.value or 0.0) for name, change in moved.items()}
+    large = [name for name in lost if lost[name] > _RECALL_LOST]
+    if large and fmean(lost.values()) <= _RECALL_LOST:
+        large = [name for name in large if (moved[name].high or 0.0) < 0]
+    if not large:
+        return None
+    worst = max(large, key=lost.__getitem__)
+    return f"loses {100 * lost[worst]:.1f} points of recall of the rare class “{worst}”"
+
+
+def _recalls(seeds: Audits, grouped: bool) -> dict[str, list[Reading]]:
+    found: dict[str, list[Reading]] = {}
+    for audit in seeds:
+        (measure, table), names = _outcomes(audit, grouped), class_names(audit)
+        for label, own in table.split("label").items():
+            if reading := read(measure, own):
+                found.setdefault(names[label], []).append(reading)
+    return found
 
 
 def _value(row: Row, measure: str) -> float:

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import printable, write_text
@@ -30,6 +31,14 @@ __all__ = [
 ]
 
 COMPARISON_FILE = "comparison.json"
+
+# What a comparison saved by an earlier release may lack.
+_SCORES: dict[str, Any] = {
+    "class_images": True,
+    "rows": {
+        "__all__": {"auroc", "recall", "balanced_accuracy_change", "auroc_change", "recall_change"}
+    },
+}
 
 Folder = str | os.PathLike[str]
 
@@ -192,5 +201,6 @@ def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> N
         earlier = load_comparison(folder)
     except InputError as error:
         raise InputError(f"{folder} holds a comparison that cannot be read. {mend}") from error
-    if earlier.model_copy(update={"created": comparison.created}) != comparison:
+    ignored = {"created": True} | ({} if earlier.class_images else _SCORES)
+    if earlier.model_dump(exclude=ignored) != comparison.model_dump(exclude=ignored):
         raise InputError(f"{folder} already holds another comparison. {mend}")

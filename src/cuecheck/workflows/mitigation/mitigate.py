@@ -30,7 +30,7 @@ from cuecheck.workflows.compare import Comparison, Entry, compare_entries, save_
 from cuecheck.workflows.mitigation import splits as splitting
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
 from cuecheck.workflows.mitigation.splits import Source, Splits
-from cuecheck.workflows.mitigation.start import start_from
+from cuecheck.workflows.mitigation.start import class_balance, start_from
 from cuecheck.workflows.saved import REPORT_FILE
 
 _SEARCHED_WITHOUT_VALIDATION = 1000
@@ -163,7 +163,8 @@ class _Mitigation:
                 f"{counted(schedule.steps, 'step')} of "
                 f"{schedule.batch_size}, {schedule.optimiser} at {schedule.learning_rate:g}, on "
                 f"{self.run.device}; "
-                f"{counted(self.plan.train.seeds, 'seed')}"
+                f"{counted(self.plan.train.seeds, 'seed')}",
+                *class_balance(start),
             ],
             "Remedies": [", ".join(names)],
         }

@@ -24,6 +24,7 @@ from cuecheck.workflows.mitigation.splits import Splits
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _SAMPLE = 64
+_UNEQUAL = 3  # times as many images in one class as in another
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     new_head = bool(notes)
     if new_head:
         _labelled_like(splits.test, bound)
+    elif path and isinstance(model.module.get_submodule(path), heads.RoutedHeads):
+        notes = ["Its routed heads are averaged into one to start from."]
     val = splits.val and _labelled_like(splits.val, bound)
     if settings.select != "last" and val is None:
         raise InputError(f"train.select={settings.select} needs validation images: --val DATA.")
@@ -90,6 +93,20 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
     return Start(bound.model, bound.data, val, schedule, offers, notes)
+
+
+def class_balance(start: Start) -> list[str]:
+    """A line on how classes are drawn, if that matters."""
+    if start.schedule.balance:
+        return ["Each class is drawn equally often."]
+    labels, counts = np.unique(start.train.table["label"], return_counts=True)
+    if counts.max() < _UNEQUAL * counts.min():
+        return []
+    name = start.train.class_names[labels[counts.argmin()]]
+    return [
+        f"'{name}' has {counts.min():,} of the {counts.sum():,} images. "
+        "--set train.balance=classes draws each class equally often."
+    ]
 
 
 def _with_classes(
