@@ -41,6 +41,10 @@ def mixing_weights(draws: np.random.Generator, count: int, beta: float) -> Tenso
     return torch.from_numpy(np.stack([1 + away * small[0], -away * small[1]])).float()
 
 
+def _coins(draws: np.random.Generator, count: int) -> Tensor:
+    return torch.from_numpy(draws.random(count) < 0.5)
+
+
 class PixMixed(Objective):
     def __init__(self, shape: tuple[int, int], rounds: int, beta: float, severity: int) -> None:
         super().__init__()
@@ -60,8 +64,8 @@ class PixMixed(Objective):
     def mixed(self, images: Tensor, draws: np.random.Generator) -> Tensor:
         mixed, rounds = images.clone(), draws.integers(self.rounds + 1, size=len(images))
         for done in range(rounds.max()):
-            rows = np.flatnonzero(rounds > done)
-            others, sums = self._others(images[rows], draws), draws.random(len(rows)) < 0.5
+            rows = torch.from_numpy(np.flatnonzero(rounds > done))
+            others, sums = self._others(images[rows], draws), _coins(draws, len(rows))
             weights = mixing_weights(draws, len(rows), self.beta).to(images)[..., None, None, None]
             for mix, chosen in ((added, sums), (multiplied, ~sums)):
                 mixed[rows[chosen]] = mix(mixed[rows[chosen]], others[chosen], *weights[:, chosen])
@@ -69,7 +73,7 @@ class PixMixed(Objective):
 
     def _others(self, images: Tensor, draws: np.random.Generator) -> Tensor:
         """For each image, a fractal or an augmented copy of itself."""
-        others, own = torch.empty_like(images), draws.random(len(images)) < 0.5
+        others, own = torch.empty_like(images), _coins(draws, len(images))
         if own.any():
             others[own] = in_groups(self.augment, images[own])
         if not own.all():
