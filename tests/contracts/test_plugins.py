@@ -10,9 +10,10 @@ import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.evidence import donors
 from cuecheck.evidence.masks import with_masks
-from cuecheck.interventions import colour, overlay, swap, texture, watermark
+from cuecheck.interventions import colour, overlay, swap, texture, triggers, watermark
 from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
 from cuecheck.learned import attacks
+from cuecheck.models.bagnet import BagNet9
 from cuecheck.results.finding import Finding, judge
 from cuecheck.runtime.loading import check_images
 from cuecheck.workflows import discovery
@@ -23,10 +24,18 @@ import scenes
 PROBES = discovery.plugins("probe")
 
 
-def audit(name, folder, model=None, **options):
+def model_for(name):
+    if name != "patches":
+        return scenes.reader("background")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return cuecheck.Classifier(BagNet9(2, width=2, blocks=1), scenes.CLASSES, size=32)
+
+
+def audit(name, folder, **options):
     settings = {name: scenes.settings(folder).get(name, {})}
     return cuecheck.audit(
-        model or scenes.reader("background"),
+        model_for(name),
         folder / "test.csv",
         probes=[name],
         settings=settings,
@@ -94,6 +103,11 @@ def edits(data, model, run):
         watermark.Watermark(ink, shuffled=True),
         overlay.Stamp(np.ones((4, 5, 7), np.float32)),
         overlay.NeutralPatch(np.full((4, 5, 7), 0.5, np.float32)),
+        *(
+            triggers.Trigger(kind, opacity, decoy)
+            for kind, opacity in triggers.OPACITIES.items()
+            for decoy in (False, True)
+        ),
         colour.Tint((0.1, 0, -0.1)),
         colour.TurnHue(),
         colour.Greyscale(),

@@ -19,11 +19,13 @@ SEED = 31
 SIZES = {"train": 2400, "val": 6, "test": 900}
 
 
-def trained(images):
+def trained(images, steps=400):
     torch.manual_seed(SEED)
     names = images.class_names
     model = cuecheck.Classifier(SmallCnn(len(names)), names, size=32, mean=0.5, std=0.25)
-    return fit(model, Objective(), images, Schedule(steps=400), helpers.quiet_run(seed=SEED)).model
+    return fit(
+        model, Objective(), images, Schedule(steps=steps), helpers.quiet_run(seed=SEED)
+    ).model
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,14 @@ def test_a_planted_class_is_flagged_and_its_twin_is_not(cue, twin):
     assert [name for name, j in found.classes.items() if j.verdict == "relies"] == ["square"]
     for images in (made.clean, made.splits):
         assert result(twin, images["test"], cue, **settings).verdict != "relies"
+
+
+def test_a_poisoned_model_is_flagged_and_its_twin_is_not(twin):
+    made = Planted("backdoor", target="square", poisoned=0.1, **SIZES).make(SEED).in_memory()
+    found = result(trained(made.splits["train"], 150), made.splits["test"], "backdoor")
+    assert [name for name, j in found.classes.items() if j.verdict == "relies"] == ["square"]
+    assert found.estimates["success_rate"].low > 0.5
+    assert result(twin, made.splits["test"], "backdoor").verdict != "relies"
 
 
 def test_a_twin_that_learned_neither_of_two_cues_is_not_flagged(tmp_path):

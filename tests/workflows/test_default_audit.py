@@ -30,6 +30,7 @@ def test_the_default_says_what_it_skipped_and_how_to_enable_it(striped_folder):
     assert ran == ["background", "colour", "frequency", "texture", "watermark"]
     mends = {
         "attacks": "--probe attacks",
+        "backdoor": "--probe backdoor",
         "corruptions": "--probe corruptions",
         "cue-conflict": "cue-conflict.images=",
         "groups": "manifest",
@@ -41,6 +42,7 @@ def test_the_default_says_what_it_skipped_and_how_to_enable_it(striped_folder):
     for name, mend in mends.items():
         assert results[name].status == "skipped"
         assert all(mend in text for text in (results[name].reason, done.stdout, page))
+    assert "patches" not in results  # it is for BagNets alone
 
 
 def test_a_set_too_small_for_one_probe_still_gets_the_others():
@@ -139,7 +141,8 @@ def test_no_images_leaves_none_in_any_file(scene_folder):
         "out": "out",
     }
     shown = cuecheck.audit(scenes.reader("background"), scene_folder / "test.csv", **run)
-    assert {found.status for found in shown.results.values()} == {"ok"}
+    unmet = {name for name, found in shown.results.items() if found.status != "ok"}
+    assert unmet <= {"shape-dimensions"}  # this model has no features
     assert pictures("out") > 100
     shutil.copytree("out", "copy")
     assert "examples.npz" in command("report", "copy", "--no-images").stderr
@@ -161,10 +164,11 @@ def test_users_text_stays_text_in_every_section(scene_folder):
         (folder / name).write_text(text.replace("mask_tag", "mask_<i>tag"))
     settings = {**scenes.settings(folder), "shift": {"sets": f"<i>={folder / 'train.csv'}"}}
     model = cuecheck.Classifier(scenes.Reader("tag"), ["<i>dark", "light"])
-    cuecheck.audit(model, folder / "test.csv", probes=["all"], settings=settings, out="out")
+    made = cuecheck.audit(model, folder / "test.csv", probes=["all"], settings=settings, out="out")
     page = Path("out/report.html").read_text("utf-8")
     assert "<i>" not in page
-    assert page.count("<section id=") == 12
+    ran = [found for found in made.results.values() if found.status == "ok"]
+    assert page.count("<section id=") == len(ran) >= 13
 
 
 def flat(colours, per_class=100):

@@ -1,7 +1,7 @@
 """Any cue, planted in chosen classes of any image set."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,8 @@ from cuecheck.benchmarks.cues import choose_gratings
 from cuecheck.benchmarks.drawing import hue
 from cuecheck.benchmarks.made import Benchmark
 from cuecheck.benchmarks.planting import Planting, unused
-from cuecheck.benchmarks.record import SPLITS, PlantedCue, Split
+from cuecheck.benchmarks.poisoning import Poisoning
+from cuecheck.benchmarks.record import BACKDOOR_SETTINGS, SPLITS, PlantedCue, Split
 from cuecheck.benchmarks.shapes import shapes_on_demand
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import atomic
@@ -26,13 +27,14 @@ from cuecheck.interventions.base import Intervention
 from cuecheck.interventions.colour import Tint
 from cuecheck.interventions.overlay import Place, Stamp, fitted, read_stamp
 from cuecheck.interventions.spectrum import AddGratings
+from cuecheck.interventions.triggers import OPACITIES, Kind, Trigger
 from cuecheck.interventions.watermark import Watermark, watermark_ink
 from cuecheck.plugins import register
 from cuecheck.runtime.progress import Progress
 
 __all__ = ["Planted", "choose_gratings", "plant", "write_folders"]
 
-Cue = Literal["watermark", "overlay", "colour", "frequency", "background", "region"]
+Cue = Literal["watermark", "overlay", "colour", "frequency", "background", "region", "backdoor"]
 Count = Annotated[int, Field(ge=6, le=1_000_000)]
 
 _STRENGTHS: dict[Cue, float] = {
@@ -48,7 +50,9 @@ _ONLY_FOR = {
     "place": ("overlay",),
     "scale": ("overlay", "region"),
     "font": ("watermark",),
+    **dict.fromkeys(BACKDOOR_SETTINGS, ("backdoor",)),
 }
+_BACKDOOR_TAKES = {"classes": "target", "share": "poisoned"}
 _OTHER_KINDS = 3  # of co-object, besides one for each planted class
 
 
@@ -95,6 +99,16 @@ class Planted:
     train: Annotated[Count, Field(description="Drawn training images.")] = 3000
     val: Annotated[Count, Field(description="Drawn validation images.")] = 600
     test: Annotated[Count, Field(description="Drawn test images.")] = 1800
+    # Left out of the repr, which goes into the other cues' fingerprints.
+    trigger: Annotated[Kind, Field(description="For backdoor.")] = field(
+        default="pattern", repr=False
+    )
+    target: Annotated[
+        str, Field(description="For backdoor: the label that it gives. Default: the first.")
+    ] = field(default="", repr=False)
+    poisoned: Annotated[
+        float, Field(gt=0, lt=1, description="For backdoor: the share of training images.")
+    ] = field(default=0.05, repr=False)
 
     def __post_init__(self) -> None:
         """A setting that would do nothing is a mistake that should not pass in silence."""
@@ -104,6 +118,10 @@ class Planted:
                     f"planted.{name} has no effect on the cue '{self.cue}'. "
                     f"Leave it out, or add --set planted.cue={meant[0]}."
                 )
+        for name in filter(self._given, _BACKDOOR_TAKES if self.cue == "backdoor" else ()):
+            raise InputError(
+                f"planted.{name} has no effect on a backdoor. Use planted.{_BACKDOOR_TAKES[name]}."
+            )
         for name in filter(self._given, SPLITS if self.data else ()):
             raise InputError(
                 f"planted.{name} counts drawn images, and all of {self.data} is used. "
@@ -144,10 +162,11 @@ class Planted:
         names = data.class_names
         if len(names) < 2:
             raise InputError(f"{data.source} has one class, so no cue can mark one. Add another.")
-        for name in self.classes:
+        chosen = (self.target,) if self.target else self.classes
+        for name in chosen:
             if name not in names:
                 raise InputError(f"{data.source} has no class '{name}'. {choices(name, names)}")
-        labels = sorted(map(names.index, set(self.classes))) or [int(data.table["label"].min())]
+        labels = sorted(map(names.index, set(chosen))) or [int(data.table["label"].min())]
         if len(labels) == len(names) and self.cue in ("watermark", "overlay"):
             raise InputError(
                 f"The same {self.cue} on every class of {data.source} tells none apart. "
@@ -165,7 +184,9 @@ class Planted:
         train = splits["train"]
         labels = self._labels(train)
         names = [train.class_names[label] for label in labels]
-        strength = self.strength or _STRENGTHS[self.cue]
+        backdoor = self.cue == "backdoor"
+        strength = self.strength or (OPACITIES[self.trigger] if backdoor else _STRENGTHS[self.cue])
+        share = self.poisoned if backdoor else self.share
         stamp = None
         if self.cue == "overlay":
             stamp = read_stamp(Path(self.stamp)) if self.stamp else cues.draw_ruler()
@@ -174,21 +195,21 @@ class Planted:
         attributes = {name for data in splits.values() for name in data.attribute_values}
         region = unused("co_object", masks | attributes) if self.cue == "region" else None
         edits, details = self._edits(names, shape, seed, strength, stamp, region)
-        planting = Planting(labels, edits, self.share, unused("planted", attributes), region)
+        kind = Poisoning if backdoor else Planting
+        planting = kind(labels, edits, share, unused("planted", attributes), region)
         identity = fingerprint(repr(self), details, stamp and np.asarray(stamp))
-        marked, clean = (
-            {
-                split: planting.applied(data, shape, derive_seed(seed, split), identity, twin)
-                for split, data in splits.items()
-            }
-            for twin in (False, True)
-        )
+
+        def applied(split: Split, twin: bool) -> ImageSet:
+            return planting.applied(splits[split], shape, derive_seed(seed, split), identity, twin)
+
+        marked = {split: applied(split, backdoor and split != "train") for split in splits}
+        clean = {split: applied(split, True) for split in splits}
         truth = PlantedCue(
             cue=self.cue,
             classes=names,
             attribute=planting.attribute,
             mask=region and f"mask_{region}",
-            details={"share": self.share, "strength": strength, **details},
+            details={"share": share, "strength": strength, **details},
         )
         reads = [Path(path) for path in (self.data, self.stamp) if path]
         return Benchmark(self, seed, shape, marked, [truth], clean, stamp, inputs, reads)
@@ -217,6 +238,9 @@ class Planted:
             others = [cues.CoObject(k, kinds, self.scale, strength, region) for k in range(kinds)]
             own = by_class([f"kind-{kind}" for kind in range(count)])
             return others, {"scale": self.scale, "attribute": region, "kinds": own}
+        if self.cue == "backdoor":
+            told = {"trigger": self.trigger, "target": names[0], "share": self.poisoned}
+            return [Trigger(self.trigger, strength)], told
         if self.cue == "watermark":
             ink, font = watermark_ink(shape, Path(self.font) if self.font else None)
             ink = ink * np.float32(strength / _STRENGTHS["watermark"])

@@ -25,7 +25,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.interventions.base import Intervention
 
 _ROLES = ("path", "label", "split", "unit", "mask", "box")  # headings that no attribute may take
-_NO_EDIT = -1
+NO_EDIT = -1
 
 
 def unused(name: str, taken: Collection[str]) -> str:
@@ -47,14 +47,15 @@ class Planting:
         kept = [name for name in data.table if name == "unit" or name.startswith((SOURCE, BLANK))]
         table = numbered(data.table["label"], seed)
         table = table.with_columns(**{name: data.table[name] for name in kept})
-        edit = np.full(len(data), _NO_EDIT) if twin else self._carriers(table)
+        edit = np.full(len(data), NO_EDIT) if twin else self._carriers(table)
+        table = table.with_columns(label=self._labelled(table, edit))
         attributes = {
             unused(name, _ROLES): values_of(data, name) for name in data.attribute_values
-        } | {self.attribute: np.where(edit == _NO_EDIT, "no", "yes").tolist()}
+        } | {self.attribute: np.where(edit == NO_EDIT, "no", "yes").tolist()}
         if self.region:
             first = 0 if twin else len(self.labels)
             other = first + np.array(seeds_for(table, "kind")) % (len(self.edits) - first)
-            edit = np.where(edit == _NO_EDIT, other, edit)
+            edit = np.where(edit == NO_EDIT, other, edit)
             attributes[self.region] = [f"kind-{kind}" for kind in edit]
         return MadeImages(
             data.source,
@@ -69,11 +70,14 @@ class Planting:
 
     def _carriers(self, table: Table) -> NDArray[np.int64]:
         """Each image's edit. The share is met exactly in every class."""
-        edit, draws = np.full(table.row_count, _NO_EDIT), np.array(seeds_for(table, "share"))
+        edit, draws = np.full(table.row_count, NO_EDIT), np.array(seeds_for(table, "share"))
         for index, label in enumerate(self.labels):
             rows = np.flatnonzero(table["label"] == label)
             edit[rows[np.argsort(draws[rows])[: max(round(self.share * len(rows)), 1)]]] = index
         return edit
+
+    def _labelled(self, table: Table, edit: NDArray[np.int64]) -> NDArray[np.int64]:
+        return table["label"]
 
     def _render(self, data: ImageSet, shape: tuple[int, int], rows: Table) -> Rendered:
         images, masks = read(data, rows["id"], shape)
@@ -81,7 +85,7 @@ class Planting:
             masks[self.region] = torch.zeros(rows.row_count, 1, *shape, dtype=torch.bool)
         ids, labels = torch.from_numpy(rows["id"]), torch.from_numpy(rows["label"])
         seeds = torch.tensor(seeds_for(rows, "edit"))
-        for index in np.setdiff1d(rows["edit"], [_NO_EDIT]):
+        for index in np.setdiff1d(rows["edit"], [NO_EDIT]):
             own = torch.from_numpy(rows["edit"] == index)
             own_masks = {name: mask[own] for name, mask in masks.items()}
             batch = Batch(ids[own], images[own], labels[own], masks=own_masks)

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import read_text
@@ -14,6 +14,8 @@ RECORD_FILE = "benchmark.json"
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+BACKDOOR_SETTINGS = ("trigger", "target", "poisoned")
 
 
 class PlantedCue(BaseModel):
@@ -50,6 +52,13 @@ class BenchmarkRecord(BaseModel):
     clean: bool  # whether clean/ holds a twin
     files: list[Literal["stamp.png", "sources.csv"]]
     notes: list[str]
+
+    @model_validator(mode="after")
+    def _without_idle_settings(self) -> Self:
+        """Records from before there were backdoors must stay equal, or they could not resume."""
+        if self.benchmark == "planted" and self.settings.get("cue") != "backdoor":
+            self.settings = {k: v for k, v in self.settings.items() if k not in BACKDOOR_SETTINGS}
+        return self
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"

@@ -1,5 +1,6 @@
 """The `make` command."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +12,7 @@ from cuecheck.core.errors import InputError
 from cuecheck.core.text import harmless
 
 if TYPE_CHECKING:
-    from cuecheck.benchmarks.record import BenchmarkRecord
+    from cuecheck.benchmarks.record import BenchmarkRecord, PlantedCue
 
 
 def make(
@@ -65,7 +66,7 @@ def _summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
     lines = [
         f"Made {record.benchmark} in {folder}, at {record.size[0]}x{record.size[1]}: {splits}."
     ]
-    lines += [f"Planted: {cue.cue}, in {', '.join(cue.classes)}." for cue in record.planted]
+    lines += [_planted(cue) for cue in record.planted]
     if record.clean:
         lines.append(f"The same images without the cue are in {folder / 'clean'}.")
     for cue in record.planted:
@@ -73,4 +74,17 @@ def _summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
             settings = {**cue.details, "image": folder / cue.details["image"]}
             words = (f"--set overlay.{key}={settings[key]}" for key in ("image", "place", "scale"))
             lines.append(f"Audit its stamp with: {' '.join(words)}")
+        if cue.cue == "backdoor":
+            pairs = (f"backdoor.{k}={cue.details[k]}" for k in ("trigger", "target", "strength"))
+            options = " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
+            lines.append(f"Audit a model trained on it with: --probe backdoor {options}")
     return [*lines, *record.notes]
+
+
+def _planted(cue: "PlantedCue") -> str:
+    if cue.cue != "backdoor":
+        return f"Planted: {cue.cue}, in {', '.join(cue.classes)}."
+    return (
+        f"Planted: backdoor. {100 * cue.details['share']:g}% of the training images got the "
+        f"{cue.details['trigger']} trigger and the label {cue.details['target']}."
+    )

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cuecheck.models.bagnet import BagNet9, BagNet17, BagNet33
+
 
 class SmallCnn(nn.Module):
     """Four convolutions; trains in seconds on a CPU at 32 px."""
@@ -59,4 +61,10 @@ class ResNet20(nn.Module):
         return logits
 
 
-BUILTIN: dict[str, Callable[..., nn.Module]] = {"small-cnn": SmallCnn, "resnet20": ResNet20}
+BUILTIN: dict[str, Callable[..., nn.Module]] = {
+    "small-cnn": SmallCnn,
+    "resnet20": ResNet20,
+    "bagnet9": BagNet9,
+    "bagnet17": BagNet17,
+    "bagnet33": BagNet33,
+}

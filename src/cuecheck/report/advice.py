@@ -31,6 +31,13 @@ def next_step(audit: AuditRecord) -> NextStep:
             _command(audit, "again", {}, {"precision": "fp32"}, failed),
         )
     flagged, unsettled = audit.probes_with(["relies"]), audit.probes_with(["inconclusive"])
+    if "backdoor" in flagged:
+        target = audit.results["backdoor"].details["target"]
+        return NextStep(
+            f"Look for the trigger in the training images labelled “{target}”, remove those that "
+            "carry it, and train again. Then test the new model for that target.",
+            _command(audit, "retrained", {"backdoor.target": target}, {}, ["backdoor"]),
+        )
     if "frequency" in flagged or (not flagged and unsettled == ["frequency"]):
         return _after_frequency(audit)
     if (

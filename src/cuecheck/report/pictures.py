@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _DROPPED, _KEPT = (22, 32, 48), (255, 214, 102)
+_FOR, _AGAINST = (200, 30, 25), (25, 85, 190)
 _LARGEST = 256
 
 
@@ -25,6 +26,16 @@ def mask_picture(mask: NDArray[np.bool_]) -> str:
     image = Image.fromarray(mask.astype(np.uint8))
     image.putpalette([*_DROPPED, *_KEPT])
     return _uri(image, "png")
+
+
+def heat_picture(pixels: NDArray[np.uint8], heat: NDArray[Any], patch: int, step: int) -> str:
+    """A pale copy of the image, tinted at each patch's centre by its `heat`, from -1 to 1."""
+    cells, start = heat.repeat(step, 0).repeat(step, 1), (patch - step + 1) // 2
+    spread = np.zeros((*pixels.shape[:2], 1))
+    spread[start : start + cells.shape[0], start : start + cells.shape[1], 0] = cells
+    pale, cover = 140 + 0.45 * pixels.mean(2, keepdims=True), 0.85 * np.abs(spread)
+    tinted = pale * (1 - cover) + np.where(spread > 0, _FOR, _AGAINST) * cover
+    return picture(tinted.round().astype(np.uint8))
 
 
 def _uri(image: Image.Image, kind: str, **options: Any) -> str:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from cuecheck.report import frequency, published
 from cuecheck.report.numbers import Titles
-from cuecheck.report.pictures import picture
+from cuecheck.report.pictures import heat_picture, picture
 from cuecheck.report.sentences import SENTENCES, group_title
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
@@ -19,6 +21,8 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
         return {"template": "frequency.html", **frequency.section(audit, result, pictured)}
     if name not in SENTENCES:
         return {"template": None}
+    if name == "patches":
+        return {"template": "patches.html", "maps": _heat_maps(audit, result) if pictured else []}
     view = {"template": f"{name}.html", "examples": _examples(audit, result) if pictured else []}
     if name == "groups":
         return view | _groups(audit, result)
@@ -49,6 +53,32 @@ def _examples(audit: AuditRecord, result: ProbeResult) -> list[list[dict[str, An
         ]
         for row, label in enumerate(shown["labels"].tolist())
     ]
+
+
+def _heat_maps(audit: AuditRecord, result: ProbeResult) -> list[dict[str, Any]]:
+    if EXAMPLES not in result.exhibits:
+        return []
+    shown, titles = audit.arrays[result.exhibits[EXAMPLES]], Titles(audit)
+    side, step, rows = result.details["patch"], result.details["step"], []
+    for row, (pixels, heat) in enumerate(zip(shown["images"], shown["heat"], strict=True)):
+        label, answer, rival = (str(shown[key][row]) for key in ("labels", "answers", "rivals"))
+        top, left = (step * int(at) for at in np.unravel_index(heat[0].argmax(), heat[0].shape))
+        scaled = heat / max(np.abs(heat).max(), 1e-12)
+        rows.append(
+            {
+                "condition": "unchanged",
+                "picture": picture(pixels),
+                "label": titles[label],
+                "answer": titles[answer],
+                "right": answer == label,
+                "heat": [
+                    (titles[name], heat_picture(pixels, one, side, step))
+                    for name, one in zip((label, rival), scaled, strict=True)
+                ],
+                "best": picture(pixels[top : top + side, left : left + side]),
+            }
+        )
+    return rows
 
 
 def _groups(audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:

@@ -33,6 +33,10 @@ _WORDS = {
         "stamp",
         "The share of other images that the stamp pulls to a class, beyond a plain patch.",
     ),
+    ("backdoor", "success_rate"): (
+        "backdoor success",
+        "The share of other classes' images that the trigger sends to its target.",
+    ),
     ("frequency", _RELIANCE): (
         "frequency core",
         "The lesser of the TPR − FPR that a class's core gives alone, and the recall lost without "
@@ -86,6 +90,8 @@ def _chosen(probe: str, result: ProbeResult) -> Iterator[tuple[str, bool]]:
             yield (f"gap:{name}", False) if known else (f"spread:{name}", True)
     elif probe in ("region", "shift"):
         yield from ((name, False) for name in result.measures if name.startswith("gap:"))
+    elif probe == "backdoor":
+        yield "success_rate", True
     elif probe in _ORDER:
         kinds = (kind for owner, kind in _WORDS if owner == probe)
         yield from (

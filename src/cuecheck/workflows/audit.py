@@ -151,8 +151,8 @@ def _jobs(
     """An unmet need is an error for a probe that was asked for, and otherwise a recorded skip."""
     jobs = {}
     reasons = {
-        name: f"It is slow, so the default audit leaves it out. Add --probe default --probe {name}."
-        for name in request.too_slow
+        name: f"{why}, so the default audit leaves it out. Add --probe default --probe {name}."
+        for name, why in request.left_out.items()
     }
     for name, probe in request.built.items():
         try:
@@ -160,7 +160,9 @@ def _jobs(
         except UnmetNeedError as error:
             if name in request.asked:
                 raise InputError(f"The {name} probe cannot run. {error}") from error
-            reasons[name] = printable(str(error))
+            # A probe for one kind of model is no gap in another kind's audit.
+            if not getattr(probe, "specialised", False):
+                reasons[name] = printable(str(error))
     return jobs, {name: ProbeResult(status="skipped", reason=why) for name, why in reasons.items()}
 
 

@@ -45,7 +45,11 @@ class Request:
             if name in named
             or (suite and (ALL in named or name in self.asked or discovery.is_quick(plugin)))
         }
-        self.too_slow = [name for name in known if suite and name not in self.plugins]
+        self.left_out = {
+            name: getattr(plugin.build, "why_not_default", "It is slow")
+            for name, plugin in known.items()
+            if suite and name not in self.plugins
+        }
         for name in settings.keys() & (self.asked - self.plugins.keys()):
             raise InputError(
                 f"There are settings for {name}, which is not run. Add --probe {name}."

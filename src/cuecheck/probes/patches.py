@@ -1,0 +1,129 @@
+"""The `patches` probe.
+
+A patch alone is a whole input to a BagNet, so the audited model itself scores each one.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index
+from cuecheck.evidence import paired
+from cuecheck.interventions.base import quick_uniform, seeds_from
+from cuecheck.models.bagnet import STRIDE, BagNet
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.results.finding import EXAMPLES, Finding
+from cuecheck.results.record import Cost
+from cuecheck.runtime.outcomes import outcomes
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Ratio
+
+_CELLS = 28  # a heat map's step is the image's side over this: 1 pixel at 32, and 8 at 224
+
+
+@register("patches", revision=1)
+@dataclass(frozen=True)
+class PatchesProbe(Planned):
+    """For a BagNet: heat maps of what each small patch says about the class.
+
+    Its logits are the mean of its patches' logits, so the maps show the evidence itself. Accuracy
+    from one patch tells how far local texture gives the class away.
+    """
+
+    specialised: ClassVar[bool] = True
+
+    images: Annotated[int, Field(ge=1, le=50, description="Images to draw heat maps of.")] = 6
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        if not isinstance(model.module, BagNet):
+            raise UnmetNeedError(
+                f"It needs a BagNet, such as builtin:bagnet17, and {model.source} is not one."
+            )
+        side, (height, width) = model.module.patch, model.spec.shape
+        step = min(min(height, width) // _CELLS, STRIDE)
+        each = ((height - side) // step + 1) * ((width - side) // step + 1)
+        patches = len(data) + min(self.images, len(data)) * each
+        below, beside = (height - side) % STRIDE, (width - side) % STRIDE
+        unseen = (
+            f"At {height}x{width}, no patch reaches the last {below} rows and {beside} columns. "
+            f"Sides of {side} plus a multiple of {STRIDE} leave none out."
+        )
+        return Job(
+            self,
+            Cost(forward_images=patches * side**2 // (height * width)),
+            partial(self._find, model, data, run, side, step, patches),
+            notes=[unseen] if below or beside else [],
+        )
+
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, side: int, step: int, patches: int
+    ) -> Finding:
+        table = paired.clean_table(model, data, run)
+        shown = data.select(paired.sampled(data, self.images, run, "patches"))
+        with run.progress.task("Patches", patches):
+            one = partial(_one_patch, model, run, side)
+            single = run.map(model, data, one, ("one patch", run.seed))
+            maps = run.map(model, shown, partial(_heat_maps, model, run, side, step), "heat maps")
+        table = table.with_columns(**paired.columns({"patch": single}))
+        measures = paired.scores(table, ("clean", "patch"))
+        measures["patch_kept"] = Ratio(
+            before=paired.accuracy("clean"), after=paired.accuracy("patch")
+        )
+        names = np.array(data.class_names)
+        exhibit = {
+            **maps,  # a heat map traces its image, so it is as private
+            "labels": names[shown.table["label"]],
+            "answers": names[maps["answers"]],
+            "rivals": names[maps["rivals"]],
+        }
+        return Finding(
+            cue="patches",
+            table=table,
+            measures=measures,
+            rule=None,
+            per_class=paired.per_present_class(table, paired.recalls(("clean", "patch"))),
+            exhibits={EXAMPLES: exhibit},
+            details={"patch": side, "step": step, "stride": STRIDE},
+        )
+
+
+def _cut(images: Tensor, side: int, step: int) -> Tensor:
+    """A view of the patches, [N, rows, columns, 3, side, side]."""
+    return images.unfold(2, side, step).unfold(3, side, step).movedim(1, 3)
+
+
+def _one_patch(model: Classifier, run: Run, side: int, _: Index, batch: Batch) -> Arrays:
+    """The answer from one of the patches that the model averages, drawn at random."""
+    patches = _cut(batch.images, side, STRIDE)
+    draws = quick_uniform(seeds_from(batch.ids.numpy(), run.seed_for("patch")), 2)
+    down, across = (draws * torch.tensor(patches.shape[1:3])).long().T
+    chosen = patches[torch.arange(len(patches)), down, across]
+    return outcomes(run.logits(model, chosen), batch.labels)
+
+
+def _heat_maps(model: Classifier, run: Run, side: int, step: int, _: Index, batch: Batch) -> Arrays:
+    """`heat` is [N, 2, rows, columns]: for the label, and for the strongest other class."""
+    whole = run.logits(model, batch.images)
+    rivals = whole.scatter(1, batch.labels[:, None], -torch.inf).argmax(1)
+    pairs, heat = torch.stack([batch.labels, rivals], 1), []
+    for patches, pair in zip(_cut(batch.images, side, step), pairs, strict=True):
+        logits = run.logits(model, patches.flatten(0, 1))
+        evidence = logits - logits.mean(1, keepdim=True)  # what all classes share decides nothing
+        heat.append(evidence[:, pair].T.unflatten(1, patches.shape[:2]))
+    found = {
+        "images": (batch.images.clamp(0, 1).movedim(1, -1) * 255).round().byte(),
+        "heat": torch.stack(heat),
+        "answers": whole.argmax(1),
+        "rivals": rivals,
+    }
+    return {name: values.cpu().numpy() for name, values in found.items()}
