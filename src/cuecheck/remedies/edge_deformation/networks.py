@@ -1,11 +1,13 @@
 """The generator that paints an image over edges, and the discriminator that judges it."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import spectral_norm
 
 STRIDE = 8
 _RESIDUAL_BLOCKS = 4
@@ -16,11 +18,18 @@ def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Module:
     return nn.Sequential(layer, nn.GroupNorm(1, layer.out_channels), nn.LeakyReLU(0.2, True))
 
 
+def _bounded(layer: nn.Conv2d) -> nn.Module:
+    """With unbounded gradients, a discriminator overrules every other loss of the generator."""
+    return nn.Sequential(spectral_norm(layer), nn.LeakyReLU(0.2, True))
+
+
 class _Encoder(nn.Module):
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(
+        self, channels: int, width: int, level: Callable[[nn.Conv2d], nn.Module] = _normed
+    ) -> None:
         super().__init__()
         widths = itertools.pairwise((channels, width, 2 * width, 4 * width))
-        self.levels = nn.ModuleList(_normed(nn.Conv2d(a, b, 4, 2, 1)) for a, b in widths)
+        self.levels = nn.ModuleList(level(nn.Conv2d(a, b, 4, 2, 1)) for a, b in widths)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [x := level(x) for level in self.levels]
@@ -87,8 +96,8 @@ class Judgement:
 class Discriminator(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.encoder = _Encoder(3, width)
-        self.realism = nn.Conv2d(4 * width, 1, 1)
+        self.encoder = _Encoder(3, width, _bounded)
+        self.realism = spectral_norm(nn.Conv2d(4 * width, 1, 1))
         self.classes = nn.Linear(4 * width, classes)
 
     def forward(self, images: Tensor) -> Judgement:

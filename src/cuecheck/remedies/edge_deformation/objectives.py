@@ -104,8 +104,7 @@ class Offline(Deforming):
         for row, number in enumerate(numbers.tolist()):
             self.file.seek(self.places[number])
             stored[row].flat = np.frombuffer(self.file.read(stored[row].nbytes), np.float16)
-        inputs = torch.from_numpy(stored).to(step.feed.device, torch.float32)
-        return (step.encoded(inputs) if inputs.ndim == 4 else inputs), 0.0
+        return torch.from_numpy(stored).to(step.feed.device, torch.float32), 0.0
 
     def _draw(self, step: Step, numbers: Index) -> Tensor:
         """Pixels, or their features if only a head is trained."""
