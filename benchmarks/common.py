@@ -12,11 +12,11 @@ import torch
 
 import cuecheck
 from cuecheck.data.splitting import balanced_sample, split_by_unit
+from cuecheck.evidence.binding import bind
 from cuecheck.learned.frequency.task import SearchTask
 from cuecheck.probes.frequency import outcomes
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
-from cuecheck.workflows.binding import bind
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("CUECHECK_DATA", ROOT.parent / "shared" / "data"))

@@ -73,16 +73,19 @@ class Plugin:
         return "probe" if hasattr(self.build, "measure") else "remedy"
 
 
-REGISTRY: dict[str, Plugin] = {}
+REGISTRY: dict[str, Plugin] = {}  # probes and remedies, whose settings one command may mix
+BENCHMARKS: dict[str, Plugin] = {}  # one may be named after the probe that reads it
 
 Build = TypeVar("Build", bound=type[Any])
 
 
 def register(name: str, *, revision: int) -> Callable[[Build], Build]:
     def add(build: Build) -> Build:
-        if name in REGISTRY:
-            raise ValueError(f"'{name}' is already registered by {REGISTRY[name].build.__module__}")
-        REGISTRY[name] = Plugin(name, revision, build)
+        plugin = Plugin(name, revision, build)
+        known = BENCHMARKS if plugin.kind == "benchmark" else REGISTRY
+        if name in known:
+            raise ValueError(f"'{name}' is already registered by {known[name].build.__module__}")
+        known[name] = plugin
         return build
 
     return add

@@ -25,7 +25,7 @@ PROBES = discovery.plugins("probe")
 
 
 def model_for(name):
-    if name != "patches":
+    if name not in ("patches", "shape-dimensions"):  # which need a network
         return scenes.reader("background")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

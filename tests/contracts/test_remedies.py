@@ -62,7 +62,8 @@ def test_a_remedy_describes_itself(name):
 
 def test_every_remedy_trains_on_the_budget_and_its_model_reloads(mitigated):
     comparison, out, before, test, layers = mitigated
-    assert {name: row.failure for name, row in comparison.rows.items()} == dict.fromkeys(REMEDIES)
+    able = REMEDIES.keys() - ({"adversarial", "augmax", "mixstyle"} if layers == "head" else set())
+    assert {name: row.failure for name, row in comparison.rows.items()} == dict.fromkeys(able)
     images = test.select(np.arange(1, 240, 6)).load(range(40), InputSpec((32, 32))).images
     control = safetensors.torch.load_file(out / "models" / "erm" / "model.safetensors")
     for name, row in comparison.rows.items():
@@ -89,4 +90,4 @@ def test_the_record_says_who_was_told_what(mitigated):
     assert rows["background-swap"].training.probe_edits == ["background"]
     assert rows["watermark-aug"].training.probe_edits == []
     extra = {name for name, row in rows.items() if any(s.extra for s in row.training.stages)}
-    assert extra - {"auto"} == {"jtt", "eiil", "dfr", "dfm-x"}
+    assert extra - {"auto"} == {"jtt", "eiil", "dfr", "dfm-x", "edge-deformation"}

@@ -1,4 +1,4 @@
-"""The user's data for `planted`, checked and in three splits."""
+"""The user's data for a benchmark, checked and in three splits."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,14 +24,14 @@ _SPLIT_OF = {**SPLIT_NAMES, "0": "train", "1": "val", "2": "test"}
 _MIXED_SIZES = 224
 # The readers name the options of `audit` in their advice.
 _OUR_TERMS = {
-    "--column ": "--set planted.columns=",
-    "--mask-values": "--set planted.mask_values",
+    "--column ": "--set {}.columns=",
+    "--mask-values": "--set {}.mask_values",
     ", or add --skip-unreadable to leave them out": "",
 }
 
 
 @contextlib.contextmanager
-def in_our_terms() -> Iterator[None]:
+def in_our_terms(benchmark: str = "planted") -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -39,7 +39,7 @@ def in_our_terms() -> Iterator[None]:
         if "--column " in message:
             message += " Join several with commas."
         for theirs, ours in _OUR_TERMS.items():
-            message = message.replace(theirs, ours)
+            message = message.replace(theirs, ours.format(benchmark))
         raise InputError(message) from error
 
 
@@ -49,7 +49,7 @@ def read_splits(path: Path, columns: Sequence[str], mask_values: str) -> dict[Sp
     for pair in columns:
         role, equals, heading = (part.strip() for part in pair.partition("="))
         if not equals:
-            raise InputError(f"planted.columns has '{pair}'. Write ROLE=NAME, as in label=breed.")
+            raise InputError(f"'{pair}' names no column. Write ROLE=NAME, as in label=breed.")
         roles[role] = f"{roles[role]},{heading}" if role in roles else heading
 
     def load(source: Path, split: str | None = None) -> ImageSet:

@@ -174,11 +174,11 @@ def _source_columns(data: ImageSet) -> list[str]:
 
 
 def has_sources(made: Benchmark) -> bool:
-    return bool(_source_columns(made.splits["train"]))
+    return any(map(_source_columns, made.splits.values()))
 
 
 def _sources(made: Benchmark) -> Iterator[list[str]]:
-    columns = _source_columns(made.splits["train"])
+    columns = _source_columns(next(iter(made.splits.values())))
     yield ["path", *(column.removeprefix(SOURCE) for column in columns)]
     for split, data in made.splits.items():
         for row in range(len(data)):

@@ -18,7 +18,7 @@ def read_folders(root: Path, split: str | None = None, lenient: bool = False) ->
     names = [folder.name for folder in folders]
     if split is not None and (chosen := find_split(split, names)):
         return read_folders(root / chosen)
-    filled = list(itertools.islice((f for f in folders if any(_images_under(f, set()))), 2))
+    filled = list(itertools.islice((f for f in folders if any(images_under(f, set()))), 2))
     if len(filled) == 1 and not loose:
         inner_folders, inner_images = _entries(filled[0])
         if inner_folders and not inner_images:  # a wrapper, as archives unpack
@@ -38,7 +38,7 @@ def read_folders(root: Path, split: str | None = None, lenient: bool = False) ->
             f"{root} holds images outside any class folder, such as {loose[0].name}. "
             "Move each into a folder named after its class, or give a CSV with path and label."
         )
-    files = [path.relative_to(root) for folder in folders for path in _images_under(folder, set())]
+    files = [path.relative_to(root) for folder in folders for path in images_under(folder, set())]
     if not files:
         raise InputError(
             f"{root} holds no images. Give a folder with one folder of images for each class, "
@@ -73,11 +73,11 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
     return folders, [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
 
 
-def _images_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
+def images_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
     if folder.resolve() in visited:  # a link back to a parent
         return
     visited.add(folder.resolve())
     folders, images = _entries(folder)
     yield from images
     for inner in folders:
-        yield from _images_under(inner, visited)
+        yield from images_under(inner, visited)

@@ -2,12 +2,11 @@
 
 import importlib.util
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import partial
 from typing import Annotated, ClassVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.need import Need
@@ -17,7 +16,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.base import Intervention
-from cuecheck.learned.attacks import AutoAttack, Fgsm, Pgd, RandomSigns, RandomSquares
+from cuecheck.learned.attacks import AutoAttack, Epsilon, Fgsm, Pgd, RandomSigns, RandomSquares
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
@@ -28,13 +27,6 @@ from cuecheck.stats.measures import Measure
 _SURVIVORS_CHECKED = 48
 _SUSPICIOUS = 0.1  # of the images that PGD left standing
 _MEND = "The robust accuracy is then too high. Try attacks.autoattack=true."
-
-
-def _fraction(value: object) -> object:
-    try:
-        return float(Fraction(value)) if isinstance(value, str) else value
-    except (ValueError, ZeroDivisionError):
-        return value
 
 
 @register("attacks", revision=1)
@@ -49,11 +41,7 @@ class AttacksProbe(Planned):
     needs: ClassVar[frozenset[Need]] = frozenset({Need.GRADIENTS})
     quick: ClassVar[bool] = False
 
-    epsilon: Annotated[
-        float,
-        Field(gt=0, lt=1, description="The largest change of a pixel, out of 1, such as 8/255."),
-        BeforeValidator(_fraction),
-    ] = 8 / 255
+    epsilon: Epsilon = 8 / 255
     steps: Annotated[int, Field(ge=1, description="Steps of PGD.")] = 20
     images: Annotated[int, Field(ge=1, description="Most images to attack.")] = 1000
     autoattack: Annotated[

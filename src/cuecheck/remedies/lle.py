@@ -25,7 +25,7 @@ class LastLayerEnsemble:
 
     shifts: Annotated[
         tuple[str, ...],
-        Field(description="Cues and regions to edit. Default: all that can be, but colour."),
+        Field(description="Cues and regions to edit. Default: all but colour and texture."),
     ] = ()
     stop_gradient: Annotated[
         bool, Field(description="Keep the router's loss from the features.")

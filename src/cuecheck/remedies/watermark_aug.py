@@ -1,46 +1,22 @@
 """The `watermark-aug` remedy."""
 
-import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-import torch
 from pydantic import Field
-from torch import Tensor
 
-from cuecheck.interventions.base import Intervention
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Step, Student
 from cuecheck.treatments import cues
 from cuecheck.treatments.cues import Treatment
+from cuecheck.treatments.matching import AsBefore
 from cuecheck.treatments.redrawing import Redrawing
 
 _EDITED_WEIGHT = 3.0
 _FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a few labels can
-
-
-class AsBefore(Objective):
-    """Asks for the starting model's logits on the plain image, with the edit and without."""
-
-    def __init__(self, edit: Intervention) -> None:
-        super().__init__()
-        self.edits = (edit,)
-
-    def start(self, student: Student) -> None:
-        self.teacher = copy.deepcopy(student).requires_grad_(False)
-
-    def forward(self, student: Student, step: Step) -> Tensor:
-        plain = step.inputs()
-        with torch.no_grad():
-            wanted = self.teacher.eval()(plain)
-        errors = student(torch.cat([plain, step.inputs(self.edits)])).unflatten(0, (2, -1)) - wanted
-        unedited, edited = errors.var(2, correction=0).mean(1)  # a shift of all logits is free
-        loss: Tensor = unedited + _EDITED_WEIGHT * edited
-        return loss
 
 
 @register("watermark-aug", revision=1)
@@ -69,4 +45,6 @@ class WatermarkAug(Redrawing):
         rate = _FASTER * context.schedule.learning_rate
         context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
         train = cues.training_images([treatment], context)
-        return context.fit(model, AsBefore(treatment.edit), train=train, learning_rate=rate)
+        return context.fit(
+            model, AsBefore(treatment.edit, _EDITED_WEIGHT), train=train, learning_rate=rate
+        )

@@ -52,6 +52,7 @@ class TrainingRecord(BaseModel):
     group_labels: list[str] = Field(default_factory=list)  # the attributes that it was told
     edits: list[str] = Field(default_factory=list)  # the cues that it edited
     probe_edits: list[str] = Field(default_factory=list)  # the probes whose own edit it trained on
+    style_method: str | None = None  # of the style transfer that it trained on
     notes: list[str] = Field(default_factory=list)
     earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.table import Table
-from cuecheck.stats import extremes, scores
+from cuecheck.stats import dimensions, extremes, scores
 from cuecheck.stats.intervals import Estimate, Rate, linear, share_lost, widened
 
 
@@ -196,7 +196,27 @@ class MeanRise(_Measure):
         return scores.mean(rises, rows.codes("unit"), level)
 
 
+class Dimensions(_Measure):
+    """How far features follow `factor`, from the columns that `dimensions.covariances` gives."""
+
+    kind: Literal["dimensions"] = "dimensions"
+    factor: dimensions.Factor
+    share: bool = False
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        return dimensions.estimate(table, self.factor, self.share, level)
+
+
 Measure = Annotated[
-    Share | Contrast | Weighted | RelativeDrop | Ratio | Worst | Spread | Auroc | MeanRise,
+    Share
+    | Contrast
+    | Weighted
+    | RelativeDrop
+    | Ratio
+    | Worst
+    | Spread
+    | Auroc
+    | MeanRise
+    | Dimensions,
     Field(discriminator="kind"),
 ]

@@ -33,6 +33,7 @@ class Context:
     audit: Callable[[Classifier, bool], AuditRecord]  # on validation images; with groups or not
     probes: Mapping[str, Any]  # each probe with the user's settings, whether or not it runs
     shared: dict[Hashable, Any] = field(default_factory=dict)  # between remedies and seeds
+    knows_task: bool = False  # the starting model is trained, and keeps its own head
 
     def control(self) -> Classifier:
         """For a remedy that builds on plain training, which then counts among its stages."""

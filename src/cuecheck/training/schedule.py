@@ -108,7 +108,10 @@ class TrainSettings:
         Field(description="Keep the last step, or the best of ten checks on validation images."),
     ] = "last"
     copies: Annotated[
-        int, Field(ge=1, le=100, description="For layers=head: edited copies of each image.")
+        int,
+        Field(
+            ge=1, le=100, description="Of each image: stylised, or with layers=head under any edit."
+        ),
     ] = 4
     balance: Annotated[
         Literal["classes"] | None,

@@ -20,11 +20,15 @@ from cuecheck.interventions.overlay import read_stamp
 from cuecheck.interventions.recompose import Bank, Recompose, RedrawFrequencies
 from cuecheck.interventions.redraw import RandomColour, RandomStamp, RandomWatermark
 from cuecheck.learned.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
+from cuecheck.learned.style.copies import Stylise, StylisedCopies
+from cuecheck.learned.style.settings import OutsideStyles
+from cuecheck.learned.style.styles import styles_from
 from cuecheck.models.classifier import Classifier
 from cuecheck.training.context import Context
 
 MaskKind = Literal["given", "automatic", "proxy"]
 
+STYLISED_SHARE = 0.85
 _PROXY_CENTRE = 0.75
 
 
@@ -154,6 +158,23 @@ def colour(strength: float = 0.4, hue: bool = True) -> Treatment:
     return Treatment("colour", RandomColour(strength, hue), 1.0)
 
 
+def texture(model: Classifier, context: Context, style: OutsideStyles | None = None) -> Treatment:
+    """By default with the settings of `stylize`, so that styles are named once."""
+    chosen: OutsideStyles = style or context.probes.get("stylize") or OutsideStyles()
+    train, spec, run = context.train, model.spec, context.run
+
+    def copies() -> StylisedCopies:
+        task = [train, *filter(None, [context.val])]
+        styles = styles_from(chosen.styles, spec.shape, "training", task, run)
+        return StylisedCopies(
+            train, spec, chosen.transfer("stylize", train, spec, run), styles, run
+        )
+
+    edit = Stylise(context.once(("texture", chosen), copies), context.schedule.copies)
+    context.record.style_method = chosen.method
+    return Treatment("texture", edit, STYLISED_SHARE)
+
+
 def frequencies(model: Classifier, context: Context, mask: NDArray[np.bool_]) -> Treatment:
     bank = context.once(
         "bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank"))
@@ -183,6 +204,7 @@ def treatment_for(cue: str, model: Classifier, context: Context) -> Treatment:
         "watermark": partial(watermark, model, context),
         "overlay": partial(overlay, model, context),
         "colour": colour,
+        "texture": partial(texture, model, context),
     }
     if cue not in makers:
         raise InputError(f"There is no edit for '{cue}'. {choices(cue, makers)}")

@@ -12,6 +12,7 @@ from cuecheck.core.need import Need
 from cuecheck.interventions.base import Intervention
 from cuecheck.interventions.recompose import Recompose
 from cuecheck.interventions.redraw import Together
+from cuecheck.learned.style.copies import Stylise
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
@@ -45,6 +46,7 @@ def combined(treatments: Sequence[Treatment]) -> tuple[Intervention, float]:
         first = max(scenes, key=lambda scene: scene.background)
         whole = replace(first, regions=tuple(name for scene in scenes for name in scene.regions))
         others.insert(0, replace(swaps[0], edit=whole))
+    others.sort(key=lambda t: not isinstance(t.edit, Stylise))  # it would undo any edit before it
     if len(others) == 1:
         return others[0].edit, others[0].chance
     return Together(tuple(t.edit for t in others), tuple(t.chance for t in others)), 1.0

@@ -19,6 +19,7 @@ from cuecheck.core.text import counted
 from cuecheck.core.version import __version__
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_images
+from cuecheck.evidence.binding import Bound, bind
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Job, Planned, Probe
@@ -27,7 +28,6 @@ from cuecheck.results.record import Cost, Environment, Images, Plan, ProbeResult
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
 from cuecheck.workflows import discovery, preflight, saved
-from cuecheck.workflows.binding import Bound, bind
 from cuecheck.workflows.request import Request
 from cuecheck.workflows.saved import Audit
 

@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.files import printable
 from cuecheck.models.builtin import BUILTIN
-from cuecheck.plugins import REGISTRY, Plugin
+from cuecheck.plugins import BENCHMARKS, REGISTRY, Plugin
 from cuecheck.results.record import ProbePlan
 from cuecheck.training.schedule import TrainSettings
 
@@ -32,7 +32,8 @@ def plugins(kind: str) -> dict[str, Plugin]:
     if kind == "remedy":  # it runs audits, so it lives among the workflows
         importlib.import_module("cuecheck.workflows.mitigation.auto")
     _import_entry_points()
-    return {name: plugin for name, plugin in sorted(REGISTRY.items()) if plugin.kind == kind}
+    known = BENCHMARKS if kind == "benchmark" else REGISTRY
+    return {name: plugin for name, plugin in sorted(known.items()) if plugin.kind == kind}
 
 
 @functools.cache

@@ -59,7 +59,7 @@ def record_of(made: Benchmark) -> BenchmarkRecord:
         settings=plan.settings,
         inputs=plan.files,
         size=made.shape,
-        classes=list(made.splits["train"].class_names),
+        classes=list(next(iter(made.splits.values())).class_names),
         planted=list(made.planted),
         splits={split: _split_record(data, attributes) for split, data in made.splits.items()},
         clean=bool(made.clean),

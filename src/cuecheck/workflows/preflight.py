@@ -11,11 +11,11 @@ from scipy.optimize import linear_sum_assignment
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted, duration
 from cuecheck.data.splitting import balanced_sample
+from cuecheck.evidence.binding import Bound
 from cuecheck.plugins import Job
 from cuecheck.results.record import Subject
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share
-from cuecheck.workflows.binding import Bound
 
 ACCURACY = Share(column="prediction", equals="label", worse="lower")
 BALANCED_ACCURACY = Share(column="prediction", equals="label", balance="label", worse="lower")

@@ -16,12 +16,15 @@ from cuecheck.models.heads import RoutedHeads, find_head
 from cuecheck.plugins import register
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.runtime.run import Run
+from cuecheck.stats.intervals import Estimate
 from cuecheck.training.context import Context
 from cuecheck.training.sampling import Sampling
 from cuecheck.treatments import cues
 from cuecheck.treatments.cues import Treatment
 from cuecheck.treatments.ensemble import fit_ensemble
 from cuecheck.treatments.redrawing import fit_redrawn
+
+_EVEN_BIAS = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,15 @@ class _Candidate:
         for name, result in self.audit.results.items():
             if result.verdict == "relies":
                 found += result.over_tolerance() if name in ("region", "groups") else [name]
+        if (bias := self._conflict("shape_bias")) and (bias.high or 1) < _EVEN_BIAS:
+            found.append("texture")
         return list(dict.fromkeys(found))
+
+    def _conflict(self, measure: str) -> Estimate | None:
+        """From the validation images that set shape against texture, if there are any."""
+        result = self.audit.results.get("cue-conflict")
+        wanted = result and "texture" not in self.audit.plan.allowed
+        return result.estimates.get(measure) if result and wanted else None
 
     @property
     def merit(self) -> tuple[int, float]:
@@ -53,6 +64,7 @@ class _Candidate:
             for n in ("watermark", "overlay")
             if n in results
         ]
+        marked.append(self._conflict("shape_rate"))
         rates = [e.value or 0.0 for e in (self.audit.balanced_accuracy, *swapped, *marked) if e]
         return -len(self.faults), float(np.mean(rates))
 
@@ -78,9 +90,17 @@ class Auto:
     labels: Annotated[
         bool, Field(description="Use attributes: to judge candidates, and where no edit cures.")
     ] = True
+    also: Annotated[
+        tuple[str, ...], Field(description="Cues to train against even if not flagged: texture…")
+    ] = ()
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
         self._editable(model, context)
+        for cue in self.also:
+            cues.refuse_allowed(cue, context)
+            cues.treatment_for(cue, model, context)
+        if "stylize" in context.probes:  # its settings are checked even if they may go unused
+            cues.texture(model, context)
 
     def _editable(self, model: Classifier, context: Context) -> dict[str, Treatment]:
         found = {}
@@ -113,6 +133,8 @@ class Auto:
         if best.model is control:  # its training is then all the budget
             record.stages[0].extra = False
         record.edits, record.probe_edits = best.record.edits, best.record.probe_edits
+        if "texture" not in record.edits:
+            record.style_method = None
         record.selected_step = best.record.selected_step or context.schedule.steps
         context.uses_labels(best.record.group_labels)
         if (groups := best.audit.results.get("groups")) and groups.status == "ok":
@@ -132,8 +154,10 @@ class Auto:
     ) -> bool:
         """Adds what `seen` relies on. False if that is nothing new."""
         editable, count = self._editable(model, context), len(targets.treatments)
-        for cue in seen.faults:
-            if cue == "frequency":
+        for cue in (*self.also, *seen.faults):
+            if cue in (*self.also, "texture"):
+                targets.treatments.setdefault(cue, cues.treatment_for(cue, model, context))
+            elif cue == "frequency":
                 mask = _flagged_cores(seen.audit)
                 if earlier := targets.treatments.get(cue):
                     before = vars(earlier.edit)["mask"]

@@ -244,8 +244,9 @@ class _Mitigation:
             record=record,
             trained_control=lambda: self._trained(CONTROL, index),
             audit=self._search,
-            probes=self.plan.every_probe,
+            probes={**self.plan.every_probe, **self.plan.borrowed},
             shared=self._shared,
+            knows_task=start.knows_task,
         )
 
     def _search(self, model: Classifier, labels: bool) -> AuditRecord:

@@ -19,6 +19,7 @@ CONTROL, DEFAULT_REMEDY = "erm", "auto"
 _CLAIM = "mitigation.json"
 _CLAIM_VERSION = 1
 _TRAIN = "train settings"
+_STYLES, _BORROWERS = "stylize", {"lle", "auto"}
 _EDITABLE = ("background", "region", "colour", "watermark", "overlay")
 
 
@@ -46,7 +47,9 @@ class Plan:
         ]
         self.plugins = {name: known[name] for name in order}
         grouped = discovery.group_settings(self.settings, "probe", [*known, discovery.TRAIN.name])
-        for name in grouped.keys() & known.keys() - self.plugins.keys():
+        # So that styles are named once, for `stylize` and for the remedies that borrow its edit.
+        borrowed = {_STYLES} & grouped.keys() if self.plugins.keys() & _BORROWERS else set()
+        for name in grouped.keys() & known.keys() - self.plugins.keys() - borrowed:
             raise InputError(
                 f"There are settings for {name}, which is not run. Add --remedy {name}."
             )
@@ -57,6 +60,7 @@ class Plan:
         self.train: TrainSettings = discovery.build(discovery.TRAIN, grouped.get("train", {}))
         self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
         self.every_probe = {n: discovery.build(p, grouped.get(n, {})) for n, p in probes.items()}
+        self.borrowed = {name: discovery.build(known[name], grouped[name]) for name in borrowed}
         self.request = self.request_for(self.probes, None)
         if self.out:
             saved.check_writable(self.out)
@@ -82,6 +86,8 @@ class Plan:
             *["groups"] * labels,
             *["frequency"] * ("frequency" in self.request.plugins),
         ]
+        if "cue-conflict" not in self.probe_settings:  # stimuli that it names are the test's
+            probes.append("cue-conflict")
         request = self.request_for(probes, None)
         request.asked, request.no_images = set(), True
         return request
@@ -96,6 +102,7 @@ class Plan:
                     f"{file} is an input, and results would go beside or over it. Choose another "
                     "--out."
                 )
+        remedies = discovery.plugins("remedy")
         described = {
             _TRAIN: dataclasses.asdict(self.train),
             "probes or their settings": {
@@ -113,8 +120,8 @@ class Plan:
             },
             **inputs,
             **{
-                f"{n} settings": discovery.plan_of(self.plugins[n], r).model_dump()
-                for n, r in self.built.items()
+                f"{n} settings": discovery.plan_of(remedies[n], r).model_dump()
+                for n, r in {**self.built, **self.borrowed}.items()
             },
         }
         ours, path = json.loads(json.dumps(described)), self.out / _CLAIM
@@ -125,6 +132,9 @@ class Plan:
                 earlier = dict(json.loads(read_text(path))["inputs"])
                 # A setting that an earlier release lacked was at its default.
                 earlier[_TRAIN] = {**dataclasses.asdict(TrainSettings()), **earlier[_TRAIN]}
+                for name, remedy in self.built.items():
+                    if held := earlier.get(f"{name} settings"):
+                        held["settings"] = {**_defaults(remedy), **held["settings"]}
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{path} cannot be read. {mend}") from error
             for what in (key for key in ours if earlier.get(key, ours[key]) != ours[key]):
@@ -135,3 +145,8 @@ class Plan:
                     raise InputError(f"{self.out} already holds {name}. {mend}")
         content = {"schema_version": _CLAIM_VERSION, "inputs": {**earlier, **ours}}
         write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def _defaults(plugin: Any) -> dict[str, Any]:
+    fields = [f for f in dataclasses.fields(plugin) if f.default is not dataclasses.MISSING]
+    return dict(json.loads(json.dumps({f.name: f.default for f in fields}, default=str)))

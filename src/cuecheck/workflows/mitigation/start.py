@@ -14,12 +14,12 @@ from cuecheck.core.need import Need
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import further, paired
+from cuecheck.evidence.binding import Bound, bind, common_size
 from cuecheck.learned.frequency.recipes import SMALL_IMAGE
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
 from cuecheck.training.schedule import Schedule, TrainSettings
-from cuecheck.workflows.binding import Bound, bind, common_size
 from cuecheck.workflows.mitigation.splits import Splits
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
@@ -37,6 +37,7 @@ class Start:
     schedule: Schedule
     offers: frozenset[Need]
     notes: list[str]
+    knows_task: bool
 
 
 def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
@@ -92,7 +93,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         balance=settings.balance,
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
-    return Start(bound.model, bound.data, val, schedule, offers, notes)
+    return Start(bound.model, bound.data, val, schedule, offers, notes, not (untrained or new_head))
 
 
 def class_balance(start: Start) -> list[str]:

@@ -1,0 +1,1 @@
+"""Style transfer that needs no weights, and textures to transfer."""

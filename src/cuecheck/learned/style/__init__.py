@@ -1,0 +1,1 @@
+"""Style transfer that needs a network, the styles, and the stylised images once drawn."""

@@ -1,0 +1,52 @@
+"""How much of a representation follows shape, and how much texture (Islam et al., 2021)."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from cuecheck.core.table import Table
+from cuecheck.stats import scores
+from cuecheck.stats.intervals import Estimate
+
+Factor = Literal["shape", "texture", "residual"]
+FACTORS: tuple[Factor, ...] = ("shape", "texture", "residual")
+
+
+def covariances(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
+    """Each image's part in the sums over channels, from features [images, textures, channels].
+
+    Every pair counts: one image under two textures, and two classes' images under one texture.
+    """
+    centred = features.astype(np.float64) - features.mean((0, 1), dtype=np.float64)
+    textures, squares = features.shape[1], np.square(centred).sum((1, 2))
+    with_others = np.empty(len(labels))
+    total = centred.sum(0)
+    for label in np.unique(labels):
+        own = centred[labels == label]
+        others = (total - own.sum(0)) / (len(labels) - len(own))
+        with_others[labels == label] = (own * others).sum((1, 2)) / textures
+    return {
+        "shape": (np.square(centred.sum(1)).sum(1) - squares) / (textures * (textures - 1)),
+        "texture": with_others,
+        "variance": squares / textures,
+    }
+
+
+def estimate(table: Table, factor: Factor, share: bool, level: float) -> Estimate:
+    """A score, or its share after the softmax, with an interval by the delta method."""
+    variance = table["variance"].mean()
+    if not variance > 0:
+        return Estimate()
+    values, influences = np.ones(3), np.zeros((3, table.row_count))
+    # An image is on both sides of the texture pairs, so it moves that sum twice as much.
+    for index, (name, sides) in enumerate((("shape", 1), ("texture", 2))):
+        values[index] = table[name].mean() / variance
+        moved = sides * (table[name] - table[name].mean())
+        influences[index] = (moved - values[index] * (table["variance"] - variance)) / variance
+    if share:
+        values = softmax(values)
+        influences = values[:, None] * (influences - values @ influences)
+    index = FACTORS.index(factor)
+    return scores.mean(values[index] + influences[index], table.codes("unit"), level)
