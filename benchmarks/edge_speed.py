@@ -41,10 +41,10 @@ def looped(images, seeds, floor):
     results = []
     for image, moved in zip(images[:, 0], spline.moved_corners(seeds, GRID, STRENGTH), strict=True):
         image = image.numpy()
-        marked = feature.canny(image, 1, max(floor, 0.2), 0.3) | informative_pixels(image)
+        lines = feature.canny(image, 1, max(floor, 0.2), 0.3).astype(np.float32)
+        marked = (lines + informative_pixels(image)) / 2
         places = RBFInterpolator(moved.numpy(), corners.numpy())(pixels)
         places = (places.T[::-1].reshape(2, side, side) + 1) * (side - 1) / 2
-        marked = marked.astype(np.float32)
         results.append(ndimage.map_coordinates(marked, places, order=1, mode="grid-constant"))
     return np.stack(results)
 

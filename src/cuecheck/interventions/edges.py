@@ -23,11 +23,15 @@ Thinning = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def edge_map(images: Tensor, floor: float = 0.3, informative: bool = True) -> Tensor:
-    """1 on Robust Canny's edges and, if `informative`, on those of self-information; else 0."""
-    marked = robust_canny(images, floor)
-    if informative:
-        marked |= torch.cat([informative_pixels(part) for part in _parts(images)])
-    return marked.to(images.dtype)
+    """The mean of Robust Canny's map and self-information's, or the former alone.
+
+    A sum clipped to 1 would lose Canny's lines wherever they cross an informative area.
+    """
+    lines = robust_canny(images, floor).view(torch.uint8)  # which converts faster than bool
+    if not informative:
+        return lines.to(images.dtype)
+    areas = torch.cat([informative_pixels(part) for part in _parts(images)]).view(torch.uint8)
+    return (lines + areas).to(images.dtype).div_(2)
 
 
 def _parts(images: Tensor) -> tuple[Tensor, ...]:
@@ -72,9 +76,11 @@ def blurred(images: Tensor, sigma: float) -> Tensor:
             weights = (-0.5 * distance.clamp(max=5).square()).exp() * (distance <= 4)
             yield weights / weights.sum(1, keepdim=True), near
 
-    height, width = images.shape[2:]
-    images = torch.cat([block @ images[:, :, near] for block, near in bands(height)], 2)
-    return torch.cat([images[..., near] @ block.T for block, near in bands(width)], 3)
+    for _ in range(2):  # down and then across; each product is transposed as it is written
+        images = torch.cat(
+            [images[:, :, near].mT @ block.T for block, near in bands(images.shape[2])], 3
+        )
+    return images
 
 
 def sobel(images: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,7 +167,7 @@ def self_information(images: Tensor) -> Tensor:
     def as_image(line: Tensor) -> Tensor:
         return line.as_strided((count, 1, height, width), (line.stride(0), 0, row, 1))
 
-    distances, total = [], padded.new_zeros(count, span)
+    distances, sums = [], padded.new_zeros(count, 1)
     for step in steps:  # from each patch to the one a step on, starting a step before the first
         start, stop = first - step - row - 1, first + span + row + 1
         gaps = functional.mse_loss(
@@ -169,11 +175,10 @@ def self_information(images: Tensor) -> Tensor:
         )
         rows = (gaps[:, :-2] + gaps[:, 1:-1]).add_(gaps[:, 2:])
         patches = (rows[:, : -2 * row] + rows[:, row:-row]).add_(rows[:, 2 * row :])
-        total.add_(patches[:, step:])
         distances.append(patches)
-    usual = as_image(total).mean((2, 3)) / len(steps)
-    scale = -0.5 / math.log(2) / usual.clamp(min=_FLAT)
-    total.zero_()
+        sums += as_image(patches[:, step:]).sum((2, 3))
+    usual = sums / (len(steps) * height * width)
+    scale, total = -0.5 / math.log(2) / usual.clamp(min=_FLAT), padded.new_zeros(count, span)
     for step, patches in zip(steps, distances, strict=True):
         alike = patches.mul_(scale).exp2_()  # twice as quick as exp
         total.add_(alike[:, :span]).add_(alike[:, step:])

@@ -57,16 +57,16 @@ def sources(moved: Tensor, original: Tensor, like: Tensor) -> Tensor:
     across = (x - moved[..., :1].to(like)).square_()[:, :, None]
     down = (y - moved[..., 1:].to(like)).square_().add_(_TINY)[..., None]
     constant, by_x, by_y = affine[..., None].split(1, 2)
-    places = (constant + by_x * x) + by_y * y[:, None]
+    places: Tensor = (constant + by_x * x) + by_y * y[:, None]
     together = max(_CACHED_VALUES // (points * len(x) * len(y)), 1) if like.is_cpu else len(moved)
     for first in range(0, len(moved), together):
         some = slice(first, first + together)
         squares = (across[some] + down[some]).flatten(2)
         places[some].flatten(2).baddbmm_(weights[some], squares.log().mul_(squares))
-    if to_columns is not None:
-        places = places @ to_columns.T
     if to_rows is not None:
         places = to_rows @ places
+    if to_columns is not None:
+        places = places @ to_columns.T
     return places.movedim(1, -1)
 
 

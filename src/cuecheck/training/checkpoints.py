@@ -37,8 +37,11 @@ def state_of(parts: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> A
 def restore(arrays: Arrays, parts: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> None:
     parts.load_state_dict(unpacked("parts", arrays))
     for number, optimiser in enumerate(optimisers):
+        weights = [weight for group in optimiser.param_groups for weight in group["params"]]
         state: dict[int, dict[str, Tensor]] = {}
         for key, value in unpacked(f"optimiser {number}", arrays).items():
             index, _, name = key.partition(".")
+            if value.shape == weights[int(index)].shape:  # fused Adam assumes the weight's layout
+                value = torch.empty_like(weights[int(index)]).copy_(value)
             state.setdefault(int(index), {})[name] = value
         optimiser.load_state_dict({**optimiser.state_dict(), "state": state})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
-STRIDE = 8
+_STRIDE = 8
 _RESIDUAL_BLOCKS = 4
 
 
@@ -82,7 +82,7 @@ class Generator(nn.Module):
 
 def _padded(images: Tensor) -> Tensor:
     height, width = images.shape[2:]
-    padded = functional.pad(images, (0, -width % STRIDE, 0, -height % STRIDE), mode="replicate")
+    padded = functional.pad(images, (0, -width % _STRIDE, 0, -height % _STRIDE), mode="replicate")
     return padded.contiguous(memory_format=torch.channels_last)
 
 

@@ -65,7 +65,7 @@ class Painter(Auxiliary):
             Generator(width, textured),
             Discriminator(width, classes),
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
         return [(self, pace(_RATE, self.steps))]

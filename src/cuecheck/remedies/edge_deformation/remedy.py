@@ -13,7 +13,6 @@ from cuecheck.core.need import Need
 from cuecheck.learned.attacks import Epsilon
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
-from cuecheck.remedies.edge_deformation.networks import STRIDE
 from cuecheck.remedies.edge_deformation.objectives import Diet, Offline, Online
 from cuecheck.remedies.edge_deformation.painter import Painter, own_batch, sample_rows
 from cuecheck.remedies.edge_deformation.sketching import Deformation, Sketcher
@@ -21,7 +20,7 @@ from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
 from cuecheck.treatments.cues import refuse_allowed
 
-_SMALLEST_SIDE = 2 * STRIDE
+_SMALLEST_CELL = 3  # pixels
 _ATTACKS = "attacks"
 
 
@@ -84,10 +83,10 @@ class EdgeDeformation:
         for cue in self._cues():
             refuse_allowed(cue, context)
         height, width = model.spec.shape
-        if min(height, width) < _SMALLEST_SIDE:
+        if min(height, width) < _SMALLEST_CELL * self.grid:
             raise InputError(
-                f"Images of {height}×{width} px are too small to redraw from their edges. Set "
-                f"--size to {_SMALLEST_SIDE} or more."
+                f"Images of {height}x{width} are too small to deform on a grid of {self.grid}. Use "
+                f"a --size of {_SMALLEST_CELL * self.grid} or more, or lower edge-deformation.grid."
             )
         if self.pgd_steps and context.schedule.layers == "head":
             raise UnmetNeedError(
