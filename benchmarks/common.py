@@ -1,5 +1,6 @@
 """What the benchmarks share: the reference data, the eager baseline, and held-out scoring."""
 
+import gzip
 import json
 import os
 import platform
@@ -21,6 +22,7 @@ from cuecheck.runtime.run import Run
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("CUECHECK_DATA", ROOT.parent / "shared" / "data"))
 OUTPUT = ROOT / "benchmarks" / "output"
+FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian puts it
 RESNET20 = {
     "weights": str(DATA / "cifar10_resnet20.safetensors"),
     "mean": "0.485,0.456,0.406",
@@ -37,6 +39,15 @@ def unpacked(name):
         with tarfile.open(archive) as tar:
             tar.extractall(folder.parent, filter="data")
     return folder
+
+
+def fashion_mnist(folder, part):
+    """Grey images and labels of `train` or `t10k`, from the IDX files."""
+    images, labels = (
+        np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=offset)
+        for name, offset in ((f"{part}-images-idx3-ubyte.gz", 16), (f"{part}-labels-idx1-ubyte.gz", 8))
+    )
+    return images.reshape(-1, 28, 28), labels
 
 
 def fresh_run(seed=0):

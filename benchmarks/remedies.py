@@ -4,7 +4,6 @@ Needs Fashion-MNIST's IDX files, by default where Debian's dataset-fashion-mnist
 """
 
 import argparse
-import gzip
 import shutil
 from pathlib import Path
 
@@ -26,18 +25,12 @@ GAPS = ("groups.gap:background", "groups.gap:co_object")
 def layers(fashion):
     home = common.OUTPUT / "layers"
     if not home.exists():
-        images, labels = (
-            np.frombuffer(gzip.decompress((fashion / name).read_bytes()), np.uint8, offset=offset)
-            for name, offset in (
-                ("train-images-idx3-ubyte.gz", 16),
-                ("train-labels-idx1-ubyte.gz", 8),
-            )
-        )
+        images, labels = common.fashion_mnist(fashion, "train")
         for layer, kinds in (("objects", OBJECTS), ("co_objects", CO_OBJECTS)):
             for kind, label in kinds.items():
                 (home / layer / kind).mkdir(parents=True)
                 for row in np.flatnonzero(labels == label)[:4600]:
-                    grey = images.reshape(-1, 28, 28)[row]
+                    grey = images[row]
                     alpha = ndimage.binary_fill_holes(grey > 10) * np.uint8(255)
                     Image.fromarray(np.dstack([grey] * 3 + [alpha])).save(
                         home / layer / kind / f"{row}.png"
@@ -83,7 +76,7 @@ def show(comparison):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("remedies", nargs="*", default=["all"])
-    parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--fashion", type=Path, default=common.FASHION)
     parser.add_argument("--data-seed", type=int, default=1, help="tuning used 0")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=3)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def make(
-    name: Annotated[str, typer.Argument(help="two-cues, planted or bands. See: cuecheck list")],
+    name: Annotated[str, typer.Argument(help="Such as two-cues or planted. See: cuecheck list")],
     folder: Annotated[Path, typer.Argument(help="Where to write it.")],
     set: Annotated[
         list[str] | None,

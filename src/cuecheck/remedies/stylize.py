@@ -19,8 +19,8 @@ from cuecheck.treatments.redrawing import Redrawing
 
 _FEW_IMAGES = 10  # a class; a head that is fitted to fewer labels learns them by heart
 _WEAKEST = 0.4  # a frozen network sees little of the object through a style at full strength
-_LEAST_PLAIN = 0.01
-_FASTER = 3.0
+_MATCHED_SHARE, _LEAST_PLAIN = 0.95, 0.01
+_FASTER = {"head": 10.0, "all": 1.0}  # than the shared rate
 
 
 @register("stylize", revision=1)
@@ -29,8 +29,14 @@ class Stylize(OutsideStyles, Redrawing):
     """Gives each image a texture from outside the task, so that only its shape tells the class."""
 
     chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images stylised: 1 for all, 0.5 to mix.")
-    ] = cues.STYLISED_SHARE
+        float | None,
+        Field(
+            gt=0,
+            le=1,
+            description="The share of images stylised: 1 for all, 0.5 to mix. Default: "
+            f"{cues.STYLISED_SHARE}, or {_MATCHED_SHARE} for target=model.",
+        ),
+    ] = None
     target: Annotated[
         Literal["labels", "model"] | None,
         Field(
@@ -40,7 +46,7 @@ class Stylize(OutsideStyles, Redrawing):
     ] = None
     restraint: Annotated[
         float, Field(ge=0, description="For target=model: the penalty on changing the head.")
-    ] = 0.15
+    ] = 0.1
 
     def treatments(self, model: Classifier, context: Context) -> list[Treatment]:
         if self.target == "model" and not context.knows_task:
@@ -48,7 +54,8 @@ class Stylize(OutsideStyles, Redrawing):
                 f"stylize.target=model needs a model that knows these classes, and {model.source} "
                 "is untrained or has a new head. Leave the setting out."
             )
-        return [replace(cues.texture(model, context, self), chance=self.chance)]
+        treatment = cues.texture(model, context, self)
+        return [replace(treatment, chance=self.chance or treatment.chance)]
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         few = len(context.train) < _FEW_IMAGES * model.outputs
@@ -57,9 +64,10 @@ class Stylize(OutsideStyles, Redrawing):
             return super().apply(model, context, run)
         (treatment,) = self.treatments(model, context)
         assert isinstance(treatment.edit, Stylise)
-        weight = self.chance / max(1 - self.chance, _LEAST_PLAIN)
+        share = self.chance or _MATCHED_SHARE
+        weight = share / max(1 - share, _LEAST_PLAIN)
         objective = AsBefore(replace(treatment.edit, weakest=_WEAKEST), weight, self.restraint)
-        rate = _FASTER * context.schedule.learning_rate
+        rate = _FASTER[context.schedule.layers] * context.schedule.learning_rate
         context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
         train = cues.training_images([treatment], context)
         return context.fit(model, objective, train=train, learning_rate=rate)

@@ -15,7 +15,6 @@ from cuecheck.treatments.cues import Treatment
 from cuecheck.treatments.matching import AsBefore
 from cuecheck.treatments.redrawing import Redrawing
 
-_EDITED_WEIGHT = 3.0
 _FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a few labels can
 
 
@@ -46,5 +45,5 @@ class WatermarkAug(Redrawing):
         context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
         train = cues.training_images([treatment], context)
         return context.fit(
-            model, AsBefore(treatment.edit, _EDITED_WEIGHT), train=train, learning_rate=rate
+            model, AsBefore(treatment.edit), train=train, learning_rate=rate
         )

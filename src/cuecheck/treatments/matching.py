@@ -16,7 +16,7 @@ class AsBefore(Objective):
     `restraint` is a ridge penalty on the head's change, relative to the variance of its inputs.
     """
 
-    def __init__(self, edit: Intervention, edited_weight: float, restraint: float = 0.0) -> None:
+    def __init__(self, edit: Intervention, edited_weight: float = 3.0, restraint: float = 0.0) -> None:
         super().__init__()
         self.edits, self.edited_weight, self.restraint = (edit,), edited_weight, restraint
 
