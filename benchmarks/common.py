@@ -45,7 +45,10 @@ def fashion_mnist(folder, part):
     """Grey images and labels of `train` or `t10k`, from the IDX files."""
     images, labels = (
         np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=offset)
-        for name, offset in ((f"{part}-images-idx3-ubyte.gz", 16), (f"{part}-labels-idx1-ubyte.gz", 8))
+        for name, offset in (
+            (f"{part}-images-idx3-ubyte.gz", 16),
+            (f"{part}-labels-idx1-ubyte.gz", 8),
+        )
     )
     return images.reshape(-1, 28, 28), labels
 

@@ -4,6 +4,7 @@ import argparse
 import itertools
 
 import numpy as np
+import remembered
 from torchvision.utils import save_image
 
 import cuecheck
@@ -12,7 +13,6 @@ from cuecheck.models.imagenet import SIXTEEN
 from cuecheck.stats.consistency import kappa
 
 import common
-import remembered
 
 MODELS = {"resnet18": "timm:resnet18.a1_in1k", "vit": "hf:google/vit-base-patch16-224"}
 
@@ -69,7 +69,9 @@ def main():
             )
     for row, models in right.items():
         for first, second in itertools.combinations(models, 2):
-            print(f"{row}: kappa of {first} and {second} {kappa(models[first], models[second]):.3f}")
+            print(
+                f"{row}: kappa of {first} and {second} {kappa(models[first], models[second]):.3f}"
+            )
 
 
 if __name__ == "__main__":

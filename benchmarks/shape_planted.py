@@ -99,7 +99,9 @@ def lesions(count, seed):
     x, y = axis - between(-0.15, 0.15), axis[:, None] - between(-0.15, 0.15)
     ragged = between(0, 0.08) + labels.view(-1, 1, 1, 1) * between(0.05, 0.25)
     lobes = between(3, 6).floor() * torch.atan2(y, x) + between(0, 7)
-    inside = (16 * (between(0.45, 0.65) * (1 + ragged * lobes.sin()) - x.hypot(y)) + 0.5).clamp(0, 1)
+    inside = (16 * (between(0.45, 0.65) * (1 + ragged * lobes.sin()) - x.hypot(y)) + 0.5).clamp(
+        0, 1
+    )
     turn = between(0, np.pi)
     grain = (between(15, 35) * (x * turn.cos() + y * turn.sin())).sin()
     images = between(0.6, 0.8, 3) + inside * (0.12 * grain - between(0.2, 0.45, 3))

@@ -52,7 +52,9 @@ def fashion(folder):
     def part(name, count):
         grey, labels = (torch.tensor(x[:count]) for x in common.fashion_mnist(folder, name))
         grey = functional.pad(grey[:, None] / 255, (2, 2, 2, 2))
-        return TensorImages(grey.repeat(1, 3, 1, 1), labels, GARMENTS, name, {"object": grey > 0.04})
+        return TensorImages(
+            grey.repeat(1, 3, 1, 1), labels, GARMENTS, name, {"object": grey > 0.04}
+        )
 
     return part("train", TRAINING), part("t10k", TESTING)
 
@@ -91,7 +93,12 @@ class Table:
             test=self.test,
             remedies=[remedy],
             probes=probes,
-            settings={"train.steps": STEPS, "backdoor.target": self.target, remedy: own, **settings},
+            settings={
+                "train.steps": STEPS,
+                "backdoor.target": self.target,
+                remedy: own,
+                **settings,
+            },
             out=out,
             overwrite=True,
             quiet=True,

@@ -25,6 +25,8 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats import dimensions
 from cuecheck.training.fit import TrainingError
 
+import helpers
+
 SPEC = InputSpec((32, 32))
 ENCODER = "builtin:small-cnn"
 
@@ -76,6 +78,14 @@ def test_drape_keeps_the_outline_and_swaps_the_texture():
     assert ((drawn > drawn.mean() + 0.05) == inside).float().mean() > 0.9
     middle = drawn[24:40, 24:40]
     assert middle.diff(dim=0).abs().mean() > 4 * middle.diff(dim=1).abs().mean()
+
+
+def test_drape_erases_a_coarser_texture_when_told_its_size():
+    x = torch.arange(128.0).expand(128, -1)
+    content = (0.3 + 0.4 * (x.T > 64) + 0.1 * (x * torch.pi / 8).sin()).expand(1, 3, -1, -1)
+    style = torch.full_like(content, 0.5)
+    left = [Drape(grain=g)(content, style)[0, 0, 20, 24:-24].std() for g in (None, 1 / 8)]
+    assert left[1] < left[0] / 4
 
 
 def test_adain_gives_the_content_the_styles_moments():
@@ -162,7 +172,7 @@ def test_a_stylised_image_is_never_drawn_twice(shapes):
 
     def edit():
         run = Run(quiet=True)
-        styles = styles_from(None, SPEC.shape, "training", (), run)
+        styles = styles_from(None, SPEC.shape, "training", {}, run)
         return Stylise(StylisedCopies(shapes, SPEC, Counting, styles, run), 2)
 
     batch, first = shapes.load(range(72), SPEC), edit()
@@ -177,16 +187,16 @@ def test_a_stylised_image_is_never_drawn_twice(shapes):
 
 def test_each_purpose_has_its_own_drawn_styles():
     run = Run(quiet=True)
-    one, other = (styles_from(None, SPEC.shape, p, (), run)(range(8)) for p in ("training", "test"))
+    one, other = (styles_from(None, SPEC.shape, p, {}, run)(range(8)) for p in ("training", "test"))
     assert torch.cdist(one.flatten(1), other.flatten(1)).min() > 1
 
 
 def test_bad_styles_and_images_are_refused_by_name(tmp_path, striped_folder):
     folder, run = tmp_path / "styles", Run(quiet=True)
 
-    def refused(match, task=()):
+    def refused(match):
         with pytest.raises(cuecheck.InputError, match=match):
-            styles_from(folder, SPEC.shape, "training", task, run)
+            styles_from(folder, SPEC.shape, "training", {}, run)
 
     refused("styles is not a folder")
     folder.mkdir()
@@ -200,7 +210,7 @@ def test_bad_styles_and_images_are_refused_by_name(tmp_path, striped_folder):
     with pytest.raises(cuecheck.InputError, match="Styles must come from outside the task"):
         cuecheck.mitigate(
             "builtin:small-cnn",
-            striped_folder,
+            helpers.striped_images(8, seed=1),
             test=striped_folder,
             remedies=["stylize"],
             settings={"stylize.styles": folder},
@@ -219,9 +229,11 @@ def table_of(features, labels):
 
 def test_dimension_scores_are_the_means_over_all_pairs():
     features, labels = np.random.default_rng(0).normal(size=(6, 3, 4)), np.arange(6) % 2
-    z = features - features.mean((0, 1))
+    z = features - features.mean(0)
     variance = features.reshape(-1, 4).var(0).sum()
     shape = [z[i, s] @ z[i, t] for i in range(6) for s in range(3) for t in range(3) if s != t]
+    z = features - features.mean(1, keepdims=True)
+    z -= z.mean((0, 1))
     grain = [z[i, t] @ z[j, t] for i in range(6) for j in range(6) for t in range(3) if (i - j) % 2]
     scores = np.array([np.mean(shape) / variance, np.mean(grain) / variance, 1])
     table = table_of(features, labels)
@@ -232,14 +244,11 @@ def test_dimension_scores_are_the_means_over_all_pairs():
 
 
 def test_dimension_intervals_cover_the_truth():
-    draw, labels, covered = np.random.default_rng(1), np.arange(150) % 5, []
+    draw, labels, covered = np.random.default_rng(1), np.arange(150) % 2, []
     grain = stats.zscore(draw.normal(size=(5, 8)))
     for _ in range(300):  # each cue and the noise have a third of the variance
         features = draw.normal(size=(150, 1, 8)) + grain + draw.normal(size=(150, 5, 8))
         table = table_of(features, labels)
         found = [dimensions.estimate(table, f, False, 0.95) for f in ("shape", "texture")]
-        # Five fixed textures sum to zero, which takes a quarter of their third from the shape.
-        covered.append(
-            [e.low < true < e.high for e, true in zip(found, (1 / 4, 1 / 3), strict=True)]
-        )
+        covered.append([estimate.low < 1 / 3 < estimate.high for estimate in found])
     assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.04)

@@ -88,7 +88,7 @@ def test_conflict_images_are_made_from_held_out_ones_and_the_probe_reads_them(sh
     record = run_make("cue-conflict", "made", settings, quiet=True)
     assert set(record.splits) == {"val", "test"}
     assert set(pairs(Path("made/test.csv")).values()) == {2}
-    assert record.planted[0].details["checks"]["test"]["images"] == 48
+    assert record.planted[0].details["checks"]["test"]["images"] == 24  # those without a conflict
     for row in read_rows(Path("made/sources.csv")):
         split = Path(row["path"]).parent.name
         assert {Path(row[key]).parent.name for key in ("image", "texture")} == {split}
@@ -143,6 +143,34 @@ def test_lle_borrows_the_settings_of_stylize(shapes):
         mitigated(shapes, ["lle"], settings | {"stylize.method": "drape"}, out="fixes")
 
 
+def test_style_settings_that_nothing_would_use_are_refused(shapes):
+    for settings in (
+        {"stylize.method": "fourier"},
+        {"lle.shifts": "texture", "stylize.restraint": 1},
+    ):
+        with pytest.raises(cuecheck.InputError, match="settings for stylize, which is not run"):
+            mitigated(shapes, ["lle"], settings)
+
+
+def test_a_test_by_the_training_generator_is_called_flattering(shapes):
+    run_make(
+        "cue-conflict",
+        "made",
+        {"cue-conflict": {"data": shapes, "images": 16, "checks": False}},
+        quiet=True,
+    )
+    settings = {"cue-conflict.images": "made/test.csv", "auto.also": "texture", "auto.rounds": 1}
+    training = (
+        mitigated(shapes, ["auto"], settings | {"auto.lle": False}, out="fixes")
+        .rows["auto"]
+        .training
+    )
+    assert "texture" in training.edits
+    for name in ("erm", "auto"):
+        warnings = cuecheck.load_audit(f"fixes/audits/{name}").results["cue-conflict"].warnings
+        assert any("flatters" in warning for warning in warnings) == (name == "auto")
+
+
 def test_allow_and_an_untrained_teacher_are_refused(shapes):
     with pytest.raises(cuecheck.InputError, match="remove texture, which --allow keeps"):
         mitigated(shapes, ["stylize"], allow=["texture"])
@@ -151,10 +179,12 @@ def test_allow_and_an_untrained_teacher_are_refused(shapes):
 
 
 def test_a_folder_from_before_a_setting_existed_still_resumes(shapes):
-    settings = {"auto.rounds": 1, "auto.lle": False}
-    first = mitigated(shapes, ["auto"], settings, out="fixes", val=shapes / "val.csv")
+    settings = {"auto.rounds": 1, "auto.lle": False, "frequency.steps": 1}
+    options = {"out": "fixes", "val": shapes / "val.csv", "probes": None}
+    first = mitigated(shapes, ["auto"], settings, **options)
     claim = json.loads(Path("fixes/mitigation.json").read_text())
+    del claim["inputs"]["probes or their settings"]["patches"]
     del claim["inputs"]["auto settings"]["settings"]["also"]
     Path("fixes/mitigation.json").write_text(json.dumps(claim))
-    again = mitigated(shapes, ["auto"], settings, out="fixes", val=shapes / "val.csv")
+    again = mitigated(shapes, ["auto"], settings, **options)
     assert again.rows["auto"].accuracy == first.rows["auto"].accuracy

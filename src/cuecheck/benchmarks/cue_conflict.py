@@ -21,7 +21,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
-from cuecheck.data.stimuli import TEXTURE_LABEL
+from cuecheck.data.stimuli import TEXTURE_LABEL, conflicts
 from cuecheck.learned.style.settings import Pending, StyleSettings
 from cuecheck.learned.style.styles import check_sizes
 from cuecheck.plugins import register
@@ -67,11 +67,13 @@ class CueConflict(StyleSettings, OwnData):
         if undivided := not splits:
             splits["test"] = train
             notes.append("The data has one split, so all of it was taken to be held out.")
+        splits = {split: _without_conflicts(data) for split, data in splits.items()}
         for data in splits.values():
             check_sizes(data)
             if len(np.unique(data.table["label"])) < 2:
                 raise InputError(
-                    f"{data.source} has one class, so no cue can conflict. Add another."
+                    f"{data.source} has ordinary images of under two classes, so no cue can "
+                    "conflict. Add another."
                 )
         transfer = self.transfer(_NAME, train, InputSpec(shape), run)
         judge = None
@@ -127,6 +129,14 @@ class CueConflict(StyleSettings, OwnData):
             return made
         files = {SOURCE + "texture": data.table[SOURCE + "image"][lender]}
         return made.with_table(made.table.with_columns(**files))
+
+
+def _without_conflicts(data: ImageSet) -> ImageSet:
+    """An image that already has another class's texture would lend it under the wrong name."""
+    if (found := conflicts(data)) is None:
+        return data
+    own = np.array(data.class_names)[data.table["label"]]
+    return data.select(np.isin(found.textures, "") | (own == found.textures))
 
 
 def paired(labels: Index, kept: Usable, count: int, seed: int) -> tuple[Index, Index]:

@@ -142,5 +142,10 @@ def _held(data: ImageSet, shape: tuple[int, int]) -> TensorImages:
         masks={name: torch.cat([masks[name] for _, masks in parts]) for name in data.mask_names},
         attributes={name: values_of(data, name) for name in data.attribute_values},
     )
-    kept = [name for name in data.table if name == "unit" or name.startswith((SOURCE, BLANK))]
-    return held.with_table(held.table.with_columns(**{name: data.table[name] for name in kept}))
+    return held.with_table(held.table.with_columns(**carried(data)))
+
+
+def carried(data: ImageSet) -> dict[str, NDArray[Any]]:
+    """The columns that stay with an image however it is redrawn."""
+    names = (name for name in data.table if name == "unit" or name.startswith((SOURCE, BLANK)))
+    return {name: data.table[name] for name in names}

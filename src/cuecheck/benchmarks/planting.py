@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from cuecheck.benchmarks.made import (
-    BLANK,
-    SOURCE,
     MadeImages,
     Rendered,
+    carried,
     numbered,
     read,
     seeds_for,
@@ -44,9 +43,7 @@ class Planting:
     def applied(
         self, data: ImageSet, shape: tuple[int, int], seed: int, identity: str, twin: bool
     ) -> MadeImages:
-        kept = [name for name in data.table if name == "unit" or name.startswith((SOURCE, BLANK))]
-        table = numbered(data.table["label"], seed)
-        table = table.with_columns(**{name: data.table[name] for name in kept})
+        table = numbered(data.table["label"], seed).with_columns(**carried(data))
         edit = np.full(len(data), NO_EDIT) if twin else self._carriers(table)
         table = table.with_columns(label=self._labelled(table, edit))
         attributes = {

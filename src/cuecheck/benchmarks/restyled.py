@@ -9,7 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from cuecheck.benchmarks import sources
-from cuecheck.benchmarks.made import BLANK, SOURCE, MadeImages, Rendered, numbered, read, values_of
+from cuecheck.benchmarks.made import (
+    MadeImages,
+    Rendered,
+    carried,
+    numbered,
+    read,
+    values_of,
+)
 from cuecheck.benchmarks.record import Split
 from cuecheck.core.errors import InputError
 from cuecheck.core.spec import SMALLEST_SIDE
@@ -60,10 +67,7 @@ def restyled(
 ) -> MadeImages:
     """`data`'s `rows`, which may repeat, each under the style that `styles` gives its new row."""
     chosen = data.select(rows)
-    kept = [name for name in chosen.table if name == "unit" or name.startswith((SOURCE, BLANK))]
-    table = numbered(chosen.table["label"], seed).with_columns(
-        content=rows, **{name: chosen.table[name] for name in kept}
-    )
+    table = numbered(chosen.table["label"], seed).with_columns(content=rows, **carried(chosen))
 
     def render(part: Table) -> Rendered:
         images, masks = read(data, part["content"], shape)

@@ -19,7 +19,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import ImageSet
 from cuecheck.learned.style.settings import OutsideStyles
-from cuecheck.learned.style.styles import Styles, check_sizes, styles_from
+from cuecheck.learned.style.styles import Styles, check_sizes, digests_of, styles_from
 from cuecheck.plugins import register
 from cuecheck.runtime.progress import Progress
 
@@ -47,7 +47,7 @@ class Stylized(OutsideStyles, OwnData):
         splits, shape, digest = sources.checked(given, self.size, run.progress)
         for data in splits.values():
             check_sizes(data)
-        styles = styles_from(self.styles, shape, _NAME, list(splits.values()), run)
+        styles = styles_from(self.styles, shape, _NAME, digests_of(splits.values()), run)
         if styles.count < len(splits):
             raise InputError(
                 f"{self.styles} has fewer styles than the {len(splits)} splits, which share none. "

@@ -16,6 +16,7 @@ from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.evidence.binding import bind
+from cuecheck.evidence.flattery import same_generator
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
@@ -52,13 +53,9 @@ def judge_for(
         model = load_model(name)
         if model.spec.size is None:
             model = model.variant(spec=replace(model.spec, size=shape))
-        notes = [f"{model.source} checked the sources."]
-        if model.remedied and model.remedied.style_method == method:
-            notes.append(
-                f"That model was trained on images made by {method} too, so these flatter it. "
-                "Choose another cue-conflict.method."
-            )
-        return Judge(model, notes)
+        return Judge(
+            model, [f"{model.source} checked the sources.", *same_generator(model, method)]
+        )
     if train is None:
         return None
     scale = min(_JUDGE_SIDE / min(shape), 1)

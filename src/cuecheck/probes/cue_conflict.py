@@ -16,6 +16,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_beside
 from cuecheck.data.stimuli import TEXTURE_LABEL, Conflicts, conflicts
 from cuecheck.evidence import further, paired
+from cuecheck.evidence.flattery import same_generator, style_method_of
 from cuecheck.evidence.pictures import examples
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import SIXTEEN, with_sixteen_categories
@@ -118,6 +119,7 @@ def _find(
             "control_accuracy": share(among={"conflict": 0}, worse="lower"),
         },
         rule=None,
+        warnings=same_generator(model, style_method_of(stimuli)),
         class_column="label",
         class_names=stimuli.class_names,
         exhibits=examples(

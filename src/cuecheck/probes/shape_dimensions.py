@@ -14,10 +14,11 @@ from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.evidence import paired
+from cuecheck.evidence.flattery import same_generator
 from cuecheck.evidence.pictures import examples
 from cuecheck.learned.style.copies import Stylise, StylisedCopies
 from cuecheck.learned.style.settings import OutsideStyles
-from cuecheck.learned.style.styles import styles_from
+from cuecheck.learned.style.styles import digests_of, styles_from
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
@@ -54,7 +55,7 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
         some = data.select(paired.sampled(data, self.images, run, _NAME)).without_masks()
         if len(np.unique(some.table["label"])) < 2:
             raise UnmetNeedError(f"It needs two classes, and {data.source} has one.")
-        styles = styles_from(self.styles, model.spec.shape, _NAME, [data], run)
+        styles = styles_from(self.styles, model.spec.shape, _NAME, digests_of([data]), run)
         if styles.count < self.textures:
             raise UnmetNeedError(
                 f"{self.styles} holds fewer than {self.textures} styles. Add some, or lower "
@@ -101,6 +102,7 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
             table=table,
             measures=measures,
             rule=None,
+            warnings=same_generator(model, self.method),
             exhibits=examples(model, data, run, {"clean": None, **shown}),
             details={
                 "features": width,

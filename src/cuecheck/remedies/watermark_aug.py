@@ -44,6 +44,4 @@ class WatermarkAug(Redrawing):
         rate = _FASTER * context.schedule.learning_rate
         context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
         train = cues.training_images([treatment], context)
-        return context.fit(
-            model, AsBefore(treatment.edit), train=train, learning_rate=rate
-        )
+        return context.fit(model, AsBefore(treatment.edit), train=train, learning_rate=rate)

@@ -18,19 +18,22 @@ def covariances(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArr
     """Each image's part in the sums over channels, from features [images, textures, channels].
 
     Every pair counts: one image under two textures, and two classes' images under one texture.
+    The other cue's means are taken out first. Left in, they would count against the score: with
+    two classes, enough to cancel the texture's.
     """
     centred = features.astype(np.float64) - features.mean((0, 1), dtype=np.float64)
-    textures, squares = features.shape[1], np.square(centred).sum((1, 2))
-    with_others = np.empty(len(labels))
-    total = centred.sum(0)
+    textures = features.shape[1]
+    by_image, by_texture = centred - centred.mean(0), centred - centred.mean(1, keepdims=True)
+    with_others, total = np.empty(len(labels)), by_texture.sum(0)
     for label in np.unique(labels):
-        own = centred[labels == label]
+        own = by_texture[labels == label]
         others = (total - own.sum(0)) / (len(labels) - len(own))
         with_others[labels == label] = (own * others).sum((1, 2)) / textures
+    with_itself = np.square(by_image.sum(1)).sum(1) - np.square(by_image).sum((1, 2))
     return {
-        "shape": (np.square(centred.sum(1)).sum(1) - squares) / (textures * (textures - 1)),
+        "shape": with_itself / (textures * (textures - 1)),
         "texture": with_others,
-        "variance": squares / textures,
+        "variance": np.square(centred).sum((1, 2)) / textures,
     }
 
 

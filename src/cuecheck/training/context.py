@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from numpy.typing import NDArray
+
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ImageSet
 from cuecheck.models.classifier import Classifier
@@ -33,6 +35,7 @@ class Context:
     audit: Callable[[Classifier, bool], AuditRecord]  # on validation images; with groups or not
     probes: Mapping[str, Any]  # each probe with the user's settings, whether or not it runs
     shared: dict[Hashable, Any] = field(default_factory=dict)  # between remedies and seeds
+    digests: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # of every split's files
     knows_task: bool = False  # the starting model is trained, and keeps its own head
 
     def control(self) -> Classifier:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.text import FILES
@@ -28,7 +29,6 @@ from cuecheck.training.context import Context
 
 MaskKind = Literal["given", "automatic", "proxy"]
 
-STYLISED_SHARE = 0.85
 _PROXY_CENTRE = 0.75
 
 
@@ -39,6 +39,15 @@ class Treatment:
     chance: float  # the share of images to edit
     probe: str | None = None  # that makes this very edit
     train: ImageSet | None = None  # the training images with their masks, if the edit needs those
+
+
+@dataclass(frozen=True)
+class Stylising(OutsideStyles):
+    """The settings of `stylize` that `lle` and `auto` share."""
+
+    chance: Annotated[
+        float, Field(gt=0, le=1, description="The share of images stylised: 1 for all, 0.5 to mix.")
+    ] = 0.85
 
 
 @dataclass(frozen=True)
@@ -158,21 +167,20 @@ def colour(strength: float = 0.4, hue: bool = True) -> Treatment:
     return Treatment("colour", RandomColour(strength, hue), 1.0)
 
 
-def texture(model: Classifier, context: Context, style: OutsideStyles | None = None) -> Treatment:
+def texture(model: Classifier, context: Context, style: Stylising | None = None) -> Treatment:
     """By default with the settings of `stylize`, so that styles are named once."""
-    chosen: OutsideStyles = style or context.probes.get("stylize") or OutsideStyles()
+    chosen: Stylising = style or context.probes.get("stylize") or Stylising()
     train, spec, run = context.train, model.spec, context.run
 
     def copies() -> StylisedCopies:
-        task = [train, *filter(None, [context.val])]
-        styles = styles_from(chosen.styles, spec.shape, "training", task, run)
+        styles = styles_from(chosen.styles, spec.shape, "training", context.digests, run)
         return StylisedCopies(
             train, spec, chosen.transfer("stylize", train, spec, run), styles, run
         )
 
     edit = Stylise(context.once(("texture", chosen), copies), context.schedule.copies)
     context.record.style_method = chosen.method
-    return Treatment("texture", edit, STYLISED_SHARE)
+    return Treatment("texture", edit, chosen.chance)
 
 
 def frequencies(model: Classifier, context: Context, mask: NDArray[np.bool_]) -> Treatment:

@@ -14,11 +14,20 @@ class AsBefore(Objective):
     """Asks for the starting model's logits on the plain image, with the edit and without.
 
     `restraint` is a ridge penalty on the head's change, relative to the variance of its inputs.
+    `gain` widens the differences between the logits that edited images are asked for. An edit that
+    leaves little evidence would otherwise teach the head mainly to distrust everything.
     """
 
-    def __init__(self, edit: Intervention, edited_weight: float = 3.0, restraint: float = 0.0) -> None:
+    def __init__(
+        self,
+        edit: Intervention,
+        edited_weight: float = 3.0,
+        restraint: float = 0.0,
+        gain: float = 1.0,
+    ) -> None:
         super().__init__()
         self.edits, self.edited_weight, self.restraint = (edit,), edited_weight, restraint
+        self.gain = gain
 
     def start(self, student: Student) -> None:
         self.teacher = copy.deepcopy(student).requires_grad_(False)
@@ -26,7 +35,8 @@ class AsBefore(Objective):
     def forward(self, student: Student, step: Step) -> Tensor:
         plain = step.inputs()
         with torch.no_grad():
-            wanted = self.teacher.eval()(plain)
+            given = self.teacher.eval()(plain)
+            wanted = torch.stack([given, given + (self.gain - 1) * (given - given.mean(0))])
         features = student.body(torch.cat([plain, step.inputs(self.edits)]))
         errors = as_logits(student.head(features)).float().unflatten(0, (2, -1)) - wanted
         unedited, edited = errors.var(2, correction=0).mean(1)  # a shift of all logits is free

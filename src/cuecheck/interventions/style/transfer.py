@@ -42,12 +42,15 @@ class Drape:
     """The content's shading under the style's colours and grain, which bends over its edges."""
 
     strength: float = 1.0
+    grain: float | None = None  # the longest period to erase, as a share of the side
 
     def fingerprint(self) -> str:
         return repr(self)
 
     def __call__(self, content: Tensor, style: Tensor) -> Tensor:
-        side, shading = min(content.shape[2:]), _in_colours_of(content, style)
+        side = min(content.shape[2:])
+        sigma = 0.3 * side * self.grain if self.grain else max(side / 150, 1.2)
+        shading = _in_colours_of(_flattened(content, sigma), style)
         relief = blurred(shading.mean(1, keepdim=True), side / 100)
         relief = (relief - relief.mean((2, 3), keepdim=True)).movedim(1, -1)
         still = torch.eye(2, 3).to(content).expand(len(content), 2, 3)
@@ -60,9 +63,8 @@ class Drape:
 
 
 def _in_colours_of(content: Tensor, style: Tensor) -> Tensor:
-    """The content without its fine texture, with the style's mean colour and spread of colours."""
-    flat = _flattened(content)
-    own, lent = (image.flatten(2) for image in (flat, style))
+    """With the style's mean colour and spread of colours."""
+    own, lent = (image.flatten(2) for image in (content, style))
     centred, floor = own - own.mean(2, keepdim=True), torch.eye(3).to(own)
     spread, wanted = _covariance(own), _covariance(lent)
     wanted = wanted + 1e-4 * floor
@@ -73,14 +75,17 @@ def _in_colours_of(content: Tensor, style: Tensor) -> Tensor:
     return (colour @ whiten @ centred + lent.mean(2, keepdim=True)).view_as(content)
 
 
-def _flattened(images: Tensor) -> Tensor:
+def _flattened(images: Tensor, sigma: float) -> Tensor:
     """Blurred until grain is gone, then with what edges remain made sharp again."""
-    sigma = max(min(images.shape[2:]) / 150, 1.2)
     smooth, reach = blurred(images, sigma), round(sigma)
-    high = functional.max_pool2d(smooth, 2 * reach + 1, 1, reach)
-    low = -functional.max_pool2d(-smooth, 2 * reach + 1, 1, reach)
+    high, low = _highest(smooth, reach), -_highest(-smooth, reach)
     height = (smooth - (high + low) / 2).mean(1, keepdim=True)
     return low.lerp(high, (10 * height / (high - low).mean(1, keepdim=True).add(0.02)).sigmoid())
+
+
+def _highest(images: Tensor, reach: int) -> Tensor:
+    down = functional.max_pool2d(images, (2 * reach + 1, 1), 1, (reach, 0))
+    return functional.max_pool2d(down, (1, 2 * reach + 1), 1, (0, reach))
 
 
 def _deviation(images: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The frozen network whose features stand for content and style."""
 
 import copy
+import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ DEFAULT_ENCODER = "timm:resnet18.a1_in1k"
 _WEIGHT_FILES = (".pth", ".pt", ".safetensors")
 _VGG = ((64, 64), (128, 128), (256, 256, 256, 256), (512, 512, 512, 512), (512,))
 _WORKING_SIDE = 96  # smaller images are enlarged, or they would have too few features
+_HOOKING = threading.Lock()  # images are loaded on several threads, which would share the hooks
 
 
 class _ReachedError(Exception):
@@ -43,13 +45,10 @@ class Encoder(nn.Module):
             if len(maps) == len(self._taps):
                 raise _ReachedError
 
-        hooks = [tap.register_forward_hook(keep) for tap in self._taps]
-        try:
-            with suppress(_ReachedError):
-                self.network(images.contiguous(memory_format=torch.channels_last))
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with _HOOKING, ExitStack() as hooks, suppress(_ReachedError):
+            for tap in self._taps:
+                hooks.enter_context(tap.register_forward_hook(keep))
+            self.network(images.contiguous(memory_format=torch.channels_last))
         return maps
 
 

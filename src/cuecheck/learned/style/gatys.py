@@ -67,5 +67,5 @@ class Gatys:
             image.grad = torch.autograd.grad(total, image)[0].contiguous()
             return total.detach()
 
-        optimiser.step(loss)  # type: ignore[no-untyped-call]
+        optimiser.step(loss)
         return image.detach().clamp(0, 1)

@@ -1,7 +1,7 @@
 """The settings that every user of style transfer shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -21,7 +21,12 @@ Method = Literal["drape", "fourier", "adain", "gatys"]
 Pending = Callable[[], Transfer]  # the first call may train a decoder
 
 _DECODER_STEPS, _EVALUATIONS = 800, 60
-_USED_BY = {"encoder": ("adain", "gatys"), "steps": ("adain", "gatys"), "decoder": ("adain",)}
+_USED_BY = {
+    "grain": ("drape",),
+    "encoder": ("adain", "gatys"),
+    "steps": ("adain", "gatys"),
+    "decoder": ("adain",),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,15 @@ class StyleSettings:
         Method, Field(description="drape and fourier need no weights. adain and gatys are slow.")
     ] = "drape"
     strength: Annotated[float, Field(gt=0, le=1, description="How far towards the style.")] = 1.0
+    grain: Annotated[
+        float | None,
+        Field(
+            gt=0,
+            le=0.5,
+            description="For drape: the coarsest texture to erase, as a share of the side. "
+            "Default: 4 pixels, or 1/45 if that is more.",
+        ),
+    ] = field(default=None, kw_only=True)
     encoder: Annotated[
         str | None,
         Field(description=f"A MODEL, or AdaIN's VGG-19 file. Default: {DEFAULT_ENCODER}."),
@@ -57,8 +71,10 @@ class StyleSettings:
         if self.decoder and self.steps:
             raise InputError(f"{owner}.decoder is trained already. Leave out {owner}.steps.")
         check_sizes(data)
-        if self.method in ("drape", "fourier"):
-            return lambda: (Drape if self.method == "drape" else FourierSwap)(self.strength)
+        if self.method == "drape":
+            return lambda: Drape(self.strength, self.grain)
+        if self.method == "fourier":
+            return lambda: FourierSwap(self.strength)
         name = self.encoder or DEFAULT_ENCODER
         stride = adain.PAPER_STRIDE if is_vgg_file(name) else adain.STRIDE
         try:
@@ -75,7 +91,7 @@ class StyleSettings:
         @cache
         def ready() -> Transfer:
             encoder.to(run.device)
-            styles = styles_from(None, spec.shape, "decoder", (), run)
+            styles = styles_from(None, spec.shape, "decoder", {}, run)
             steps = self.steps or _DECODER_STEPS
             decoder = given or adain.trained_decoder(encoder, data, spec, styles, steps, run)
             return adain.Adain(encoder, decoder.to(run.device), self.strength, not given)

@@ -1,15 +1,17 @@
 """Where styles come from: the user's folder, or drawn textures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from cuecheck.core.errors import InputError
+from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
@@ -22,6 +24,8 @@ from cuecheck.runtime.run import Run
 
 FEWEST_PIXELS = 16  # along a side
 _DRAWN = 1024
+
+Digests = Mapping[str, NDArray[Any]]  # of the task's own images, by where they are from
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,15 @@ class Styles:
         return (self.draw(place) * 255).round().byte().numpy()
 
 
+def digests_of(sets: Iterable[ImageSet | None]) -> Digests:
+    found: dict[str, NDArray[Any]] = {}
+    for data in filter(None, sets):  # one manifest may hold several splits
+        found[data.source] = np.append(found.get(data.source, []), data.table["digest"])
+    return found
+
+
 def styles_from(
-    folder: Path | None, shape: tuple[int, int], purpose: str, task: Sequence[ImageSet], run: Run
+    folder: Path | None, shape: tuple[int, int], purpose: str, task: Digests, run: Run
 ) -> Styles:
     """Drawn textures differ by `purpose`, so that a test never shows one that was trained on."""
     if folder is None:
@@ -54,10 +65,10 @@ def styles_from(
         return Styles(_DRAWN, lambda place: texture(derive_seed(seed, place), shape), name)
     pictures = _pictures(Path(folder), run)
     check_sizes(pictures, "be a style")
-    for data in task:
-        if len(shared := np.flatnonzero(np.isin(pictures.table["digest"], data.table["digest"]))):
+    for source, digests in task.items():
+        if len(shared := np.flatnonzero(np.isin(pictures.table["digest"], digests))):
             raise InputError(
-                f"{folder} shares {counted(len(shared), 'image')} with {data.source}, such as "
+                f"{folder} shares {counted(len(shared), 'image')} with {source}, such as "
                 f"{pictures.table['path'][shared[0]]}. Styles must come from outside the task: "
                 "name a folder of paintings or textures, or leave it out for drawn ones."
             )
@@ -87,7 +98,7 @@ def check_sizes(data: ImageSet, use: str = "stylise") -> None:
         row = small[0]
         name = data.root / data.table["path"][row] if isinstance(data, FileImages) else data.source
         more = f" So are {counted(len(small) - 1, 'other image')}." if len(small) > 1 else ""
-        raise InputError(
+        raise UnmetNeedError(
             f"{name} is {heights[row]}x{widths[row]}, too small to {use}.{more} Use images of at "
             f"least {FEWEST_PIXELS} pixels a side."
         )

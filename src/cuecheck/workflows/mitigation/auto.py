@@ -48,7 +48,7 @@ class _Candidate:
     def _conflict(self, measure: str) -> Estimate | None:
         """From the validation images that set shape against texture, if there are any."""
         result = self.audit.results.get("cue-conflict")
-        wanted = result and "texture" not in self.audit.plan.allowed
+        wanted = result and not {"texture", "cue-conflict"} & {*self.audit.plan.allowed}
         return result.estimates.get(measure) if result and wanted else None
 
     @property
@@ -121,6 +121,8 @@ class Auto:
                 break
             fresh = self._candidates(model, targets, context, blank, number)
             latest = max(fresh, key=lambda candidate: candidate.merit)
+            if self.also and not tried:  # the control did not train against what was asked for
+                best = latest
             best, tried = max(best, latest, key=lambda c: c.merit), tried + fresh
             record.notes += [
                 f"After {c.title}: {', '.join(c.faults) or 'nothing flagged'}." for c in fresh

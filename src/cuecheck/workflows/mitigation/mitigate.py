@@ -17,6 +17,7 @@ from cuecheck.core.text import FILES, counted
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.evidence.masks import masks_fingerprint
+from cuecheck.learned.style.styles import digests_of
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.saved import save_model
 from cuecheck.results.record import AuditRecord, TrainingRecord
@@ -246,6 +247,7 @@ class _Mitigation:
             audit=self._search,
             probes={**self.plan.every_probe, **self.plan.borrowed},
             shared=self._shared,
+            digests=digests_of([self.splits.train, self.val, self.test]),
             knows_task=start.knows_task,
         )
 

@@ -11,6 +11,7 @@ from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import read_text, write_text
 from cuecheck.plugins import Remedy
 from cuecheck.training.schedule import TrainSettings
+from cuecheck.treatments.cues import Stylising
 from cuecheck.workflows import discovery, saved
 from cuecheck.workflows.request import ALL, Request
 
@@ -18,8 +19,9 @@ CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
 _CLAIM = "mitigation.json"
 _CLAIM_VERSION = 1
-_TRAIN = "train settings"
-_STYLES, _BORROWERS = "stylize", {"lle", "auto"}
+_TRAIN, _PROBES = "train settings", "probes or their settings"
+_LATER_PROBES = {"backdoor", "patches", "shape-dimensions"}  # in suites since the first release
+_STYLES = "stylize"
 _EDITABLE = ("background", "region", "colour", "watermark", "overlay")
 
 
@@ -48,8 +50,13 @@ class Plan:
         self.plugins = {name: known[name] for name in order}
         grouped = discovery.group_settings(self.settings, "probe", [*known, discovery.TRAIN.name])
         # So that styles are named once, for `stylize` and for the remedies that borrow its edit.
-        borrowed = {_STYLES} & grouped.keys() if self.plugins.keys() & _BORROWERS else set()
-        for name in grouped.keys() & known.keys() - self.plugins.keys() - borrowed:
+        shifts = grouped.get("lle", {}).get("shifts", "") if "lle" in self.plugins else ""
+        borrowing = "auto" in self.plugins or "texture" in str(shifts)
+        shared = {field.name for field in dataclasses.fields(Stylising)}
+        given = grouped.get(_STYLES, {}).keys()
+        borrowed = {_STYLES} if borrowing and given & shared else set()
+        excused = borrowed if given <= shared else set()
+        for name in grouped.keys() & known.keys() - self.plugins.keys() - excused:
             raise InputError(
                 f"There are settings for {name}, which is not run. Add --remedy {name}."
             )
@@ -105,7 +112,7 @@ class Plan:
         remedies = discovery.plugins("remedy")
         described = {
             _TRAIN: dataclasses.asdict(self.train),
-            "probes or their settings": {
+            _PROBES: {
                 "allow": sorted(self.allow),
                 "given": {
                     n: discovery.plan_of(
@@ -132,6 +139,8 @@ class Plan:
                 earlier = dict(json.loads(read_text(path))["inputs"])
                 # A setting that an earlier release lacked was at its default.
                 earlier[_TRAIN] = {**dataclasses.asdict(TrainSettings()), **earlier[_TRAIN]}
+                for name in _LATER_PROBES & ours[_PROBES].keys() - self.request.asked:
+                    earlier[_PROBES].setdefault(name, ours[_PROBES][name])
                 for name, remedy in self.built.items():
                     if held := earlier.get(f"{name} settings"):
                         held["settings"] = {**_defaults(remedy), **held["settings"]}
