@@ -1,7 +1,7 @@
 """Edges and their deformation in batches, against a loop over images in scikit-image and SciPy.
 
-Both get the same grey photographs and moved corners, and take turns on one thread. Times are the
-process's CPU time. The loop builds what its images share only once.
+Both get the same grey photographs and moved corners, and take turns. The loop builds what its
+images share only once. It has one thread, and the batches as many as OMP_NUM_THREADS allows.
 """
 
 import statistics
@@ -20,7 +20,7 @@ from cuecheck.interventions.colour import grey
 
 import common
 
-BATCH, TURNS, GRID, STRENGTH = 64, 3, 4, 0.1
+BATCH, TURNS, GRID, STRENGTH = 64, 5, 4, 0.1
 DISC = [(y, x) for y in range(-3, 4) for x in range(-3, 4) if 0 < y * y + x * x <= 9]
 
 
@@ -54,13 +54,12 @@ def batched(images, seeds, floor):
 
 
 def timed(work, *inputs):
-    began = time.process_time()
+    began = time.perf_counter()
     result = work(*inputs)
-    return result, time.process_time() - began
+    return result, time.perf_counter() - began
 
 
 def main():
-    torch.set_num_threads(1)
     data = cuecheck.load_images(common.unpacked("imagenette_val") / "images")
     rows, figures = np.linspace(0, len(data) - 1, BATCH).astype(int), {}
     for side in (32, 224):

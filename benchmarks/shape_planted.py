@@ -48,7 +48,7 @@ def compared(name, splits, remedies, probes, seed, settings=None, model="builtin
         audit = cuecheck.load_audit(out / "audits" / remedy)
         figures = {"accuracy": audit.accuracy.value}
         for result in audit.results.values():
-            figures |= {k: e.value for k, e in result.estimates.items() if k in SHOWN}
+            figures = {k: e.value for k, e in result.estimates.items() if k in SHOWN} | figures
         if watermark := audit.results.get("watermark"):
             figures["pull"] = watermark.classes["cross"].estimates["pull"].value
         if name.startswith("transfer"):

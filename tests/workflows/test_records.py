@@ -95,3 +95,11 @@ def test_version_1_with_every_probe_opens_whole():
     assert audit.model_dump(mode="json", exclude_unset=True) == stored
     assert helpers.command("report", saved).exit_code == 0
     assert (saved / "report.html").read_text("utf-8").count("<section id=") == 12
+
+
+def test_version_1_with_the_shape_probes_opens_whole():
+    saved = Path(shutil.copytree(FIXTURES / "audit-v1-shape", "saved"))
+    stored = json.loads((saved / "audit.json").read_text())
+    assert cuecheck.load_audit(saved).model_dump(mode="json", exclude_unset=True) == stored
+    assert helpers.command("report", saved).exit_code == 0
+    assert (saved / "report.html").read_text("utf-8").count("<section id=") == 3
