@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import cuecheck
+from cuecheck.benchmarks.textured_shapes import TexturedShapes
 from cuecheck.models.builtin import ResNet20
 
 import helpers
@@ -23,3 +24,22 @@ def test_every_search_finds_the_stripe(search, side):
     settings = {"search": search, "budget": "CF-2.10"}
     audit = helpers.quick_audit(model, data, settings, device="cuda")
     assert helpers.verdicts(audit)["striped"] == "relies"
+
+
+@pytest.mark.parametrize(
+    "remedy", ["stylize", "edge-deformation", "adversarial", "mixstyle", "pixmix", "augmax"]
+)
+def test_the_remedies_for_shape_train(remedy):
+    splits = TexturedShapes(train=96, val=24, test=24).make(0).in_memory().splits
+    comparison = cuecheck.mitigate(
+        "builtin:small-cnn",
+        splits["train"],
+        test=splits["test"],
+        remedies=[remedy],
+        probes=["shape-dimensions"],
+        settings={"train.steps": 3},
+        device="cuda",
+        quiet=True,
+    )
+    assert comparison.rows[remedy].failure is None
+    assert not comparison.rows[remedy].failed_probes
