@@ -169,6 +169,8 @@ def test_a_test_by_the_training_generator_is_called_flattering(shapes):
     for name in ("erm", "auto"):
         warnings = cuecheck.load_audit(f"fixes/audits/{name}").results["cue-conflict"].warnings
         assert any("flatters" in warning for warning in warnings) == (name == "auto")
+        row = cuecheck.load_comparison("fixes").rows[name]
+        assert row.measures["cue-conflict.shape_bias"].trained_on_edit == (name == "auto")
 
 
 def test_allow_and_an_untrained_teacher_are_refused(shapes):

@@ -108,6 +108,7 @@ def _find(
     if found.shape_sources:  # stimuli made from one photograph are not independent
         table = table.with_columns(unit=[derive_seed(source) for source in found.shape_sources])
     table = table.select(textures >= 0)
+    flattered = same_generator(model, style_method_of(stimuli))
     share = partial(Share, column="clean", equals="label")
     return Finding(
         cue="shape",
@@ -119,13 +120,17 @@ def _find(
             "control_accuracy": share(among={"conflict": 0}, worse="lower"),
         },
         rule=None,
-        warnings=same_generator(model, style_method_of(stimuli)),
+        warnings=flattered,
         class_column="label",
         class_names=stimuli.class_names,
         exhibits=examples(
             model, stimuli.select(conflict & (textures >= 0)), run, {"clean": None}, 6
         ),
-        details={**_counts(table), "geirhos": _is_geirhos(stimuli, found)},
+        details={
+            **_counts(table),
+            "geirhos": _is_geirhos(stimuli, found),
+            "same_generator": bool(flattered),
+        },
     )
 
 

@@ -29,6 +29,7 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
     cells = [cell for row in rows.values() for cell in row.measures.values()]
     return environment.get_template("comparison.html").render(
         comparison=comparison,
+        shape_bias=words.SHAPE_BIAS,
         headlines=words.headlines(comparison),
         accuracies={
             field: title

@@ -4,7 +4,9 @@ from cuecheck.core.text import counted
 from cuecheck.report.comparison_scores import score_headlines
 from cuecheck.report.numbers import Headline, decimal, points, quoted
 from cuecheck.results.comparison import Cell, ComparisonRecord, Row
+from cuecheck.stats.changes import verdict_of
 
+SHAPE_BIAS = "cue-conflict.shape_bias"  # the one column that is no gap
 _NAMED = 3  # rows that get a headline each; more share one
 
 
@@ -37,7 +39,7 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
         found.append(Headline("amplified", text, f"They are {quoted(amplified, 30)}."))
     else:
         found += [_amplifying(comparison, name) for name in amplified]
-    found += score_headlines(comparison)
+    found += score_headlines(comparison) + _shape_headlines(comparison)
     for name, row in comparison.rows.items():
         if row.failure is not None:
             found.append(Headline("failed", f"{quoted([name])} failed.", row.failure))
@@ -50,6 +52,30 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
         detail = f"That leaves {counted(unsettled, 'change')} inconclusive." if unsettled else ""
         verdict = "inconclusive" if unsettled else "clear"
         found.insert(1, Headline(verdict, "No row is shown to amplify a gap.", detail))
+    return found
+
+
+def _shape_headlines(comparison: ComparisonRecord) -> list[Headline]:
+    """Shape bias is never judged, but a large move is what its remedies are run for."""
+    cells = {
+        n: row.measures[SHAPE_BIAS]
+        for n, row in comparison.rows.items()
+        if SHAPE_BIAS in row.measures
+    }
+    found = []
+    for verdict, towards in (("amplified", "shape"), ("reduced", "texture")):
+        if moved := {n: cell for n, cell in cells.items() if verdict_of(cell.change) == verdict}:
+            name = max(moved, key=lambda n: abs(moved[n].change.value or 0))
+            cell = moved[name]
+            text = (
+                f"{quoted(list(moved))} move{'s' * (len(moved) == 1)} the model towards {towards}."
+            )
+            detail = (
+                f"With {quoted([name])}, shape bias goes from {in_points(cell.baseline)}% to "
+                f"{in_points(cell.value)}%, a change of {points(cell.change)}."
+            )
+            flattered = " It trained on the same style method, which flatters it."
+            found.append(Headline("measured", text, detail + flattered * cell.trained_on_edit))
     return found
 
 

@@ -80,7 +80,11 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
                 cell.seeds, cell.classes = [r.value for r in after], classes[name, key]
             if not column.judged:
                 cell.verdict, cell.note = "measured", None
-            cell.trained_on_edit = bool(row.training and column.probe in row.training.probe_edits)
+            result = audits[name][0].results.get(column.probe)
+            cell.trained_on_edit = bool(
+                (row.training and column.probe in row.training.probe_edits)
+                or (result and result.details.get("same_generator"))
+            )
     for row in rows.values():
         gap, excess = (row.measures.get(f"watermark.{name}") for name in ("gap", "excess"))
         if gap and excess and gap.verdict == "amplified" != excess.verdict:
