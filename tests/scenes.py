@@ -82,7 +82,6 @@ def settings(folder):
         "frequency": {"steps": 2, "other_images": 10},
         "corruptions": {"images": 4},
         "attacks": {"images": 10},
-        "shape-dimensions": {"images": 20},
     }
 
 
