@@ -13,6 +13,7 @@ from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
 from cuecheck.runtime.run import Run
 from cuecheck.training.auxiliary import Network, fit_auxiliary
 from cuecheck.training.balancing import by_class
+from cuecheck.training.equal_draws import by_domain
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.sampling import Sampling
@@ -37,6 +38,7 @@ class Context:
     shared: dict[Hashable, Any] = field(default_factory=dict)  # between remedies and seeds
     digests: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # of every split's files
     knows_task: bool = False  # the starting model is trained, and keeps its own head
+    domain: str | None = None  # the attribute from whose values each step draws equally
 
     def control(self) -> Classifier:
         """For a remedy that builds on plain training, which then counts among its stages."""
@@ -74,6 +76,8 @@ class Context:
         record, schedule = self.record, replace(self.schedule, **changes)
         if schedule.balance:
             sampling = by_class(self.train if train is None else train, sampling)
+        if self.domain:
+            sampling = by_domain(self.train if train is None else train, self.domain, sampling)
         fitted = fit(
             model,
             objective,
