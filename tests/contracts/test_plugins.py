@@ -14,6 +14,7 @@ from cuecheck.interventions import colour, overlay, swap, texture, triggers, wat
 from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
 from cuecheck.learned import attacks
 from cuecheck.models.bagnet import BagNet9
+from cuecheck.probes.randomise.regions import TakeRegion
 from cuecheck.results.finding import Finding, judge
 from cuecheck.runtime.loading import check_images
 from cuecheck.workflows import discovery
@@ -33,7 +34,8 @@ def model_for(name):
 
 
 def audit(name, folder, **options):
-    settings = {name: scenes.settings(folder).get(name, {})}
+    known = {**scenes.settings(folder), "randomise": {"region": "tag", "permutations": 2}}
+    settings = {name: known.get(name, {})}
     return cuecheck.audit(
         model_for(name),
         folder / "test.csv",
@@ -119,6 +121,8 @@ def edits(data, model, run):
         swap.BackgroundOnly(),
         swap.SwapRegion("tag", lending),
         swap.RegionOnly("tag"),
+        TakeRegion("tag", lending),
+        TakeRegion("tag", lending, reversed=True),
         attacks.RandomSigns(0.1),
         attacks.Fgsm(model, run, 0.1),
         attacks.Pgd(model, run, 0.1, 3),

@@ -50,8 +50,13 @@ class BenchmarkRecord(BaseModel):
     planted: list[PlantedCue]
     splits: dict[Split, SplitRecord]
     clean: bool  # whether clean/ holds a twin
-    files: list[Literal["stamp.png", "sources.csv"]]
+    files: list[Literal["stamp.png", "sources.csv", "train.npz", "val.npz", "test.npz"]]
     notes: list[str]
+
+    @property
+    def holds_vectors(self) -> bool:
+        """Then `size` is 1 by their length, and `files` are all that there is."""
+        return "train.npz" in self.files
 
     @model_validator(mode="after")
     def _without_idle_settings(self) -> Self:

@@ -1,4 +1,4 @@
-"""Saving any benchmark as PNG files and manifests.
+"""Saving any benchmark as PNG files and manifests, or as files of vectors.
 
 The record is written first as `unfinished.json`, and gets its name last. So a folder always
 says which files are ours, and never looks finished before it is.
@@ -9,7 +9,7 @@ import csv
 import io
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +17,11 @@ from PIL import Image
 
 from cuecheck.benchmarks.layout import CLEAN, UNFINISHED, files_of, mask_column, paths_of
 from cuecheck.benchmarks.made import BLANK, SOURCE, Benchmark, blocks, read, values_of
-from cuecheck.benchmarks.record import RECORD_FILE, BenchmarkRecord, read_record
+from cuecheck.benchmarks.record import RECORD_FILE, BenchmarkRecord, Split, read_record
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import atomic, printable, write_text
+from cuecheck.core.files import atomic, printable, write_arrays, write_text
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.vectors import Vectors
 from cuecheck.runtime.progress import Progress
 
 
@@ -30,9 +31,26 @@ def write_benchmark(
     """Files that an equal record wrote are kept, so repeating resumes."""
     for data in made.splits.values():
         _check_labels(data)
+    with _writing(record, folder, overwrite, made):
+        _fill(made, record, folder, progress)
+
+
+def write_vectors(
+    splits: Mapping[Split, Vectors], record: BenchmarkRecord, folder: Path, overwrite: bool
+) -> None:
+    with _writing(record, folder, overwrite):
+        for split, vectors in splits.items():
+            if not (path := folder / f"{split}.npz").exists():
+                write_arrays(path, vectors.arrays())
+
+
+@contextlib.contextmanager
+def _writing(
+    record: BenchmarkRecord, folder: Path, overwrite: bool, made: Benchmark | None = None
+) -> Iterator[None]:
     try:
         _claim(made, record, folder, overwrite)
-        _fill(made, record, folder, progress)
+        yield
         (folder / UNFINISHED).replace(folder / RECORD_FILE)
     except OSError as error:
         raise InputError(
@@ -50,11 +68,15 @@ def _check_labels(data: ImageSet) -> None:
             )
 
 
-def _claim(made: Benchmark, record: BenchmarkRecord, folder: Path, overwrite: bool) -> None:
+def _files(record: BenchmarkRecord) -> Iterable[str]:
+    return record.files if record.holds_vectors else files_of(record)
+
+
+def _claim(made: Benchmark | None, record: BenchmarkRecord, folder: Path, overwrite: bool) -> None:
     """Leaves `record` as unfinished, with no file in its way. Refuses before it changes any."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the benchmark.")
-    for path in made.reads:
+    for path in made.reads if made else ():
         if folder.resolve().is_relative_to(path.resolve()):
             raise InputError(
                 f"{folder} lies in {path}, so its images would be read as data next time. "
@@ -72,9 +94,10 @@ def _claim(made: Benchmark, record: BenchmarkRecord, folder: Path, overwrite: bo
         )
     if not overwrite and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} is not empty. Choose another folder, or add --overwrite.")
-    ours = dict.fromkeys(files_of(earlier) if earlier else ())
-    _spare_inputs(made, folder, ours)
-    for name in files_of(record):
+    ours = dict.fromkeys(_files(earlier) if earlier else ())
+    if made:
+        _spare_inputs(made, folder, ours)
+    for name in _files(record):
         if name not in ours and os.path.lexists(folder / name):
             raise InputError(
                 f"{folder / name} is in the way, and Cuecheck did not write it. "

@@ -19,6 +19,7 @@ from cuecheck.cli.shared import (
     option,
     working,
 )
+from cuecheck.core.errors import InputError
 
 if TYPE_CHECKING:
     from cuecheck.results.record import AuditRecord
@@ -34,7 +35,10 @@ FailOn = Annotated[
 def audit(
     context: typer.Context,
     model: flags.Model,
-    data: Annotated[str, typer.Argument(help="A folder of class folders, or a CSV manifest.")],
+    data: Annotated[
+        str,
+        typer.Argument(help="A folder of class folders, a CSV manifest, or an .npz of vectors."),
+    ],
     probe: flags.Probes = None,
     set: flags.Settings = None,
     allow: flags.Allow = None,
@@ -76,12 +80,20 @@ def audit(
         stopping = gate(options.fail_on)
 
         from cuecheck.data.loading import load_images
+        from cuecheck.data.vectors import is_vector_file
         from cuecheck.workflows.audit import run_audit
         from cuecheck.workflows.request import Request
+        from cuecheck.workflows.vector_audit import audit_vectors
 
-        images = load_images(
-            data, split=options.split, columns=options.column, mask_values=options.mask_values
-        )
+        images = None
+        if not is_vector_file(data):
+            images = load_images(
+                data, split=options.split, columns=options.column, mask_values=options.mask_values
+            )
+        elif options.split or options.column or options.mask_values:
+            raise InputError(
+                f"{data} holds vectors. Leave out --split, --column and --mask-values."
+            )
         request = Request(
             probes=options.probe,
             settings=options.set,
@@ -93,7 +105,12 @@ def audit(
             command=options.command(model, data),
         )
         run = options.run()
-        record = run_audit(options.classifier(model), images, request, run)
+        if images is None:
+            record = audit_vectors(
+                options.classifier(model), data, request, run, options.batch_size
+            )
+        else:
+            record = run_audit(options.classifier(model), images, request, run)
     show(record, options.out, as_json)
     apply_gate(record, stopping)
     if record.failed_probes():

@@ -62,6 +62,8 @@ def make(
 
 
 def _summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
+    if record.holds_vectors:
+        return _vector_summary(record, folder)
     splits = ", ".join(f"{name}.csv ({split.images:,})" for name, split in record.splits.items())
     lines = [
         f"Made {record.benchmark} in {folder}, at {record.size[0]}x{record.size[1]}: {splits}."
@@ -79,6 +81,16 @@ def _summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
             options = " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
             lines.append(f"Audit a model trained on it with: --probe backdoor {options}")
     return [*lines, *record.notes]
+
+
+def _vector_summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
+    splits = ", ".join(f"{name}.npz ({split.images:,})" for name, split in record.splits.items())
+    words = ["cuecheck", "audit", "FILE.py:FUNCTION", str(folder / "test.npz")]
+    words += [] if record.planted else ["--set", "randomise.region=0"]
+    return [
+        f"Made {record.benchmark} in {folder}, as vectors of {record.size[1]}: {splits}.",
+        f"Audit a network trained on them with: {shlex.join(words)}",
+    ]
 
 
 def _planted(cue: "PlantedCue") -> str:

@@ -31,6 +31,10 @@ def next_step(audit: AuditRecord) -> NextStep:
             _command(audit, "again", {}, {"precision": "fp32"}, failed),
         )
     flagged, unsettled = audit.probes_with(["relies"]), audit.probes_with(["inconclusive"])
+    if "randomise" in audit.results and (
+        flagged == ["randomise"] or "coordinates" in audit.results["randomise"].details
+    ):
+        return _after_randomise(audit)
     if "backdoor" in flagged:
         target = audit.results["backdoor"].details["target"]
         return NextStep(
@@ -80,6 +84,17 @@ def next_step(audit: AuditRecord) -> NextStep:
         "Nothing was flagged. For more assurance, repeat it with fresh draws.",
         _command(audit, "again", {}, {"seed": audit.plan.seed + 1}),
     )
+
+
+def _after_randomise(audit: AuditRecord) -> NextStep:
+    advice = (
+        "If that part is legitimate for this task, add --allow randomise. Otherwise confirm it "
+        "with fresh shuffles, then train on data in which it varies apart from the label."
+        if audit.results["randomise"].verdict == "relies"
+        else "For more assurance, repeat it with fresh shuffles."
+    )
+    fresh = {"seed": audit.plan.seed + 1}
+    return NextStep(advice, _command(audit, "confirm", {}, fresh, ["randomise"]))
 
 
 def _after_frequency(audit: AuditRecord) -> NextStep:

@@ -110,6 +110,24 @@ def _region(audit: AuditRecord, result: ProbeResult) -> Sentences:
     return _by_verdict(result, f"the region {quoted(shown)}"), " ".join(costs)
 
 
+def _randomise(audit: AuditRecord, result: ProbeResult) -> Sentences:
+    found, name = result.estimates, quoted([result.details["region"]])
+    what = f"the {'features' if 'coordinates' in result.details else 'region'} {name}"
+    headline = {
+        "relies": f"The model's answers follow {what} alone.",
+        "inconclusive": f"It is not settled whether the model's answers follow {what} alone.",
+        "clear": f"The model's answers do not follow {what} alone.",
+    }.get(result.verdict or "", f"The effect of shuffling {what} was measured.")
+    clean, region, rest = (
+        f"{percent(found[f'{key}_accuracy'].value)} (AUROC {decimal(found[f'{key}_auroc'].value)})"
+        for key in ("clean", "region", "rest")
+    )
+    return headline, (
+        f"Accuracy is {clean} unchanged, {region} with {name} shuffled, and {rest} with the rest "
+        "shuffled."
+    )
+
+
 def group_title(audit: AuditRecord, group: dict[str, Any]) -> str:
     values = ", ".join(f"{name} {value}" for name, value in group["values"].items())
     return f"“{Titles(audit)[group['class']]}” with {values}"
@@ -238,6 +256,7 @@ SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {
     "groups": _groups,
     "overlay": _overlay,
     "patches": _patches,
+    "randomise": _randomise,
     "region": _region,
     "shape-dimensions": _shape_dimensions,
     "shift": _shift,

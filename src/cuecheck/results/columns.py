@@ -19,6 +19,7 @@ _WORDS = {
     ("groups", "spread"): ("{} spread", "Accuracy at the best value of {} less that at the worst."),
     ("background", "gap"): ("background swap", f"{_LOST} the background is a random class's."),
     ("region", "gap"): ("{} swap", f"{_LOST} the region {{}} is a random class's."),
+    ("randomise", "gap"): ("{} shuffled", f"{_LOST} {{}} is shuffled across the data."),
     ("watermark", "gap"): ("watermark", f"{_LOST} translucent text is written across the image."),
     ("watermark", "excess"): (
         "watermark excess",
@@ -60,6 +61,8 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
             continue
         for measure, by_class in _chosen(probe, result):
             kind, _, subject = measure.partition(":")
+            if probe == "randomise":
+                subject = result.details["region"]
             plain = f"{probe} {measure}", f"The measure {measure} of the {probe} probe."
             title, meaning = plain
             if words := _WORDS.get((probe, kind)):
@@ -74,7 +77,8 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
                 tolerance=_tolerance(result, measure) if by_class else None,
                 judged=not excused
                 and probe not in _DESCRIPTIVE
-                and (probe, kind) != ("colour", "gap"),
+                and (probe, kind) != ("colour", "gap")
+                and (probe != "randomise" or result.rule is not None),  # none for the object
             )
             if reading_of(audit, column):
                 found[f"{probe}.{measure}"] = column

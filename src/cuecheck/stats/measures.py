@@ -73,6 +73,29 @@ def _sum(shares: Sequence[Share], factors: Sequence[float], table: Table, level:
     return linear(rates, factors, level) if rates and len(rates) == len(shares) else Estimate()
 
 
+def _lent(
+    found: Estimate,
+    shares: Sequence[Share],
+    factors: Sequence[float],
+    lenders: Sequence[str],
+    table: Table,
+    level: float,
+) -> Estimate:
+    """`found`, widened by what rows with one lender add to the error of that sum of shares."""
+    if not lenders or found.value is None:
+        return found
+    errors, kept = np.zeros(table.row_count), np.zeros(table.row_count, dtype=bool)
+    for share, factor in zip(shares, factors, strict=True):
+        rows = share.rows(table)
+        assert rows
+        hits, weights = rows[0], rows[1] / rows[1].sum()
+        errors += factor * weights * (hits - weights @ hits)
+        kept |= weights > 0
+    shared = np.concatenate([table[lender][kept] for lender in lenders])
+    each, units = (np.tile(x[kept], len(lenders)) for x in (errors, table.codes("unit")))
+    return widened(found, each, units, shared, level)
+
+
 class Contrast(_Measure):
     """The shares in `plus` less those in `minus`, paired wherever they share a unit.
 
@@ -90,18 +113,7 @@ class Contrast(_Measure):
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         factors = [1.0] * len(self.plus) + [-1.0] * len(self.minus)
         found = _sum(self.plus + self.minus, factors, table, level)
-        if not self.lenders or found.value is None:
-            return found
-        errors, kept = np.zeros(table.row_count), np.zeros(table.row_count, dtype=bool)
-        for share, factor in zip(self.plus + self.minus, factors, strict=True):
-            rows = share.rows(table)
-            assert rows
-            hits, weights = rows[0], rows[1] / rows[1].sum()
-            errors += factor * weights * (hits - weights @ hits)
-            kept |= weights > 0
-        shared = np.concatenate([table[lender][kept] for lender in self.lenders])
-        each, units = (np.tile(x[kept], len(self.lenders)) for x in (errors, table.codes("unit")))
-        return widened(found, each, units, shared, level)
+        return _lent(found, self.plus + self.minus, factors, self.lenders, table, level)
 
 
 class Weighted(_Measure):
@@ -136,9 +148,29 @@ class Ratio(_Measure):
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         lost = RelativeDrop(before=self.before, after=self.after).estimate(table, level)
-        if lost.value is None or lost.low is None or lost.high is None:
-            return lost
-        return Estimate(value=1 - lost.value, low=1 - lost.high, high=1 - lost.low)
+        return _left(lost)
+
+
+class LentRatio(_Measure):
+    """A `Ratio` of rows that borrowed from the units in the columns `lenders`."""
+
+    kind: Literal["lent-ratio"] = "lent-ratio"
+    before: Share
+    after: Share
+    lenders: tuple[str, ...]
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        lost = RelativeDrop(before=self.before, after=self.after).estimate(table, level)
+        if lost.value is not None and lost.value > -1 and (before := self.before.rate(table)):
+            slopes = (1 - lost.value) / before.value, -1 / before.value
+            lost = _lent(lost, (self.before, self.after), slopes, self.lenders, table, level)
+        return _left(lost)
+
+
+def _left(lost: Estimate) -> Estimate:
+    if lost.value is None or lost.low is None or lost.high is None:
+        return lost
+    return Estimate(value=1 - lost.value, low=1 - lost.high, high=1 - lost.low)
 
 
 class Worst(_Measure):
@@ -182,6 +214,20 @@ class Auroc(_Measure):
         return scores.auroc(rows[self.column], rows["label"] == 1, rows.codes("unit"), level)
 
 
+class MeanAuroc(_Measure):
+    """Each of `classes` against the rest, averaged. `column` holds a score for each of them."""
+
+    kind: Literal["mean-auroc"] = "mean-auroc"
+    column: str
+    classes: tuple[int, ...]
+    lender: str | None = None
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        own = table["label"][:, None] == np.array(self.classes)
+        lenders = table[self.lender] if self.lender else None
+        return scores.mean_auroc(table[self.column], own, table.codes("unit"), lenders, level)
+
+
 class MeanRise(_Measure):
     """The mean of the column `after` less the column `before`."""
 
@@ -213,9 +259,11 @@ Measure = Annotated[
     | Weighted
     | RelativeDrop
     | Ratio
+    | LentRatio
     | Worst
     | Spread
     | Auroc
+    | MeanAuroc
     | MeanRise
     | Dimensions,
     Field(discriminator="kind"),

@@ -8,17 +8,45 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 from scipy.stats import rankdata
 
-from cuecheck.stats.intervals import Estimate, wilson
+from cuecheck.stats.intervals import Estimate, widened, wilson
 
 
 def auroc(
     scores: NDArray[Any], positive: NDArray[np.bool_], units: NDArray[Any], level: float
 ) -> Estimate:
     """DeLong's variance summed by unit (Obuchowski, 1997), as the size of a Wilson interval."""
-    sides = positive, ~positive
-    fewest = min(len(np.unique(units[side])) for side in sides)
-    if fewest < 2:
+    if (fewest := _fewest(positive, units)) < 2:
         return Estimate()
+    return _around(*_ranked(scores, positive), units, fewest, level)
+
+
+def mean_auroc(
+    scores: NDArray[Any],
+    positive: NDArray[np.bool_],
+    units: NDArray[Any],
+    lenders: NDArray[Any] | None,
+    level: float,
+) -> Estimate:
+    """The mean of `auroc` over the columns that have two units on each side.
+
+    Rows with the same unit in `lenders` borrowed from it, and so err together too.
+    """
+    counts = {column: _fewest(own, units) for column, own in enumerate(positive.T)}
+    if not (known := [column for column, count in counts.items() if count >= 2]):
+        return Estimate()
+    ranked = [_ranked(scores[:, column], positive[:, column]) for column in known]
+    value, errors = (np.mean(parts, 0) for parts in zip(*ranked, strict=True))
+    found = _around(float(value), errors, units, min(counts[column] for column in known), level)
+    return found if lenders is None else widened(found, errors, units, lenders, level)
+
+
+def _fewest(positive: NDArray[np.bool_], units: NDArray[Any]) -> int:
+    return min(len(np.unique(units[side])) for side in (positive, ~positive))
+
+
+def _ranked(scores: NDArray[Any], positive: NDArray[np.bool_]) -> tuple[float, NDArray[Any]]:
+    """The area, and what each row adds to its error."""
+    sides = positive, ~positive
     ranks, beaten = rankdata(scores), np.empty(len(scores))
     for side in sides:
         beaten[side] = (ranks[side] - rankdata(scores[side])) / (~side).sum()
@@ -26,6 +54,12 @@ def auroc(
     errors = np.where(
         positive, (beaten - value) / sides[0].sum(), (1 - beaten - value) / sides[1].sum()
     )
+    return value, errors
+
+
+def _around(
+    value: float, errors: NDArray[Any], units: NDArray[Any], fewest: int, level: float
+) -> Estimate:
     variance = float(np.square(np.bincount(units, errors)).sum()) * fewest / (fewest - 1)
     size = value * (1 - value) / variance if variance > 1e-15 else fewest
     quantile = float(stdtrit(len(np.unique(units)) - 2 or 1, (1 + level) / 2))

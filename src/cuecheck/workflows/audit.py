@@ -1,37 +1,34 @@
 """From a model and images to a saved audit."""
 
 import os
-import platform
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL
 import torch
 
 from cuecheck.core.errors import InputError, UnmetNeedError, brief
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
-from cuecheck.core.version import __version__
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_images
+from cuecheck.data.vectors import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Job, Planned, Probe
 from cuecheck.results.finding import EXAMPLES, judge
-from cuecheck.results.record import Cost, Environment, Images, Plan, ProbeResult
+from cuecheck.results.record import Cost, Images, Plan, ProbeResult
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
 from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.workflows.environment import environment
 from cuecheck.workflows.request import Request
 from cuecheck.workflows.saved import Audit
-
-_WEIGHT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+from cuecheck.workflows.vector_audit import audit_vectors
 
 
 def audit(
@@ -58,6 +55,8 @@ def audit(
     in `{"watermark.tolerance": 0.05}`. Cues in `allow` are measured but never flagged. With
     `no_images`, the results hold none of the images. Bad input raises `InputError` before any
     probe starts. A probe that crashes is recorded as `failed`, and the others go on.
+
+    An .npz file as `data` holds vectors, which only the `randomise` probe takes.
     """
     request = Request(
         probes=[probes] if isinstance(probes, str) else list(probes or ()),
@@ -76,6 +75,8 @@ def audit(
         quiet=quiet,
         skip_unreadable=skip_unreadable,
     )
+    if not isinstance(data, ImageSet) and is_vector_file(data):
+        return audit_vectors(model, data, request, run, batch_size)
     images = data if isinstance(data, ImageSet) else load_images(data)
     return run_audit(as_classifier(model), images, request, run)
 
@@ -127,6 +128,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     for name, job in jobs.items():
         results[name] = _measure(name, job, bound, run, allowed, arrays, request.no_images)
         results[name].description = discovery.description(request.plugins[name])
+    tuned = run.prepare(bound.model)
     record = Audit(
         accuracy=preflight.ACCURACY.estimate(clean),
         balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
@@ -136,7 +138,9 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         warnings=preflight.warnings_for(clean, bound) + left_out,
         subject=bound.subject,
         plan=plan,
-        environment=_environment(bound, request, plan, run),
+        environment=environment(
+            bound.model, request, plan, run, tuned.description, mixed=tuned.mixed
+        ),
     )
     names = np.array(bound.data.class_names)
     record.arrays.update({**arrays, record.table: {**_storable(clean), "class_names": names}})
@@ -220,28 +224,3 @@ def _measure(
     arrays[result.table] = _storable(finding.table)
     arrays.update({file: finding.exhibits[exhibit] for exhibit, file in result.exhibits.items()})
     return result
-
-
-def _environment(bound: Bound, request: Request, plan: Plan, run: Run) -> Environment:
-    tuned = run.prepare(bound.model)
-    weights = next(bound.model.parameters(), torch.empty(0))
-    return Environment(
-        versions={
-            "cuecheck": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-            "pillow": PIL.__version__,
-        },
-        device=str(run.device),
-        precision=run.precision if tuned.mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
-        inference=tuned.description,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=None if request.command is None else [printable(part) for part in request.command],
-        given_probes=list(request.probes),
-        given_settings={
-            f"{probe}.{name}": plan.probes[probe].settings[name]
-            for probe, name in request.given
-            if probe in plan.probes
-        },
-    )

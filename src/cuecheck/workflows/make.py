@@ -8,7 +8,8 @@ from typing import Any
 
 from cuecheck.benchmarks.made import Benchmark, values_of
 from cuecheck.benchmarks.record import BenchmarkRecord, Group, SplitRecord
-from cuecheck.benchmarks.writing import has_sources, write_benchmark
+from cuecheck.benchmarks.slabs import CLASSES, SlabSets
+from cuecheck.benchmarks.writing import has_sources, write_benchmark, write_vectors
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
 from cuecheck.data.imageset import ImageSet
@@ -40,8 +41,16 @@ def run_make(
 
 
 def save_benchmark(
-    made: Benchmark, folder: str | os.PathLike[str], *, overwrite: bool = False, quiet: bool = True
+    made: Benchmark | SlabSets,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    quiet: bool = True,
 ) -> BenchmarkRecord:
+    if isinstance(made, SlabSets):
+        record = _slabs_record(made)
+        write_vectors(made.splits, record, Path(folder).expanduser(), overwrite)
+        return record
     record = record_of(made)
     write_benchmark(made, record, Path(folder).expanduser(), overwrite, Progress(quiet))
     return record
@@ -72,6 +81,29 @@ def record_of(made: Benchmark) -> BenchmarkRecord:
         record.files.append("sources.csv")
     # As it will be read back, so that a repeated command compares equal.
     return BenchmarkRecord.model_validate_json(record.to_json())
+
+
+def _slabs_record(made: SlabSets) -> BenchmarkRecord:
+    plugin = discovery.plugins("benchmark")["slabs"]
+    splits = {}
+    for split, vectors in made.splits.items():
+        counts = Counter(CLASSES[label] for label in vectors.labels)
+        groups = [Group(label=name, attributes={}, images=counts[name]) for name in CLASSES]
+        splits[split] = SplitRecord(images=len(vectors.labels), masks=[], groups=groups)
+    return BenchmarkRecord(
+        benchmark=plugin.name,
+        revision=plugin.revision,
+        seed=made.seed,
+        settings=discovery.plan_of(plugin, made.recipe).settings,
+        inputs={},
+        size=(1, made.recipe.dimensions),
+        classes=list(CLASSES),
+        planted=made.planted,
+        splits=splits,
+        clean=False,
+        files=["train.npz", "val.npz", "test.npz"],
+        notes=[],
+    )
 
 
 def _split_record(data: ImageSet, attributes: list[str]) -> SplitRecord:

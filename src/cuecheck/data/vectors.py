@@ -1,0 +1,125 @@
+"""Labelled vectors in an .npz file. docs/making.md describes the format for users."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuecheck.core.errors import InputError, listing
+from cuecheck.core.files import Arrays, printable, read_arrays
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.table import Table
+from cuecheck.data.splitting import Index
+
+FORMAT_VERSION = 1
+_SET = "set_"
+_MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """`rows` are coordinates times the orthogonal `rotation`. `sets` name some coordinates."""
+
+    source: str
+    rows: NDArray[np.float32]  # [N, D]
+    labels: Index  # output indices
+    rotation: NDArray[np.float64] | None
+    sets: Mapping[str, Index]
+
+    @property
+    def table(self) -> Table:
+        ids = np.arange(len(self.rows))
+        return Table({"id": ids, "label": self.labels, "unit": ids})
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.rows, self.labels, self.rotation, dict(self.sets))
+
+    def coordinates(self, named: str) -> Index:
+        """Those of a set, or of a list such as `0,3-5`."""
+        if named in self.sets:
+            return self.sets[named]
+        spans = [re.fullmatch(r" *([0-9]{1,9})(?:-([0-9]{1,9}))? *", s) for s in named.split(",")]
+        ranges = [range(int(s[1]), int(s[2] or s[1]) + 1) if s else range(0) for s in spans]
+        if not all(span and span[-1] < self.rows.shape[1] for span in ranges):
+            sets = f", or one of its sets: {listing(self.sets)}" if self.sets else ""
+            raise InputError(
+                f"'{named}' names no coordinates of {self.source}. Set randomise.region to some "
+                f"from 0 to {self.rows.shape[1] - 1}, as in 0 or 0,3-5{sets}."
+            )
+        return np.array(sorted(set().union(*ranges)), np.int64)
+
+    def mixed(self, hosts: Index, donors: Index, coordinates: Index) -> NDArray[np.float32]:
+        """The rows `hosts`, with the donors' values of `coordinates` as they were unrotated."""
+        own, lent = self.rows[hosts], self.rows[donors]
+        if self.rotation is None:
+            own[:, coordinates] = lent[:, coordinates]
+            return own
+        axes = self.rotation[coordinates]
+        return np.asarray(own + (lent.astype(np.float64) - own) @ axes.T @ axes, np.float32)
+
+    def arrays(self) -> Arrays:
+        return {
+            "format_version": np.array(FORMAT_VERSION),
+            "vectors": self.rows,
+            "labels": self.labels,
+            **({} if self.rotation is None else {"rotation": self.rotation}),
+            **{_SET + name: members for name, members in self.sets.items()},
+        }
+
+
+def is_vector_file(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = Path(source).expanduser()
+    return path.suffix.casefold() == ".npz" and not path.is_dir()
+
+
+def read_vectors(source: str | os.PathLike[str]) -> Vectors:
+    path = Path(source).expanduser()
+    arrays = read_arrays(path)
+
+    def require(holds: Any, fault: str) -> None:
+        if not holds:
+            raise InputError(f"{path} {fault}. Mend it, or write it again with cuecheck make.")
+
+    def checked(name: str, axes: int, kinds: str, meaning: str) -> NDArray[Any]:
+        require(name in arrays, f"has no array '{name}', which should be {meaning}")
+        found = arrays[name]
+        fits = isinstance(found, np.ndarray) and found.ndim == axes and found.dtype.kind in kinds
+        require(fits and found.size, f"has an array '{name}' that is not {meaning}")
+        return found
+
+    arrays.setdefault("format_version", np.array(FORMAT_VERSION))
+    if (version := int(checked("format_version", 0, "iu", "a whole number"))) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this Cuecheck reads up to "
+            f"{FORMAT_VERSION}. Upgrade Cuecheck."
+        )
+    with np.errstate(over="ignore"):
+        rows = checked("vectors", 2, "fiu", "a table of numbers, a vector a row").astype(np.float32)
+    labels = checked("labels", 1, "iub", "a list of whole numbers").astype(np.int64)
+    count, width = rows.shape
+    require(np.isfinite(rows).all(), "has NaN or infinite values in 'vectors'")
+    require(len(labels) == count, f"has {count:,} vectors but {len(labels):,} labels")
+    numbered = labels.min() >= 0 and labels.max() < _MOST_CLASSES
+    require(numbered, "has labels that are no output indices, counted from 0")
+    rotation = None
+    if "rotation" in arrays:
+        rotation = checked("rotation", 2, "fiu", "a matrix").astype(np.float64)
+        square = rotation.shape == (width, width) and np.isfinite(rotation).all()
+        require(
+            square and np.allclose(rotation @ rotation.T, np.eye(width), atol=1e-4),
+            f"has a 'rotation' that is not an orthogonal {width}x{width} matrix",
+        )
+    sets = {}
+    for name in (name for name in arrays if name.startswith(_SET)):
+        members = np.unique(checked(name, 1, "iu", "a list of coordinates")).astype(np.int64)
+        inside = members.min() >= 0 and members.max() < width
+        require(inside, f"has coordinates in '{name}' outside 0 to {width - 1}")
+        sets[name.removeprefix(_SET)] = members
+    return Vectors(printable(path), rows, labels, rotation, sets)

@@ -1,0 +1,177 @@
+"""The side path for vectors: one probe, and the same record and report as for images."""
+
+import copy
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cuecheck.core.errors import InputError, brief, choices
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.text import counted
+from cuecheck.data.vectors import Vectors, read_vectors
+from cuecheck.models.classifier import Classifier, class_scores
+from cuecheck.models.loading import load_model
+from cuecheck.probes.randomise import Randomise
+from cuecheck.results.finding import judge
+from cuecheck.results.record import (
+    ClassMatch,
+    DataRecord,
+    Images,
+    ModelRecord,
+    Plan,
+    Subject,
+)
+from cuecheck.runtime.run import Run
+from cuecheck.runtime.tuning import weights_fingerprint
+from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.workflows.environment import environment
+from cuecheck.workflows.request import ALL, DEFAULT, Request
+from cuecheck.workflows.saved import Audit
+
+_PROBE = "randomise"
+_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class _Network:
+    module: nn.Module
+    source: str
+    data: Vectors
+    run: Run
+    batch_size: int
+
+    def logits(self, rows: NDArray[np.float32]) -> Tensor:
+        inputs = torch.from_numpy(rows).to(self.run.device)
+        held = next(self.module.parameters(), inputs)
+        try:
+            with torch.no_grad():
+                parts = inputs.to(held.dtype).split(self.batch_size)
+                scores = [class_scores(self.module(part), len(part), self.source) for part in parts]
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"{self.source} fails on the vectors of {self.data.source} ({brief(error)}). "
+                f"Give a network that takes [rows, {rows.shape[1]}] and returns logits."
+            ) from error
+        if not (logits := torch.cat(scores).float()).isfinite().all():
+            raise InputError(f"{self.source} gives NaN or infinite scores. Check its weights.")
+        return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def audit_vectors(
+    model: nn.Module | str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    request: Request,
+    run: Run,
+    batch_size: int | None = None,
+) -> Audit:
+    data = read_vectors(path)
+    allowed = _checked(request, data)
+    wrapped = load_model(model) if isinstance(model, str | os.PathLike) else model
+    wrapped = wrapped if isinstance(wrapped, Classifier) else Classifier(wrapped)
+    if wrapped.spec != InputSpec():
+        raise InputError(
+            f"{wrapped.source} is set up for images, and {data.source} holds vectors. Give "
+            "FILE.py:FUNCTION without --size, --crop, --mean or --std."
+        )
+    module = copy.deepcopy(wrapped.module).eval().to(run.device)
+    network = _Network(module, wrapped.source, data, run, batch_size or _BATCH)
+    logits = network.logits(data.rows).cpu()
+    names, subject = _subject(wrapped, data, logits)
+    probe = request.built[_PROBE]
+    assert isinstance(probe, Randomise)
+    job, plugin = probe.plan_vectors(network.logits, data, names, run), request.plugins[_PROBE]
+    probes = {_PROBE: discovery.plan_of(plugin, job.probe)}
+    plan = Plan(seed=run.seed, precision="fp32", probes=probes, allowed=allowed)
+    if request.out and not request.overwrite:
+        saved.check_unclaimed(request.out, subject, plan)
+
+    with run.meter() as cost:
+        finding = job.measure()
+        result = judge(finding, names, [finding.cue] if _PROBE in allowed else allowed)
+    result.cost = cost.model_copy(update={"forward_images": job.workload.forward_images})
+    result.table, result.description = f"tables/{_PROBE}.npz", discovery.description(plugin)
+    clean = data.table.with_columns(prediction=logits.argmax(1).numpy())
+    record = Audit(
+        accuracy=preflight.ACCURACY.estimate(clean),
+        balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
+        images=Images(used=clean.row_count, skipped=[]),
+        results={_PROBE: result},
+        warnings=_warnings(preflight.BALANCED_ACCURACY.estimate(clean).value or 0, len(names)),
+        subject=subject,
+        plan=plan,
+        environment=environment(wrapped, request, plan, run, "the network as given", mixed=False),
+    )
+    record.arrays[record.table] = {**clean, "class_names": np.array(names)}
+    record.arrays[result.table] = dict(finding.table)
+    if request.out:
+        saved.save(record, request.out, request.overwrite)
+    return record
+
+
+def _checked(request: Request, data: Vectors) -> list[str]:
+    """The allowed cues, once all that only images can do has been refused."""
+    for other in sorted(request.asked - {_PROBE, DEFAULT, ALL}):
+        raise InputError(
+            f"The {other} probe needs images, and {data.source} holds vectors. "
+            f"Leave it out: only {_PROBE} takes them."
+        )
+    if request.only_present_classes:
+        raise InputError(f"--only-present-classes is for images, not {data.source}. Leave it out.")
+    allowed = {cue.strip() for entry in request.allow for cue in entry.split(",") if cue.strip()}
+    for cue in sorted(allowed - {_PROBE, *data.sets}):
+        raise InputError(
+            f"--allow {cue} names no set of {data.source}. {choices(cue, [_PROBE, *data.sets])}"
+        )
+    return sorted(allowed)
+
+
+def _subject(model: Classifier, data: Vectors, logits: Tensor) -> tuple[list[str], Subject]:
+    outputs, counts = logits.shape[1], np.bincount(data.labels)
+    names = list(model.class_names or map(str, range(outputs)))
+    if len(counts) > outputs or len(set(names)) != outputs or len(names) != outputs:
+        raise InputError(
+            f"{model.source} has {counted(outputs, 'output')} and {len(set(names))} class names, "
+            f"and the labels of {data.source} reach {len(counts) - 1}. Give a network with an "
+            "output for each label, and one name for each output or none."
+        )
+    waves = torch.arange(1, outputs + 1).double().cos()
+    return names, Subject(
+        model=ModelRecord(
+            source=model.source,
+            fingerprint=weights_fingerprint(model),
+            signature=[round(value, 5) for value in (logits[:8].double() @ waves).tolist()],
+            outputs=outputs,
+            preprocessing=InputSpec(),  # with no size, which is how a record tells vectors
+            notes=[note for note in model.notes if "pixels" not in note],
+        ),
+        data=DataRecord(
+            source=data.source,
+            fingerprint=data.fingerprint(),
+            units=len(data.rows),
+            notes=[f"Vectors of {counted(data.rows.shape[1], 'number')}."],
+        ),
+        classes=[
+            ClassMatch(name=names[output], output=output, model_name=None, images=count)
+            for output, count in enumerate(counts.tolist())
+            if count
+        ],
+        matched_by="index",
+        only_present_classes=False,
+    )
+
+
+def _warnings(accuracy: float, outputs: int) -> list[str]:
+    if accuracy >= (1 + 0.1 * (outputs - 1)) / outputs:
+        return []
+    return [
+        f"At {accuracy:.1%}, accuracy is near or below chance, so the findings say little. Check "
+        "--weights, and that the network was trained on the same folder: each seed has its own "
+        "rotation."
+    ]
