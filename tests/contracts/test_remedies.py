@@ -29,6 +29,7 @@ def mitigated(request, scene_folder, tmp_path_factory):
         "dfm-x.steps": 2,
         "auto.rounds": 1,
         "cutout.chance": 0.5,
+        "ensemble.members": 2,
     }
     train, test = (cuecheck.load_images(scene_folder / f"{n}.csv") for n in ("train", "test"))
     with pytest.MonkeyPatch.context() as patch:
@@ -75,6 +76,8 @@ def test_every_remedy_trains_on_the_budget_and_its_model_reloads(mitigated):
         np.testing.assert_allclose(chances.amax(1), audited["confidence"], atol=1e-4, err_msg=name)
 
         weights = safetensors.torch.load_file(folder / "model.safetensors")
+        if name == "ensemble" and layers == "all":  # a wider network, with a test of its own
+            continue
         frozen = torch.equal(weights["body.0.weight"], before["body.0.weight"])
         assert frozen == (layers == "head"), name
         if not json.loads((folder / "model.json").read_text())["head"]["routed"]:
@@ -90,4 +93,7 @@ def test_the_record_says_who_was_told_what(mitigated):
     assert rows["background-swap"].training.probe_edits == ["background"]
     assert rows["watermark-aug"].training.probe_edits == []
     extra = {name for name, row in rows.items() if any(s.extra for s in row.training.stages)}
-    assert extra - {"auto"} == {"jtt", "eiil", "dfr", "dfm-x", "edge-deformation"}
+    assert extra - {"auto"} == {
+        *("jtt", "eiil", "dfr", "dfm-x", "edge-deformation", "ensemble"),
+        *("frr", "adversarial-head", "distil", "daft", "frr-daft"),
+    }

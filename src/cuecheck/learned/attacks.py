@@ -18,7 +18,7 @@ from cuecheck.runtime.run import Run
 _AUTOATTACK_TARGETS = 9
 
 
-def _fraction(value: object) -> object:
+def as_fraction(value: object) -> object:
     try:
         return float(Fraction(value)) if isinstance(value, str) else value
     except (ValueError, ZeroDivisionError):
@@ -28,7 +28,7 @@ def _fraction(value: object) -> object:
 Epsilon = Annotated[
     float,
     Field(gt=0, lt=1, description="The largest change of a pixel, out of 1, such as 8/255."),
-    BeforeValidator(_fraction),
+    BeforeValidator(as_fraction),
 ]
 
 

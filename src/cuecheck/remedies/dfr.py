@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
-from torch import nn
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.need import Need
@@ -13,15 +12,9 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Student
+from cuecheck.training.objective import NewHead
 from cuecheck.training.sampling import Sampling
 from cuecheck.treatments.labelled import Labelled
-
-
-class NewHead(Objective):
-    def start(self, student: Student) -> None:
-        for tensor in student.head.parameters():
-            nn.init.zeros_(tensor)
 
 
 @register("dfr", revision=1)

@@ -38,7 +38,10 @@ class Context:
     shared: dict[Hashable, Any] = field(default_factory=dict)  # between remedies and seeds
     digests: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # of every split's files
     knows_task: bool = False  # the starting model is trained, and keeps its own head
+    from_scratch: bool = False  # its weights are random
     domain: str | None = None  # the attribute from whose values each step draws equally
+    # Another model made ready for these images, with the context that trains it.
+    starting: Callable[[Classifier], tuple[Classifier, "Context"]] | None = None
 
     def control(self) -> Classifier:
         """For a remedy that builds on plain training, which then counts among its stages."""
@@ -59,6 +62,22 @@ class Context:
         made: Made = self.shared[key]
         return made
 
+    def reusing(self, key: Hashable, train: Callable[[], Made]) -> Made:
+        """Training that several remedies build on: done once, and in each one's record."""
+        record = self.record
+        stages, notes = len(record.stages), len(record.notes)
+
+        def made() -> tuple[Made, TrainingRecord]:
+            result = train()
+            added = {"stages": record.stages[stages:], "notes": record.notes[notes:]}
+            return result, record.model_copy(update=added)
+
+        whose = key, record.seed, self.schedule, self.train.fingerprint()
+        result, first = self.once(whose, made)
+        record.stages[stages:] = [stage.model_copy() for stage in first.stages]
+        record.notes[notes:], record.selected_step = first.notes, first.selected_step
+        return result
+
     def uses_labels(self, attributes: Iterable[str]) -> None:
         self.record.group_labels = sorted({*self.record.group_labels, *attributes})
 
@@ -70,6 +89,7 @@ class Context:
         train: ImageSet | None = None,
         sampling: Sampling | None = None,
         stage: str | None = None,
+        seed: int | None = None,
         **changes: Any,
     ) -> Classifier:
         """On the shared budget, or as an extra `stage`. `changes` are to the schedule."""
@@ -86,7 +106,7 @@ class Context:
             self.run,
             val=self.val,
             sampling=sampling,
-            seed=record.seed,
+            seed=record.seed if seed is None else seed,
             key=(record.remedy, record.settings, type(objective).__qualname__),
             title=f"Training {record.remedy}" + (f", {stage}" if stage else ""),
         )
@@ -100,6 +120,7 @@ class Context:
             )
         )
         record.selected_step = fitted.step
+        record.notes += fitted.notes
         return fitted.model
 
     def fit_auxiliary(

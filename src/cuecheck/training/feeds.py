@@ -50,6 +50,9 @@ class Feed(ABC):
     @abstractmethod
     def encoded(self, images: Tensor) -> Tensor: ...
 
+    def traced(self, images: Tensor) -> Tensor:
+        return self.encoded(images)
+
     @abstractmethod
     def inputs(
         self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
@@ -90,7 +93,7 @@ class FeatureFeed(Feed):
         super().__init__(data, body.spec, run)
         self._body = body
         with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
-            self._plain = self._features(data.without_masks(), None, 0)
+            self.plain = self._features(data.without_masks(), None, 0)
             self._edited = {
                 id(edit): torch.stack([self._features(data, edit, copy) for copy in range(copies)])
                 for edit in edits
@@ -115,10 +118,14 @@ class FeatureFeed(Feed):
         with self.run.progress.paused():
             return self.run.logits(self._body, images).clone()
 
+    def traced(self, images: Tensor) -> Tensor:
+        with self.run.progress.paused():
+            return self.run.traced_logits(self._body, images)
+
     def inputs(
         self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
     ) -> Tensor:
-        features, draws = self._plain[rows], np.random.default_rng(seed)
+        features, draws = self.plain[rows], np.random.default_rng(seed)
         for number, edit in enumerate(edits):
             if edit and len(chosen := np.flatnonzero(which == number)):
                 copies = self._edited[id(edit)]

@@ -26,7 +26,7 @@ from cuecheck.training.feeds import Feed
 from cuecheck.training.objective import Objective, Step
 from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import OwnPace, Schedule
-from cuecheck.training.selection import validation_key, validation_score
+from cuecheck.training.selection import validation_key, validation_loss, validation_score
 from cuecheck.training.trainee import Trainee, habits
 
 CHECKPOINT_SECONDS = 30.0
@@ -43,6 +43,7 @@ class Fitted:
     model: Classifier  # on the CPU
     step: int  # whose weights were kept
     seconds: float  # at the price of its first run, if it came from the cache
+    notes: Sequence[str] = ()  # the objective's
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def fit(
     """
     began, sampling = time.perf_counter(), sampling or Sampling()
     seed = run.seed if seed is None else seed
-    selecting = val if schedule.select != "last" else None
+    selecting = val if schedule.select != "last" or objective.validates else None
     with own_randomness(seed, run):
         trainee = Trainee(model, objective, schedule, run)
         name = key and fingerprint(
@@ -98,7 +99,8 @@ def fit(
             lambda: _lesson(trainee, train, selecting), batches
         )
         trainee.student.load_state_dict(checkpoints.unpacked("best", saved))
-        return Fitted(trainee.finished(), int(saved["best step"]), float(saved["seconds"]))
+        step, notes = int(saved["best step"]), saved["best notes"].tolist()
+        return Fitted(trainee.finished(), step, float(saved["seconds"]), notes)
 
 
 def fit_head(
@@ -123,17 +125,24 @@ def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> Lesson:
     apart = {weight for weights, _ in own for weight in weights}
     rest = [weight for weight in trainee.parts.parameters() if weight not in apart]
 
+    choosing = val_feed if schedule.select != "last" else None
+
+    def loss_on_validation() -> float:
+        assert val_feed, "an objective that validates has its images checked for"
+        return validation_loss(student, val_feed, schedule)
+
     def kept(done: int, step: Step, best: Arrays) -> Arrays:
+        objective.after_step(student, step, done, loss_on_validation)
         checks = [count * _CHECKS // schedule.steps for count in (done - 1, done)]
         if done == schedule.steps:
             objective.verify(step)
-        elif not val_feed or checks[0] == checks[1]:
+        elif not choosing or checks[0] == checks[1]:
             return best
-        score = validation_score(student, val_feed, schedule) if val_feed else 0.0
-        if best and score <= best["best score"]:
-            return best
-        weights = checkpoints.packed("best", student.state_dict())
-        return {**weights, "best score": np.array(score), "best step": np.array(done)}
+        score = validation_score(student, choosing, schedule) if choosing else 0.0
+        if not best or score > best["best score"]:
+            weights = checkpoints.packed("best", student.state_dict())
+            best = {**weights, "best score": np.array(score), "best step": np.array(done)}
+        return {**best, "best notes": np.array(objective.notes(), dtype=str)}
 
     return Lesson(
         parts=trainee.parts,

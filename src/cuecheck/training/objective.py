@@ -1,6 +1,6 @@
 """What a remedy supplies to `fit`: a loss, with any state that it needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,6 +53,10 @@ class Step:
     def encoded(self, images: Tensor) -> Tensor:
         return self.feed.encoded(images)
 
+    def traced(self, images: Tensor) -> Tensor:
+        """As `encoded`, but gradients reach the pixels."""
+        return self.feed.traced(images)
+
     def inputs(
         self, edits: Sequence[Intervention | None] = (None,), which: Index | None = None
     ) -> Tensor:
@@ -68,6 +72,7 @@ class Objective(nn.Module):
     """Plain cross-entropy. A subclass's parameters are optimised, and its buffers checkpointed."""
 
     edits: Sequence[Intervention] = ()  # all that it will ask a step for
+    validates = False  # whether it asks `after_step` for the validation loss
 
     def start(self, student: Student) -> None:
         """May give the student another head, or make a second network."""
@@ -79,8 +84,25 @@ class Objective(nn.Module):
         """Its networks that do not follow the shared schedule."""
         return ()
 
+    def after_step(
+        self, student: Student, step: Step, done: int, validation_loss: Callable[[], float]
+    ) -> None:
+        """After `done` updates. It may change the student's weights."""
+
     def verify(self, step: Step) -> None:
         """After the last step, before the result is cached. May raise `TrainingError`."""
 
+    def notes(self) -> list[str]:
+        """For the record, after the last step."""
+        return []
+
     def final_head(self, head: nn.Module) -> nn.Module:
         return head
+
+
+class NewHead(Objective):
+    """Starts the head again, from zero."""
+
+    def start(self, student: Student) -> None:
+        for tensor in student.head.parameters():
+            nn.init.zeros_(tensor)

@@ -38,6 +38,7 @@ class Start:
     offers: frozenset[Need]
     notes: list[str]
     knows_task: bool
+    from_scratch: bool
 
 
 def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
@@ -93,7 +94,8 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         balance=settings.balance,
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
-    return Start(bound.model, bound.data, val, schedule, offers, notes, not (untrained or new_head))
+    knows_task = not (untrained or new_head)
+    return Start(bound.model, bound.data, val, schedule, offers, notes, knows_task, untrained)
 
 
 def class_balance(start: Start) -> list[str]:
