@@ -12,7 +12,7 @@ from cuecheck import plugins
 from cuecheck.benchmarks.planted import Planted
 from cuecheck.training.objective import Objective
 from cuecheck.treatments.redrawing import Unconditional
-from cuecheck.workflows.mitigation import mitigate as workflow
+from cuecheck.workflows.mitigation import trainer as workflow
 
 import helpers
 import scenes

@@ -13,6 +13,9 @@ from cuecheck.core.text import harmless
 
 if TYPE_CHECKING:
     from cuecheck.results.comparison import ComparisonRecord
+    from cuecheck.results.domains import DomainRecord
+
+    AnyComparison = ComparisonRecord | DomainRecord
 
 FailOnAmplified = Annotated[
     list[str] | None, option("Results", "Exit with 1 if any gap is: amplified.", metavar="VERDICT")
@@ -42,12 +45,13 @@ def compare(
 def report_comparison(path: Path, fail_on: Iterable[str], as_json: bool) -> bool:
     """`report` for a comparison. False if `path` holds none."""
     with working():
+        from cuecheck.results.domains import DomainRecord
         from cuecheck.workflows.compare import holds_comparison, redraw_comparison
 
         if not holds_comparison(path):
             return False
-        gated = amplification_gate(fail_on)
         comparison, folder = redraw_comparison(path)
+        gated = amplification_gate(fail_on, isinstance(comparison, DomainRecord))
     if gated:
         finish(comparison, folder, as_json, gated)
     else:  # as for an audit, drawing an old failure again is no new one
@@ -55,18 +59,25 @@ def report_comparison(path: Path, fail_on: Iterable[str], as_json: bool) -> bool
     return True
 
 
-def amplification_gate(fail_on: Iterable[str]) -> bool:
+def amplification_gate(fail_on: Iterable[str], of_domains: bool = False) -> bool:
     """Whether --fail-on asks for the gate. Any other verdict raises `InputError`."""
     words = {word.strip() for entry in fail_on for word in entry.split(",")}
+    if words and of_domains:
+        raise InputError(
+            "A leave-one-domain-out evaluation compares accuracy and has no verdicts. Leave "
+            "--fail-on out."
+        )
     for word in sorted(words - {"amplified"}):
         raise InputError(f"A comparison has no gate '{word}' for --fail-on. Use 'amplified'.")
     return bool(words)
 
 
-def finish(comparison: "ComparisonRecord", folder: Path, as_json: bool, gated: bool) -> None:
+def finish(comparison: "AnyComparison", folder: Path, as_json: bool, gated: bool) -> None:
     """Print the comparison saved in `folder`, and exit if the gate trips or anything failed."""
+    from cuecheck.results.comparison import ComparisonRecord
+
     _show(comparison, folder, as_json)
-    if gated and (tripped := comparison.amplified()):
+    if gated and isinstance(comparison, ComparisonRecord) and (tripped := comparison.amplified()):
         message = f"The gate is tripped by: {', '.join(tripped)}."
         print(harmless(message, sys.stderr.encoding), file=sys.stderr)
         raise typer.Exit(GATE_TRIPPED)
@@ -74,12 +85,16 @@ def finish(comparison: "ComparisonRecord", folder: Path, as_json: bool, gated: b
         raise typer.Exit(PROBE_FAILED)
 
 
-def _show(comparison: "ComparisonRecord", folder: Path, as_json: bool) -> None:
+def _show(comparison: "AnyComparison", folder: Path, as_json: bool) -> None:
     from cuecheck.report.comparison_terminal import print_comparison
+    from cuecheck.report.domains import print_domains
+    from cuecheck.results.domains import DomainRecord
     from cuecheck.results.store import to_json
     from cuecheck.workflows.saved import REPORT_FILE
 
     if as_json:
         sys.stdout.write(to_json(comparison))
+    elif isinstance(comparison, DomainRecord):
+        print_domains(comparison, folder / REPORT_FILE)
     else:
         print_comparison(comparison, folder / REPORT_FILE)

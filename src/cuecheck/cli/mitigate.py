@@ -1,13 +1,16 @@
 """The `mitigate` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cuecheck.cli import flags
 from cuecheck.cli.compare import FailOnAmplified, amplification_gate, finish
 from cuecheck.cli.shared import Device, Json, Overwrite, Quiet, Seed, option, working
+
+if TYPE_CHECKING:
+    from cuecheck.cli.compare import AnyComparison
 
 
 def mitigate(
@@ -19,6 +22,14 @@ def mitigate(
     ] = None,
     test: Annotated[Path | None, option("Data", "Default: TRAIN's test split.")] = None,
     val: Annotated[Path | None, option("Data", "Default: TRAIN's own, or 15% of it.")] = None,
+    leave_one_domain_out: Annotated[
+        bool,
+        option(
+            "Data",
+            "Test on each domain of TRAIN in turn, training on the others.",
+            "--leave-one-domain-out",
+        ),
+    ] = False,
     probe: flags.Probes = None,
     set: flags.Settings = None,
     allow: flags.Allow = None,
@@ -52,8 +63,13 @@ def mitigate(
 
         given = {name: context.params[name] for name in MitigateOptions.model_fields}
         options = gather(MitigateOptions, given, config)
-        gated = amplification_gate(options.fail_on)
+        gated = amplification_gate(options.fail_on, options.leave_one_domain_out)
 
+        from cuecheck.data.domains import load_domains
+        from cuecheck.workflows.mitigation.domains.evaluation import (
+            refuse_other_splits,
+            run_domains,
+        )
         from cuecheck.workflows.mitigation.mitigate import run_mitigation
         from cuecheck.workflows.mitigation.plan import Plan
         from cuecheck.workflows.mitigation.splits import find_splits
@@ -66,8 +82,18 @@ def mitigate(
             out=options.out,
             overwrite=options.overwrite,
             no_images=options.no_images,
+            leave_one_domain_out=options.leave_one_domain_out,
         )
-        splits = find_splits(train, options.test, options.val, options.column, options.mask_values)
-        run = options.run()
-        comparison = run_mitigation(options.classifier(model), splits, plan, run)
+        comparison: AnyComparison
+        if options.leave_one_domain_out:
+            refuse_other_splits(options.test, options.val)
+            domains = load_domains(train, options.column, options.mask_values)
+            run = options.run()
+            comparison = run_domains(options.classifier(model), domains, plan, run)
+        else:
+            splits = find_splits(
+                train, options.test, options.val, options.column, options.mask_values
+            )
+            run = options.run()
+            comparison = run_mitigation(options.classifier(model), splits, plan, run)
     finish(comparison, options.out, as_json, gated)

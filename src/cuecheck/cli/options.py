@@ -69,6 +69,7 @@ class MitigateOptions(SharedOptions):
     remedy: list[str] = Field(default_factory=list)
     val: Path | None = None
     test: Path | None = None
+    leave_one_domain_out: bool = False
 
 
 class AuditOptions(SharedOptions):

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.files import printable
 from cuecheck.data.decode import IMAGE_SUFFIXES
 from cuecheck.data.imageset import FileImages
-from cuecheck.data.request import SPLIT_NAMES, find_split
+from cuecheck.data.request import DOMAIN, SPLIT_NAMES, find_split
 from cuecheck.data.stimuli import shape_in_name
 
 
@@ -45,6 +46,28 @@ def read_folders(root: Path, split: str | None = None, lenient: bool = False) ->
             "or a CSV with path and label columns."
         )
     return FileImages(root, root, [f.as_posix() for f in files], [f.parts[0] for f in files])
+
+
+def read_domain_folders(root: Path) -> FileImages:
+    """DOMAIN/CLASS/image, as DomainBed lays its data sets out."""
+    mend = "Arrange the images as DOMAIN/CLASS/image, or give a manifest with a domain column."
+    files = [path.relative_to(root) for path in images_under(root, set())]
+    if not files:
+        raise InputError(f"{root} holds no images. {mend}")
+    if len((shallowest := min(files, key=lambda file: len(file.parts))).parts) < 3:
+        raise InputError(f"{root / shallowest} is not inside a domain's class folder. {mend}")
+    names = sorted({file.parts[0] for file in files})
+    if len(names) == 1 and len(shallowest.parts) > 3:  # a wrapper, as archives unpack
+        return read_domain_folders(root / names[0])
+    if all(name.casefold() in SPLIT_NAMES for name in names):
+        raise InputError(f"{root} holds the splits {listing(names)}, not domains. {mend}")
+    return FileImages(
+        root,
+        root,
+        [file.as_posix() for file in files],
+        [file.parts[1] for file in files],
+        attributes={DOMAIN: [printable(file.parts[0]) for file in files]},
+    )
 
 
 def contents(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -1,13 +1,14 @@
 """DATA, as users name it."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from cuecheck.core.errors import InputError
-from cuecheck.data.folders import read_folders
+from cuecheck.data.folders import read_domain_folders, read_folders
 from cuecheck.data.imageset import FileImages, ImageSet, Origin
 from cuecheck.data.layouts import urbancars
 from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
@@ -35,7 +36,7 @@ def load_images(
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Give the path of a folder or a manifest, not a {type(source).__name__}.")
     origin = Origin(Path(source).expanduser(), split, dict(columns or {}))
-    return _load(origin, parse_mask_values(mask_values))
+    return load_origin(origin, parse_mask_values(mask_values))
 
 
 def load_beside(path: Path, like: ImageSet, split: str | None = None) -> ImageSet:
@@ -46,7 +47,7 @@ def load_beside(path: Path, like: ImageSet, split: str | None = None) -> ImageSe
     known = like if isinstance(like, FileImages) else None
     columns = known.origin.columns if known is not None and known.origin else {}
     origin = Origin(Path(path).expanduser(), split, columns)
-    return _load(origin, () if known is None else known.mask_values, lenient=True)
+    return load_origin(origin, () if known is None else known.mask_values, lenient=True)
 
 
 def training_images(data: ImageSet) -> ImageSet | None:
@@ -59,7 +60,9 @@ def training_images(data: ImageSet) -> ImageSet | None:
     with contextlib.suppress(InputError, OSError):
         for path, lenient in _training_sources(origin):
             with contextlib.suppress(InputError):
-                train = _load(Origin(path, "train", origin.columns), data.mask_values, lenient)
+                train = load_origin(
+                    Origin(path, "train", origin.columns), data.mask_values, lenient
+                )
                 # The data may be training images itself, as with --split all.
                 return None if _nested(data, train) else train
     return None
@@ -86,8 +89,11 @@ def _nested(one: FileImages, other: FileImages) -> bool:
     return same_root and (paths <= others or others <= paths)
 
 
-def _load(origin: Origin, mask_values: tuple[int, ...], lenient: bool = False) -> FileImages:
-    images = _list(origin.path, Request.of(origin.split, origin.columns, lenient))
+def load_origin(
+    origin: Origin, mask_values: tuple[int, ...], lenient: bool = False, domains: bool = False
+) -> FileImages:
+    request = Request.of(origin.split, origin.columns, lenient)
+    images = _list(origin.path, dataclasses.replace(request, domains=domains))
     images.origin = origin
     images.mask_values = mask_values
     return images
@@ -99,6 +105,8 @@ def _list(path: Path, request: Request) -> FileImages:
             return list_manifest(layout, request)
         if request.headings() and not request.lenient:
             raise InputError(f"{path} is a folder, so --column has no meaning. Name the CSV file.")
+        if request.domains:
+            return read_domain_folders(path)
         return read_folders(path, request.split, request.lenient)
     if not path.exists():
         raise InputError(

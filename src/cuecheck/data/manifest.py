@@ -10,7 +10,7 @@ from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.data.attributes import is_categorical, look_alikes, read_attribute
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
-from cuecheck.data.request import ROLES, Request, find_split
+from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
 from cuecheck.data.sheet import Sheet, peek, read_sheet, tidy
 from cuecheck.data.stimuli import TEXTURE_LABEL
 
@@ -50,6 +50,8 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     attributes = dict(read_attribute(sheet, asked) for asked in request.attributes) or {
         heading: sheet.cells[heading] for heading in _default_attributes(manifest, request)
     }
+    if request.domains:
+        attributes[request.heading(DOMAIN)] = _domains(sheet, request.heading(DOMAIN))
     kept, notes = _rows_of_split(manifest, request)
 
     def rows(values: list[str]) -> list[str]:
@@ -77,6 +79,15 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     return images
 
 
+def _domains(sheet: Sheet, heading: str) -> list[str]:
+    if heading not in sheet.cells:
+        raise InputError(
+            f"{sheet.path} has no column '{heading}'. Name the one that holds each image's domain "
+            f"with --column domain=NAME. It has {listing(sheet.cells, 16)}."
+        )
+    return sheet.filled(heading, DOMAIN)
+
+
 def _posix(file: str) -> str:
     return file and posixpath.normpath(file.replace("\\", "/"))
 
@@ -86,7 +97,7 @@ def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
     taken = {
         request.heading(role) for role in ROLES if role not in ("attribute", "mask", "box")
     } | request.headings()
-    domain = request.heading("domain")
+    domain = request.heading(DOMAIN)
     if manifest.attributes is not None:
         own = [heading for heading in manifest.attributes if heading not in taken]
         return [*own, domain] if is_categorical(cells.get(domain, ())) else own
@@ -105,6 +116,8 @@ def _rows_of_split(manifest: Manifest, request: Request) -> tuple[list[int], tup
     every_row = list(range(len(manifest.sheet.lines)))
     splits = [tidy(value) for value in manifest.sheet.cells.get(request.heading("split"), ())]
     known = sorted(set(splits))
+    if request.domains:
+        return every_row, (f"Pooled from the splits {listing(known)}.",) * (len(known) > 1)
     if len(known) <= 1 and (split is None or request.lenient):
         return every_row, ()
     if split is None:

@@ -9,7 +9,8 @@ from typing import Self
 from cuecheck.core.errors import InputError, choices
 from cuecheck.data.sheet import tidy
 
-ROLES = ("path", "label", "split", "unit", "mask", "box", "attribute", "domain")
+DOMAIN = "domain"
+ROLES = ("path", "label", "split", "unit", "mask", "box", "attribute", DOMAIN)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -25,6 +26,7 @@ class Request:
     named: Mapping[str, str]  # role -> tidied heading
     attributes: tuple[str, ...]  # tidied headings, each with any bins
     lenient: bool = False
+    domains: bool = False  # every row is wanted, whatever its split, and each needs a domain
 
     @classmethod
     def of(cls, split: str | None, columns: Mapping[str, str], lenient: bool = False) -> Self:

@@ -33,6 +33,8 @@ class _EqualDraws(Sampling):
 def by_domain(data: ImageSet, attribute: str, sampling: Sampling | None) -> Sampling:
     """A remedy's own rows and weights hold within each domain."""
     own = sampling or Sampling()
+    if ATTRIBUTE + attribute not in data.table:  # images of a remedy's own making
+        return own
     rows = np.arange(len(data)) if own.rows is None else own.rows
     weights = np.ones(len(rows)) if own.weights is None else own.weights
     domains = data.table[ATTRIBUTE + attribute][rows]

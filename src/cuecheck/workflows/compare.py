@@ -1,6 +1,5 @@
 """Audits side by side, and a comparison's folder."""
 
-import html
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,10 @@ from typing import Any
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import printable, write_text
+from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison_page import render
 from cuecheck.report.comparison_words import headlines
-from cuecheck.results import store
+from cuecheck.results import domains, store
 from cuecheck.results.comparing import Entry, build
 from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
@@ -21,6 +21,7 @@ from cuecheck.workflows.saved import REPORT_FILE
 __all__ = [
     "COMPARISON_FILE",
     "Comparison",
+    "DomainComparison",
     "Entry",
     "compare",
     "compare_entries",
@@ -31,6 +32,8 @@ __all__ = [
 ]
 
 COMPARISON_FILE = "comparison.json"
+DOMAINS_FILE = "domains.json"
+_RECORDS = (COMPARISON_FILE, DOMAINS_FILE)
 
 # What a comparison saved by an earlier release may lack.
 _SCORES: dict[str, Any] = {
@@ -53,8 +56,23 @@ class Comparison(ComparisonRecord):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        page = html.escape(render(self, linked=False), quote=True)
-        return f'<iframe srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+        return saved.framed(render(self, linked=False))
+
+
+class DomainComparison(domains.DomainRecord):
+    """The fields of `domains.json`. It draws itself in a notebook."""
+
+    def __repr__(self) -> str:
+        means = ", ".join(
+            f"{name} {domain_report.in_points(row.accuracy) or 'failed'}"
+            for name, row in self.rows.items()
+        )
+        return f"<Accuracy on held-out domains{' (oracle)' * self.oracle}: {means}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return saved.framed(domain_report.render(self, linked=False))
 
 
 def compare(
@@ -88,29 +106,43 @@ def compare_entries(
     return Comparison(**dict(build(entries, baseline, warnings)))
 
 
-def save_comparison(comparison: ComparisonRecord, folder: Path) -> None:
-    """Replaces what is there."""
-    _write(folder, {COMPARISON_FILE: store.to_json(comparison), REPORT_FILE: render(comparison)})
+def save_comparison(comparison: ComparisonRecord | domains.DomainRecord, folder: Path) -> None:
+    """Replaces what is there, of either kind."""
+    name, other = _RECORDS if isinstance(comparison, ComparisonRecord) else _RECORDS[::-1]
+    _write(folder, {name: store.to_json(comparison), REPORT_FILE: _page(comparison)})
+    (folder / other).unlink(missing_ok=True)
 
 
-def load_comparison(folder: Folder) -> Comparison:
-    """Open the comparison saved in `folder`, by this or any earlier release."""
-    path = _folder(folder) / COMPARISON_FILE
-    return store.read_json(path, Comparison, "comparison", SCHEMA_VERSION)
+def load_comparison(folder: Folder) -> Comparison | DomainComparison:
+    """Open the comparison saved in `folder`, by this or any earlier release.
+
+    That of a leave-one-domain-out evaluation has the fields of `domains.json`.
+    """
+    if (path := _folder(folder) / DOMAINS_FILE).is_file():
+        return store.read_json(path, DomainComparison, "comparison", domains.SCHEMA_VERSION)
+    return store.read_json(
+        path.with_name(COMPARISON_FILE), Comparison, "comparison", SCHEMA_VERSION
+    )
 
 
 def holds_comparison(path: Path) -> bool:
     folder = _folder(path)
-    return (folder / COMPARISON_FILE).is_file() and (
-        path.name == COMPARISON_FILE or not (folder / store.RECORD_FILE).exists()
+    return any((folder / name).is_file() for name in _RECORDS) and (
+        path.name in _RECORDS or not (folder / store.RECORD_FILE).exists()
     )
 
 
-def redraw_comparison(path: Path) -> tuple[Comparison, Path]:
+def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
     """The comparison, and its folder."""
     comparison, folder = load_comparison(path), _folder(path)
-    _write(folder, {REPORT_FILE: render(comparison)})
+    _write(folder, {REPORT_FILE: _page(comparison)})
     return comparison, folder
+
+
+def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:
+    if isinstance(comparison, ComparisonRecord):
+        return render(comparison)
+    return domain_report.render(comparison)
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
@@ -123,7 +155,7 @@ def _write(folder: Path, files: Mapping[str, str]) -> None:
 
 def _folder(path: Folder) -> Path:
     folder = Path(path).expanduser()
-    files = (COMPARISON_FILE, store.RECORD_FILE, REPORT_FILE)
+    files = (*_RECORDS, store.RECORD_FILE, REPORT_FILE)
     return folder.parent if folder.name in files else folder
 
 
@@ -193,7 +225,7 @@ def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> N
     if overwrite:
         return
     mend = "Choose another --out, or add --overwrite to replace it."
-    if not (folder / COMPARISON_FILE).exists():
+    if not any((folder / name).exists() for name in _RECORDS):
         if (folder / REPORT_FILE).exists():
             raise InputError(f"{folder} holds a {REPORT_FILE} that is not a comparison's. {mend}")
         return
@@ -201,6 +233,7 @@ def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> N
         earlier = load_comparison(folder)
     except InputError as error:
         raise InputError(f"{folder} holds a comparison that cannot be read. {mend}") from error
-    ignored = {"created": True} | ({} if earlier.class_images else _SCORES)
+    scored = isinstance(earlier, Comparison) and earlier.class_images
+    ignored = {"created": True} | ({} if scored else _SCORES)
     if earlier.model_dump(exclude=ignored) != comparison.model_dump(exclude=ignored):
         raise InputError(f"{folder} already holds another comparison. {mend}")

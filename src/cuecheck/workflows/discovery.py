@@ -21,10 +21,12 @@ from cuecheck.models.builtin import BUILTIN
 from cuecheck.plugins import BENCHMARKS, REGISTRY, Plugin
 from cuecheck.results.record import ProbePlan
 from cuecheck.training.schedule import TrainSettings
+from cuecheck.workflows.mitigation.domains.settings import DomainSettings
 
 _PACKAGES = {"probe": "probes", "remedy": "remedies", "benchmark": "benchmarks"}
 
 TRAIN = Plugin("train", 1, TrainSettings)
+DOMAINS = Plugin("domains", 1, DomainSettings)
 
 
 def plugins(kind: str) -> dict[str, Plugin]:
@@ -76,8 +78,11 @@ def catalogue() -> dict[str, Any]:
     for name, entry in listed["probes"].items():
         entry["quick"] = is_quick(REGISTRY[name])
     models = {f"builtin:{name}": build.__doc__ for name, build in BUILTIN.items()}
-    train = {"description": description(TRAIN), "settings": _describe_settings(TRAIN)}
-    return {**listed, "train": train, "models": models}
+    shared = {
+        plugin.name: {"description": description(plugin), "settings": _describe_settings(plugin)}
+        for plugin in (TRAIN, DOMAINS)
+    }
+    return {**listed, **shared, "models": models}
 
 
 def is_quick(plugin: Plugin) -> bool:

@@ -28,8 +28,13 @@ class Audit(AuditRecord):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        page = html.escape(render(self), quote=True)
-        return f'<iframe srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+        return framed(render(self))
+
+
+def framed(page: str) -> str:
+    """A whole report, for a notebook."""
+    escaped = html.escape(page, quote=True)
+    return f'<iframe srcdoc="{escaped}" style="width:100%;height:48rem;border:0"></iframe>'
 
 
 def load_audit(folder: str | os.PathLike[str]) -> Audit:

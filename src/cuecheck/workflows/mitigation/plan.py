@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +14,15 @@ from cuecheck.plugins import Remedy
 from cuecheck.training.schedule import TrainSettings
 from cuecheck.treatments.cues import Stylising
 from cuecheck.workflows import discovery, saved
+from cuecheck.workflows.mitigation import migration
+from cuecheck.workflows.mitigation.domains.search import Search, flattened
+from cuecheck.workflows.mitigation.domains.settings import DomainSettings
 from cuecheck.workflows.request import ALL, Request
 
 CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
 _CLAIM = "mitigation.json"
 _CLAIM_VERSION = 1
-_TRAIN, _PROBES = "train settings", "probes or their settings"
-_LATER_PROBES = {"backdoor", "patches", "shape-dimensions"}  # in suites since the first release
 _STYLES = "stylize"
 _EDITABLE = ("background", "region", "colour", "watermark", "overlay")
 
@@ -36,6 +38,7 @@ class Plan:
     out: Path | None = None
     overwrite: bool = False
     no_images: bool = False
+    leave_one_domain_out: bool = False
 
     def __post_init__(self) -> None:
         known, probes = discovery.plugins("remedy"), discovery.plugins("probe")
@@ -48,7 +51,8 @@ class Plan:
             *(n for name in named or [DEFAULT_REMEDY] for n in (known if name == ALL else [name])),
         ]
         self.plugins = {name: known[name] for name in order}
-        grouped = discovery.group_settings(self.settings, "probe", [*known, discovery.TRAIN.name])
+        owners = [*known, discovery.TRAIN.name, discovery.DOMAINS.name]
+        grouped = discovery.group_settings(self.settings, "probe", owners)
         # So that styles are named once, for `stylize` and for the remedies that borrow its edit.
         shifts = grouped.get("lle", {}).get("shifts", "") if "lle" in self.plugins else ""
         borrowing = "auto" in self.plugins or "texture" in str(shifts)
@@ -65,12 +69,34 @@ class Plan:
             for name, plugin in self.plugins.items()
         }
         self.train: TrainSettings = discovery.build(discovery.TRAIN, grouped.get("train", {}))
+        self.domains = self._domain_settings(grouped.get(discovery.DOMAINS.name, {}))
+        self.search = Search(self.domains.trials, self.domains.search, self.plugins, grouped)
+        self.audited = bool(self.probes) or not self.leave_one_domain_out
         self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
         self.every_probe = {n: discovery.build(p, grouped.get(n, {})) for n, p in probes.items()}
         self.borrowed = {name: discovery.build(known[name], grouped[name]) for name in borrowed}
         self.request = self.request_for(self.probes, None)
         if self.out:
             saved.check_writable(self.out)
+
+    def _domain_settings(self, given: Mapping[str, Any]) -> DomainSettings:
+        if given and not self.leave_one_domain_out:
+            raise InputError(f"domains.{next(iter(given))} needs --leave-one-domain-out. Add it.")
+        flat, prefix = flattened(given), "search."
+        ranges = {
+            key.removeprefix(prefix): flat.pop(key) for key in [*flat] if key.startswith(prefix)
+        }
+        if "search" in flat:
+            raise InputError(
+                "domains.search names no setting. Write it as in "
+                "domains.search.train.learning_rate=log:1e-4..1e-2."
+            )
+        settings: DomainSettings = discovery.build(discovery.DOMAINS, {**flat, "search": ranges})
+        if settings.select == "oracle" and settings.trials == 1:
+            raise InputError(
+                "domains.select=oracle has no trials to choose among. Add --set domains.trials=20."
+            )
+        return settings
 
     def request_for(self, probes: Sequence[str], out: Path | None) -> Request:
         """A probe's settings may be meant for a remedy alone, so they need not switch it on."""
@@ -99,6 +125,21 @@ class Plan:
         request.asked, request.no_images = set(), True
         return request
 
+    def clear(self, remedy: str) -> None:
+        """With --overwrite, so that none of its earlier seeds or domains stays behind."""
+        if self.out and self.overwrite:
+            for kind in ("models", "audits"):
+                shutil.rmtree(self.out / kind / remedy, ignore_errors=True)
+
+    def _domain_claims(self) -> dict[str, object]:
+        if not self.leave_one_domain_out:
+            return {migration.DOMAINS: None}
+        settings = self.domains
+        return {
+            migration.DOMAINS: [sorted({*settings.hold_out}), settings.trials, settings.select],
+            **{f"{owner} ranges": ranges for owner, ranges in self.search.identities().items()},
+        }
+
     def claim(self, inputs: Mapping[str, object], reads: Sequence[Path]) -> None:
         """Only the same command may write into a folder again, though it may add remedies."""
         if self.out is None:
@@ -111,8 +152,9 @@ class Plan:
                 )
         remedies = discovery.plugins("remedy")
         described = {
-            _TRAIN: dataclasses.asdict(self.train),
-            _PROBES: {
+            **self._domain_claims(),
+            migration.TRAIN: dataclasses.asdict(self.train),
+            migration.PROBES: {
                 "allow": sorted(self.allow),
                 "given": {
                     n: discovery.plan_of(
@@ -123,6 +165,7 @@ class Plan:
                 **{
                     n: discovery.plan_of(self.request.plugins[n], p).model_dump()
                     for n, p in self.request.built.items()
+                    if self.audited
                 },
             },
             **inputs,
@@ -136,26 +179,22 @@ class Plan:
         earlier = {}
         if not self.overwrite and path.exists():
             try:
-                earlier = dict(json.loads(read_text(path))["inputs"])
-                # A setting that an earlier release lacked was at its default.
-                earlier[_TRAIN] = {**dataclasses.asdict(TrainSettings()), **earlier[_TRAIN]}
-                for name in _LATER_PROBES & ours[_PROBES].keys() - self.request.asked:
-                    earlier[_PROBES].setdefault(name, ours[_PROBES][name])
-                for name, remedy in self.built.items():
-                    if held := earlier.get(f"{name} settings"):
-                        held["settings"] = {**_defaults(remedy), **held["settings"]}
+                held = json.loads(read_text(path))["inputs"]
+                earlier = migration.migrated(held, ours, self.request.asked, self.built)
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{path} cannot be read. {mend}") from error
             for what in (key for key in ours if earlier.get(key, ours[key]) != ours[key]):
                 raise InputError(f"{self.out} already holds results with other {what}. {mend}")
         elif not self.overwrite:
-            for name in ("models", "audits", "comparison.json", "audit.json", saved.REPORT_FILE):
+            for name in (
+                "models",
+                "audits",
+                "comparison.json",
+                "domains.json",
+                "audit.json",
+                saved.REPORT_FILE,
+            ):
                 if (self.out / name).exists():
                     raise InputError(f"{self.out} already holds {name}. {mend}")
         content = {"schema_version": _CLAIM_VERSION, "inputs": {**earlier, **ours}}
         write_text(path, json.dumps(content, indent=1) + "\n")
-
-
-def _defaults(plugin: Any) -> dict[str, Any]:
-    fields = [f for f in dataclasses.fields(plugin) if f.default is not dataclasses.MISSING]
-    return dict(json.loads(json.dumps({f.name: f.default for f in fields}, default=str)))

@@ -72,12 +72,8 @@ def checked(splits: Splits, run: Run) -> Splits:
     ready, warnings, notes = {}, [], []
     for name, data in sets.items():
         if data is not None:
-            ready[name], skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
-            if skipped:
-                files = listing(image.path for image in skipped)
-                warnings.append(
-                    f"Left out {counted(len(skipped), f'unreadable {name} image')}.{FILES}{files}."
-                )
+            ready[name], left_out = readable(data, f"{name} ", run)
+            warnings += left_out
     for (first, one), (second, other) in itertools.combinations(ready.items(), 2):
         warnings += _shared(first, one, second, other)
     train, val = ready["training"], ready.get("validation")
@@ -91,6 +87,13 @@ def checked(splits: Splits, run: Run) -> Splits:
         else:
             notes.append("There are too few images to set any aside, so nothing is recommended.")
     return Splits(train, val, ready["test"], tuple(warnings), tuple(notes))
+
+
+def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
+    """With a warning if any image was left out. `kind` goes before the word "image"."""
+    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
+    count, files = counted(len(skipped), f"unreadable {kind}image"), (i.path for i in skipped)
+    return data, [f"Left out {count}.{FILES}{listing(files)}."] if skipped else []
 
 
 def _shared(first: str, one: ImageSet, second: str, other: ImageSet) -> list[str]:

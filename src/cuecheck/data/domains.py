@@ -1,0 +1,122 @@
+"""One DATA whose images each belong to a domain."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cuecheck.core.errors import InputError, listing
+from cuecheck.core.text import counted
+from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet, Origin
+from cuecheck.data.loading import load_origin
+from cuecheck.data.request import DOMAIN, Request, parse_mask_values
+from cuecheck.data.splitting import Index
+
+_HOW = (
+    "Give a manifest with a domain column (or --column domain=NAME), or folders DOMAIN/CLASS/image."
+)
+
+
+@dataclass(frozen=True)
+class Domains:
+    images: ImageSet
+    attribute: str  # that holds each image's domain
+
+    @property
+    def codes(self) -> Index:
+        return self.images.table[ATTRIBUTE + self.attribute]
+
+    @property
+    def names(self) -> dict[int, str]:
+        """By code, of those that have images."""
+        values = self.images.attribute_values[self.attribute]
+        return {int(code): values[code] for code in np.unique(self.codes)}
+
+    def check(self) -> None:
+        """Every image has a domain, there are several, and each has every class."""
+        images, labels = self.images, self.images.table["label"]
+        if blank := int((self.codes < 0).sum()):
+            raise InputError(
+                f"{images.source} gives no {self.attribute} for {counted(blank, 'image')}. Fill "
+                "them in, or remove those rows."
+            )
+        if len(self.names) < 2:
+            raise InputError(
+                f"{images.source} has a single domain, {listing(self.names.values())}, so leaving "
+                f"it out leaves nothing to train on. It needs two or more. {_HOW}"
+            )
+        for code, name in self.names.items():
+            if len(lacking := np.setdiff1d(labels, labels[self.codes == code])):
+                classes = listing(images.class_names[label] for label in lacking)
+                raise InputError(
+                    f"In {images.source}, the domain '{name}' has no image of {classes}. Every "
+                    "domain needs every class: add images, or remove that class or that domain."
+                )
+
+
+def load_domains(
+    source: ImageSet | str | os.PathLike[str],
+    columns: Mapping[str, str] | None = None,
+    mask_values: str | Sequence[int] | None = None,
+) -> Domains:
+    """Every row of a manifest, of a folder that `make` wrote, or of DOMAIN/CLASS/image."""
+    if isinstance(source, ImageSet):
+        return _of_set(source)
+    path, roles = Path(source).expanduser(), dict(columns or {})
+    made = [path / f"{split}.csv" for split in ("train", "val", "test")]
+    files = [file for file in made if file.is_file()] if made[0].is_file() else [path]
+    values = parse_mask_values(mask_values)
+    sets = [load_origin(Origin(file, None, roles), values, domains=True) for file in files]
+    images = sets[0] if len(sets) == 1 else _pooled(path, sets)
+    return Domains(images, Request.of(None, roles).heading(DOMAIN))
+
+
+def _of_set(images: ImageSet) -> Domains:
+    origin = images.origin if isinstance(images, FileImages) else None
+    attribute = Request.of(None, origin.columns if origin else {}).heading(DOMAIN)
+    if attribute in images.attribute_values:
+        return Domains(images, attribute)
+    if not isinstance(images, FileImages) or origin is None:
+        raise InputError(f"{images.source} has no attribute '{attribute}'. {_HOW}")
+    # `load_images` takes domain folders for classes, and keeps no attribute of over 20 values.
+    again = load_origin(origin, images.mask_values, domains=True)
+    return Domains(again.select(np.isin(again.table["id"], images.table["id"])), attribute)
+
+
+def _pooled(folder: Path, sets: Sequence[FileImages]) -> FileImages:
+    """The rows of manifests that share a folder. An image that several list counts once."""
+    ids = np.concatenate([one.table["id"] for one in sets])
+    kept = np.sort(np.unique(ids, return_index=True)[1])
+
+    def column(name: str, blank: object = "") -> np.ndarray:
+        parts = [one.table.get(name, np.array([blank] * len(one))) for one in sets]
+        return np.concatenate(parts)[kept]
+
+    def words(name: str, meanings: Sequence[Sequence[str]]) -> list[str]:
+        found = [
+            known[code] if code >= 0 else ""
+            for one, known in zip(sets, meanings, strict=True)
+            for code in one.table.get(name, [-1] * len(one))
+        ]
+        return [found[row] for row in kept]
+
+    attributes = dict.fromkeys(name for one in sets for name in one.attribute_values)
+    masks = dict.fromkeys(name for one in sets for name in one.mask_names)
+    pooled = FileImages(
+        source=folder,
+        root=folder,
+        paths=column("path").tolist(),
+        labels=words("label", [one.class_names for one in sets]),
+        attributes={
+            name: words(ATTRIBUTE + name, [one.attribute_values.get(name, ()) for one in sets])
+            for name in attributes
+        },
+        masks={name: column(MASK + name).tolist() for name in masks},
+        boxes=column("box", [np.nan] * 4) if any("box" in one.table for one in sets) else None,
+    )
+    pooled.table = pooled.table.with_columns(unit=column("unit"))
+    pooled.mask_values, pooled.origin = sets[0].mask_values, sets[0].origin
+    pooled.notes = (f"Pooled from {listing(Path(one.source).name for one in sets)}.",)
+    return pooled

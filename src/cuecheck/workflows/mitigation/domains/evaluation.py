@@ -1,0 +1,247 @@
+"""Training every remedy without each domain in turn, and scoring it on that domain."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cuecheck.core.errors import InputError
+from cuecheck.core.text import FILES, counted
+from cuecheck.data.domains import Domains
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.evidence.binding import bind
+from cuecheck.models.classifier import Classifier
+from cuecheck.report.domains import ORACLE
+from cuecheck.results.domains import Chosen, DomainRow, Trial
+from cuecheck.results.record import DataRecord
+from cuecheck.runtime.run import Run
+from cuecheck.workflows.compare import DomainComparison, save_comparison
+from cuecheck.workflows.mitigation import announcing, splits
+from cuecheck.workflows.mitigation.domains import folds
+from cuecheck.workflows.mitigation.domains.search import TRAIN, Draw
+from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.start import start_from
+from cuecheck.workflows.mitigation.trainer import Trainer, failure_of
+from cuecheck.workflows.saved import REPORT_FILE
+
+_LONGEST_FOLDER = 60
+
+
+def refuse_other_splits(test: object, val: object) -> None:
+    for flag, given in (("--test", test), ("--val", val)):
+        if given is not None:
+            raise InputError(
+                f"{flag} has no meaning with --leave-one-domain-out, which splits each domain "
+                "itself. Put all the images in one DATA, and name the test domains with "
+                "--set domains.hold_out=NAME."
+            )
+
+
+@torch.inference_mode(False)
+def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> DomainComparison:
+    domains.check()  # before every file is read, and again without any that were skipped
+    images, warnings = splits.readable(domains.images, "", run)
+    domains = Domains(images, domains.attribute)
+    domains.check()
+    work = _Evaluation(model, domains, plan, run, warnings)
+    first = work.check()
+    plan.claim(first.inputs([images]), model.files)
+    work.announce(first)
+    for name in work.names:
+        plan.clear(name)
+    for code, index in itertools.product(work.held_out, range(plan.train.seeds)):
+        work.evaluate(code, index)
+    record = work.record()
+    if plan.out:
+        save_comparison(record, plan.out)
+    return record
+
+
+@dataclass
+class _Contest:
+    """One remedy's trials. Only the best model so far is held."""
+
+    trials: list[Trial] = field(default_factory=list)
+    best: tuple[int, Classifier] | None = None
+
+    def enter(self, settings: dict[str, Any], score: float, model: Classifier) -> None:
+        if self.best is None or score > (self.trials[self.best[0]].score or 0):
+            self.best = len(self.trials), model
+        self.trials.append(Trial(settings=settings, score=score))
+
+
+class _Evaluation:
+    def __init__(
+        self, model: Classifier, domains: Domains, plan: Plan, run: Run, warnings: list[str]
+    ) -> None:
+        self.model, self.domains, self.plan, self.run = model, domains, plan, run
+        self.warnings, self.names = warnings, list(plan.built)
+        self.oracle = plan.domains.select == "oracle"
+        self.held_out = folds.held_out(domains, plan.domains.hold_out)
+        seeds = range(plan.train.seeds)
+        self._small = [folds.small_parts(domains, run.seed_for("domains", n)) for n in seeds]
+        self._folders = _folder_names(domains.names)
+        self._chosen: dict[str, dict[str, list[Chosen]]] = {name: {} for name in self.names}
+        self._failures: dict[str, str] = {}
+
+    def _fold(self, code: int, index: int) -> folds.Fold:
+        return folds.fold(self.domains, code, self._small[index])
+
+    def _draws(self, index: int) -> Iterator[Draw]:
+        search, seed = self.plan.search, self.run.seed_for("trials", index)
+        return (search.draw(seed, trial) for trial in range(search.trials))
+
+    def _trainer(
+        self, fold: folds.Fold, draw: Draw, shared: dict[Hashable, Any] | None = None
+    ) -> Trainer:
+        """New for each fold, seed and trial, so that no control or teacher outlives them."""
+        start = start_from(self.model, fold.splits, draw.built[TRAIN], self.run)
+        return Trainer(
+            self.model,
+            dataclasses.replace(start, schedule=draw.scaled(start.schedule)),
+            fold.splits,
+            self.plan,
+            self.run,
+            remedies=draw.built,
+            domain=self.domains.attribute,
+            shared=shared,
+        )
+
+    def check(self) -> Trainer:
+        """Every split, every fold and every trial, before anything trains."""
+        seeds, trainers = range(self.plan.train.seeds), []
+        for code, name in self.held_out.items():
+            fold, *_ = (self._fold(code, index) for index in seeds)
+            if count := int(folds.leaking(self.domains, code).sum()):
+                self.warnings.append(
+                    f"While '{name}' is held out, so are the other domains' images that share a "
+                    f"unit with it or are copies of its own: {count:,}."
+                )
+            draws = [draw for index in seeds for draw in self._draws(index)]
+            shared: dict[Hashable, Any] = {}
+            for number, draw in enumerate(draws[:1] if trainers else draws):
+                trainer = self._trainer(fold, draw, shared)
+                if self.plan.audited and not number:
+                    trainer.check_audit()
+                self.names = trainer.runnable(self.names, self.warnings)
+                trainers = trainers or [trainer]
+        return trainers[0]
+
+    def _sizes(self) -> dict[str, int]:
+        return {n: int((self.domains.codes == c).sum()) for c, n in self.domains.names.items()}
+
+    def announce(self, first: Trainer) -> None:
+        plan, sizes = self.plan, self._sizes().items()
+        models = len(self.held_out) * plan.train.seeds * plan.search.trials * len(self.names)
+        images = [
+            ", ".join(f"{count:,} in {name}" for name, count in sizes),
+            *self.domains.images.notes,
+            f"Holding out {', '.join(self.held_out.values())}; "
+            f"{counted(plan.search.trials, 'trial')}; {counted(models, 'model')} to train.",
+        ]
+        warnings = [*self.warnings, *[ORACLE] * self.oracle]
+        announcing.announce(first, images, self.names, warnings)
+
+    def evaluate(self, code: int, index: int) -> None:
+        fold, domain, plan = self._fold(code, index), self.held_out[code], self.plan
+        where = f"without {domain}" + f", seed {index + 1}" * (plan.train.seeds > 1)
+        contests = {name: _Contest() for name in self.names if name not in self._failures}
+        for trial, draw in enumerate(self._draws(index)):
+            trainer = self._trainer(fold, draw)
+            for name, contest in contests.items():
+                title = f"{name} {where}" + f", trial {trial}" * (plan.search.trials > 1)
+                settings = plan.search.values(name, draw, trainer.start.schedule)
+                try:
+                    with self.run.progress.within(f"Training {title}"):
+                        model = trainer.trained(name, index)
+                        score = self._accuracy(model, fold.oracle if self.oracle else trainer.val)
+                    contest.enter(settings, score, model)
+                except Exception as error:  # a search may well draw a rate that diverges
+                    contest.trials.append(Trial(settings=settings, failure=failure_of(error, plan)))
+        folder = Path(self._folders[code], *[f"seed-{index}"] * bool(index))
+        for name, contest in contests.items():
+            try:
+                chosen = self._kept(contest, trainer, name / folder, f"{name} {where}")
+                self._chosen[name].setdefault(domain, []).append(chosen)
+            except Exception as error:  # one remedy's failure must not cost the others theirs
+                self._failures[name] = trainer.given_up(name, error, f"Holding out {domain}: ")
+
+    def _kept(self, contest: _Contest, trainer: Trainer, folder: Path, title: str) -> Chosen:
+        """Only now is the held-out domain's 80% read."""
+        failures = [trial.failure for trial in contest.trials if trial.failure]
+        if contest.best is None:
+            raise InputError(failures[0])
+        if failures:
+            self.warnings.append(
+                f"{len(failures)} of {len(contest.trials)} trials of {title} failed. {failures[0]}"
+            )
+            self.run.progress.warn(self.warnings[-1])
+        trial, model = contest.best
+        trainer.save(model, folder)
+        with self.run.progress.within(f"Testing {title}"):
+            chosen = Chosen(
+                accuracy=self._accuracy(model, trainer.test),
+                images=len(trainer.test),
+                training_domains_accuracy=self._accuracy(model, trainer.val),
+                trial=trial,
+                trials=contest.trials,
+                training=model.remedied,
+                model=self.plan.out and f"models/{folder.as_posix()}",
+            )
+            if self.plan.audited:
+                audit = trainer.audit(model, trainer.test, folder)
+                chosen.failed_probes = {
+                    probe: audit.results[probe].reason or "" for probe in audit.failed_probes()
+                }
+                chosen.link = self.plan.out and f"audits/{folder.as_posix()}/{REPORT_FILE}"
+        return chosen
+
+    def _accuracy(self, model: Classifier, data: ImageSet | None) -> float:
+        """The mean over `data`'s domains, however many images each has."""
+        assert data is not None  # a fold always has validation images
+        bound = bind(model, data, False)
+        right = self.run.predict(bound.model, bound.data)["prediction"] == bound.data.table["label"]
+        domains = data.table.codes(ATTRIBUTE + self.domains.attribute)
+        return float(np.mean(np.bincount(domains, right) / np.bincount(domains)))
+
+    def record(self) -> DomainComparison:
+        plan, images = self.plan, self.domains.images
+        return DomainComparison(
+            baseline=CONTROL,
+            selection=plan.domains.select,
+            seeds=plan.train.seeds,
+            standard_error_over="seeds" if plan.train.seeds > 1 else None,
+            trials=plan.search.trials,
+            search=plan.search.described(),
+            domains=self._sizes(),
+            held_out=list(self.held_out.values()),
+            rows={
+                name: DomainRow(failure=self._failures[name])
+                if name in self._failures
+                else DomainRow.of(self._chosen[name], self._chosen[CONTROL])
+                for name in self.names
+            },
+            model=self.model.source,
+            data=DataRecord(
+                source=images.source,
+                fingerprint=images.fingerprint(),
+                units=len(np.unique(images.table["unit"])),
+                notes=list(images.notes),
+            ),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            warnings=[w.partition(FILES)[0] if plan.no_images else w for w in self.warnings],
+        )
+
+
+def _folder_names(names: dict[int, str]) -> dict[int, str]:
+    """A manifest's domain may be any text, and some file systems ignore case."""
+    plain = {code: re.sub(r"[^\w-]", "_", name)[:_LONGEST_FOLDER] for code, name in names.items()}
+    alike = len({name.casefold() for name in plain.values()}) < len(plain)
+    return {code: f"{code}-{name}" if alike else name for code, name in plain.items()}

@@ -1,0 +1,186 @@
+"""Checking, training, saving and auditing remedies on one set of splits."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cuecheck.core.errors import InputError, UnmetNeedError, brief
+from cuecheck.core.files import printable
+from cuecheck.core.hashing import derive_seed, fingerprint
+from cuecheck.data.groups import attributes_of
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.evidence.masks import masks_fingerprint
+from cuecheck.learned.style.styles import digests_of
+from cuecheck.models.classifier import Classifier
+from cuecheck.models.saved import save_model
+from cuecheck.plugins import Remedy
+from cuecheck.results.record import AuditRecord, TrainingRecord
+from cuecheck.runtime.run import Run
+from cuecheck.runtime.tuning import weights_fingerprint
+from cuecheck.training.context import Context
+from cuecheck.training.fit import TrainingError
+from cuecheck.workflows import discovery
+from cuecheck.workflows.audit import check_audit, run_audit
+from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.splits import Splits
+from cuecheck.workflows.mitigation.start import Start, start_from
+
+_SEARCHED_WITHOUT_VALIDATION = 1000
+
+
+class Trainer:
+    """Its remedies share one control for each seed, and whatever they put in `shared`."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        start: Start,
+        splits: Splits,
+        plan: Plan,
+        run: Run,
+        *,
+        remedies: Mapping[str, Remedy] | None = None,
+        domain: str | None = None,
+        shared: dict[Hashable, Any] | None = None,
+    ) -> None:
+        self.given, self.start, self.splits, self.plan, self.run = model, start, splits, plan, run
+        self.remedies, self.domain = remedies or plan.built, domain
+        self.test, self.val = self._held_out(splits.test), splits.val and self._held_out(splits.val)
+        self.allowed = frozenset(plan.request.allowed(self.test))
+        self._shared = {} if shared is None else shared
+        self._controls: dict[int, Classifier] = {}
+
+    def _held_out(self, data: ImageSet) -> ImageSet:
+        known = data.with_table(data.table)
+        known.trained_on = self.splits.train
+        return known
+
+    def check_audit(self) -> None:
+        check_audit(self.start.model, self.test, self.plan.request, self.run)
+
+    def runnable(self, names: Sequence[str], warnings: list[str]) -> list[str]:
+        """A remedy that cannot run is refused if it was named, and else joins the `warnings`."""
+        model, passed = self.start.model, []
+        for name in names:
+            remedy = self.remedies[name]
+            try:
+                if remedy.needs - self.start.offers:
+                    raise UnmetNeedError(
+                        f"It needs a model that ends in an nn.Linear, and {model.source} does not."
+                    )
+                remedy.check(model, self._context(name, 0), self.run)
+                passed.append(name)
+            except InputError as error:
+                if name in self.plan.asked:
+                    raise InputError(f"The {name} remedy cannot run. {error}") from error
+                warnings.append(f"Left out {name}. {error}")
+        return passed
+
+    def inputs(self, sets: Sequence[ImageSet | None]) -> dict[str, object]:
+        def identity(data: ImageSet | None) -> str | None:
+            if data is None:
+                return None
+            attributes = [data.table[c] for c in data.table if c.startswith(ATTRIBUTE)]
+            return fingerprint(data, attributes, masks_fingerprint(data))
+
+        spec = dataclasses.asdict(self.start.model.spec)
+        return {
+            "weights or preprocessing": fingerprint(
+                weights_fingerprint(self.given), spec, self.start.model.class_names
+            ),
+            "seed or precision": [self.run.seed, self.run.precision],
+            "images": [identity(data) for data in sets],
+        }
+
+    def trained(self, name: str, index: int) -> Classifier:
+        if name == CONTROL and index in self._controls:
+            return self._controls[index]
+        context, start = self._context(name, index), self.start.model
+        model = self.remedies[name].apply(start, context, self.run).variant()
+        model.remedied, model.untrained = context.record, False
+        model.source, model.notes = f"{start.source} + {name}", tuple(self.start.notes)
+        if name == CONTROL:
+            self._controls[index] = model
+        return model
+
+    def save(self, model: Classifier, folder: Path) -> None:
+        if self.plan.out and (warning := save_model(model, self.plan.out / "models" / folder)):
+            self.run.progress.warn(warning)
+
+    def given_up(self, name: str, error: Exception, where: str = "") -> str:
+        """Why a remedy has no result. Without the control, the run stops."""
+        reason = where + failure_of(error, self.plan)
+        if name == CONTROL:
+            raise InputError(f"The control failed, so nothing can be compared. {reason}") from error
+        self.run.progress.warn(f"{name} failed. {reason}")
+        return reason
+
+    def _context(self, name: str, index: int) -> Context:
+        plugin, start, before = self.plan.plugins[name], self.start, self.given.remedied
+        record = TrainingRecord(
+            remedy=name,
+            description=discovery.description(plugin).split("\n\n")[0],
+            settings=discovery.plan_of(plugin, self.remedies[name]).settings,
+            seed=derive_seed(self.run.seed, "training", index) % 2**31,
+            schedule=dataclasses.asdict(start.schedule),
+            earlier=[*before.earlier, before.remedy] if before else [],
+        )
+        if start.schedule.select == "worst-group" and start.val is not None:
+            record.group_labels = sorted(attributes_of(start.val))
+
+        def starting(other: Classifier) -> tuple[Classifier, Context]:
+            # What the user chose for one network need not suit another.
+            settings = dataclasses.replace(
+                self.plan.train, head=None, layers=None, learning_rate=None
+            )
+            own = start_from(other, self.splits, settings, self.run)
+            names = ("train", "val", "schedule", "knows_task", "from_scratch")
+            return own.model, dataclasses.replace(context, **{n: getattr(own, n) for n in names})
+
+        context = Context(
+            train=start.train,
+            val=start.val,
+            schedule=start.schedule,
+            allowed=self.allowed,
+            run=self.run,
+            record=record,
+            trained_control=lambda: self.trained(CONTROL, index),
+            audit=self._search,
+            starting=starting,
+            probes={**self.plan.every_probe, **self.plan.borrowed},
+            shared=self._shared,
+            digests=digests_of([self.splits.train, self.val, self.test]),
+            knows_task=start.knows_task,
+            from_scratch=start.from_scratch,
+            domain=self.domain,
+        )
+        return context
+
+    def _search(self, model: Classifier, labels: bool) -> AuditRecord:
+        """A remedy's own audit, which never sees a test image."""
+        data = self.val
+        if data is None:
+            train = self.splits.train
+            rows = np.random.default_rng(self.run.seed_for("search")).permutation(len(train))
+            data = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
+        return run_audit(model, data, self.plan.search_request(labels), self.run)
+
+    def audit(self, model: Classifier, data: ImageSet, folder: Path) -> AuditRecord:
+        out = self.plan.out and self.plan.out / "audits" / folder
+        request = self.plan.request_for(self.plan.probes, out)
+        if data is self.val:  # which may be too small for a probe that the test images allow
+            request.asked = set()
+        return run_audit(model, data, request, self.run)
+
+
+def failure_of(error: Exception, plan: Plan) -> str:
+    """In words. A full disk is no remedy's fault, and stops the run."""
+    if isinstance(error, OSError):
+        raise InputError(
+            f"{error.filename or plan.out} cannot be written: {error.strerror}. Make room or "
+            "choose another --out; finished work stays in the cache."
+        ) from error
+    return printable(str(error) if isinstance(error, TrainingError | InputError) else brief(error))
