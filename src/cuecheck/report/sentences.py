@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cuecheck.core.text import counted
+from cuecheck.report import replication
 from cuecheck.report.numbers import Titles, decimal, percent, points, quoted, worst_first
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
@@ -258,6 +259,7 @@ SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {
     "patches": _patches,
     "randomise": _randomise,
     "region": _region,
+    "replication": replication.sentences,
     "shape-dimensions": _shape_dimensions,
     "shift": _shift,
     "texture": _texture,
