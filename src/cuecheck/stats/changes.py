@@ -17,7 +17,7 @@ from scipy.special import stdtrit
 
 from cuecheck.core.table import Table
 from cuecheck.stats.intervals import Estimate, Rate, linear
-from cuecheck.stats.measures import Contrast, Measure, Share, Spread, Weighted
+from cuecheck.stats.measures import Contrast, Measure, MixedSum, Share, Spread, Weighted
 
 ChangeVerdict = Literal["reduced", "amplified", "unchanged", "inconclusive", "measured"]
 Key = TypeVar("Key", bound=Hashable)
@@ -52,7 +52,7 @@ def read(measure: Measure, table: Table) -> Reading | None:
     elif isinstance(measure, Contrast):
         shares = [*measure.plus, *measure.minus]
         factors = [1.0] * len(measure.plus) + [-1.0] * len(measure.minus)
-    elif isinstance(measure, Weighted):
+    elif isinstance(measure, Weighted | MixedSum):
         shares, factors = list(measure.shares), list(measure.factors)
     else:
         return None

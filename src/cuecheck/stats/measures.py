@@ -1,5 +1,6 @@
 """Measures are data: each says how to compute one number from a table of outcomes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from cuecheck.core.table import Table
 from cuecheck.stats import dimensions, extremes, scores
 from cuecheck.stats.intervals import Estimate, Rate, linear, share_lost, widened
+from cuecheck.stats.mixtures import with_partners
 
 
 class _Measure(BaseModel):
@@ -73,29 +75,6 @@ def _sum(shares: Sequence[Share], factors: Sequence[float], table: Table, level:
     return linear(rates, factors, level) if rates and len(rates) == len(shares) else Estimate()
 
 
-def _lent(
-    found: Estimate,
-    shares: Sequence[Share],
-    factors: Sequence[float],
-    lenders: Sequence[str],
-    table: Table,
-    level: float,
-) -> Estimate:
-    """`found`, widened by what rows with one lender add to the error of that sum of shares."""
-    if not lenders or found.value is None:
-        return found
-    errors, kept = np.zeros(table.row_count), np.zeros(table.row_count, dtype=bool)
-    for share, factor in zip(shares, factors, strict=True):
-        rows = share.rows(table)
-        assert rows
-        hits, weights = rows[0], rows[1] / rows[1].sum()
-        errors += factor * weights * (hits - weights @ hits)
-        kept |= weights > 0
-    shared = np.concatenate([table[lender][kept] for lender in lenders])
-    each, units = (np.tile(x[kept], len(lenders)) for x in (errors, table.codes("unit")))
-    return widened(found, each, units, shared, level)
-
-
 class Contrast(_Measure):
     """The shares in `plus` less those in `minus`, paired wherever they share a unit.
 
@@ -113,7 +92,18 @@ class Contrast(_Measure):
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         factors = [1.0] * len(self.plus) + [-1.0] * len(self.minus)
         found = _sum(self.plus + self.minus, factors, table, level)
-        return _lent(found, self.plus + self.minus, factors, self.lenders, table, level)
+        if not self.lenders or found.value is None:
+            return found
+        errors, kept = np.zeros(table.row_count), np.zeros(table.row_count, dtype=bool)
+        for share, factor in zip(self.plus + self.minus, factors, strict=True):
+            rows = share.rows(table)
+            assert rows
+            hits, weights = rows[0], rows[1] / rows[1].sum()
+            errors += factor * weights * (hits - weights @ hits)
+            kept |= weights > 0
+        shared = np.concatenate([table[lender][kept] for lender in self.lenders])
+        each, units = (np.tile(x[kept], len(self.lenders)) for x in (errors, table.codes("unit")))
+        return widened(found, each, units, shared, level)
 
 
 class Weighted(_Measure):
@@ -148,29 +138,54 @@ class Ratio(_Measure):
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         lost = RelativeDrop(before=self.before, after=self.after).estimate(table, level)
-        return _left(lost)
+        if lost.value is None or lost.low is None or lost.high is None:
+            return lost
+        return Estimate(value=1 - lost.value, low=1 - lost.high, high=1 - lost.low)
 
 
-class LentRatio(_Measure):
-    """A `Ratio` of rows that borrowed from the units in the columns `lenders`."""
+class MixedSum(_Measure):
+    """As `Weighted`, for mixtures. `partners[i]` names the column of `shares[i]`'s second unit."""
 
-    kind: Literal["lent-ratio"] = "lent-ratio"
-    before: Share
-    after: Share
-    lenders: tuple[str, ...]
+    kind: Literal["mixed-sum"] = "mixed-sum"
+    shares: tuple[Share, ...]
+    factors: tuple[float, ...]
+    partners: tuple[str, ...]
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
-        lost = RelativeDrop(before=self.before, after=self.after).estimate(table, level)
-        if lost.value is not None and lost.value > -1 and (before := self.before.rate(table)):
-            slopes = (1 - lost.value) / before.value, -1 / before.value
-            lost = _lent(lost, (self.before, self.after), slopes, self.lenders, table, level)
-        return _left(lost)
+        found = _sum(self.shares, self.factors, table, level)
+        limits = sum(min(f, 0) for f in self.factors), sum(max(f, 0) for f in self.factors)
+        return found if found.value is None else self.around(found, table, level, limits)
+
+    def around(
+        self, found: Estimate, table: Table, level: float, limits: tuple[float, float]
+    ) -> Estimate:
+        """`found`, with what the partners add to this sum's error."""
+        parts = []
+        for share, factor, partner in zip(self.shares, self.factors, self.partners, strict=True):
+            rows = share.rows(table)
+            assert rows
+            hits, weights, kept = rows[0], rows[1] / rows[1].sum(), rows[1] > 0
+            errors = factor * weights * (hits - weights @ hits)
+            parts.append((errors[kept], table["unit"][kept], table[partner][kept]))
+        errors, units, partners = map(np.concatenate, zip(*parts, strict=True))
+        return with_partners(found, errors, units, partners, level, limits)
 
 
-def _left(lost: Estimate) -> Estimate:
-    if lost.value is None or lost.low is None or lost.high is None:
-        return lost
-    return Estimate(value=1 - lost.value, low=1 - lost.high, high=1 - lost.low)
+class MixedRatio(_Measure):
+    """As `Ratio`, for mixtures. `partners` are those of `before` and of `after`."""
+
+    kind: Literal["mixed-ratio"] = "mixed-ratio"
+    before: Share
+    after: Share
+    partners: tuple[str, str]
+
+    def estimate(self, table: Table, level: float = 0.95) -> Estimate:
+        found = Ratio(before=self.before, after=self.after).estimate(table, level)
+        if found.value is None or not (before := self.before.rate(table)):
+            return found
+        slopes = -found.value / before.value, 1 / before.value
+        tangent = MixedSum(shares=(self.before, self.after), factors=slopes, partners=self.partners)
+        return tangent.around(found, table, level, (0, math.inf))
 
 
 class Worst(_Measure):
@@ -220,12 +235,11 @@ class MeanAuroc(_Measure):
     kind: Literal["mean-auroc"] = "mean-auroc"
     column: str
     classes: tuple[int, ...]
-    lender: str | None = None
+    partner: str = "unit"  # the column of a mixture's second unit
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         own = table["label"][:, None] == np.array(self.classes)
-        lenders = table[self.lender] if self.lender else None
-        return scores.mean_auroc(table[self.column], own, table.codes("unit"), lenders, level)
+        return scores.mean_auroc(table[self.column], own, table["unit"], table[self.partner], level)
 
 
 class MeanRise(_Measure):
@@ -259,7 +273,8 @@ Measure = Annotated[
     | Weighted
     | RelativeDrop
     | Ratio
-    | LentRatio
+    | MixedSum
+    | MixedRatio
     | Worst
     | Spread
     | Auroc

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 from scipy.stats import rankdata
 
-from cuecheck.stats.intervals import Estimate, widened, wilson
+from cuecheck.stats.intervals import Estimate, wilson
+from cuecheck.stats.mixtures import with_partners
 
 
 def auroc(
@@ -24,20 +25,21 @@ def mean_auroc(
     scores: NDArray[Any],
     positive: NDArray[np.bool_],
     units: NDArray[Any],
-    lenders: NDArray[Any] | None,
+    partners: NDArray[Any],
     level: float,
 ) -> Estimate:
     """The mean of `auroc` over the columns that have two units on each side.
 
-    Rows with the same unit in `lenders` borrowed from it, and so err together too.
+    `partners` holds the second unit of each row that is a mixture, and otherwise its own.
     """
     counts = {column: _fewest(own, units) for column, own in enumerate(positive.T)}
     if not (known := [column for column, count in counts.items() if count >= 2]):
         return Estimate()
     ranked = [_ranked(scores[:, column], positive[:, column]) for column in known]
     value, errors = (np.mean(parts, 0) for parts in zip(*ranked, strict=True))
-    found = _around(float(value), errors, units, min(counts[column] for column in known), level)
-    return found if lenders is None else widened(found, errors, units, lenders, level)
+    codes = np.unique(units, return_inverse=True)[1]
+    found = _around(float(value), errors, codes, min(counts[column] for column in known), level)
+    return with_partners(found, errors, units, partners, level, (0, 1))
 
 
 def _fewest(positive: NDArray[np.bool_], units: NDArray[Any]) -> int:

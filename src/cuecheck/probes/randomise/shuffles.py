@@ -20,7 +20,7 @@ from cuecheck.data.splitting import Index, scramble
 from cuecheck.evidence import paired
 from cuecheck.results.finding import Finding
 from cuecheck.runtime.run import Run
-from cuecheck.stats.measures import Contrast, LentRatio, MeanAuroc, Measure
+from cuecheck.stats.measures import MeanAuroc, Measure, MixedRatio, MixedSum
 from cuecheck.stats.rules import Rule
 
 CLEAN = "clean"
@@ -90,30 +90,31 @@ class Shuffles:
         columns = {**self.table, "permutation": np.full(len(own), turn)}
         # For each condition: the pass, where in it a row's input is, and the row's partner there.
         for name, (source, rows, partners) in {
-            CLEAN: (CLEAN, own, None),
+            CLEAN: (CLEAN, own, own),
             "control": (f"same {turn}", kin, kin),
             "region": (f"any {turn}", own, donors),
             "rest": (f"any {turn}", hosts, hosts),
         }.items():
             columns[name] = found[source][rows]
             columns[f"{name}_logits"] = found[f"{source} logits"][rows]
-            if partners is not None:
-                columns[f"{name}_donor"] = self.table["unit"][partners]
+            columns[_partner(name)] = self.table["unit"][partners]
         return columns
 
     def _measures(self) -> dict[str, Measure]:
         def gap(before: str, after: str) -> Measure:
-            return paired.gap(before, after).model_copy(update={"lenders": _lenders(before, after)})
+            shares = paired.accuracy(before), paired.accuracy(after)
+            partners = _partner(before), _partner(after)
+            return MixedSum(shares=shares, factors=(1, -1), partners=partners)
 
         measures: dict[str, Measure] = {
             "gap": gap(CLEAN, "region"),
             "rest_gap": gap(CLEAN, "rest"),
             "control_gap": gap(CLEAN, "control"),
             "excess": gap("rest", "region"),
-            "kept": LentRatio(
+            "kept": MixedRatio(
                 before=paired.accuracy("control"),
                 after=paired.accuracy("rest"),
-                lenders=_lenders("control", "rest"),
+                partners=(_partner("control"), _partner("rest")),
             ),
         }
         for name in CONDITIONS:
@@ -121,7 +122,7 @@ class Shuffles:
             measures[f"{name}_auroc"] = MeanAuroc(
                 column=f"{name}_logits",
                 classes=tuple(self.scored.tolist()),
-                lender=next(iter(_lenders(name)), None),
+                partner=_partner(name),
                 worse="lower",
             )
         return measures
@@ -157,13 +158,13 @@ def cycled(groups: Index, draws: np.ndarray) -> Index:
     return partners
 
 
-def _lenders(*conditions: str) -> tuple[str, ...]:
-    return tuple(f"{name}_donor" for name in conditions if name != CLEAN)
+def _partner(condition: str) -> str:
+    return "unit" if condition == CLEAN else f"{condition}_donor"
 
 
-def _accuracy(name: str, among: paired.Among = None) -> Contrast:
+def _accuracy(name: str, among: paired.Among = None) -> Measure:
     share = paired.accuracy(name, among)
-    return Contrast(plus=(share,), minus=(), lenders=_lenders(name), worse="lower")
+    return MixedSum(shares=(share,), factors=(1,), partners=(_partner(name),), worse="lower")
 
 
 def _recalls() -> dict[str, Measure]:
