@@ -7,6 +7,7 @@ from typing import Any
 
 from cuecheck.core.hashing import fingerprint
 from cuecheck.report.numbers import worst_first
+from cuecheck.report.replication import next_fix
 from cuecheck.results.record import AuditRecord
 
 _MOST_CLASSES_NAMED = 20
@@ -19,6 +20,8 @@ class NextStep:
 
 
 def next_step(audit: AuditRecord) -> NextStep:
+    if fix := next_fix(audit):
+        return NextStep(*fix)
     if any(warning.startswith("Accuracy") for warning in audit.warnings):
         return NextStep(
             "Mend the accuracy first: the warning lists the likely causes. To rule out the class "
