@@ -23,6 +23,7 @@ from cuecheck.training.schedule import OwnPace
 Outputs = Literal["logits", "probabilities"]
 
 _DECODER_RATE = 0.01
+_BATCHES_JOINED = 5
 _NORMS = {"1": 1.0, "2": 2.0, "inf": torch.inf}
 
 
@@ -104,7 +105,9 @@ class Reconstruction:
         Field(description="The norm of an image's reconstruction error."),
         BeforeValidator(str),
     ] = "inf"
-    head_rate: Annotated[float, Field(gt=0, description="The new head's learning rate.")] = 0.01
+    head_rate: Annotated[
+        float, Field(gt=0, description="The new head's learning rate, for one batch.")
+    ] = 0.01
     finetune: Annotated[
         bool | None,
         Field(description="Run the second stage. Default: if the control trains all layers."),
@@ -126,12 +129,17 @@ class Reconstruction:
     def reconstructed(self, model: Classifier, context: Context) -> Classifier:
         schedule, norm = context.schedule, _NORMS[self.p]
         finetune = schedule.layers == "all" if self.finetune is None else self.finetune
+        # On cached features, a step costs about the same whatever its batch.
+        joined = _BATCHES_JOINED if schedule.layers == "all" else 1
+        steps = max(schedule.steps // joined, 1)
         model = context.fit(
             model,
-            ReconstructingHead(self.strength, norm, "logits", schedule.steps),
+            ReconstructingHead(self.strength, norm, "logits", steps),
             stage="head" if finetune else None,
             layers="head",
-            learning_rate=self.head_rate,
+            steps=steps,
+            batch_size=schedule.batch_size * joined,
+            learning_rate=self.head_rate * joined,
             optimiser="adamw",
         )
         if not finetune:
