@@ -24,6 +24,7 @@ SLABS = {
     "noisy-lms-7": ({"kind": "noisy-lms", "k": 7, "train": 40_000}, 300, HEAVY, 15_000),
     "ms-7": ({"kind": "ms", "k": 7, "train": 40_000}, 300, {**HEAVY, "lr": 0.3}, 15_000),
 }
+ATTACKED = ("adversarial", "adversarial-tuned")  # from scratch, and from the plain model
 SHOWN = [f"{c}_{m}" for m in ("auroc", "accuracy") for c in ("clean", "region", "rest")]
 
 
@@ -60,7 +61,7 @@ def slabs(name, seed):
     report(f"{name}-{seed}", audit, train_accuracy=round(fitted, 4))
 
 
-def dominoes(name, seed, remedies, steps):
+def dominoes(name, seed, steps):
     """A twin trains on images whose simple half tells nothing, and is tested as the others are."""
     settings = {"independent": "train,val" if name.endswith("twin") else ""}
     if not name.startswith("drawn"):
@@ -74,35 +75,52 @@ def dominoes(name, seed, remedies, steps):
         }
     folder = FOLDER / f"{name}-{seed}"
     run_make("dominoes", folder / "data", {"dominoes": settings}, seed=seed, quiet=True)
-    attack = {"adversarial.epsilon": 0.3} if "adversarial" in remedies else {}
+    model, remedy, more = "builtin:small-cnn", "erm", {}
+    if name == "mnist-cifar":
+        remedy = "ensemble"
+    elif name in ATTACKED:
+        remedy, more = "adversarial", {"adversarial.epsilon": 0.3, "train.layers": "all"}
+    if name == "adversarial-tuned":
+        model = trained(model, folder, "start", "erm", seed, {"train.steps": steps}) / "models/erm"
+        more["train.learning_rate"] = 5e-3
+    out = trained(model, folder, "fixes", remedy, seed, {"train.steps": steps, **more})
+    for row in dict.fromkeys(("erm", remedy)):
+        audit, robust = cuecheck.load_audit(out / "audits" / row), {}
+        if name in ATTACKED:
+            attacked = cuecheck.audit(
+                out / "models" / row,
+                folder / "data" / "test.csv",
+                probes=["attacks"],
+                settings={"attacks.epsilon": 0.3, "attacks.images": 100},
+                quiet=True,
+            )
+            robust["robust"] = attacked.results["attacks"].estimates["robust_accuracy"].value
+        report(f"{name}-{row}-{seed}", audit, **robust)
+
+
+def trained(model, folder, out, remedy, seed, settings):
     comparison = cuecheck.mitigate(
-        "builtin:small-cnn",
-        folder / "data" / "train.csv",
-        val=folder / "data" / "val.csv",
-        test=folder / "data" / "test.csv",
-        remedies=remedies,
+        model,
+        folder / "data",
+        remedies=[remedy],
         probes=["randomise"],
-        settings={"randomise.region": "simple", "train.steps": steps, **attack},
+        settings={"randomise.region": "simple", "randomise.permutations": 20, **settings},
         seed=seed,
-        out=folder / "fixes",
+        out=folder / out,
         overwrite=True,
         quiet=True,
     )
-    for remedy, row in comparison.rows.items():
-        if row.failure:
-            print(f"{name}-{remedy}-{seed}: {row.failure}")
-        else:
-            audit = cuecheck.load_audit(folder / "fixes" / "audits" / remedy)
-            report(f"{name}-{remedy}-{seed}", audit)
+    if failure := comparison.rows[remedy].failure:
+        raise SystemExit(f"{remedy} failed: {failure}")
+    return folder / out
 
 
 def main():
-    names = [*SLABS, "mnist-cifar", "mnist-cifar-twin", "drawn", "drawn-twin"]
+    names = [*SLABS, "mnist-cifar", *ATTACKED, "mnist-cifar-twin", "drawn", "drawn-twin"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--steps", type=int, default=200, help="for dominoes")
-    parser.add_argument("--remedies", nargs="+", default=["ensemble", "adversarial"])
     arguments = parser.parse_args()
     torch.set_flush_denormal(True)  # a fitted network's gradients would otherwise slow it down
     for name in arguments.names:
@@ -111,8 +129,7 @@ def main():
             if name in SLABS:
                 slabs(name, seed)
             else:
-                remedies = arguments.remedies if name == "mnist-cifar" else ["erm"]
-                dominoes(name, seed, remedies, arguments.steps)
+                dominoes(name, seed, arguments.steps)
             print(f"  {time.process_time() - began:.0f} CPU-seconds", flush=True)
 
 
