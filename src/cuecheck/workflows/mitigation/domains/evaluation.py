@@ -116,7 +116,8 @@ class _Evaluation:
 
     def check(self) -> Trainer:
         """Every split, every fold and every trial, before anything trains."""
-        seeds, trainers = range(self.plan.train.seeds), []
+        seeds = range(self.plan.train.seeds)
+        first: Trainer | None = None
         for code, name in self.held_out.items():
             fold, *_ = (self._fold(code, index) for index in seeds)
             if count := int(folds.leaking(self.domains, code).sum()):
@@ -126,13 +127,14 @@ class _Evaluation:
                 )
             draws = [draw for index in seeds for draw in self._draws(index)]
             shared: dict[Hashable, Any] = {}
-            for number, draw in enumerate(draws[:1] if trainers else draws):
+            for number, draw in enumerate(draws[:1] if first else draws):
                 trainer = self._trainer(fold, draw, shared)
                 if self.plan.audited and not number:
                     trainer.check_audit()
                 self.names = trainer.runnable(self.names, self.warnings)
-                trainers = trainers or [trainer]
-        return trainers[0]
+                first = first or trainer
+        assert first is not None  # there is always a fold
+        return first
 
     def _sizes(self) -> dict[str, int]:
         return {n: int((self.domains.codes == c).sum()) for c, n in self.domains.names.items()}
@@ -193,14 +195,15 @@ class _Evaluation:
                 trial=trial,
                 trials=contest.trials,
                 training=model.remedied,
-                model=self.plan.out and f"models/{folder.as_posix()}",
+                model=f"models/{folder.as_posix()}" if self.plan.out else None,
             )
             if self.plan.audited:
                 audit = trainer.audit(model, trainer.test, folder)
                 chosen.failed_probes = {
                     probe: audit.results[probe].reason or "" for probe in audit.failed_probes()
                 }
-                chosen.link = self.plan.out and f"audits/{folder.as_posix()}/{REPORT_FILE}"
+                if self.plan.out:
+                    chosen.link = f"audits/{folder.as_posix()}/{REPORT_FILE}"
         return chosen
 
     def _accuracy(self, model: Classifier, data: ImageSet | None) -> float:

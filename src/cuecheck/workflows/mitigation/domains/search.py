@@ -71,7 +71,9 @@ class Draw:
 
     def scaled(self, schedule: Schedule) -> Schedule:
         """Its steps stay, as in DomainBed."""
-        values = {n: (getattr(schedule, n) or _DECAY) * f for n, f in self.factors.items()}
+        values: dict[str, Any] = {
+            n: (getattr(schedule, n) or _DECAY) * f for n, f in self.factors.items()
+        }
         if "batch_size" in values:
             values["batch_size"] = max(round(values["batch_size"]), 2)
         return dataclasses.replace(schedule, **values)
@@ -140,7 +142,7 @@ class Search:
 
     def values(self, remedy: str, draw: Draw, schedule: Schedule) -> dict[str, Any]:
         """What the searched settings came to, by their names for `--set`."""
-        found = {}
+        found: dict[str, Any] = {}
         for owner in (TRAIN, remedy):
             settings = discovery.plan_of(self._owners[owner], draw.built[owner]).settings
             names = [*self._spaces[owner]]
