@@ -104,7 +104,8 @@ def seen(monkeypatch):
 
 def test_the_record_holds_what_the_saved_models_score_and_repeating_resumes(root, monkeypatch):
     words = "--remedy", "group-dro", "--out", "fixes"
-    settings = "train.steps=15", "train.seeds=2", "domains.hold_out=sketch,art"
+    learning = "train.steps=25", "train.learning_rate=0.05"
+    settings = *learning, "train.seeds=2", "domains.hold_out=sketch,art"
     done = evaluate(root, *words, "--json", settings=settings)
     assert json.loads(done.stdout) == json.loads(Path("fixes/domains.json").read_text())
     record = cuecheck.load_comparison("fixes")
@@ -127,7 +128,7 @@ def test_the_record_holds_what_the_saved_models_score_and_repeating_resumes(root
     again = evaluate(root, "--out", "fixes", settings=settings)
     assert "standard error over 2 seeds" in again.stdout
     assert cuecheck.load_comparison("fixes").rows["erm"].accuracy == erm.accuracy
-    assert "other domain settings" in evaluate(root, *words, settings=settings[:2]).stderr
+    assert "other domain settings" in evaluate(root, *words, settings=settings[:-1]).stderr
 
 
 def test_means_errors_and_differences_agree_with_scipy():
