@@ -65,6 +65,11 @@ def test_a_reader_of_the_region_is_flagged_and_a_reader_of_the_object_is_not(agr
             assert sum(chart["shares"][lost][:15]) == pytest.approx(0.5, abs=0.07)
 
 
+def test_data_that_is_balanced_over_the_region_cannot_clear_its_reader(scene_folder):
+    found = result("tag", scene_folder / "test.csv", "tag", permutations=2)
+    assert (found.verdict, found.cannot_clear) == ("inconclusive", True)
+
+
 def test_a_model_that_weighs_both_halves_is_clear(agreeing):
     assert result("background", agreeing, "left").verdict == "clear"
 

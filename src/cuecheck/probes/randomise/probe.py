@@ -152,4 +152,5 @@ def _on_images(
         "rest": lent_out("any 0"),
     }
     finding = shuffles.finding(found, name, rule, data.class_names)
+    doubts = [*doubts, *finding.doubts]
     return replace(finding, exhibits=examples(model, data, run, shown, 4), doubts=doubts)

@@ -56,7 +56,7 @@ def with_region(data: ImageSet, typed: str, spec: InputSpec, run: Run) -> tuple[
     if name in data.mask_names:
         return name, with_masks(data, name, spec, run)
     height, width = spec.shape
-    box = {
+    box: tuple[int, ...] = {
         "top": (0, 0, width, height // 2),
         "bottom": (0, height // 2, width, height),
         "left": (0, 0, width // 2, height),

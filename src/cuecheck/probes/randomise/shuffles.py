@@ -27,6 +27,7 @@ CLEAN = "clean"
 CONDITIONS = (CLEAN, "control", "region", "rest")
 _MOST_SCORED = 20  # classes whose logits are kept for every row, which bounds the memory
 _BINS = 30
+_RESTLESS, _SMALL_GAP = 0.2, 0.06  # so many changed answers should cost more than that
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Shuffles:
             per_class=paired.per_present_class(table, _recalls()),
             details={"region": region, "logits": self._histograms(table, class_names)},
             notes=notes,
+            doubts=_doubts(table, region),
         )
 
     def _round(self, found: Arrays, turn: int) -> Arrays:
@@ -156,6 +158,18 @@ def cycled(groups: Index, draws: np.ndarray) -> Index:
     for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
         partners[members] = np.roll(members, -1)
     return partners
+
+
+def _doubts(table: Table, region: str) -> list[str]:
+    """Where the region is already independent of the label, no shuffle can cost accuracy."""
+    flips, other_flips = (float(np.mean(table[c] != table[CLEAN])) for c in ("region", "rest"))
+    lost = paired.gap(CLEAN, "region").estimate(table).value or 0
+    if flips < max(_RESTLESS, other_flips) or lost > _SMALL_GAP:
+        return []
+    return [
+        f"Shuffling '{region}' changes {flips:.0%} of the answers, yet costs little accuracy. If "
+        "this data was balanced over it, audit data in which it agrees with the label."
+    ]
 
 
 def _partner(condition: str) -> str:
