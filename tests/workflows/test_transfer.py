@@ -14,6 +14,7 @@ import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import TensorImages
 from cuecheck.results.recommending import recommend
+from cuecheck.results.record import TrainingRecord
 from cuecheck.stats.changes import over_images
 from cuecheck.stats.ranking import read_auroc
 from cuecheck.training.balancing import by_class
@@ -141,6 +142,10 @@ def test_a_row_that_gives_up_the_rare_class_is_not_recommended(scene_folder):
 
     baseline = with_recalls(plain, 0.6, 0.9)
     assert recommend({"erm": baseline, "fix": with_recalls(fix, 1, 0.85)}, "erm")[0] == "fix"
+    (unproven,) = with_recalls(fix, 1, 0.85)
+    unproven.subject.model.training = TrainingRecord(remedy="adversarial-head", unproven=True)
+    chosen, reason = recommend({"erm": baseline, "fix": [unproven]}, "erm")
+    assert (chosen, "Cuecheck's own trials" in reason) == (None, True)
     # Both accuracy and balanced accuracy rise.
     chosen, reason = recommend({"erm": baseline, "fix": with_recalls(fix, 1, 0.6)}, "erm")
     assert (chosen, "loses 30.0 points of recall of the rare class" in reason) == (None, True)

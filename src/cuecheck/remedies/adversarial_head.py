@@ -21,6 +21,6 @@ class AdversarialHead(RobustHead):
         self.check_attack(context)
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        context.record.edits = ["attacks"]
+        context.record.edits, context.record.unproven = ["attacks"], True
         context.record.probe_edits = ["attacks"] if self.norm == "linf" else []
         return self.fit_robust_head(context.control(), context)

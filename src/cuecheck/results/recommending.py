@@ -41,7 +41,9 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     faults = {}
     for name in helping:
         row = matrix.rows[name]
-        if row.having("amplified"):
+        if (training := audits[name][0].subject.model.training) and training.unproven:
+            faults[name] = "did not beat its control in Cuecheck's own trials"
+        elif row.having("amplified"):
             faults[name] = f"amplifies {_titles(matrix, row.having('amplified'))}"
         elif row.failed_probes:
             faults[name] = f"was not measured by {listing(row.failed_probes)}"

@@ -55,6 +55,7 @@ class TrainingRecord(BaseModel):
     style_method: str | None = None  # of the style transfer that it trained on
     notes: list[str] = Field(default_factory=list)
     earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
+    unproven: bool = False  # it failed our own trials, so a comparison never recommends it
 
 
 class ModelRecord(BaseModel):
