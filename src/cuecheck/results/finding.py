@@ -1,7 +1,7 @@
 """What a probe returns, and how it becomes estimates and verdicts."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,26 @@ import numpy as np
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
 from cuecheck.results.record import Judgement, PerClass, ProbeResult
+from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule, Verdict, overall
 
 EXAMPLES = "examples"  # the one exhibit that may hold the user's images
+FILE = "file:"  # starts the name of an exhibit's array that is also saved as a file for users
+
+
+def as_file(name: str, content: bytes) -> Arrays:
+    """Part of an exhibit, saved as `PROBE/name`. Only `EXAMPLES` may name or show any image."""
+    return {FILE + name: np.frombuffer(content, np.uint8)}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """A class's verdict, where something other than its intervals settles it."""
+
+    verdict: Verdict
+    images: int
+    images_needed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Finding:
     doubts: Sequence[str] = ()  # warnings that rule out `clear`
     class_names: Sequence[str] = ()  # of the table's labels, if they are not the audited data's
     judged_on_others: bool = False  # a class is settled by more images of the other classes
+    rulings: Mapping[int, Ruling] = field(default_factory=dict)  # a class here needs no rows
 
 
 def judge(
@@ -94,6 +111,14 @@ def judge(
                     int(rows["own"].sum()),
                     images,
                 )
+    for index, ruling in finding.rulings.items():
+        blank = Judgement(
+            verdict=ruling.verdict,
+            estimates=dict.fromkeys((per_class or finding).measures, Estimate()),
+            judged=dict.fromkeys(result.class_rule.above if result.class_rule else (), Estimate()),
+        )
+        measured = result.classes.get(class_names[index], blank)
+        result.classes[class_names[index]] = measured.model_copy(update=asdict(ruling))
     if finding.doubts and rule:
         verdicts.append("inconclusive")
     if excused:

@@ -157,6 +157,7 @@ class ProbeResult(BaseModel):
     details: dict[str, Any] = Field(default_factory=dict)
     table: str | None = None
     exhibits: dict[str, str] = Field(default_factory=dict)
+    files: list[str] = Field(default_factory=list)  # for users; copies of what exhibits hold
     per_class: PerClass | None = None
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
@@ -219,6 +220,9 @@ class AuditRecord(BaseModel):
             files += [result.table] if result.table else []
             files += result.exhibits.values()
         return files
+
+    def files(self) -> list[str]:
+        return [*self.array_files(), *(f for result in self.results.values() for f in result.files)]
 
     def class_titles(self) -> dict[str, str]:
         """Each class as a person would name it: 'tench (n01440764)' for the folder n01440764."""

@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from cuecheck.core.errors import InputError, brief
-from cuecheck.core.files import Arrays, read_arrays, read_text, write_arrays, write_text
+from cuecheck.core.files import Arrays, atomic, read_arrays, read_text, write_arrays, write_text
+from cuecheck.results.finding import FILE
 from cuecheck.results.record import SCHEMA_VERSION, AuditRecord
 
 RECORD_FILE = "audit.json"
@@ -29,6 +30,9 @@ def save(audit: AuditRecord, folder: Path) -> None:
     for name in audit.array_files():
         versioned = {**audit.arrays[name], "format_version": np.array(ARRAYS_VERSION)}
         write_arrays(folder / name, versioned)
+        for key in (key for key in versioned if key.startswith(FILE)):
+            with atomic((folder / name).with_name(key.removeprefix(FILE))) as file:
+                file.write(versioned[key].tobytes())
     write_text(folder / RECORD_FILE, to_json(audit))
 
 
@@ -42,8 +46,8 @@ def load(folder: Path, kind: type[Record]) -> Record:
 def load_record(folder: Path, kind: type[Record]) -> Record:
     path = folder / RECORD_FILE
     audit = read_json(path, kind, "audit", SCHEMA_VERSION)
-    for name in audit.array_files():
-        if not re.fullmatch(r"[\w-]+/[\w-]+\.npz", name):
+    for name in audit.files():
+        if not re.fullmatch(r"[\w-]+/[\w-]+\.(npz|png|csv)", name):
             raise InputError(
                 f"{path} names '{name}', outside its folder's layout. "
                 "Restore it, or repeat the audit."

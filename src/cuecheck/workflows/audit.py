@@ -20,7 +20,7 @@ from cuecheck.evidence.binding import Bound, bind
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Job, Planned, Probe
-from cuecheck.results.finding import EXAMPLES, judge
+from cuecheck.results.finding import EXAMPLES, FILE, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
@@ -220,6 +220,8 @@ def _measure(
         for exhibit in finding.exhibits
         if not (no_images and exhibit == EXAMPLES)
     }
+    kept = [key for exhibit in result.exhibits for key in finding.exhibits[exhibit]]
+    result.files = [f"{name}/{key.removeprefix(FILE)}" for key in kept if key.startswith(FILE)]
     result.notes = [printable(note) for note in (*job.notes, *result.notes)]
     arrays[result.table] = _storable(finding.table)
     arrays.update({file: finding.exhibits[exhibit] for exhibit, file in result.exhibits.items()})

@@ -64,7 +64,7 @@ def save(audit: Audit, folder: Path, overwrite: bool) -> bool:
     try:
         store.save(audit, folder)
         write_text(folder / REPORT_FILE, render(audit))
-        for name in set(earlier.array_files()) - set(audit.array_files()):
+        for name in set(earlier.files()) - set(audit.files()):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise unwritable(folder, error) from error
