@@ -24,7 +24,7 @@ SLABS = {
     "noisy-lms-7": ({"kind": "noisy-lms", "k": 7, "train": 40_000}, 300, HEAVY, 15_000),
     "ms-7": ({"kind": "ms", "k": 7, "train": 40_000}, 300, {**HEAVY, "lr": 0.3}, 15_000),
 }
-ATTACKED = ("adversarial", "adversarial-tuned")  # from scratch, and from the plain model
+ATTACKED = ("adversarial", "adversarial-small-cnn")
 SHOWN = [f"{c}_{m}" for m in ("auroc", "accuracy") for c in ("clean", "region", "rest")]
 
 
@@ -74,16 +74,17 @@ def dominoes(name, seed, steps):
             "complex_classes": "automobile,truck",
         }
     folder = FOLDER / f"{name}-{seed}"
-    run_make("dominoes", folder / "data", {"dominoes": settings}, seed=seed, quiet=True)
+    run_make(
+        "dominoes", folder / "data", {"dominoes": settings}, seed=seed, overwrite=True, quiet=True
+    )
     model, remedy, more = "builtin:small-cnn", "erm", {}
     if name == "mnist-cifar":
         remedy = "ensemble"
     elif name in ATTACKED:
         remedy, more = "adversarial", {"adversarial.epsilon": 0.3, "train.layers": "all"}
-    if name == "adversarial-tuned":
-        model = trained(model, folder, "start", "erm", seed, {"train.steps": steps}) / "models/erm"
-        more["train.learning_rate"] = 5e-3
-    out = trained(model, folder, "fixes", remedy, seed, {"train.steps": steps, **more})
+    if name == "adversarial":
+        model, more["train.learning_rate"] = unnormalised(seed), 1e-3
+    out = trained(model, folder, remedy, seed, {"train.steps": steps, **more})
     for row in dict.fromkeys(("erm", remedy)):
         audit, robust = cuecheck.load_audit(out / "audits" / row), {}
         if name in ATTACKED:
@@ -98,7 +99,15 @@ def dominoes(name, seed, steps):
         report(f"{name}-{row}-{seed}", audit, **robust)
 
 
-def trained(model, folder, out, remedy, seed, settings):
+def unnormalised(seed):
+    """At ε = 0.3, small-cnn collapses to one answer. This has no batch norm and no pooling."""
+    torch.manual_seed(seed)
+    layers = [nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 16, 4, 2, 1), nn.ReLU()]
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 16 * 8, 2))
+    return cuecheck.Classifier(network, size=(64, 32))
+
+
+def trained(model, folder, remedy, seed, settings):
     comparison = cuecheck.mitigate(
         model,
         folder / "data",
@@ -106,13 +115,13 @@ def trained(model, folder, out, remedy, seed, settings):
         probes=["randomise"],
         settings={"randomise.region": "simple", "randomise.permutations": 20, **settings},
         seed=seed,
-        out=folder / out,
+        out=folder / "fixes",
         overwrite=True,
         quiet=True,
     )
     if failure := comparison.rows[remedy].failure:
         raise SystemExit(f"{remedy} failed: {failure}")
-    return folder / out
+    return folder / "fixes"
 
 
 def main():

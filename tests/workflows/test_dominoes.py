@@ -81,7 +81,7 @@ def test_own_halves_pair_in_the_order_given_and_no_picture_serves_twice(own):
 
 def test_one_half_may_be_drawn(own):
     made = Dominoes(simple=own["simple"], train=6).make()
-    assert made.splits["train"].class_names == ("ring", "square", "triangle")
+    assert made.splits["train"].class_names == ("cross", "ring", "triangle")
     assert [len(data) for data in made.splits.values()] == [6, 6, 6]
 
 

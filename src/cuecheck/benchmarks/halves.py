@@ -23,7 +23,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.runtime.progress import Progress
 
-SHAPES = ("square", "triangle", "ring", "cross", "disc", "frame")  # in the order they are taken
+SHAPES = ("cross", "ring", "triangle", "square", "disc", "frame")  # in the order they are taken
 _PADDED = 7 / 8  # of the side: pictures that fill this much are padded, as 28 px digits are to 32
 
 
