@@ -24,7 +24,6 @@ SLABS = {
     "noisy-lms-7": ({"kind": "noisy-lms", "k": 7, "train": 40_000}, 300, HEAVY, 15_000),
     "ms-7": ({"kind": "ms", "k": 7, "train": 40_000}, 300, {**HEAVY, "lr": 0.3}, 15_000),
 }
-ATTACKED = ("adversarial", "adversarial-small-cnn")
 SHOWN = [f"{c}_{m}" for m in ("auroc", "accuracy") for c in ("clean", "region", "rest")]
 
 
@@ -77,17 +76,21 @@ def dominoes(name, seed, steps):
     run_make(
         "dominoes", folder / "data", {"dominoes": settings}, seed=seed, overwrite=True, quiet=True
     )
-    model, remedy, more = "builtin:small-cnn", "erm", {}
-    if name == "mnist-cifar":
-        remedy = "ensemble"
-    elif name in ATTACKED:
-        remedy, more = "adversarial", {"adversarial.epsilon": 0.3, "train.layers": "all"}
-    if name == "adversarial":
-        model, more["train.learning_rate"] = unnormalised(seed), 1e-3
-    out = trained(model, folder, remedy, seed, {"train.steps": steps, **more})
-    for row in dict.fromkeys(("erm", remedy)):
+    model, more = "builtin:small-cnn", {"train.steps": steps}
+    remedy = {"mnist-cifar": "ensemble", "adversarial": "adversarial"}.get(name, "erm")
+    if remedy == "adversarial":
+        model = unnormalised(seed)
+        more |= {"train.layers": "all", "train.learning_rate": 1e-3}
+        # Attacked at 0.3 from the start, a network collapses to one answer.
+        for epsilon in (0.1, 0.2, 0.3):
+            more["adversarial.epsilon"] = epsilon
+            out = trained(model, folder, f"fixes-{epsilon}", remedy, seed, more)
+            model = out / "models" / remedy
+    else:
+        out = trained(model, folder, "fixes", remedy, seed, more)
+    for row in ("erm", remedy) if remedy == "ensemble" else (remedy,):
         audit, robust = cuecheck.load_audit(out / "audits" / row), {}
-        if name in ATTACKED:
+        if remedy == "adversarial":
             attacked = cuecheck.audit(
                 out / "models" / row,
                 folder / "data" / "test.csv",
@@ -100,14 +103,14 @@ def dominoes(name, seed, steps):
 
 
 def unnormalised(seed):
-    """At ε = 0.3, small-cnn collapses to one answer. This has no batch norm and no pooling."""
+    """Without batch norm, whose statistics would differ between attacked and clean images."""
     torch.manual_seed(seed)
     layers = [nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 16, 4, 2, 1), nn.ReLU()]
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 16 * 8, 2))
     return cuecheck.Classifier(network, size=(64, 32))
 
 
-def trained(model, folder, remedy, seed, settings):
+def trained(model, folder, out, remedy, seed, settings):
     comparison = cuecheck.mitigate(
         model,
         folder / "data",
@@ -115,17 +118,17 @@ def trained(model, folder, remedy, seed, settings):
         probes=["randomise"],
         settings={"randomise.region": "simple", "randomise.permutations": 20, **settings},
         seed=seed,
-        out=folder / "fixes",
+        out=folder / out,
         overwrite=True,
         quiet=True,
     )
     if failure := comparison.rows[remedy].failure:
         raise SystemExit(f"{remedy} failed: {failure}")
-    return folder / "fixes"
+    return folder / out
 
 
 def main():
-    names = [*SLABS, "mnist-cifar", *ATTACKED, "mnist-cifar-twin", "drawn", "drawn-twin"]
+    names = [*SLABS, "mnist-cifar", "adversarial", "mnist-cifar-twin", "drawn", "drawn-twin"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
