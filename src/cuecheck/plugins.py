@@ -1,21 +1,25 @@
-"""What a probe, a remedy or a benchmark is, and how one makes itself known.
+"""What a probe, a scan, a remedy or a benchmark is, and how one makes itself known.
 
 A plug-in is a frozen dataclass. Its fields are its `--set` options, described and bounded by
 `Annotated[type, pydantic.Field(...)]`, and its docstring explains it in the report.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from cuecheck.core.need import Need
 from cuecheck.data.imageset import ImageSet
-from cuecheck.models.classifier import Classifier
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
-from cuecheck.runtime.run import Run
-from cuecheck.training.context import Context
+
+if TYPE_CHECKING:  # a scan needs no torch
+    from cuecheck.models.classifier import Classifier
+    from cuecheck.runtime.run import Run
+    from cuecheck.training.context import Context
 
 
 class Probe(Protocol):
@@ -70,11 +74,15 @@ class Plugin:
     def kind(self) -> str:
         if hasattr(self.build, "make"):
             return "benchmark"
+        if hasattr(self.build, "examine"):
+            return "scan"
         return "probe" if hasattr(self.build, "measure") else "remedy"
 
 
 REGISTRY: dict[str, Plugin] = {}  # probes and remedies, whose settings one command may mix
 BENCHMARKS: dict[str, Plugin] = {}  # one may be named after the probe that reads it
+SCANS: dict[str, Plugin] = {}
+REGISTRIES = {"probe": REGISTRY, "remedy": REGISTRY, "benchmark": BENCHMARKS, "scan": SCANS}
 
 Build = TypeVar("Build", bound=type[Any])
 
@@ -82,7 +90,7 @@ Build = TypeVar("Build", bound=type[Any])
 def register(name: str, *, revision: int) -> Callable[[Build], Build]:
     def add(build: Build) -> Build:
         plugin = Plugin(name, revision, build)
-        known = BENCHMARKS if plugin.kind == "benchmark" else REGISTRY
+        known = REGISTRIES[plugin.kind]
         if name in known:
             raise ValueError(f"'{name}' is already registered by {known[name].build.__module__}")
         known[name] = plugin

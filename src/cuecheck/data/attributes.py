@@ -13,8 +13,8 @@ _MOST_VALUES = 20
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
-def is_categorical(values: Sequence[str]) -> bool:
-    return 2 <= len(set(values) - {""}) <= _MOST_VALUES
+def is_categorical(values: Sequence[str], fewest: int = 2) -> bool:
+    return fewest <= len(set(values) - {""}) <= _MOST_VALUES
 
 
 def read_attribute(sheet: Sheet, asked: str) -> tuple[str, list[str]]:

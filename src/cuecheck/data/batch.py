@@ -1,11 +1,16 @@
 """Decoded images with what is known about them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:  # listing images needs no torch
+    import torch
+    from torch import Tensor
 
 OBJECT = "object"  # the mask of what the label names
 
@@ -18,11 +23,13 @@ class Batch:
     attributes: Mapping[str, Tensor] = field(default_factory=dict)  # [N] codes, -1 if missing
     masks: Mapping[str, Tensor] = field(default_factory=dict)  # boolean [N, 1, H, W]
 
-    def with_images(self, images: Tensor) -> "Batch":
+    def with_images(self, images: Tensor) -> Batch:
         return replace(self, images=images)
 
-    def select(self, rows: np.ndarray) -> "Batch":
+    def select(self, rows: np.ndarray) -> Batch:
         """A copy of some rows."""
+        import torch
+
         index = torch.from_numpy(rows)
         there = index.to(self.images.device)
         # Indexed with the channels last, which is how images lie in memory.
@@ -33,7 +40,7 @@ class Batch:
         )
         return Batch(self.ids[index], images, self.labels[there], attributes, masks)
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         attributes, masks = (
             {name: values.to(device) for name, values in named.items()}
             for named in (self.attributes, self.masks)
@@ -42,6 +49,8 @@ class Batch:
 
 
 def concatenated(parts: Sequence[Batch]) -> Batch:
+    import torch
+
     return Batch(
         torch.cat([part.ids for part in parts]),
         torch.cat([part.images for part in parts]),

@@ -45,6 +45,17 @@ def loaded(path: Path) -> Image.Image:
     return image
 
 
+def decoded(path: Path) -> tuple[str, Image.Image, Image.Image]:
+    """The file's hash, the image as it is stored, and the image as `upright` gives it."""
+    content = _content(path)
+    stored = _open(content)
+    return _digest(content), stored, upright(stored)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 def geometry(path: Path) -> tuple[tuple[int, int], int]:
     """The upright (width, height), and the EXIF orientation that makes it so."""
     return _geometry(_open(_content(path)))
@@ -63,7 +74,7 @@ def survey(path: Path) -> tuple[str, int, int]:
     # A reduced JPEG still reads every byte, at a fraction of the cost.
     image.draft(None, (1, 1))
     upright(image)
-    return hashlib.sha256(content).hexdigest()[:32], height, width
+    return _digest(content), height, width
 
 
 def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:

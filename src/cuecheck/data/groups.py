@@ -9,6 +9,8 @@ from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, scramble
 from cuecheck.data.stimuli import TEXTURE_LABEL
 
+SLICE = "slice"  # the attribute that the slices probe exports, numbered within each class
+
 
 def attributes_of(data: ImageSet, named: Sequence[str] = ()) -> tuple[str, ...]:
     """Those named, or else all that vary."""

@@ -1,17 +1,17 @@
 """Images with stable ids, labels, attributes, masks and units."""
 
+from __future__ import annotations
+
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import printable
@@ -23,9 +23,13 @@ from cuecheck.data.decode import UnreadableError, as_floats, read_levels
 from cuecheck.data.kept import KeptPixels
 from cuecheck.data.masks import Marked, box_mask, read_mask
 
-ATTRIBUTE, MASK, MASK_DIGEST = "attribute:", "mask:", "mask digest:"
+if TYPE_CHECKING:
+    from torch import Tensor
 
-MaskMaker = Callable[[Table, InputSpec], Tensor]  # boolean [N, 1, H, W] for some rows
+ATTRIBUTE, MASK, MASK_DIGEST = "attribute:", "mask:", "mask digest:"
+SPLIT, UNIT_NAME = "split", "unit name"  # columns of text, where all splits are listed together
+
+MaskMaker = Callable[[Table, InputSpec], "Tensor"]  # boolean [N, 1, H, W] for some rows
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,10 @@ class ImageSet(ABC):
     def load(self, rows: Rows, spec: InputSpec) -> Batch:
         part = self.table.select(rows)
         return Batch(
-            ids=torch.from_numpy(part["id"]),
+            ids=_tensor(part["id"]),
             images=self._pixels(part, spec),
-            labels=torch.from_numpy(part["label"]),
-            attributes={n: torch.from_numpy(part[ATTRIBUTE + n]) for n in _named(part, ATTRIBUTE)},
+            labels=_tensor(part["label"]),
+            attributes={n: _tensor(part[ATTRIBUTE + n]) for n in _named(part, ATTRIBUTE)},
             masks={name: self._marked(part, spec, name) for name in _named(part, MASK_DIGEST)},
         )
 
@@ -121,6 +125,12 @@ class ImageSet(ABC):
 
     def _masks(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
         raise KeyError(name)
+
+
+def _tensor(values: NDArray[Any]) -> Tensor:
+    import torch  # only here, so that a scan lists images without it
+
+    return torch.from_numpy(values)
 
 
 def _named(table: Table, prefix: str) -> list[str]:
@@ -198,7 +208,7 @@ class FileImages(ImageSet):
                     f"{self.mask_file(rows, row, name)} cannot be used as a mask: {error}. "
                     "Replace it, or leave its cell empty."
                 ) from error
-        return torch.from_numpy(marked)
+        return _tensor(marked)
 
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
         pixels = np.empty((rows.row_count, *spec.shape, 3), dtype=np.float32)
@@ -210,7 +220,7 @@ class FileImages(ImageSet):
                 raise InputError(
                     f"{self.root / path} cannot be read: {error}. Replace or remove it."
                 ) from error
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+        return _tensor(pixels).permute(0, 3, 1, 2)
 
 
 class TensorImages(ImageSet):
@@ -242,7 +252,7 @@ class TensorImages(ImageSet):
         return list(self._held_masks)
 
     def _masks(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
-        return self._held_masks[name][torch.from_numpy(rows["id"])]
+        return self._held_masks[name][_tensor(rows["id"])]
 
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
         if tuple(self._images.shape[2:]) != spec.shape:
@@ -250,4 +260,4 @@ class TensorImages(ImageSet):
                 f"{self.source} holds images of {tuple(self._images.shape[2:])}, "
                 f"but the model takes {spec.shape}. Resize them first."
             )
-        return self._images[torch.from_numpy(rows["id"])]
+        return self._images[_tensor(rows["id"])]

@@ -15,6 +15,7 @@ from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
 from cuecheck.data.manifest import list_manifest, read_manifest
 from cuecheck.data.request import Request, parse_mask_values, split_role
 from cuecheck.data.sheet import is_table
+from cuecheck.data.vectors import refuse_vectors
 
 # ISIC 2017 calls its test set Test_v2.
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing|_v2)?|val(id|idation)?)(?![a-z])", re.IGNORECASE)
@@ -93,13 +94,14 @@ def load_origin(
     origin: Origin, mask_values: tuple[int, ...], lenient: bool = False, domains: bool = False
 ) -> FileImages:
     request = Request.of(origin.split, origin.columns, lenient)
-    images = _list(origin.path, dataclasses.replace(request, domains=domains))
+    images = list_source(origin.path, dataclasses.replace(request, domains=domains))
     images.origin = origin
     images.mask_values = mask_values
     return images
 
 
-def _list(path: Path, request: Request) -> FileImages:
+def list_source(path: Path, request: Request) -> FileImages:
+    refuse_vectors(path)
     if path.is_dir():
         if layout := layout_of_folder(path, request):
             return list_manifest(layout, request)

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.data.attributes import is_categorical, look_alikes, read_attribute
-from cuecheck.data.imageset import FileImages
+from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
 from cuecheck.data.sheet import Sheet, peek, read_sheet, tidy
@@ -69,6 +71,11 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
         masks={name: list(map(_posix, paths)) for name, paths in mask_files.items() if any(paths)},
         boxes=None if boxes is None else boxes[kept],
     )
+    if request.pooled:
+        blank = [""] * len(files)
+        splits = map(tidy, sheet.cells.get(request.heading("split"), blank))
+        names = {SPLIT: rows(list(splits)), UNIT_NAME: rows(units or blank)}
+        images.table = images.table.with_columns(**{k: np.array(v) for k, v in names.items()})
     images.class_order = manifest.orders.get(request.heading("label"), ())
     if images.class_order:
         order = listing(images.class_order, 16)
@@ -106,7 +113,7 @@ def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
         for heading, values in cells.items()
         if (heading not in taken or heading == domain)
         and not is_region(heading, values)
-        and (is_categorical(values) or heading == TEXTURE_LABEL)
+        and (is_categorical(values, 1 if request.pooled else 2) or heading == TEXTURE_LABEL)
     ]
 
 
@@ -118,6 +125,8 @@ def _rows_of_split(manifest: Manifest, request: Request) -> tuple[list[int], tup
     known = sorted(set(splits))
     if request.domains:
         return every_row, (f"Pooled from the splits {listing(known)}.",) * (len(known) > 1)
+    if request.pooled and split is None:
+        return every_row, ()
     if len(known) <= 1 and (split is None or request.lenient):
         return every_row, ()
     if split is None:

@@ -27,6 +27,7 @@ class Request:
     attributes: tuple[str, ...]  # tidied headings, each with any bins
     lenient: bool = False
     domains: bool = False  # every row is wanted, whatever its split, and each needs a domain
+    pooled: bool = False  # every row is wanted, with the names of its split and unit
 
     @classmethod
     def of(cls, split: str | None, columns: Mapping[str, str], lenient: bool = False) -> Self:

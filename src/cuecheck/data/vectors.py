@@ -79,6 +79,16 @@ def is_vector_file(source: object) -> bool:
     return path.suffix.casefold() == ".npz" and not path.is_dir()
 
 
+def refuse_vectors(path: Path) -> None:
+    """For what takes only images."""
+    made = all((path / name).is_file() for name in ("benchmark.json", "test.npz"))
+    if made or (is_vector_file(path) and path.exists()):
+        raise InputError(
+            f"{path} holds vectors, where images are needed. Train a network on them yourself, "
+            f"then run: cuecheck audit FILE.py:FUNCTION {path / 'test.npz' if made else path}"
+        )
+
+
 def read_vectors(source: str | os.PathLike[str]) -> Vectors:
     path = Path(source).expanduser()
     arrays = read_arrays(path)

@@ -1,69 +1,40 @@
-"""Finding plug-ins, and building them from users' settings."""
+"""Every plug-in and shared setting, and the catalogue of them."""
 
 import dataclasses
-import functools
-import hashlib
-import importlib
-import inspect
-import pkgutil
 import typing
-from collections.abc import Collection, Mapping
-from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from cuecheck.core.errors import InputError, brief, choices
-from cuecheck.core.files import printable
 from cuecheck.models.builtin import BUILTIN
-from cuecheck.plugins import BENCHMARKS, REGISTRY, Plugin
-from cuecheck.results.record import ProbePlan
+from cuecheck.plugins import REGISTRY, Plugin
 from cuecheck.training.schedule import TrainSettings
+from cuecheck.workflows.building import (
+    PACKAGES,
+    build,
+    description,
+    group_settings,
+    plan_of,
+    plugins,
+    spelled,
+)
 from cuecheck.workflows.mitigation.domains.settings import DomainSettings
 
-_PACKAGES = {"probe": "probes", "remedy": "remedies", "benchmark": "benchmarks"}
+__all__ = [
+    "DOMAINS",
+    "TRAIN",
+    "build",
+    "catalogue",
+    "description",
+    "group_settings",
+    "is_quick",
+    "plan_of",
+    "plugins",
+    "spelled",
+]
 
 TRAIN = Plugin("train", 1, TrainSettings)
 DOMAINS = Plugin("domains", 1, DomainSettings)
-
-
-def plugins(kind: str) -> dict[str, Plugin]:
-    _import_package(_PACKAGES[kind])
-    if kind == "remedy":  # it runs audits, so it lives among the workflows
-        importlib.import_module("cuecheck.workflows.mitigation.auto")
-    _import_entry_points()
-    known = BENCHMARKS if kind == "benchmark" else REGISTRY
-    return {name: plugin for name, plugin in sorted(known.items()) if plugin.kind == kind}
-
-
-@functools.cache
-def _import_package(name: str) -> None:
-    package = importlib.import_module(f"cuecheck.{name}")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
-
-
-@functools.cache
-def _import_entry_points() -> None:
-    for entry in entry_points(group="cuecheck.plugins"):
-        try:
-            entry.load()
-        except Exception as error:
-            raise InputError(
-                f"The plug-in {entry.value} fails to load ({brief(error)}). "
-                "Update or uninstall the package that provides it."
-            ) from error
-
-
-def spelled(name: str) -> str:
-    """A plug-in's name, however it was typed."""
-    return name.strip().casefold().replace("_", "-").replace("color", "colour")
-
-
-def description(plugin: Plugin) -> str:
-    return inspect.cleandoc(plugin.build.__doc__ or "")
 
 
 def catalogue() -> dict[str, Any]:
@@ -73,7 +44,7 @@ def catalogue() -> dict[str, Any]:
             name: {"description": description(plugin), "settings": _describe_settings(plugin)}
             for name, plugin in plugins(kind).items()
         }
-        for kind, group in _PACKAGES.items()
+        for kind, group in PACKAGES.items()
     }
     for name, entry in listed["probes"].items():
         entry["quick"] = is_quick(REGISTRY[name])
@@ -106,63 +77,3 @@ def _describe_settings(plugin: Plugin) -> list[dict[str, Any]]:
             }
         )
     return described
-
-
-def group_settings(
-    settings: Mapping[str, Any], kind: str = "probe", more: Collection[str] = ()
-) -> dict[str, dict[str, Any]]:
-    """{"frequency.steps": 9} or {"frequency": {"steps": 9}}, as the latter."""
-    known = [*plugins(kind), *more]
-    grouped: dict[str, dict[str, Any]] = {}
-    for key, value in settings.items():
-        owner, _, name = key.partition(".")
-        owner = spelled(owner)
-        if owner not in known or not (name or isinstance(value, Mapping)):
-            raise InputError(
-                f"The setting '{key}' is not of the form {kind.upper()}.NAME. "
-                f"{choices(owner, known) if owner not in known else 'See: cuecheck list'}"
-            )
-        for field, given in ({name: value} if name else value).items():
-            grouped.setdefault(owner, {})[field.replace("-", "_")] = given
-    return grouped
-
-
-def build(plugin: Plugin, settings: Mapping[str, Any]) -> Any:
-    """An instance from settings given as text or as values."""
-    hints = typing.get_type_hints(plugin.build, include_extras=True)
-    plain = typing.get_type_hints(plugin.build)
-    fields = [field.name for field in dataclasses.fields(plugin.build)]
-    values = {}
-    for name, given in settings.items():
-        if name not in fields:
-            raise InputError(f"{plugin.name} has no setting '{name}'. {choices(name, fields)}")
-        try:
-            values[name] = TypeAdapter(hints[name]).validate_python(_shaped(given, plain[name]))
-        except ValidationError as error:
-            raise InputError(
-                f"{plugin.name}.{name} cannot be '{given}'. {error.errors()[0]['msg']}."
-            ) from error
-    paths = {name: path.expanduser() for name, path in values.items() if isinstance(path, Path)}
-    return plugin.build(**{**values, **paths})
-
-
-def _shaped(given: Any, hint: Any) -> Any:
-    """Lists are comma-separated on the command line, and real lists in Python and TOML."""
-    if typing.get_origin(hint) is tuple:
-        parts = given if isinstance(given, list | tuple) else str(given).split(",")
-        return tuple(str(part).strip() for part in parts if str(part).strip())
-    if hint is str:
-        return ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
-    return given
-
-
-def plan_of(plugin: Plugin, instance: Any, inputs: Mapping[str, str] | None = None) -> ProbePlan:
-    settings, files = {}, dict(inputs or {})
-    for field in dataclasses.fields(instance):
-        value = getattr(instance, field.name)
-        if isinstance(value, Path):
-            if value.is_file():
-                files.setdefault(field.name, hashlib.sha256(value.read_bytes()).hexdigest()[:32])
-            value = printable(value)
-        settings[field.name] = list(value) if isinstance(value, tuple) else value
-    return ProbePlan(revision=plugin.revision, settings=settings, files=files)

@@ -1,0 +1,153 @@
+"""Every split of DATA in one set, so that what they share can be found."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.files import printable
+from cuecheck.data.attributes import is_categorical
+from cuecheck.data.folders import contents
+from cuecheck.data.imageset import ATTRIBUTE, SPLIT, UNIT_NAME, FileImages
+from cuecheck.data.loading import list_source
+from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
+from cuecheck.data.sheet import is_table, peek, tidy
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The table of `images` adds `SPLIT` and `UNIT_NAME`, each "" where there is none."""
+
+    images: FileImages
+    addresses: Mapping[str, list[str]]  # for each split, the words that give it to `audit`
+
+    def named(self, *roles: str) -> str | None:
+        """The split with the first of these roles that any has."""
+        found = (name for role in roles for name in self.addresses if split_role(name) == role)
+        return next(found, None)
+
+    @property
+    def held_out(self) -> str:
+        """The split that a model would be audited on."""
+        others = [name for name in self.addresses if split_role(name) != "train"]
+        return self.named("test", "val") or [*self.addresses, *others][-1]
+
+
+def load_pool(path: Path, split: str | None, columns: Mapping[str, str]) -> Pool:
+    """Every split, or only `split`."""
+    split = None if split and tidy(split) == ALL else split
+    request = dataclasses.replace(Request.of(None, columns), pooled=True)
+    sources, notes = _split_sources(path, request)
+    if not sources:
+        return _one_source(path, dataclasses.replace(request, split=split), columns)
+    if split is not None:
+        if (chosen := find_split(split, sources)) is None:
+            raise InputError(f"{path} has no split '{split}'. {choices(split, sources)}")
+        sources = {chosen: sources[chosen]}
+    parts = {name: list_source(source, request) for name, source in sources.items()}
+    images = _joined(path, parts, request)
+    images.notes += notes
+    return Pool(images, {name: _address(source, None, columns) for name, source in sources.items()})
+
+
+def pool_of(images: FileImages) -> Pool:
+    """A set that has been listed already, as one split."""
+    table, origin = images.table, images.origin
+    _, units, counts = np.unique(table["unit"], return_inverse=True, return_counts=True)
+    names = np.where(counts[units] > 1, np.strings.add("unit ", units.astype(str)), "")
+    table = table.with_columns(**{SPLIT: np.full(len(images), ""), UNIT_NAME: names})
+    address = _address(origin.path, origin.split, origin.columns) if origin else [images.source]
+    return Pool(images.with_table(table), {"": address})
+
+
+def _one_source(path: Path, request: Request, columns: Mapping[str, str]) -> Pool:
+    try:
+        images = list_source(path, request)
+    except InputError:
+        parts = {}  # a published layout may keep a table for each split
+        for name in ("train", "val", "test") if path.is_dir() and not request.split else ():
+            with contextlib.suppress(InputError):
+                parts[name] = list_source(path, dataclasses.replace(request, split=name))
+        if len(parts) < 2:
+            raise
+        images = _joined(path, parts, request)
+    if SPLIT not in images.table:
+        blank = np.full(len(images), "")
+        images.table = images.table.with_columns(**{SPLIT: blank, UNIT_NAME: blank})
+    splits = np.unique(images.table[SPLIT]).tolist()
+    asked = {name: request.split if len(splits) == 1 else name or ALL for name in splits}
+    return Pool(images, {name: _address(path, asked[name], columns) for name in splits})
+
+
+def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple[str, ...]]:
+    """The manifests or else the folders that are named as splits, and a note of other folders."""
+    if not path.is_dir():
+        return {}, ()
+    folders, files = contents(path)
+    needed = {request.heading("path"), request.heading("label")}
+    manifests = {
+        name: file
+        for file in files
+        if (name := tidy(file.name.partition(".")[0])) in SPLIT_NAMES
+        and is_table(file)
+        and needed <= peek(file, needed)
+    }
+    if len(manifests) > 1:
+        return manifests, ()
+    if len(folders) == 1 and not folders[0].is_symlink():  # a wrapper, as archives unpack
+        return _split_sources(folders[0], request)
+    named = {tidy(folder.name): folder for folder in folders if tidy(folder.name) in SPLIT_NAMES}
+    # A split that holds no class folders belongs to a published layout, or is a class itself.
+    if len(named) < 2 or not any(contents(folder)[0] for folder in named.values()):
+        return {}, ()
+    if any(inner.name.startswith("obj-") for f in named.values() for inner in contents(f)[0]):
+        return {}, ()  # UrbanCars, whose folders are groups
+    others = [printable(folder.name) for folder in folders if folder not in named.values()]
+    return named, (f"Left out {listing(others)}, not named as splits.",) if others else ()
+
+
+def _joined(source: Path, parts: Mapping[str, FileImages], request: Request) -> FileImages:
+    sets = list(parts.values())
+    root = Path(os.path.commonpath([one.root.absolute() for one in sets]))
+    paths: list[str] = []
+    for one in sets:
+        inner = one.root.absolute().relative_to(root).as_posix()
+        paths += [path if inner == "." else f"{inner}/{path}" for path in one.table["path"]]
+    unnamed = [np.full(len(one), "") for one in sets]
+    units = np.concatenate([s.table.get(UNIT_NAME, u) for s, u in zip(sets, unnamed, strict=True)])
+    attributes = {
+        name: [value for one in sets for value in values_of(one, name)]
+        for name in dict.fromkeys(name for one in sets for name in one.attribute_values)
+    }
+    images = FileImages(
+        source,
+        root,
+        paths,
+        [one.class_names[label] for one in sets for label in one.table["label"].tolist()],
+        units.tolist(),
+        {name: v for name, v in attributes.items() if request.attributes or is_categorical(v)},
+    )
+    splits = np.repeat(list(parts), [len(one) for one in sets])
+    images.table = images.table.with_columns(**{SPLIT: splits, UNIT_NAME: units})
+    images.notes = tuple(dict.fromkeys(note for one in sets for note in one.notes))
+    return images
+
+
+def values_of(images: FileImages, attribute: str) -> list[str]:
+    """Each image's value in words, and "" where it has none."""
+    if attribute not in images.attribute_values:
+        return [""] * len(images)
+    words = (*images.attribute_values[attribute], "")
+    return [words[code] for code in images.table[ATTRIBUTE + attribute].tolist()]
+
+
+def _address(path: Path, split: str | None, columns: Mapping[str, str]) -> list[str]:
+    words = [printable(path), *(("--split", split) if split else ())]
+    return words + [word for pair in columns.items() for word in ("--column", "=".join(pair))]

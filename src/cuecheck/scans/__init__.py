@@ -1,0 +1,1 @@
+"""Checks of the data alone, one module each. None of them imports torch."""
