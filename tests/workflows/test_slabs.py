@@ -207,3 +207,25 @@ def test_what_vectors_cannot_do_is_refused(options, message):
     make()
     with pytest.raises(InputError, match=message):
         audit(**options)
+
+
+def test_the_command_writes_the_ordinary_record_and_report():
+    make()
+    for out, coordinate in (("simple", 0), ("twin", 2)):
+        words = ["--model-arg", f"coordinate={coordinate}", "--out", out, "--fail-on", "relies"]
+        done = helpers.command("audit", f"{__file__}:Reader", "slabs/test.npz", *words)
+        assert done.exit_code == (out == "simple")
+        assert "on 400 vectors" in done.stdout
+    assert cuecheck.load_audit("simple").results["randomise"].details["coordinates"] == [0]
+    assert "follow the features “simple” alone" in Path("simple/report.html").read_text("utf-8")
+    comparison = cuecheck.compare("simple", "twin", out="both")
+    assert comparison.rows["twin"].measures["randomise.gap"].verdict == "reduced"
+    with pytest.raises(InputError, match="already holds an audit with another model"):
+        audit(out="twin")
+
+
+@pytest.mark.parametrize("data", ["slabs", "slabs/train.npz"])
+def test_mitigate_refuses_vectors(data):
+    make()
+    with pytest.raises(InputError, match="holds vectors, where images are needed"):
+        cuecheck.mitigate("builtin:small-cnn", data, quiet=True)

@@ -44,7 +44,7 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
     out = _Printer()
     out.line()
     out.line(
-        f"Accuracy {numbers.accuracy(audit.accuracy)} on {counted(audit.images.used, 'image')}."
+        f"Accuracy {numbers.accuracy(audit.accuracy)} on {counted(audit.images.used, audit.noun)}."
     )
     for warning in audit.warnings:
         out.line(f"Warning: {warning}", "yellow")
@@ -83,8 +83,9 @@ def print_catalogue(catalogue: dict[str, Any]) -> None:
     out = _Printer()
     kinds = {
         "Probe": catalogue["probes"],
+        "Scan": catalogue["scans"],
         "Remedy": catalogue["remedies"],
-        "Settings": {"train": catalogue["train"]},
+        "Settings": {"train": catalogue["train"], "domains": catalogue["domains"]},
         "Benchmark": catalogue["benchmarks"],
     }
     entries = [(kind, name, entry) for kind in kinds for name, entry in kinds[kind].items()]

@@ -72,7 +72,7 @@ def _probe_differences(probe: str, one: AuditRecord, other: AuditRecord) -> Iter
         )
         if values[0] != values[1] and not excused:
             yield f"{key} is {values[0]} in one and {values[1]} in the other"
-    resized = one.subject.model.preprocessing.shape != other.subject.model.preprocessing.shape
+    resized = one.subject.model.preprocessing.size != other.subject.model.preprocessing.size
     redrawn = resized or one.plan.seed != other.plan.seed
     for name in sorted(a.files.keys() | b.files.keys()):
         sized = redrawn and name.partition(":")[0] in _SIZED_INPUTS

@@ -205,6 +205,11 @@ class AuditRecord(BaseModel):
     def arrays(self) -> dict[str, Arrays]:
         return self._arrays
 
+    @property
+    def noun(self) -> str:
+        """What was audited. Only a model of vectors has no input size."""
+        return "image" if self.subject.model.preprocessing.size else "vector"
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AuditRecord) and self.model_dump() == other.model_dump()
 
