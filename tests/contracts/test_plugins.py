@@ -26,7 +26,7 @@ PROBES = discovery.plugins("probe")
 
 
 def model_for(name):
-    if name not in ("patches", "replication", "shape-dimensions"):  # which need a network
+    if name not in ("patches", "replication", "shape-dimensions", "slices"):  # need a network
         return scenes.reader("background")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

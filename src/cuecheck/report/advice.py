@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuecheck.core.hashing import fingerprint
+from cuecheck.report import slices
 from cuecheck.report.numbers import worst_first
 from cuecheck.report.replication import next_fix
 from cuecheck.results.record import AuditRecord
@@ -33,6 +34,8 @@ def next_step(audit: AuditRecord) -> NextStep:
             "Run what failed again, at full precision.",
             _command(audit, "again", {}, {"precision": "fp32"}, failed),
         )
+    if fix := slices.next_fix(audit, lambda: _command(audit, "slices", {}, {}, ["slices"])):
+        return NextStep(*fix)
     flagged, unsettled = audit.probes_with(["relies"]), audit.probes_with(["inconclusive"])
     if "randomise" in audit.results and (
         flagged == ["randomise"] or "coordinates" in audit.results["randomise"].details

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cuecheck.report import frequency, published
+from cuecheck.report import frequency, published, slices
 from cuecheck.report.numbers import Titles
 from cuecheck.report.pictures import heat_picture, picture
 from cuecheck.report.sentences import SENTENCES, group_title
@@ -21,6 +21,8 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
         return {"template": "frequency.html", **frequency.section(audit, result, pictured)}
     if name not in SENTENCES:
         return {"template": None}
+    if name == "slices":
+        return slices.section(audit, result, pictured)
     if name == "patches":
         return {"template": "patches.html", "maps": _heat_maps(audit, result) if pictured else []}
     view = {"template": f"{name}.html", "examples": _examples(audit, result) if pictured else []}

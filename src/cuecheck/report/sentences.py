@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cuecheck.core.text import counted
-from cuecheck.report import replication
+from cuecheck.report import replication, slices
 from cuecheck.report.numbers import Titles, decimal, percent, points, quoted, worst_first
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
@@ -262,6 +262,7 @@ SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {
     "replication": replication.sentences,
     "shape-dimensions": _shape_dimensions,
     "shift": _shift,
+    "slices": slices.sentences,
     "texture": _texture,
     "watermark": _watermark,
 }

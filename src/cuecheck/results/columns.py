@@ -94,6 +94,8 @@ def _chosen(probe: str, result: ProbeResult) -> Iterator[tuple[str, bool]]:
             yield (f"gap:{name}", False) if known else (f"spread:{name}", True)
     elif probe in ("region", "shift"):
         yield from ((name, False) for name in result.measures if name.startswith("gap:"))
+    elif probe == "slices":
+        return  # each model has its own, so none can be paired
     elif probe == "backdoor":
         yield "success_rate", True
     elif probe in _ORDER:

@@ -13,13 +13,12 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
-from cuecheck.data.batch import Batch
 from cuecheck.data.groups import attributes_of, combinations, complete, groups_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.evidence import paired
+from cuecheck.evidence.features import body_of, outputs
 from cuecheck.evidence.pictures import examples
-from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.replication import counting, prospects, refitting
@@ -55,12 +54,7 @@ class ReplicationProbe(Planned):
     folds: Annotated[int, Field(ge=2, le=20, description="Of the cross-validation.")] = 5
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
-        whole = Classifier(model.module).variant(spec=model.spec)  # with no outputs pooled
-        if (path := heads.find_head(whole)) is None:
-            raise UnmetNeedError(
-                f"It needs a model that ends in an nn.Linear, and {model.source} does not. "
-                "Audit the PyTorch module itself, with such a layer as its head."
-            )
+        body = body_of(model)
         names, notes = _separable(data, attributes_of(data, self.attributes))
         known = np.flatnonzero(complete(data, names))
         if blank := len(data) - len(known):
@@ -76,7 +70,7 @@ class ReplicationProbe(Planned):
         return Job(
             settled,
             Cost(forward_images=2 * len(part)),
-            partial(settled._find, model, heads.body_of(whole, path), part, run),
+            partial(settled._find, model, body, part, run),
             inputs={"attributes": fingerprint(values)},
             notes=notes,
         )
@@ -104,7 +98,8 @@ class ReplicationProbe(Planned):
     def _find(self, model: Classifier, body: Classifier, data: ImageSet, run: Run) -> Finding:
         names, present = self.attributes, np.array(paired.present(data.table))
         with run.progress.task("Reading features", 2 * len(data)):
-            features, logits = _outputs(body, data, run), _outputs(model, data, run)[:, present]
+            features = outputs(body, data, run).astype(np.float64)
+            logits = outputs(model, data, run)[:, present].astype(np.float64)
         keys = ["label", *(ATTRIBUTE + name for name in names)]
         groups, units = groups_of(data, names), data.table["unit"]
         weights = counting.balancing(groups)
@@ -182,13 +177,6 @@ def _separable(data: ImageSet, names: Sequence[str]) -> tuple[tuple[str, ...], l
     if len(bound) == len(names):
         raise UnmetNeedError(reason)
     return tuple(name for name in names if name not in bound), [reason] if bound else []
-
-
-def _outputs(model: Classifier, data: ImageSet, run: Run) -> Floats:
-    def work(rows: Index, batch: Batch) -> Arrays:
-        return {"outputs": run.logits(model, batch.images).cpu().numpy()}
-
-    return run.map(model, data, work, _NAME)["outputs"].astype(np.float64)
 
 
 def _counts(names: Sequence[str], found: Arrays) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from cuecheck.training.schedule import TrainSettings
 TRAIN, PROBES, DOMAINS = "train settings", "probes or their settings", "domain settings"
 
 # In suites since the first release.
-_LATER_PROBES = {"backdoor", "patches", "randomise", "replication", "shape-dimensions"}
+_LATER_PROBES = {"backdoor", "patches", "randomise", "replication", "shape-dimensions", "slices"}
 
 
 def migrated(

@@ -1,0 +1,85 @@
+"""A class's features, reduced to a few directions and divided by a Gaussian mixture."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import eigh
+
+from cuecheck.data.splitting import Index
+
+Floats = NDArray[Any]
+
+_WIDEST, _PECULIAR, _SEARCHED = 3, 2, 24  # directions: of each view, and to find the second among
+_FEWEST, _LEAST_SHARE = 8, 0.05  # of a slice
+_EVIDENCE = 10  # the fall in BIC that a division must earn
+_FLOOR = 0.003  # of the mean variance, lest a constant direction count as a discovery
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Slices are numbered from zero, the largest first."""
+
+    centre: Floats
+    axes: Floats
+    gaussians: Any
+    numbers: Index  # of each component
+
+    def reduce(self, features: Floats) -> Floats:
+        return np.asarray((_rooted(features) - self.centre) @ self.axes)
+
+    def assign(self, points: Floats) -> Index:
+        return np.asarray(self.numbers[self.gaussians.predict(points)])
+
+
+def fit_mixture(features: Floats, others: Floats, most: int, seed: int) -> Mixture | None:
+    """None if BIC prefers one piece. `others` are the features of other classes."""
+    own = _rooted(features)
+    centre = own.mean(0)
+    best, best_gain = None, float(_EVIDENCE)
+    for axes in _views(own - centre, _rooted(others)):
+        points = (own - centre) @ axes
+        scale = np.sqrt(points.var(0).mean())
+        fitted = [_gaussians(points / scale, size, seed) for size in range(1, most + 1)]
+        for gaussians in fitted[1:]:
+            counts = np.bincount(gaussians.predict(points / scale), minlength=len(gaussians.means_))
+            gain = fitted[0].bic(points / scale) - gaussians.bic(points / scale)
+            if gain > best_gain and counts.min() >= max(_FEWEST, _LEAST_SHARE * len(own)):
+                numbers = np.argsort(np.argsort(-counts, kind="stable"))
+                best, best_gain = Mixture(centre, axes / scale, gaussians, numbers), gain
+    return best
+
+
+def _rooted(features: Floats) -> Floats:
+    """Activations spread more as they grow. Their roots are nearer to Gaussian."""
+    return np.asarray(np.sign(features) * np.sqrt(np.abs(features), dtype=np.float64))
+
+
+def _views(centred: Floats, others: Floats) -> list[Floats]:
+    """Where the class varies most, and where it varies most beyond what other classes do.
+
+    A small mark is lost in the first, and a background that all classes have is lost in the second.
+    """
+    _, spreads, rows = np.linalg.svd(centred, full_matrices=False)
+    if not (rank := int((spreads > max(1e-4 * spreads[0], 1e-6)).sum())):
+        return []
+    axes = rows[: min(rank, _SEARCHED, len(centred) // 4)].T
+    if len(others) <= axes.shape[1]:
+        return [axes[:, :_WIDEST]]
+    own, usual = (np.atleast_2d(np.cov((part @ axes).T)) for part in (centred, others))
+    usual += np.eye(len(usual)) * _FLOOR * (usual.trace() or own.trace()) / len(usual)
+    return [axes[:, :_WIDEST], axes @ eigh(own, usual)[1][:, ::-1][:, :_PECULIAR]]
+
+
+def _gaussians(points: Floats, size: int, seed: int) -> Any:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    with warnings.catch_warnings():  # a poor fit loses by its BIC
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        starts = 1 if size == 1 else 2
+        return GaussianMixture(
+            size, reg_covar=_FLOOR, n_init=starts, random_state=seed % 2**32
+        ).fit(points)

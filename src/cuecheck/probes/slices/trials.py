@@ -1,0 +1,125 @@
+"""What is asked of a slice. The fitted half sets each question, and the held-out half answers."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from cuecheck.core.table import Table
+from cuecheck.data.splitting import Index
+from cuecheck.probes.slices.mixture import Floats
+from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.measures import Contrast, RelativeDrop, Share
+from cuecheck.stats.rules import Rule, Verdict
+
+MEASURES = 3  # gap, dip and pull
+_WEAK_GAP = 0.05
+_OUTSIDE, _PEAK, _VALLEY, _OTHER_PEAK = -1, 0, 1, 2
+_LIKELY_DIP = 0.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    images: int
+    accuracy: Estimate
+    rest_accuracy: Estimate
+    gap: Estimate
+    dip: Estimate
+    pull: Estimate
+
+    @property
+    def weak(self) -> bool:
+        return self.gap.low is not None and self.gap.low > _WEAK_GAP
+
+    @property
+    def distinct(self) -> bool:
+        return self.dip.low is not None and self.dip.low > 0
+
+    @property
+    def notable(self) -> bool:
+        return self.weak or self.distinct
+
+    def verdict(self, tolerance: float, pull_tolerance: float) -> Verdict:
+        """Only a distinct slice is flagged: features set the answer, so any cut can show a gap."""
+        by_gap = Rule(above={"gap": tolerance}).verdict({"gap": self.gap})
+        by_pull = Rule(above={"pull": pull_tolerance}).verdict({"pull": self.pull})
+        if self.distinct and "relies" in (by_gap, by_pull):
+            return "relies"
+        apart = self.distinct or (self.dip.value or 0) > _LIKELY_DIP
+        settled = by_gap == "clear" and (by_pull == "clear" or not apart)
+        return "clear" if settled else "inconclusive"
+
+
+def worth_testing(slices: Index, right: Floats) -> list[int]:
+    """Two slices mirror each other, so only the one with more errors is, or else the smaller."""
+    numbers = np.unique(slices).tolist()
+    if len(numbers) > 2:
+        return list(numbers)
+    return [min(numbers, key=lambda number: (right[slices == number].mean(), -number))]
+
+
+def windows(points: Floats, slices: Index, fitted: Floats, number: int) -> Index:
+    """Which of three equally wide windows holds each point, along the line to the other slices.
+
+    In one blob, however skewed, the middle one is never emptier than both of the others.
+    """
+    inside, known = slices[fitted] == number, points[fitted]
+    means = known[inside].mean(0), known[~inside].mean(0)
+    within = np.atleast_2d(np.cov((known - np.where(inside[:, None], *means)).T))
+    along = points @ np.linalg.solve(within + 1e-6 * np.eye(len(within)), means[1] - means[0])
+    seen = along[fitted]
+    start = np.median(seen[inside])
+    ends = [
+        np.median(seen[slices[fitted] == other]) for other in np.unique(slices[fitted][~inside])
+    ]
+
+    def placed(values: Floats, end: float, width: float, middle: float) -> Index:
+        found = np.full(len(values), _OUTSIDE)
+        for window, place in ((_PEAK, 0), (_VALLEY, middle), (_OTHER_PEAK, 1)):
+            near = np.abs(values - start - place * (end - start)) < width * abs(end - start) / 2
+            found[near] = window
+        return found
+
+    def promise(choice: tuple[float, float, float]) -> float:
+        peak, valley, other = np.bincount(placed(seen, *choice) + 1, minlength=4)[1:]
+        return float((min(peak, other) - valley) / np.sqrt(min(peak, other) + valley + 1))
+
+    shapes = [(0.5, 0.5), *itertools.product((0.35, 0.25), (0.35, 0.5, 0.65))]  # never overlapping
+    return placed(along, *max(((end, *shape) for end in ends for shape in shapes), key=promise))
+
+
+def dip(window: Index, units: Index, level: float) -> Estimate:
+    """How much emptier the middle window is than the emptier outer one: 1 is empty, 0 no dip."""
+    codes = {"peak": _PEAK, "valley": _VALLEY, "other": _OTHER_PEAK}
+    columns = {name: np.full(len(window), code) for name, code in codes.items()}
+    table = Table({"unit": units, "window": window, **columns})
+    peak, valley, other = (Share(column="window", equals=name) for name in codes)
+    drops = [RelativeDrop(before=p, after=valley).estimate(table, level) for p in (peak, other)]
+    if any(drop.value is None for drop in drops):
+        return Estimate()
+    return Estimate(**{k: min(getattr(d, k) for d in drops) for k in ("value", "low", "high")})
+
+
+def accuracies(held: Table, number: int, level: float) -> tuple[Estimate, Estimate, Estimate]:
+    """In the slice, in the rest of its class, and the gap."""
+    table = held.with_columns(inside=held["slice"] == number)
+    inside, rest = (Share(column="clean", equals="label", among={"inside": n}) for n in (1, 0))
+    gap = Contrast(plus=(rest,), minus=(inside,))
+    return inside.estimate(table, level), rest.estimate(table, level), gap.estimate(table, level)
+
+
+def pull(shift: Floats, label: int, others: Table, level: float) -> Estimate:
+    """The rise in other classes' images taken for `label`, with `shift` added to their `logits`.
+
+    The head is linear, so that is the same as adding the slices' difference to their features.
+    """
+    if not others.row_count:
+        return Estimate()
+    towards = shift if shift[label] >= shift.mean() else -shift
+    table = others.with_columns(
+        target=np.full(others.row_count, label),
+        before=others["logits"].argmax(1),
+        after=(others["logits"] + towards).argmax(1),
+    )
+    after, before = (Share(column=name, equals="target") for name in ("after", "before"))
+    return Contrast(plus=(after,), minus=(before,)).estimate(table, level)
