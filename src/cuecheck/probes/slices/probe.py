@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays
-from cuecheck.core.table import Table
+from cuecheck.core.table import Table, joined
 from cuecheck.core.text import counted
 from cuecheck.data.groups import SLICE, combinations
 from cuecheck.data.imageset import FileImages, ImageSet
@@ -38,9 +38,15 @@ _MOST_UNASKED = 100_000  # training images
 _LISTED, _SHOWN = 200, 12  # slices
 _RIGHT = Share(column="clean", equals="label", among={"held_out": 1}, worse="lower")
 
-Tested = tuple[Divided, int, Trial]
 Asked = list[tuple[Divided, list[int]]]
 Export = tuple[FileImages, Listing]
+
+
+class Tested(NamedTuple):
+    divided: Divided
+    number: int
+    outcomes: Table
+    trial: Trial
 
 
 @register(_NAME, revision=1)
@@ -131,10 +137,10 @@ class SlicesProbe(Planned):
             level = 1 - 0.05 / (max(count, 1) * trials.MEASURES)
             tested = _test(model, data, run, table, asked, level)
         for one in divided:
-            own = (self._verdict(trial) for other, _, trial in tested if other is one)
+            own = (self._verdict(each.trial) for each in tested if each.divided is one)
             rulings[one.label] = Ruling(overall(own), len(one.rows))
         tested.sort(key=self._rank)
-        shown = [(one, n) for one, n, trial in tested if trial.notable][:_SHOWN]
+        shown = [(each.divided, each.number) for each in tested if each.trial.notable][:_SHOWN]
         pictures = galleries(shown, data, table["clean"], model.spec, run.seed_for(_NAME, "rest"))
         files = _manifests(body, run, exports, divided, data, slices) if divided else {}
         return Finding(
@@ -143,7 +149,7 @@ class SlicesProbe(Planned):
             measures={"worst_slice_accuracy": Worst(share=_RIGHT, by="group", worse="lower")},
             rule=None,
             rulings=rulings,
-            exhibits={EXAMPLES: pictures | files},
+            exhibits={EXAMPLES: pictures | files, **_saved(tested)},
             details={
                 "level": level,
                 "searched": len(large),
@@ -152,7 +158,7 @@ class SlicesProbe(Planned):
                 "weak": sum(trial.weak for *_, trial in tested),
                 "distinct": sum(trial.distinct for *_, trial in tested),
                 "shown": len(shown),
-                "slices": [self._entry(data, *one) for one in tested[:_LISTED]],
+                "slices": [self._entry(data, one) for one in tested[:_LISTED]],
             },
         )
 
@@ -192,10 +198,11 @@ class SlicesProbe(Planned):
         return trial.verdict(self.tolerance, self.pull_tolerance)
 
     def _rank(self, tested: Tested) -> tuple[bool, bool, float]:
-        trial = tested[2]
+        trial = tested.trial
         return self._verdict(trial) != "relies", not trial.notable, -(trial.gap.value or 0)
 
-    def _entry(self, data: ImageSet, divided: Divided, number: int, trial: Trial) -> dict[str, Any]:
+    def _entry(self, data: ImageSet, tested: Tested) -> dict[str, Any]:
+        divided, number, _, trial = tested
         estimates = ("accuracy", "rest_accuracy", "gap", "dip", "pull")
         return {
             "class": data.class_names[divided.label],
@@ -231,14 +238,18 @@ def _test(
             inside = one.slices[one.fitted] == number
             shift = logits[inside].mean(0) - logits[~inside].mean(0)
             window = trials.windows(one.points, one.slices, one.fitted, number)[~one.fitted]
-            trial = Trial(
-                int((held["slice"] == number + 1).sum()),
-                *trials.accuracies(held, number + 1, level),
-                trials.dip(window, held["unit"], level),
-                trials.pull(shift, one.label, others, level),
-            )
-            tested.append((one, number, trial))
+            members = one.slices[~one.fitted] == number
+            rows = trials.outcomes(held, members, window, others, shift)
+            tested.append(Tested(one, number, rows, trials.tried(rows, level)))
     return tested
+
+
+def _saved(tested: list[Tested]) -> dict[str, Arrays]:
+    parts = [
+        each.outcomes.with_columns(trial=np.full(each.outcomes.row_count, place))
+        for place, each in enumerate(tested)
+    ]
+    return {"trials": joined(parts)} if parts else {}
 
 
 def _manifests(

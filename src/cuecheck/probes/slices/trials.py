@@ -16,6 +16,7 @@ MEASURES = 3  # gap, dip and pull
 _WEAK_GAP = 0.05
 _OUTSIDE, _PEAK, _VALLEY, _OTHER_PEAK = -1, 0, 1, 2
 _LIKELY_DIP = 0.5
+_OTHER_CLASS = -1  # as a `part`, beside 1 for the slice and 0 for the rest of its class
 
 
 @dataclass(frozen=True)
@@ -100,26 +101,37 @@ def dip(window: Index, units: Index, level: float) -> Estimate:
     return Estimate(**{k: min(getattr(d, k) for d in drops) for k in ("value", "low", "high")})
 
 
-def accuracies(held: Table, number: int, level: float) -> tuple[Estimate, Estimate, Estimate]:
-    """In the slice, in the rest of its class, and the gap."""
-    table = held.with_columns(inside=held["slice"] == number)
-    inside, rest = (Share(column="clean", equals="label", among={"inside": n}) for n in (1, 0))
-    gap = Contrast(plus=(rest,), minus=(inside,))
-    return inside.estimate(table, level), rest.estimate(table, level), gap.estimate(table, level)
+def outcomes(held: Table, inside: Floats, window: Index, others: Table, shift: Floats) -> Table:
+    """A row for each `held` image of the class, then for each of the `others`.
 
-
-def pull(shift: Floats, label: int, others: Table, level: float) -> Estimate:
-    """The rise in other classes' images taken for `label`, with `shift` added to their `logits`.
-
-    The head is linear, so that is the same as adding the slices' difference to their features.
+    `pulled` is an answer with `shift` added to the `logits`, turned to favour the class. The head
+    is linear, so that is the same as adding the slices' difference to the features.
     """
-    if not others.row_count:
-        return Estimate()
+    label = int(held["label"][0])
     towards = shift if shift[label] >= shift.mean() else -shift
-    table = others.with_columns(
-        target=np.full(others.row_count, label),
-        before=others["logits"].argmax(1),
-        after=(others["logits"] + towards).argmax(1),
+    own = held.with_columns(part=inside.astype(np.int64), window=window, pulled=held["clean"])
+    others = others.with_columns(
+        part=np.full(others.row_count, _OTHER_CLASS),
+        window=np.full(others.row_count, _OUTSIDE),
+        clean=others["logits"].argmax(1),
+        pulled=(others["logits"] + towards).argmax(1),
     )
-    after, before = (Share(column=name, equals="target") for name in ("after", "before"))
-    return Contrast(plus=(after,), minus=(before,)).estimate(table, level)
+    kept = ("id", "unit", "label", "part", "window", "clean", "pulled")
+    table = Table({name: np.concatenate([own[name], others[name]]) for name in kept})
+    return table.with_columns(target=np.full(table.row_count, label))
+
+
+def tried(table: Table, level: float) -> Trial:
+    """From `outcomes` alone, so that a saved trial can be judged again."""
+    own, others = (table.select((table["part"] == _OTHER_CLASS) == side) for side in (False, True))
+    inside, rest = (Share(column="clean", equals="label", among={"part": n}) for n in (1, 0))
+    after, before = (Share(column=name, equals="target") for name in ("pulled", "clean"))
+    pull = Contrast(plus=(after,), minus=(before,))
+    return Trial(
+        images=int(own["part"].sum()),
+        accuracy=inside.estimate(own, level),
+        rest_accuracy=rest.estimate(own, level),
+        gap=Contrast(plus=(rest,), minus=(inside,)).estimate(own, level),
+        dip=dip(own["window"], own["unit"], level),
+        pull=pull.estimate(others, level) if others.row_count else Estimate(),
+    )
