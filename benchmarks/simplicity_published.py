@@ -3,7 +3,6 @@
 import argparse
 import time
 
-import digits
 import torch
 from torch import nn
 from torch.nn import functional
@@ -13,6 +12,7 @@ from cuecheck.data.vectors import read_vectors
 from cuecheck.workflows.make import run_make
 
 import common
+import digits
 
 FOLDER = common.OUTPUT / "simplicity-published"
 PLAIN = {"lr": 0.1, "weight_decay": 5e-5}

@@ -6,13 +6,13 @@ Settings were chosen on other digits, as with `--digits 3 7`. Digits 0 and 1 onl
 import argparse
 import statistics
 
-import digits
 import torch
 
 import cuecheck
 from cuecheck.benchmarks.coloured import Coloured
 
 import common
+import digits
 
 STEPS = 600
 _HEAD = {"frr.finetune": False}

@@ -10,7 +10,6 @@ import argparse
 import itertools
 import statistics
 
-import digits
 import torch
 
 import cuecheck
@@ -20,6 +19,7 @@ from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
 
 import common
+import digits
 
 OVERLAPS = {"colour": 0.1, "colour-only": 0.0, "shape": 1.0}
 SGD = {"optimiser": "sgd", "shape": "constant", "learning_rate": 0.05, "weight_decay": 1e-4}

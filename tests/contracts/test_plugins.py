@@ -10,7 +10,7 @@ import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.evidence import donors
 from cuecheck.evidence.masks import with_masks
-from cuecheck.interventions import colour, overlay, swap, texture, triggers, watermark
+from cuecheck.interventions import colour, overlay, swap, texture, transplant, triggers, watermark
 from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
 from cuecheck.learned import attacks
 from cuecheck.models.bagnet import BagNet9
@@ -98,6 +98,15 @@ def masked(scene_folder):
     return data
 
 
+def transplants():
+    rgba, places = np.full((4, 5, 7), 0.9, np.float32), np.array([[0, 0], [9, 20]])
+    look = np.random.default_rng(0).normal(size=(3, 5, 7)).astype(np.float32)
+    mark = transplant.Mark(rgba, look, rgba[0], places, False, 0.1)
+    donors = np.linspace(0, 1, 2 * 3 * 32 * 32, dtype=np.float32).reshape(2, 3, 32, 32)
+    pastes = transplant.Transplant(mark), transplant.Transplant(mark, donors)
+    return *pastes, transplant.Erase(mark), transplant.RedrawMarks((mark,))
+
+
 def edits(data, model, run):
     lending = donors.pair(data, None, model.spec, run).random
     ink = watermark.watermark_ink((32, 32))[0]
@@ -113,6 +122,7 @@ def edits(data, model, run):
             for kind, opacity in triggers.OPACITIES.items()
             for decoy in (False, True)
         ),
+        *transplants(),
         colour.Tint((0.1, 0, -0.1)),
         colour.TurnHue(),
         colour.Greyscale(),

@@ -1,5 +1,7 @@
 """The user's own stamp, and the neutral patch that it is set against."""
 
+import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -7,7 +9,7 @@ from typing import ClassVar, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from cuecheck.core.errors import InputError
@@ -17,6 +19,9 @@ from cuecheck.interventions.base import uniform
 
 Place = Literal["random", "centre", "top-left", "top-right", "bottom-left", "bottom-right"]
 
+USUAL_SCALE = 0.25
+
+_OWN_SCALE = "cuecheck-scale"  # the text in a PNG that `artefacts` saved
 _LOOKS_ALIKE = 0.3  # the largest difference in any channel
 
 # How far down and across the free room a stamp sits.
@@ -46,9 +51,40 @@ def read_stamp(path: Path) -> Image.Image:
     return stamp
 
 
-def fitted(stamp: Image.Image, shape: tuple[int, int], scale: float = 0.25) -> NDArray[np.float32]:
-    """[4, h, w], with its longer side `scale` times the shorter side of `shape`."""
-    factor = scale * min(shape) / max(stamp.size)
+def found_stamp(
+    rgba: NDArray[np.float32], place: tuple[int, int] | None, shape: tuple[int, int]
+) -> bytes:
+    """A PNG that says how large it was. One with a fixed `place` is as large as the image."""
+    stamp = Image.fromarray((rgba.transpose(1, 2, 0) * 255).round().astype(np.uint8))
+    if place is not None:
+        stamp, part = Image.new("RGBA", shape[::-1]), stamp
+        stamp.paste(part, place[::-1])
+    text, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    text.add_text(_OWN_SCALE, repr(max(stamp.size) / min(shape)))
+    stamp.save(file, "PNG", pnginfo=text)
+    return file.getvalue()
+
+
+def own_scale(stamp: Image.Image) -> float | None:
+    """Of a stamp that `artefacts` saved."""
+    try:
+        scale = float(stamp.info[_OWN_SCALE])
+    except (KeyError, ValueError):
+        return None
+    return scale if 0 < scale < math.inf else None
+
+
+def fitted(
+    stamp: Image.Image, shape: tuple[int, int], scale: float = USUAL_SCALE
+) -> NDArray[np.float32]:
+    """[4, h, w], with its longer side `scale` times the shorter side of `shape`.
+
+    At the usual scale, a stamp that knows its own takes that.
+    """
+    if scale == USUAL_SCALE:
+        scale = own_scale(stamp) or scale
+    fits = shape[0] / stamp.height, shape[1] / stamp.width
+    factor = min(scale * min(shape) / max(stamp.size), *fits)
     width, height = (max(round(side * factor), 1) for side in stamp.size)
     if (width, height) != stamp.size:
         stamp = stamp.resize((width, height), Image.Resampling.BILINEAR)

@@ -17,7 +17,7 @@ from torch import Tensor
 from cuecheck.data.batch import Batch
 from cuecheck.interventions.base import Intervention, quick_uniform, seeds_from
 from cuecheck.interventions.colour import hue_turned, shifted
-from cuecheck.interventions.overlay import fitted, pasted
+from cuecheck.interventions.overlay import USUAL_SCALE, fitted, own_scale, pasted
 from cuecheck.interventions.watermark import random_texts
 
 _SCALES = (0.7, 0.85, 1.0, 1.2, 1.4)
@@ -81,6 +81,8 @@ class RandomStamp:
 
     @classmethod
     def of(cls, stamp: Image.Image, shape: tuple[int, int], scale: float) -> "RandomStamp":
+        if scale == USUAL_SCALE and own_scale(stamp):  # it was found at that size, and at no other
+            return cls((fitted(stamp, shape),))
         return cls(tuple(fitted(stamp, shape, min(scale * factor, 1)) for factor in _SCALES))
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:

@@ -48,6 +48,14 @@ def next_step(audit: AuditRecord) -> NextStep:
             "carry it, and train again. Then test the new model for that target.",
             _command(audit, "retrained", {"backdoor.target": target}, {}, ["backdoor"]),
         )
+    if "artefacts" in flagged:
+        top = audit.results["artefacts"].details["regions"][0]
+        return NextStep(
+            f"Look for region {top['number']} in the training images of “{top['class']}”. If it "
+            "should not matter, cuecheck mitigate with no remedy named trains against it. To "
+            "confirm it first, search again with fresh draws.",
+            _command(audit, "confirm", {}, {"seed": audit.plan.seed + 1}, ["artefacts"]),
+        )
     if "frequency" in flagged or (not flagged and unsettled == ["frequency"]):
         return _after_frequency(audit)
     if (

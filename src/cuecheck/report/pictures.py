@@ -2,11 +2,12 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw
 
 _DROPPED, _KEPT = (22, 32, 48), (255, 214, 102)
 _FOR, _AGAINST = (200, 30, 25), (25, 85, 190)
@@ -36,6 +37,35 @@ def heat_picture(pixels: NDArray[np.uint8], heat: NDArray[Any], patch: int, step
     pale, cover = 140 + 0.45 * pixels.mean(2, keepdims=True), 0.85 * np.abs(spread)
     tinted = pale * (1 - cover) + np.where(spread > 0, _FOR, _AGAINST) * cover
     return picture(tinted.round().astype(np.uint8))
+
+
+def boxed_picture(pixels: NDArray[np.uint8], place: Sequence[int], size: Sequence[int]) -> str:
+    """With a box outlined in black and yellow, which shows on any colour."""
+    zoom = max(128 // max(pixels.shape), 1)
+    image = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
+    (top, left), (height, width) = np.multiply(place, zoom), np.multiply(size, zoom)
+    line = max(max(image.size) // 128, 1)
+    for out, colour in ((2 * line, _DROPPED), (line, _KEPT)):
+        corners = left - out, top - out, left + width - 1 + out, top + height - 1 + out
+        ImageDraw.Draw(image).rectangle([int(at) for at in corners], outline=colour, width=line)
+    return picture(np.asarray(image))
+
+
+def stamp_picture(rgba: NDArray[np.uint8]) -> str:
+    """[h, w, 4], in the middle of a chequered square."""
+    side = max(rgba.shape[:2]) + 2
+    zoom = max(128 // side, 1)
+    squares = np.indices((side * zoom,) * 2) // max(side * zoom // 16, 1)
+    page = Image.fromarray(np.where(squares.sum(0) % 2, 170, 200).astype(np.uint8)).convert("RGB")
+    stamp = Image.fromarray(rgba.repeat(zoom, 0).repeat(zoom, 1))
+    page.paste(stamp, ((page.width - stamp.width) // 2, (page.height - stamp.height) // 2), stamp)
+    return picture(np.asarray(page))
+
+
+def density_picture(density: NDArray[Any]) -> str:
+    """White where it is zero, and darkest at its highest."""
+    share = density[..., None] / max(density.max(), 1e-12)
+    return picture((255 + share * (np.array(_DROPPED) - 255)).round().astype(np.uint8))
 
 
 def _uri(image: Image.Image, kind: str, **options: Any) -> str:

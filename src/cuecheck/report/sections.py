@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from cuecheck.report import frequency, published, slices
+from cuecheck.core.files import Arrays
+from cuecheck.report import artefacts, frequency, published, slices
 from cuecheck.report.numbers import Titles
 from cuecheck.report.pictures import heat_picture, picture
 from cuecheck.report.sentences import SENTENCES, group_title
@@ -23,6 +24,11 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
         return {"template": None}
     if name == "slices":
         return slices.section(audit, result, pictured)
+    if name == "artefacts":
+        found = artefacts.section(audit, result, pictured)
+        for card in found["cards"]:
+            card["examples"] = _cells(card["shown"], Titles(audit)) if pictured else []
+        return {"template": "artefacts.html", **found}
     if name == "patches":
         return {"template": "patches.html", "maps": _heat_maps(audit, result) if pictured else []}
     view = {"template": f"{name}.html", "examples": _examples(audit, result) if pictured else []}
@@ -37,10 +43,13 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
 
 
 def _examples(audit: AuditRecord, result: ProbeResult) -> list[list[dict[str, Any]]]:
-    """For each image, a cell for each condition."""
     if EXAMPLES not in result.exhibits:
         return []
-    shown, titles = audit.arrays[result.exhibits[EXAMPLES]], Titles(audit)
+    return _cells(audit.arrays[result.exhibits[EXAMPLES]], Titles(audit))
+
+
+def _cells(shown: Arrays, titles: Titles) -> list[list[dict[str, Any]]]:
+    """For each image, a cell for each condition."""
     return [
         [
             {

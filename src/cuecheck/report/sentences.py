@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cuecheck.core.text import counted
-from cuecheck.report import replication, slices
+from cuecheck.report import artefacts, replication, slices
 from cuecheck.report.numbers import Titles, decimal, percent, points, quoted, worst_first
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
@@ -248,6 +248,7 @@ def _shape_dimensions(audit: AuditRecord, result: ProbeResult) -> Sentences:
 
 
 SENTENCES: dict[str, Callable[[AuditRecord, ProbeResult], Sentences]] = {
+    "artefacts": artefacts.sentences,
     "attacks": _attacks,
     "backdoor": _backdoor,
     "background": _background,

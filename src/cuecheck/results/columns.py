@@ -34,6 +34,11 @@ _WORDS = {
         "stamp",
         "The share of other images that the stamp pulls to a class, beyond a plain patch.",
     ),
+    ("artefacts", "excess"): (
+        "artefact",
+        "The share of other images that a class's own artefact pulls to it, beyond a patch from "
+        "another class. Each model has its own search.",
+    ),
     ("backdoor", "success_rate"): (
         "backdoor success",
         "The share of other classes' images that the trigger sends to its target.",

@@ -20,6 +20,7 @@ from cuecheck.interventions.base import Intervention
 from cuecheck.interventions.overlay import read_stamp
 from cuecheck.interventions.recompose import Bank, Recompose, RedrawFrequencies
 from cuecheck.interventions.redraw import RandomColour, RandomStamp, RandomWatermark
+from cuecheck.interventions.transplant import Mark, RedrawMarks
 from cuecheck.learned.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
 from cuecheck.learned.style.copies import Stylise, StylisedCopies
 from cuecheck.learned.style.settings import OutsideStyles
@@ -188,6 +189,10 @@ def frequencies(model: Classifier, context: Context, mask: NDArray[np.bool_]) ->
         "bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank"))
     )
     return Treatment("frequency", RedrawFrequencies(bank, mask), 1.0)
+
+
+def artefacts(marks: Sequence[Mark]) -> Treatment:
+    return Treatment("artefacts", RedrawMarks(tuple(marks)), 1.0, "artefacts")
 
 
 def treatable(context: Context) -> list[str]:

@@ -20,8 +20,8 @@ from cuecheck.training.objective import Objective, Step, Student
 from cuecheck.training.sampling import Sampling
 from cuecheck.treatments.cues import Treatment, refuse_allowed, training_images
 
-# After the scene. Overlays go last, since any other edit would disturb them.
-_ORDER = ("frequency", "colour", "overlay", "watermark")
+# After the scene. Marks must be found before other edits disturb them, and overlays go last.
+_ORDER = ("artefacts", "frequency", "colour", "overlay", "watermark")
 
 
 class Edited(Objective):

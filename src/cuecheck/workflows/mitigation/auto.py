@@ -11,9 +11,11 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.need import Need
 from cuecheck.data.groups import attributes_of, complete, equal_weights, groups_of
 from cuecheck.data.imageset import ImageSet
+from cuecheck.interventions.transplant import Mark
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import RoutedHeads, find_head
 from cuecheck.plugins import register
+from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.runtime.run import Run
 from cuecheck.stats.intervals import Estimate
@@ -41,6 +43,8 @@ class _Candidate:
         for name, result in self.audit.results.items():
             if result.verdict == "relies":
                 found += result.over_tolerance() if name in ("region", "groups") else [name]
+        if "artefacts" in found and not _flagged_marks(self.audit):  # scenery beside the object
+            found[found.index("artefacts")] = "background"
         if (bias := self._conflict("shape_bias")) and (bias.high or 1) < _EVEN_BIAS:
             found.append("texture")
         return list(dict.fromkeys(found))
@@ -165,6 +169,14 @@ class Auto:
                     before = vars(earlier.edit)["mask"]
                     count, mask = count - bool((mask & ~before).any()), mask | before
                 targets.treatments[cue] = cues.frequencies(model, context, mask)
+            elif cue == "artefacts":
+                earlier = targets.treatments.get(cue)
+                known = vars(earlier.edit)["marks"] if earlier else ()
+                new_marks = [
+                    m for m in _flagged_marks(seen.audit) if not any(map(m.is_like, known))
+                ]
+                count -= bool(known and new_marks)
+                targets.treatments[cue] = cues.artefacts([*known, *new_marks])
             elif cue in editable and cue not in targets.treatments:
                 targets.treatments[cue] = editable[cue]
             elif (
@@ -227,6 +239,15 @@ def _attributes(train: ImageSet) -> tuple[str, ...]:
         return attributes_of(train)
     except InputError:
         return ()
+
+
+def _flagged_marks(audit: AuditRecord) -> list[Mark]:
+    result = audit.results["artefacts"]
+    return [
+        Mark.read(audit.arrays[result.exhibits[EXAMPLES]], f"{region['number']}:")
+        for region in result.details["regions"]
+        if (region["kind"], region["verdict"]) == ("repeats", "relies")
+    ]
 
 
 def _flagged_cores(audit: AuditRecord) -> np.ndarray:

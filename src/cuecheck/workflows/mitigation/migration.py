@@ -11,7 +11,15 @@ from cuecheck.training.schedule import TrainSettings
 TRAIN, PROBES, DOMAINS = "train settings", "probes or their settings", "domain settings"
 
 # In suites since the first release.
-_LATER_PROBES = {"backdoor", "patches", "randomise", "replication", "shape-dimensions", "slices"}
+_LATER_PROBES = {
+    "artefacts",
+    "backdoor",
+    "patches",
+    "randomise",
+    "replication",
+    "shape-dimensions",
+    "slices",
+}
 
 
 def migrated(

@@ -117,12 +117,12 @@ class Plan:
         probes = [
             *_EDITABLE,
             *["groups"] * labels,
-            *["frequency"] * ("frequency" in self.request.plugins),
+            *(name for name in ("artefacts", "frequency") if name in self.request.plugins),
         ]
         if "cue-conflict" not in self.probe_settings:  # stimuli that it names are the test's
             probes.append("cue-conflict")
         request = self.request_for(probes, None)
-        request.asked, request.no_images = set(), True
+        request.asked, request.no_images = set(), False  # a mark is made of pixels; none is saved
         return request
 
     def clear(self, remedy: str) -> None:

@@ -161,12 +161,18 @@ class Trainer:
 
     def _search(self, model: Classifier, labels: bool) -> AuditRecord:
         """A remedy's own audit, which never sees a test image."""
-        data = self.val
-        if data is None:
-            train = self.splits.train
-            rows = np.random.default_rng(self.run.seed_for("search")).permutation(len(train))
-            data = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
-        return run_audit(model, data, self.plan.search_request(labels), self.run)
+        train, request = self.splits.train, self.plan.search_request(labels)
+        rows = np.random.default_rng(self.run.seed_for("search")).permutation(len(train))
+        sample = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
+        audit = run_audit(model, sample if self.val is None else self.val, request, self.run)
+        marks = audit.results.get("artefacts")
+        if self.val is not None and marks and marks.details.get("too_small"):
+            # The training images hold the same marks, and more copies of them.
+            request.built = {"artefacts": request.built["artefacts"]}
+            larger = run_audit(model, sample, request, self.run)
+            audit.results.update(larger.results)
+            audit.arrays.update({f: a for f, a in larger.arrays.items() if f != larger.table})
+        return audit
 
     def audit(self, model: Classifier, data: ImageSet, folder: Path) -> AuditRecord:
         out = self.plan.out and self.plan.out / "audits" / folder

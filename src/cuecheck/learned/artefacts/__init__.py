@@ -1,0 +1,1 @@
+"""The search for small marks that carry a class's prediction."""

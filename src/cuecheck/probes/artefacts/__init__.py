@@ -1,0 +1,5 @@
+"""The `artefacts` probe."""
+
+from cuecheck.probes.artefacts.probe import ArtefactsProbe
+
+__all__ = ["ArtefactsProbe"]

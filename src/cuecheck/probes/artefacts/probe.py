@@ -1,0 +1,175 @@
+"""The settings of `artefacts`, and its course from search to finding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.core.need import Need
+from cuecheck.core.table import Table, joined
+from cuecheck.data.imageset import ImageSet
+from cuecheck.evidence import paired
+from cuecheck.evidence.masks import masks_fingerprint, with_masks
+from cuecheck.learned.artefacts import attribution
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.probes.artefacts import exhibits, proving, sampling, searching
+from cuecheck.probes.artefacts.proving import MEASURES, Proof
+from cuecheck.probes.artefacts.sampling import Sample
+from cuecheck.results.finding import EXAMPLES, Finding, Ruling
+from cuecheck.results.record import Cost
+from cuecheck.runtime.run import Run
+from cuecheck.stats.rules import Rule, Verdict
+
+_SHOWN = 8
+
+
+@register("artefacts", revision=1)
+@dataclass(frozen=True)
+class ArtefactsProbe(Planned):
+    """Searches each class for a small mark that carries it, such as a ruler, a tag or a border.
+
+    What it finds is pasted on held-out images of other classes. The control has the same outline,
+    filled from another class's image. A mark is an artefact if it repeats almost exactly, or lies
+    outside the object's mask. A class relies on it if it pulls more images than the control does.
+    """
+
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
+    ] = 0.3
+    search: Annotated[
+        Literal["auto", "occlusion"],
+        Field(description="How regions are located. auto takes gradients if the model has them."),
+    ] = "auto"
+    search_images: Annotated[
+        int, Field(ge=sampling.FEWEST, description="Most images of a class to search; up to half.")
+    ] = 48
+    other_images: Annotated[
+        int,
+        Field(ge=10, description="Most images of other classes to paste an unsettled artefact on."),
+    ] = 2000
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        if len(paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and an artefact is judged on others. Add a class."
+            )
+        masked = data
+        for name in data.mask_names:
+            if name != "background":
+                kept = with_masks(masked, name, model.spec, run, optional=True).data
+                masked = kept if len(kept) == len(data) else masked
+        by_gradient = self.search == "auto" and Need.GRADIENTS in model.offers
+        search = searching.Search(model, masked, run, by_gradient)
+        samples, needed = sampling.samples(
+            data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
+        )
+        cost = _workload(samples, by_gradient)
+        inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
+        return Job(self, cost, partial(self._find, search, data, samples, needed, cost), inputs)
+
+    def _find(
+        self,
+        search: searching.Search,
+        data: ImageSet,
+        samples: Sequence[Sample],
+        needed: Mapping[int, int],
+        cost: Cost,
+    ) -> Finding:
+        model, run, labels = search.model, search.run, data.table["label"]
+        clean, proofs = paired.clean_table(model, data, run), list[Proof]()
+        rule = Rule(above={"excess": self.tolerance})
+        level, sizes = rule.level(len(samples) + len(needed)), np.bincount(labels)
+        tables = [proving.unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
+        with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
+            for sample in samples:
+                own = [
+                    proving.prove(model, data, run, clean, sample, candidate, rule, level)
+                    for candidate in search.candidates(sample)
+                ]
+                # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
+                judged = max((p for p in own if p.artefact), key=lambda p: p.excess, default=None)
+                rows = np.concatenate([sample.held_others[: proving.FIRST_HOSTS], sample.held_own])
+                tables.append(
+                    judged.table if judged else proving.unedited(clean, rows, sample.label)
+                )
+                proofs += own
+
+        verdicts = [_verdict(proof, rule, level) for proof in proofs]
+        rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
+        for proof, verdict in zip(proofs, verdicts, strict=True):
+            if verdict == "inconclusive" and not proof.artefact:
+                rulings[proof.sample.label] = Ruling(verdict, len(proof.sample.held_own))
+        regions, shown = _described(list(zip(proofs, verdicts, strict=True)), model, data, run)
+        return Finding(
+            cue="artefacts",
+            table=Table(joined(tables)),
+            measures=MEASURES,
+            rule=rule,
+            class_column="target",
+            judged_on_others=True,
+            rulings=rulings,
+            exhibits={EXAMPLES: shown},
+            details={
+                "search": "gradient" if search.by_gradient else "occlusion",
+                "regions": regions,
+                "too_small": len(needed),
+                "fewest_images": 2 * sampling.FEWEST,
+            },
+        )
+
+
+def _workload(samples: Sequence[Sample], by_gradient: bool) -> Cost:
+    searched = sum(len(sample.own) for sample in samples)
+    passes = len(attribution.BLENDS) if by_gradient else attribution.OCCLUSIONS**2 + 1
+    proved = sum(2 * len(s.held_others[: proving.FIRST_HOSTS]) + len(s.held_own) for s in samples)
+    screened = len(samples) * searching.SCREENED * searching.SCREENING_HOSTS
+    return Cost(
+        forward_images=passes * searched + screened + proved,
+        backward_images=passes * searched * by_gradient,
+    )
+
+
+def _verdict(proof: Proof, rule: Rule, level: float) -> Verdict:
+    verdict = rule.verdict({"excess": MEASURES["excess"].estimate(proof.table, level)})
+    if proof.artefact:
+        return verdict
+    # A ruler that lies differently in each image looks like this, and so does a golf ball.
+    return "inconclusive" if (verdict, proof.candidate.kind) == ("relies", "varies") else "measured"
+
+
+def _described(
+    judged: list[tuple[Proof, Verdict]], model: Classifier, data: ImageSet, run: Run
+) -> tuple[list[dict[str, Any]], Arrays]:
+    """Every region, worst first. The first few that matter get pictures."""
+    order = ("relies", "inconclusive")
+    judged.sort(key=lambda j: ((*order, j[1]).index(j[1]), not j[0].artefact, -j[0].excess))
+    regions, shown, pictured = [], dict[str, Any](), list[tuple[Proof, dict[str, Any]]]()
+    for number, (proof, verdict) in enumerate(judged, 1):
+        mark, prefix = proof.candidate.mark, f"{number}:"
+        region = {
+            "number": number,
+            "class": data.class_names[proof.sample.label],
+            "kind": proof.candidate.kind,
+            "verdict": verdict,
+            "size": list(mark.size),
+            "place": mark.place and list(mark.place),
+            "exactness": proof.candidate.exactness and round(proof.candidate.exactness, 3),
+            "estimates": {n: m.estimate(proof.table).model_dump() for n, m in MEASURES.items()},
+        }
+        regions.append(region)
+        if verdict in order or proof.candidate.kind == "repeats":
+            region["stamp"] = name = f"stamp-{number}.png"
+            shown |= exhibits.stamp(proof, model.spec.shape, name, prefix)
+            if len(pictured) < _SHOWN:
+                shown |= exhibits.gallery(proof, model, data, run, prefix)
+                pictured.append((proof, region))
+    counted = exhibits.census([proof for proof, _ in pictured], model, data, run)
+    for (_, region), counts in zip(pictured, counted, strict=True):
+        region |= counts
+    return regions, shown

@@ -1,0 +1,90 @@
+"""Pasting a candidate on held-out images of other classes, and removing it from its own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cuecheck.core.table import Table, joined
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index
+from cuecheck.evidence import paired
+from cuecheck.interventions.transplant import Erase, Transplant
+from cuecheck.models.classifier import Classifier
+from cuecheck.probes.artefacts.sampling import Sample
+from cuecheck.probes.artefacts.searching import ARTEFACTS, Candidate
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Measure
+from cuecheck.stats.rules import Rule
+
+FIRST_HOSTS = 64
+
+_EARLY_STRICTNESS = 50  # so that looking early adds next to nothing to the error (Haybittle-Peto)
+_DONORS = 8
+_CONDITIONS = ("edited", "control", "removed")
+
+MEASURES: dict[str, Measure] = {
+    "pull": paired.pull("clean", "edited"),
+    "control_pull": paired.pull("clean", "control"),
+    "excess": paired.pull("control", "edited"),
+    "recall_lost": paired.gap("clean", "removed", {"own": 1}),
+    **paired.recalls(("clean", "removed")),
+}
+
+
+@dataclass(frozen=True)
+class Proof:
+    sample: Sample
+    candidate: Candidate
+    table: Table
+
+    @property
+    def artefact(self) -> bool:
+        return self.candidate.kind in ARTEFACTS
+
+    @property
+    def excess(self) -> float:
+        return MEASURES["excess"].estimate(self.table).value or 0.0
+
+
+def edits_of(
+    model: Classifier, data: ImageSet, sample: Sample, candidate: Candidate
+) -> paired.Edits:
+    donors = data.load(sample.strangers[:_DONORS], model.spec).images.numpy()
+    return {"edited": Transplant(candidate.mark), "control": Transplant(candidate.mark, donors)}
+
+
+def prove(
+    model: Classifier,
+    data: ImageSet,
+    run: Run,
+    clean: Table,
+    sample: Sample,
+    candidate: Candidate,
+    rule: Rule,
+    level: float,
+) -> Proof:
+    """An artefact gets ever more hosts, until a level far stricter than `level` settles it."""
+
+    def outcomes(rows: Index, edits: paired.Edits) -> Table:
+        found = run.predict_each(model, data.select(rows), edits)
+        answers = {name: outcome["prediction"] for name, outcome in found.items()}
+        return unedited(clean, rows, sample.label).with_columns(**answers)
+
+    edits, strict = edits_of(model, data, sample, candidate), 1 - (1 - level) / _EARLY_STRICTNESS
+    table = outcomes(sample.held_own, {"removed": Erase(candidate.mark)})
+    for hosts in np.split(sample.held_others, FIRST_HOSTS * 4 ** np.arange(4)):
+        if len(hosts):
+            table = Table(joined([table, outcomes(hosts, edits)]))
+        verdict = rule.verdict({"excess": MEASURES["excess"].estimate(table, strict)})
+        if verdict != "inconclusive" or candidate.kind not in ARTEFACTS:
+            break
+    return Proof(sample, candidate, table)
+
+
+def unedited(clean: Table, rows: Index, label: int) -> Table:
+    """The rows of a class that has no artefact, so that nothing is pasted or removed."""
+    known = {name: clean[name][rows] for name in ("id", "label", "unit", "clean")}
+    same = dict.fromkeys(_CONDITIONS, known["clean"])
+    return Table(
+        {**known, **same, "target": np.full(len(rows), label), "own": known["label"] == label}
+    )
