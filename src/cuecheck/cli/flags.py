@@ -10,7 +10,8 @@ from cuecheck.cli.shared import option
 Model = Annotated[
     str,
     typer.Argument(
-        help="timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, FILE.py:FUNCTION or a folder"
+        help="timm:NAME, torchvision:NAME, hf:NAME, clip:NAME, builtin:NAME, FILE.py:FUNCTION, "
+        "FILE.onnx, FILE.pt2 or a folder"
     ),
 ]
 Probes = Annotated[
@@ -40,7 +41,7 @@ ModelArgs = Annotated[
     list[str] | None, option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
 ]
 Ema = Annotated[bool, option("Model", "Use the checkpoint's EMA weights.", "--ema")]
-Trust = Annotated[bool, option("Model", "Allow weights that can run code.", "--trust")]
+Trust = Annotated[bool, option("Model", "Allow a file that can run code.", "--trust")]
 Columns = Annotated[
     list[str] | None,
     option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),

@@ -12,7 +12,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.stimuli import conflicts
 from cuecheck.models import imagenet
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.labels import Matching, Vocabulary, match_classes
+from cuecheck.models.labels import Matching, Vocabulary, check_class_count, match_classes
 from cuecheck.results.record import ClassMatch, DataRecord, ModelRecord, Subject
 from cuecheck.runtime.tuning import weights_fingerprint
 
@@ -28,12 +28,16 @@ class Bound:
 
 
 def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound:
+    check_class_count(len(data.class_names), data.source)
+    model = model.asked_about(data.class_order or data.class_names)
+    model.require_head()
     # A variant, so that what is settled here never sticks to the caller's classifier.
     model = model.variant(spec=model.spec)
     if model.spec.size is None:
         size = common_size(model, data)
         model = model.variant(spec=dataclasses.replace(model.spec, size=size))
         model.notes += (f"No --size was given, so the images' own is used: {size[0]}x{size[1]}.",)
+    check_class_count(model.outputs, model.source)
     stimuli = conflicts(data)
     if stimuli and stimuli.shape_sources and model.spec.crop != 1 and not model.crop_is_stated:
         model = model.variant(spec=dataclasses.replace(model.spec, crop=1.0, squash=True))

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,9 +15,13 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
+from cuecheck.models.calling import class_scores, evaluating
 from cuecheck.models.labels import Vocabulary, vocabulary_of
+from cuecheck.models.sealed import Function, Sealed
 from cuecheck.models.stages import find_stages
 from cuecheck.results.record import TrainingRecord
+
+__all__ = ["Classifier", "Pooling", "class_scores", "evaluating", "override"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Pooling:
 
 
 class Classifier(nn.Module):
-    """Wraps a module so that [N, 3, H, W] pixels in [0, 1] give [N, classes] logits.
+    """Wraps a module or function so that [N, 3, H, W] pixels in [0, 1] give [N, classes] logits.
 
     `class_names` are in output order; without them, outputs follow the data's class names,
     sorted. `size` is a side or (height, width); without it, the images' own size is used.
@@ -57,7 +61,7 @@ class Classifier(nn.Module):
 
     def __init__(
         self,
-        module: nn.Module,
+        module: nn.Module | Callable[[Tensor], Any],
         class_names: Sequence[str] | None = None,
         *,
         size: SizeLike | None = None,
@@ -66,14 +70,14 @@ class Classifier(nn.Module):
         crop: float = 1.0,
     ) -> None:
         super().__init__()
-        if not isinstance(module, nn.Module):
+        if not callable(module) or isinstance(module, type):
             raise InputError(
-                f"Classifier wraps an nn.Module, not a {type(module).__name__}. "
+                f"Classifier wraps an nn.Module or a function, not a {type(module).__name__}. "
                 "Build the network, load its weights, and pass that."
             )
-        self.module = module
+        self.module = module if isinstance(module, nn.Module) else Function(module)
         self.training = False
-        self.source = type(module).__name__
+        self.source = str(getattr(module, "__name__", type(module).__name__))
         self.notes: tuple[str, ...] = ()
         self.vocabulary = None if class_names is None else vocabulary_of(class_names, "class_names")
         self.spec = override(InputSpec(), size=size, mean=mean, std=std, crop=crop)
@@ -81,6 +85,8 @@ class Classifier(nn.Module):
         self.recipe: tuple[str, Mapping[str, Any]] | None = None  # the MODEL and its arguments
         self.remedied: TrainingRecord | None = None
         self.untrained = False
+        self.headless = False  # its last layer only holds the place for one
+        self.zero_shot: Callable[[Sequence[str]], nn.Module] | None = None  # awaits class names
         self.files: tuple[Path, ...] = ()  # that its weights were read from
         self._pooling: Pooling | None = None
         self._kept_outputs: list[int] | None = None
@@ -108,6 +114,7 @@ class Classifier(nn.Module):
         return self._inspected().offers
 
     def forward(self, images: Tensor) -> Tensor:
+        self.require_head()
         traits = self._inspected(images)
         scores = self._scores(images)
         if traits.probabilities:
@@ -121,6 +128,23 @@ class Classifier(nn.Module):
         if self._pooling:
             scores = self._pooling(scores)
         return scores[:, self._kept_outputs] if self._kept_outputs else scores
+
+    def require_head(self) -> None:
+        if self.zero_shot:
+            raise InputError(f"{self.source} needs class names. Give them with --classes.")
+        if self.headless:
+            raise InputError(
+                f"{self.source} is a backbone with no trained head, so it predicts no classes. "
+                "Fit one with: cuecheck mitigate MODEL TRAIN --test DATA --remedy erm"
+            )
+
+    def asked_about(self, names: Sequence[str]) -> Self:
+        """A zero-shot model with these classes. Any other model, as it is."""
+        if self.zero_shot is None:
+            return self
+        other = self.variant(module=self.zero_shot(names), spec=self.spec)
+        other.zero_shot, other.vocabulary = None, vocabulary_of(names, "The data's classes")
+        return other
 
     def variant(
         self,
@@ -190,7 +214,7 @@ class Classifier(nn.Module):
         held = next(self.module.parameters(), inputs)
         with evaluating(self.module, unless=self.training):
             output = self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
-        return class_scores(output, len(images), self.source).float()
+        return class_scores(output, images.shape[0], self.source).float()
 
     def _inspected(self, like: Tensor | None = None) -> _Traits:
         if self._traits is None:
@@ -207,6 +231,8 @@ class Classifier(nn.Module):
         try:
             with torch.no_grad():
                 scores, again = self._scores(images), self._scores(images)
+                sealed = isinstance(self.module, Sealed)  # so that eval mode cannot be set
+                apart = self._scores(images[:2]) if sealed else scores[:2]
         except InputError:
             raise
         except Exception as error:
@@ -224,12 +250,18 @@ class Classifier(nn.Module):
                 f"{self.source} gives other scores each time for the same images, even in eval "
                 "mode. Switch its randomness off; F.dropout needs training=self.training."
             )
+        if (scores[:2] - apart).abs().max() > 0.1 * (scores.max() - scores.min()) + 1e-4:
+            raise InputError(
+                f"{self.source} scores an image differently in another batch, as in train mode. "
+                "Call eval() on the network before you wrap or export it."
+            )
         outputs = max(scores.shape[1], 2)
         renamed = self._kept_outputs or self._pooling
         if self.class_names and not renamed and len(self.class_names) != outputs:
             raise InputError(
                 f"{self.source} has {outputs} outputs, but {len(self.class_names)} class names "
-                f"were given ({listing(self.class_names, 4)}). Give one name for each output."
+                f"were given ({listing(self.class_names, 4)}). Give one name for each output, "
+                "with no title or total."
             )
         offers = frozenset({Need.GRADIENTS} if self._has_gradients(images[:2]) else ())
         return _Traits(outputs, self._are_probabilities(scores, images), offers)
@@ -271,41 +303,3 @@ def override(
         crop=spec.crop if crop is None else float(crop),
         squash=spec.squash if crop is None else crop == 1,
     )
-
-
-@contextmanager
-def evaluating(module: nn.Module, unless: bool = False) -> Iterator[None]:
-    """Eval mode for a while, after which each part has its own mode again."""
-    training = [] if unless else [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
-
-
-def class_scores(output: object, count: int, source: str) -> Tensor:
-    """The [N, classes] tensor in whatever the module returned."""
-    if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else list(output.values())
-    output = getattr(output, "logits", output)
-    parts = output if isinstance(output, tuple | list) else [output]
-    if count == 1:  # a closing squeeze() drops the batch axis too
-        parts = [p.reshape(1, -1) if isinstance(p, Tensor) and p.ndim < 2 else p for p in parts]
-    found = [
-        part.reshape(count, -1)
-        for part in parts
-        if isinstance(part, Tensor)
-        and part.is_floating_point()
-        and part.shape[:1] == (count,)
-        and all(side == 1 for side in part.shape[2:])
-    ]
-    if len(found) != 1:
-        shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in parts]
-        raise InputError(
-            f"{source} returns {listing(shapes)} for {count} images, so its logits cannot be "
-            "told. Wrap it in a module that returns one [images, classes] tensor."
-        )
-    return found[0]

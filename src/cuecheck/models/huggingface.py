@@ -1,5 +1,6 @@
 """Image classifiers from the transformers library."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,35 +10,58 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.spec import InputSpec, parse_colour
 from cuecheck.models.checkpoints import Checkpoint
 from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
-from cuecheck.models.sources import Arguments, Built
+from cuecheck.models.sources import Arguments, Built, hushed
 
 
 def from_transformers(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+    kind = library(f"hf:{name}").AutoModelForImageClassification
+    module, missing = pretrained(kind, name, arguments)
+    headless = bool(missing) and checkpoint is None
+    if headless and not all(re.match(r"(\w+_)?classifier\.", key) for key in missing):
+        raise InputError(
+            f"hf:{name} has no trained weights for {listing(missing, 3)}, so its "
+            "predictions would be random. Name a model fine-tuned for classification."
+        )
+    if module.config.problem_type == "multi_label_classification":
+        notes = ["It was trained for several labels an image; only its top one counts here."]
+    else:
+        notes = []
+    vocabulary = None if headless else _vocabulary(module.config)
+    return Built(module, preprocessing(name), vocabulary, notes, headless=headless)
+
+
+def library(source: str) -> Any:
     try:
         import transformers
     except ImportError as error:
         raise InputError(
-            f"hf:{name} needs the transformers library. Run: pip install transformers"
+            f"{source} needs the transformers library. Run: pip install transformers"
         ) from error
+    return transformers
 
-    module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-        name,
-        use_kernels=False,
-        trust_remote_code=False,
-        output_loading_info=True,
-        **{"dtype": torch.float32, **arguments},  # --precision decides, not the saved type
-    )
-    missing = [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]
-    if missing and checkpoint is None:
-        raise InputError(
-            f"hf:{name} has no trained weights for {listing(sorted(missing), 3)}, so its "
-            "predictions would be random. Name a model fine-tuned for classification."
+
+def pretrained(kind: Any, name: str, arguments: Arguments) -> tuple[Any, list[str]]:
+    """The module, and the keys that its files have no weights for."""
+    # --precision decides the type, and a config must not name an attention kernel to fetch.
+    defaults = {"dtype": torch.float32, "attn_implementation": None}
+    with hushed("transformers"):
+        module, loading = kind.from_pretrained(
+            name,
+            use_kernels=False,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **{**defaults, **arguments},
         )
+    missing = [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]
+    return module, sorted(missing)
+
+
+def preprocessing(name: str) -> InputSpec | None:
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = library(name).AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except OSError:  # a folder saved without its processor
-        return Built(module, None, _vocabulary(module.config))
-    return Built(module, _spec(name, processor), _vocabulary(module.config))
+        return None
+    return _spec(name, processor)
 
 
 def _vocabulary(config: Any) -> Vocabulary | None:

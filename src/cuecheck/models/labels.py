@@ -1,17 +1,19 @@
 """Names of a model's outputs, and matching a data set's classes to them."""
 
-import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from cuecheck.core.errors import InputError, brief, choices, listing
-from cuecheck.core.files import read_text
+from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.models.class_lists import read_entries
 
-_WNID = re.compile(r"n\d{8}")
+MOST_CLASSES = 25_000
+WNID = re.compile(r"n\d{8}")
 
 
 @dataclass(frozen=True)
@@ -46,50 +48,80 @@ def imagenet_vocabulary(outputs: int = 1000, subset: str = "imagenet-1k") -> Voc
 
 
 def read_class_list(path: Path) -> Vocabulary:
-    """One name a line in output order, or JSON: a list, {index: name} or {name: index}."""
-    text = read_text(path)
-    if path.suffix.lower() != ".json":
-        lines = [line.strip() for line in text.splitlines() if line.strip()]
-        # ImageNet's own list puts the wnid before the name.
-        return vocabulary_of([x.split(None, 1) if _WNID.match(x) else x for x in lines], str(path))
-    try:
-        return vocabulary_of(json.loads(text), str(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Mend that line.") from error
+    return vocabulary_of(read_entries(path), str(path))
 
 
 def vocabulary_of(names: Any, source: str) -> Vocabulary:
     """From names in output order, {index: name} or {name: index}. A list stands for aliases."""
     try:
         if isinstance(names, Mapping):
-            if all(isinstance(index, int) for index in names.values()):
-                by_index = {index: name for name, index in names.items()}
-            else:
-                by_index = {int(index): name for index, name in names.items()}
-            names = [by_index[index] for index in range(len(names))]
+            names = _in_order(names)
         if isinstance(names, str | set | frozenset) or len(names) < 2:
             raise TypeError("it takes two names or more, in order")
-        entries = [tuple(map(str, x)) if isinstance(x, list) else (str(x),) for x in names]
-        return Vocabulary(tuple(entry[-1] for entry in entries), tuple(entries))
+        entries = [_spellings(entry) for entry in names]
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(
-            f"{source} is not a class list ({brief(error)}). Give one name a line, "
+            f"{source} is not a class list ({error}). Give one name a line, "
             '["cat", "dog"], or outputs numbered from zero as in {"cat": 0, "dog": 1}.'
         ) from error
+    check_class_count(len(entries), source)
+    return Vocabulary(tuple(entry[-1] for entry in entries), tuple(entries))
+
+
+def check_class_count(count: int, source: str) -> None:
+    if count > MOST_CLASSES:
+        raise InputError(
+            f"{source} has {count:,} classes, and the limit is {MOST_CLASSES:,}. "
+            "Keep fewer, or merge them into coarser ones."
+        )
+
+
+def _in_order(names: Mapping[Any, Any]) -> list[Any]:
+    if all(WNID.fullmatch(str(key)) and isinstance(v, str) for key, v in names.items()):
+        if list(names) != sorted(names):
+            raise ValueError("its wnids are not sorted, so their order is in doubt")
+        return [[wnid, name] for wnid, name in names.items()]
+    named = all(_index(key) is not None for key in names) and not all(
+        isinstance(value, Integral) for value in names.values()
+    )
+    pairs = names.items() if named else ((index, name) for name, index in names.items())
+    by_index = {_index(index): name for index, name in pairs}
+    for index in range(len(names)):
+        if index not in by_index:
+            raise ValueError(f"no name has the number {index}")
+    return [by_index[index] for index in range(len(names))]
+
+
+def _spellings(entry: Any) -> tuple[str, ...]:
+    parts = entry if isinstance(entry, list) else [entry]
+    if not parts or any(part is None or isinstance(part, Mapping | list) for part in parts):
+        raise ValueError(f"{str(entry)[:40]} is not a name")
+    if parts[-1] == "":
+        raise ValueError("a name is empty")
+    return tuple(map(str, parts))
+
+
+def _index(label: object) -> int | None:
+    """A table with an empty cell turns 1 into 1.0."""
+    found = re.fullmatch(r"([0-9]{1,9})(\.0+)?", str(label).strip())
+    return int(found[1]) if found else None
 
 
 def match_classes(
     labels: Sequence[str], vocabulary: Vocabulary | None, outputs: int, source: str
 ) -> Matching:
     """Find the output for each label: by name or wnid, else by index, else in sorted order."""
-    wnids = all(_WNID.fullmatch(label) for label in labels)
+    wnids = all(WNID.fullmatch(label) for label in labels)
     if vocabulary is None and wnids and outputs in (1000, 1001):
         vocabulary = imagenet_vocabulary(outputs)
-    indices = [int(label) for label in labels if re.fullmatch(r"[0-9]{1,9}", label)]
+    indices = [index for label in labels if (index := _index(label)) is not None]
     by_index = len(indices) == len(labels) and max(indices) < outputs
 
     if vocabulary is not None:
         found = _look_up(labels, vocabulary)
+        if _is_numeric(vocabulary):  # 01 and 1.0 are the class that is called 1
+            plain = _look_up([str(_index(label)) for label in labels], vocabulary)
+            found = [hit or other for hit, other in zip(found, plain, strict=True)]
         if all(found) or not by_index or (any(found) and _is_numeric(vocabulary)):
             matched = _single_outputs(labels, found, vocabulary, source)
             return _checked(labels, matched, "wnid" if wnids else "name", vocabulary, source)
@@ -99,7 +131,7 @@ def match_classes(
         raise InputError(
             f"{source} has {len(labels)} classes ({listing(labels)}), but the model has {outputs} "
             "unnamed outputs. List the model's classes in output order in a file, one a line, "
-            "and pass it with --classes."
+            "and pass it with --classes. If it is a backbone, cuecheck mitigate fits a head."
         )
     place = {label: index for index, label in enumerate(sorted(labels))}
     return Matching(tuple(place[label] for label in labels), "sorted name", None)
@@ -111,6 +143,7 @@ def _is_numeric(vocabulary: Vocabulary) -> bool:
 
 
 def loose(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name)  # macOS stores an accent apart from its letter
     return " ".join(re.sub(r"[_\-]", " ", name).casefold().split())
 
 

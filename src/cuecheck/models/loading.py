@@ -14,13 +14,18 @@ from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
 from cuecheck.models import saved, sources
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
 from cuecheck.models.classifier import Classifier, override
+from cuecheck.models.clip import from_clip
 from cuecheck.models.huggingface import from_transformers
+from cuecheck.models.kinds import Kind, kind_of
 from cuecheck.models.labels import Vocabulary, read_class_list, vocabulary_of
+from cuecheck.models.onnx_files import from_onnx
+from cuecheck.models.programs import from_program
 
 _LIBRARIES = {
     "timm": sources.from_timm,
     "torchvision": sources.from_torchvision,
     "hf": from_transformers,
+    "clip": from_clip,
     "builtin": sources.from_builtin,
 }
 
@@ -38,22 +43,27 @@ def load_model(
     ema: bool = False,
     trust: bool = False,
 ) -> Classifier:
-    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `builtin:NAME`, `FILE.py:FUNCTION`
-    or a folder that `mitigate` saved.
+    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `clip:NAME`, `builtin:NAME`,
+    `FILE.py:FUNCTION`, `FILE.onnx`, `FILE.pt2` or a folder that `mitigate` saved.
 
     `classes` (a file or the names, in output order), `size`, `crop`, `mean` and `std` override
     what the model carries. `arguments` go to its constructor. `ema` takes the averaged weights
-    of a checkpoint that has both; `trust` allows a checkpoint that can run code as it loads.
+    of a checkpoint that has both; `trust` allows a file that can run code as it loads.
     """
-    if isinstance(model, nn.Module):
-        raise InputError("load_model takes a name. Wrap a module with cuecheck.Classifier.")
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            "load_model takes a name. Wrap a module or function with cuecheck.Classifier."
+        )
     source = printable(os.fspath(model))
     override(InputSpec(), size=size, mean=mean, std=std, crop=crop)  # fail before any download
     if isinstance(classes, str | os.PathLike):
         vocabulary: Vocabulary | None = read_class_list(Path(classes).expanduser())
     else:
         vocabulary = None if classes is None else vocabulary_of(classes, "classes")
-    checkpoint = None
+    path, checkpoint = Path(model).expanduser(), None
+    exported = path.suffix.lower() in (".onnx", ".pt2")
+    if weights is not None and exported:
+        raise InputError(f"{source} holds its own weights. Leave --weights out.")
     if weights is not None:
         checkpoint = read_checkpoint(Path(weights).expanduser(), ema=ema, trust=trust)
     elif ema:
@@ -62,8 +72,12 @@ def load_model(
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # an untrained model is the same each time
-            if Path(model).expanduser().is_dir():
-                built = _from_folder(Path(model).expanduser(), trust)
+            if path.is_dir():
+                built = _from_folder(path, trust)
+            elif path.suffix.lower() == ".onnx":
+                built = from_onnx(path, arguments or {})
+            elif exported:
+                built = from_program(path, arguments or {}, trust)
             else:
                 built = _build(str(model), checkpoint, arguments or {})
     except InputError:
@@ -78,20 +92,25 @@ def load_model(
         classifier = Classifier(built.module)
         classifier.recipe = _anywhere(str(model)), dict(arguments or {})
         classifier.untrained = checkpoint is None and str(model).startswith("builtin:")
+        classifier.remedied, classifier.zero_shot = built.training, built.zero_shot
     if checkpoint:
-        checkpoint.load_into(classifier.module, source)
-        built.notes.insert(0, printable(checkpoint.note))
+        _take(checkpoint, built, classifier.module, source, names_given=vocabulary is not None)
     if arguments:
         built.notes.append(f"Built with {', '.join(f'{k}={v!r}' for k, v in arguments.items())}.")
-    if built.spec is None and mean is None and std is None:
-        built.notes.append("No --mean or --std was given, so pixels go in as they are, 0 to 1.")
     if built.spec and built.spec.crop < 1 and checkpoint and crop is None:
         built.notes.append(
             "The crop is the library's. If training kept whole images, add --crop 1."
         )
     spec = override(built.spec or InputSpec(), size=size, mean=mean, std=std, crop=crop)
+    if built.port:
+        spec = built.port.settled(spec, source)
+    whole_numbers = built.port is not None and built.port.dtype == torch.uint8
+    if built.spec is None and mean is None and std is None and not whole_numbers:
+        built.notes.append("No --mean or --std was given, so pixels go in as they are, 0 to 1.")
     classifier = classifier.variant(spec=spec).eval()
-    classifier.vocabulary = vocabulary or built.vocabulary
+    if vocabulary:
+        classifier = classifier.asked_about(vocabulary.names)
+    classifier.vocabulary, classifier.headless = vocabulary or built.vocabulary, built.headless
     classifier.source, classifier.notes = source, tuple(built.notes)
     classifier.crop_is_stated |= crop is not None
     classifier.files = tuple(
@@ -100,6 +119,20 @@ def load_model(
         if p and Path(p).expanduser().exists()
     )
     return classifier
+
+
+def _take(
+    checkpoint: Checkpoint, built: sources.Built, module: nn.Module, source: str, names_given: bool
+) -> None:
+    """Its weights, and its class names if it has them."""
+    notes = [checkpoint.note]
+    if not built.has_weights:
+        built.headless = checkpoint.lacks_only_head(module)
+        notes += checkpoint.load_into(module, source, headless=built.headless)
+        if checkpoint.classes and not (names_given or built.headless):
+            built.vocabulary = checkpoint.classes
+            notes.append("The class names are the checkpoint's; --classes overrides them.")
+    built.notes[:0] = map(printable, notes)
 
 
 def _from_folder(folder: Path, trust: bool) -> sources.Built:
@@ -117,14 +150,17 @@ def _anywhere(model: str) -> str:
 def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -> sources.Built:
     library, _, name = model.partition(":")
     if library in _LIBRARIES and name:
-        return _LIBRARIES[library](name, checkpoint, args)
+        with sources.weights_only():
+            return _LIBRARIES[library](name, checkpoint, args)
     file, _, function = model.rpartition(":")
     if file.endswith(".py"):
         return sources.from_file(Path(file).expanduser(), function, checkpoint, args)
     if model.endswith(".py"):
         raise InputError(f"Name the function in {model} that builds the model: {model}:FUNCTION.")
+    if (path := Path(model).expanduser()).is_file() and (kind := kind_of(path)) is not Kind.UNKNOWN:
+        raise kind.refusal(path, "a MODEL")
     raise InputError(
         f"'{model}' does not name a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
-        "builtin:NAME, FILE.py:FUNCTION or a saved model's folder, and pass a checkpoint with "
-        "--weights."
+        "clip:NAME, builtin:NAME, FILE.py:FUNCTION, FILE.onnx, FILE.pt2 or a saved model's folder, "
+        "and pass a checkpoint with --weights."
     )

@@ -16,14 +16,16 @@ from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import atomic, printable, read_text, write_text
 from cuecheck.core.spec import InputSpec
 from cuecheck.models import graph, heads, sources
+from cuecheck.models.calling import Scores
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
-from cuecheck.models.classifier import Classifier, class_scores
+from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import Vocabulary
 from cuecheck.results.record import TrainingRecord
 
 SCHEMA_VERSION = 1
 DESCRIPTION, WEIGHTS, CONSTANTS = "model.json", "model.safetensors", "constants.safetensors"
 
+_RESTORE = "Restore it, or repeat the command that wrote it."
 _BY_NAME = {
     "timm": sources.from_timm,
     "torchvision": sources.from_torchvision,
@@ -54,15 +56,6 @@ class Description(BaseModel):
     head: Head | None
     training: TrainingRecord | None
     graph: dict[str, Any] | None = None
-
-
-class _Scores(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, images: Tensor) -> Tensor:
-        return class_scores(self.module(images), images.shape[0], "the model")
 
 
 def save_model(model: Classifier, folder: Path) -> str | None:
@@ -131,7 +124,7 @@ def _descriptions(
     )
 
     def traced() -> tuple[Description, dict[str, Tensor]]:
-        part = heads.Body(model.module, path) if path else _Scores(model.module)
+        part = heads.Body(model.module, path) if path else Scores(model.module)
         steps, constants = graph.trace(part, model.fixed_input())
         return plain.model_copy(update={"built_from": "graph", "graph": steps}), constants
 
@@ -148,6 +141,8 @@ def _descriptions(
 def load_saved(folder: Path, trust: bool, build: Callable[..., sources.Built]) -> Classifier:
     """`build(model, checkpoint, arguments)` makes a network from the user's own code."""
     description = _read_description(folder / DESCRIPTION)
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(f"{folder} has no {WEIGHTS}. {_RESTORE}")
     checkpoint = read_checkpoint(folder / WEIGHTS, ema=False, trust=False)
     constants, module = {}, None
     if (folder / CONSTANTS).exists():
@@ -180,7 +175,10 @@ def _assembled(
     else:
         if module is None:
             library, _, name = (description.model or "").partition(":")
-            module = _BY_NAME[library](name, checkpoint, description.arguments).module
+            if library not in _BY_NAME:
+                raise InputError(f"{folder / DESCRIPTION} is damaged at 'model'. {_RESTORE}")
+            with sources.weights_only():
+                module = _BY_NAME[library](name, checkpoint, description.arguments).module
         if head:
             module = heads.replaced(module, *head)
     checkpoint.load_into(module, printable(folder))
@@ -197,7 +195,7 @@ def _read_description(path: Path) -> Description:
             f"{path.parent} has no {DESCRIPTION}. Name a folder under mitigate's models/, or for "
             f"a transformers folder write hf:{path.parent}."
         )
-    text, mend = read_text(path), "Restore it, or repeat the command that wrote it."
+    text, mend = read_text(path), _RESTORE
     try:
         content = json.loads(text)
         if (version := int(content["schema_version"])) <= SCHEMA_VERSION:

@@ -1,8 +1,13 @@
 """Where networks come from. Each library is imported only when it is named."""
 
 import importlib.util
+import logging
+import os
+import pickle
 import sys
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +20,9 @@ from cuecheck.core.spec import InputSpec, parse_colour, parse_size
 from cuecheck.models.builtin import BUILTIN
 from cuecheck.models.checkpoints import Checkpoint
 from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
+from cuecheck.models.port import Port
+from cuecheck.models.sealed import Function
+from cuecheck.results.record import TrainingRecord
 
 Arguments = Mapping[str, Any]
 
@@ -25,6 +33,40 @@ class Built:
     spec: InputSpec | None = None  # None if the source says nothing of preprocessing
     vocabulary: Vocabulary | None = None
     notes: list[str] = field(default_factory=list)
+    headless: bool = False
+    zero_shot: Callable[[Sequence[str]], nn.Module] | None = None
+    has_weights: bool = False  # the checkpoint's, so that they are not loaded again
+    port: Port | None = None
+    training: TrainingRecord | None = None
+
+
+@contextmanager
+def weights_only() -> Iterator[None]:
+    """Whichever library calls `torch.load` meanwhile, and however, it unpickles no code."""
+    forcing = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+    before = {
+        name: os.environ.pop(name, None) for name in (forcing, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    }
+    os.environ[forcing] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[forcing]
+        os.environ.update({name: value for name, value in before.items() if value is not None})
+
+
+@contextmanager
+def hushed(*loggers: str) -> Iterator[None]:
+    """For libraries that print pages about what one message of ours will say."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, loggers)}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def from_builtin(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
@@ -46,9 +88,12 @@ def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
         return module
 
     module: Any = _with_head_of(checkpoint, build, arguments)
-    if module.num_classes == 0:
-        raise InputError(f"timm:{name} is a backbone with no classifier. Name a fine-tuned model.")
-    _require_pretrained_head(f"timm:{name}", checkpoint, arguments)
+    if headless := module.num_classes == 0:
+        module.reset_classifier(2)
+        if checkpoint and (classes := checkpoint.head_size(module)):
+            module.reset_classifier(classes)
+    else:
+        _require_pretrained_head(f"timm:{name}", checkpoint, arguments)
     config = timm.data.resolve_model_data_config(module)
     spec = InputSpec(
         size=parse_size(arguments.get("img_size", config["input_size"][1:])),
@@ -59,12 +104,12 @@ def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
         std=parse_colour(config["std"], "std"),
     )
     vocabulary = None
-    if checkpoint is None:
+    if checkpoint is None and not headless:
         if names := module.pretrained_cfg.get("label_names"):
             vocabulary = Vocabulary(tuple(map(str, names)))
         elif subset := timm.data.infer_imagenet_subset(module):
             vocabulary = imagenet_vocabulary(module.num_classes, subset)
-    return Built(module, spec, vocabulary)
+    return Built(module, spec, vocabulary, headless=headless and checkpoint is None)
 
 
 def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
@@ -101,7 +146,17 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Argume
         std=parse_colour(preset.std, "std"),
     )
     module = _with_head_of(checkpoint, build, options)
+    if checkpoint and options.get("aux_logits"):
+        _resize_auxiliary_heads(module, checkpoint)
     return Built(module, spec, None if checkpoint else imagenet_vocabulary(), notes)
+
+
+def _resize_auxiliary_heads(module: nn.Module, checkpoint: Checkpoint) -> None:
+    """Fine-tuning often replaces the main head alone."""
+    saved = checkpoint.renamed_for(module.state_dict())
+    for path, layer in list(module.named_modules()):
+        if "aux" in path.lower() and isinstance(layer, nn.Linear) and f"{path}.weight" in saved:
+            module.set_submodule(path, nn.Linear(layer.in_features, len(saved[f"{path}.weight"])))
 
 
 def from_file(
@@ -122,11 +177,11 @@ def from_file(
         own = [n for n, v in vars(script).items() if getattr(v, "__module__", None) == name]
         raise InputError(f"{path} has no function '{function}'. {choices(function, own)}")
     module = build(**arguments)
-    if not isinstance(module, nn.Module):
+    if not callable(module) or isinstance(module, type):
         raise InputError(
             f"{path}:{function} returned a {type(module).__name__}. Make it return an nn.Module."
         )
-    return Built(module)
+    return Built(module if isinstance(module, nn.Module) else Function(module))
 
 
 def _require_pretrained_head(source: str, checkpoint: Checkpoint | None, args: Arguments) -> None:
@@ -143,6 +198,11 @@ def _with_head_of(
 
 
 def failure(source: str, error: BaseException) -> InputError:
+    if isinstance(error, pickle.UnpicklingError) and ".py:" not in source:
+        return InputError(
+            f"{source} has weights that are damaged or hold pickled objects, and loading those "
+            "can run code. Download them again, or convert them to safetensors."
+        )
     if ".py:" in source:
         mend = "Check that the function runs on its own; --model-arg passes it arguments."
     else:

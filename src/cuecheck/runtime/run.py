@@ -1,18 +1,13 @@
-"""The one service that executes: device, precision, batching, progress, cache and cost."""
+"""The one service that executes: passes over images, their division, and the cache."""
 
-import dataclasses
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
@@ -22,30 +17,22 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.interventions.base import Intervention, identity, seeds_from
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.imagenet import carton_output
-from cuecheck.results.record import Cost
-from cuecheck.runtime import devices, loading, tuning
-from cuecheck.runtime.cache import Cache, code_fingerprint, default_folder
+from cuecheck.runtime import loading
+from cuecheck.runtime.cache import Cache, code_fingerprint
+from cuecheck.runtime.cache_folder import default_folder
+from cuecheck.runtime.engine import Engine, NotFiniteError
 from cuecheck.runtime.outcomes import outcomes
-from cuecheck.runtime.progress import Progress
+from cuecheck.runtime.resuming import COST, Stretches, Waypoints
+from cuecheck.runtime.team import Team
 
-_BLOCK_PIXELS = 224 * 224 * 128  # how much of a pass is cached at a time
+__all__ = ["NotFiniteError", "Run"]
 
-
-class NotFiniteError(ArithmeticError):
-    """The model's scores cannot be ranked."""
-
-
-@dataclass
-class _Prepared:
-    tuned: tuning.Tuned
-    identity: str
-    batch_size: int
-    carton: int | None
-    clean: dict[str, Arrays] = dataclasses.field(default_factory=dict)  # by the data's fingerprint
+_BLOCK_PIXELS = 224 * 224 * 128  # the most of a pass that one cache entry holds
 
 
-class Run:
+class Run(Engine):
+    """With several processes, each has one, and all must make the same calls in the same order."""
+
     def __init__(
         self,
         *,
@@ -56,23 +43,13 @@ class Run:
         cache: bool | Path = True,
         quiet: bool = False,
         skip_unreadable: bool = False,
+        team: Team | None = None,
     ) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"--batch-size must be 1 or more, not {batch_size}.")
+        super().__init__(device, precision, batch_size, quiet, team or Team())
         self.seed = seed
         self.skip_unreadable = skip_unreadable
-        chosen = devices.pick_device(str(device))
-        self.precision = devices.pick_precision(precision, chosen)
-        self.fabric = devices.make_fabric(chosen, self.precision)
-        self.device = self.fabric.device
-        self.progress = Progress(quiet)
         folder = default_folder() if cache is True else cache or None
         self.cache = Cache(folder, self.progress.warn)
-        self.seconds_in_model = 0.0
-        self._batch_size = batch_size
-        self._prepared: WeakKeyDictionary[Classifier, _Prepared] = WeakKeyDictionary()
-        self._forward = self._backward = 0
-        self._seconds_recalled = 0.0
 
     @contextmanager
     def skipping_unreadable(self, skip: bool = True) -> Iterator[None]:
@@ -89,69 +66,13 @@ class Run:
         """Draws happen on the CPU, so that every device makes the same ones."""
         return torch.Generator().manual_seed(self.seed_for(*purpose))
 
-    def prepare(self, model: Classifier, images: Tensor | None = None) -> tuning.Tuned:
-        """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy."""
-        if model not in self._prepared:
-            autocast = None if self.precision == "fp32" else self.fabric.autocast
-            tuned = tuning.tune(
-                model, model.fixed_input() if images is None else images, self.device, autocast
-            )
-            name = fingerprint(
-                tuning.weights_fingerprint(model),
-                model.behaviour().numpy(),
-                dataclasses.asdict(model.spec),
-                [tuned.description, self.precision, self.device.type, str(torch.__version__)],
-            )
-            self._prepared[model] = _Prepared(
-                tuned, name, self.batch_size(model.spec), carton_output(model)
-            )
-        return self._prepared[model].tuned
-
-    def batch_size(self, spec: InputSpec) -> int:
-        """On a CPU, few enough images for their activations to stay in its cache."""
-        pixels = spec.shape[0] * spec.shape[1]
-        if self.device.type == "cpu":
-            return self._batch_size or max(50 * 32 * 32 // pixels, 8)
-        return self._batch_size or min(max(128 * 224 * 224 // pixels, 1), 2048)
-
-    def logits(self, model: Classifier, images: Tensor) -> Tensor:
-        """[N, classes] for any number of images."""
-
-        def forward(tuned: tuning.Tuned, part: Tensor, _: slice) -> tuple[Tensor, ...]:
-            with torch.inference_mode():
-                return (self._call(tuned, part),)
-
-        return self._in_batches(model, images, forward)[0]
-
-    def traced_logits(self, model: Classifier, images: Tensor) -> Tensor:
-        """One batch's logits with their graph, for another library to differentiate."""
-        self._spend(len(images), len(images) if images.requires_grad else 0)
-        return self._call(self.prepare(model), images)
-
-    def gradient(
-        self, model: Classifier, images: Tensor, loss: Callable[[Tensor, slice], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Each image's loss, and its gradient in the pixels. `loss(logits, rows)` is [rows]."""
-
-        def backward(tuned: tuning.Tuned, part: Tensor, rows: slice) -> tuple[Tensor, ...]:
-            part = part.detach().requires_grad_()
-            with torch.enable_grad():
-                logits = self._call(tuned, part)
-                losses = loss(logits, rows)
-                (slopes,) = torch.autograd.grad(losses.sum(), logits)
-            # A saturated loss would underflow on its way back, so it travels at unit size.
-            size = slopes.abs().amax(1).clamp_min(1e-30)
-            (gradient,) = torch.autograd.grad(logits, part, slopes / size[:, None])
-            return losses.detach(), gradient * size[:, None, None, None]
-
-        losses, gradient = self._in_batches(model, images, backward)
-        self._spend(0, len(images))
-        return losses, gradient
-
     def batches(self, data: ImageSet, spec: InputSpec) -> Iterator[tuple[Index, Batch]]:
         """Each image once, in order, on the device, with the rows that it came from."""
-        size = self.batch_size(spec)
-        parts = chunks(np.arange(len(data)), size)
+        return self._loaded(data, spec, chunks(np.arange(len(data)), self.batch_size(spec)))
+
+    def _loaded(
+        self, data: ImageSet, spec: InputSpec, parts: Sequence[Index]
+    ) -> Iterator[tuple[Index, Batch]]:
         loaded = loading.in_order(
             lambda rows: data.load(rows, spec), parts, ahead=self.device.type != "cpu"
         )
@@ -169,19 +90,51 @@ class Run:
         work: Callable[[Index, Batch], Arrays],
         key: object,
     ) -> Arrays:
-        """Join `work(rows, batch)` over one pass. `key` names all else that it depends on."""
-        size = max(_BLOCK_PIXELS // (model.spec.shape[0] * model.spec.shape[1]), 1)
-        whole = fingerprint(key, data.fingerprint())
+        """Join `work(rows, batch)` over one pass. `key` names all else that it depends on.
 
-        def block(start: int) -> Arrays:
-            part = data.select(np.arange(start, min(start + size, len(data))))
-            return self.remember(
-                model,
-                (whole, start, size),
-                lambda: joined([work(r + start, b) for r, b in self.batches(part, model.spec)]),
-            )
+        Processes take whole batches, so `work` sees the same ones however many there are.
+        """
 
-        return joined([block(start) for start in range(0, len(data), size)])
+        def pieces(spans: Sequence[range]) -> Generator[Arrays]:
+            parts = [np.arange(span.start, span.stop) for span in spans]
+            for rows, batch in self._loaded(data, model.spec, parts):
+                yield work(rows, batch)
+
+        block = max(_BLOCK_PIXELS // (model.spec.shape[0] * model.spec.shape[1]), 1)
+        key, size = (key, data.fingerprint()), self.batch_size(model.spec)
+        return self.in_pieces(model, key, len(data), pieces, size=size, block=block)
+
+    def in_pieces(
+        self,
+        model: Classifier,
+        key: object,
+        count: int,
+        pieces: Callable[[Sequence[range]], Generator[Arrays]],
+        *,
+        size: int,
+        block: int,
+    ) -> Arrays:
+        """Join results for places 0 to `count - 1`: shared among processes, and saved as they come.
+
+        `pieces` yields a result for each span that it is given, of up to `size` places. No span
+        or cache entry crosses a multiple of `block`.
+        """
+        name, topic = self._names(model, key)
+        store = Stretches(self.cache, name, self.ledger, count, block)
+        found, missing = self.team.lead((topic, count, size), lambda: store.recalled(size))
+        for arrays in found.values():
+            self.ledger.credit(arrays.pop(COST))
+        store.restart_clock()
+        with closing(pieces(missing[self.team.rank :: self.team.size])) as own:
+            try:
+                results = self.shared(topic, len(missing), lambda _: next(own))
+                for span, arrays in zip(missing, results, strict=True):
+                    found[span.start] = arrays
+                    if self.team.rank == 0:
+                        store.add(span, arrays)
+            finally:
+                store.save()
+        return joined([found[start] for start in sorted(found)])
 
     def predict(
         self, model: Classifier, data: ImageSet, edit: Intervention | None = None
@@ -235,7 +188,8 @@ class Run:
         """Edits of one cue share their seeds, so that an edit and its control draw alike."""
         if edit is None:
             return batch
-        return edit(batch, seeds_from(batch.ids.numpy(), self.seed_for("edit", edit.cue)))
+        with self.team.alone():  # what it has kept from earlier batches differs between processes
+            return edit(batch, seeds_from(batch.ids.numpy(), self.seed_for("edit", edit.cue)))
 
     def identities(self, edits: Mapping[str, Intervention | None]) -> object:
         """For a cache key: all that settles what `edited` does. Unedited images need no seed."""
@@ -243,68 +197,28 @@ class Run:
 
     def remember(self, model: Classifier, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """`compute()`, or what it gave before for this model and key, along with its cost."""
-        self.prepare(model)
-        name = fingerprint(code_fingerprint(), self._prepared[model].identity, key)
-        arrays = self.cache.get(name)
-        if arrays is not None:
-            seconds, forward, backward = arrays.pop("_cost")
-            self._seconds_recalled += float(seconds)
-            self._spend(int(forward), int(backward))
+        return self.remember_steps(model, key, lambda _: compute())
+
+    def remember_steps(
+        self, model: Classifier, key: object, compute: Callable[[Waypoints], Arrays]
+    ) -> Arrays:
+        """`remember` for a long loop, which saves its state at the waypoints and resumes there."""
+        name, topic = self._names(model, key)
+        if (known := self.team.lead(topic, lambda: self.cache.get(name))) is not None:
+            self.ledger.credit(known.pop(COST))
+            return known
+        start, waypoints = self.ledger.reading(), Waypoints(self.cache, name, self.ledger, self.team)
+        arrays = compute(waypoints)
+
+        def saved() -> Arrays:
+            self.cache.put(name, {**arrays, COST: self.ledger.reading() - start})
+            waypoints.drop()
             return arrays
-        with self.meter() as cost:
-            arrays = compute()
-        spent = np.array([cost.seconds, cost.forward_images, cost.backward_images])
-        self.cache.put(name, {**arrays, "_cost": spent})
-        return arrays
 
-    @contextmanager
-    def meter(self) -> Iterator[Cost]:
-        """What the work inside costs, counting recalled results at their first price."""
-        cost = Cost()
-        start = time.perf_counter() + self._seconds_recalled
-        forward, backward = self._forward, self._backward
-        try:
-            yield cost
-        finally:
-            cost.seconds = round(time.perf_counter() + self._seconds_recalled - start, 3)
-            cost.forward_images = self._forward - forward
-            cost.backward_images = self._backward - backward
+        return self.team.lead(topic, saved)
 
-    def _spend(self, forward: int, backward: int) -> None:
-        self._forward += forward
-        self._backward += backward
-        self.progress.advance(forward + backward)
-
-    def _call(self, tuned: tuning.Tuned, images: Tensor) -> Tensor:
-        with self.fabric.autocast() if tuned.mixed else nullcontext():
-            logits: Tensor = tuned.model(images.contiguous(memory_format=tuned.layout))
-        if not logits.isfinite().all():
-            mend = "Try --precision fp32." if tuned.mixed else "Filtered images can leave [0, 1]."
-            raise NotFiniteError(f"The model gave NaN or infinite logits. {mend}")
-        return logits
-
-    def _in_batches(
-        self,
-        model: Classifier,
-        images: Tensor,
-        work: Callable[[tuning.Tuned, Tensor, slice], tuple[Tensor, ...]],
-    ) -> list[Tensor]:
+    def _names(self, model: Classifier, key: object) -> tuple[str, str]:
+        """In this process's cache, and among processes."""
         self.prepare(model)
-        prepared, began = self._prepared[model], time.perf_counter()
-        images = images.to(self.device)
-        parts, start = [], 0
-        while start < len(images):
-            left = len(images) - start
-            count = -(-left // -(-left // prepared.batch_size))  # even batches, no stub
-            rows = slice(start, start + count)
-            try:
-                parts.append(work(prepared.tuned, images[rows], rows))
-            except torch.OutOfMemoryError:
-                if count == 1:
-                    raise
-                prepared.batch_size = count // 2
-                continue
-            start += count
-            self._spend(count, 0)
-        self.seconds_in_model += time.perf_counter() - began
-        return [torch.cat(column) for column in zip(*parts, strict=True)]
+        prepared, key = self._prepared[model], fingerprint(code_fingerprint(), key)
+        return fingerprint(prepared.identity, key), prepared.weights + key

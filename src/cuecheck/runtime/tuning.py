@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.need import Need
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.sealed import Sealed
 from cuecheck.runtime.folding import fold_batch_norms
 from cuecheck.runtime.inplace import with_in_place_operations
 
@@ -46,6 +47,9 @@ def tune(
         ) from error
     if not expected.isfinite().all():
         raise InputError(f"{model.source} gives NaN or infinite scores. Check --mean and --std.")
+    if isinstance(model.module, Sealed):
+        described = f"plain, by {model.module.runner}"
+        return Tuned(model.variant(), torch.contiguous_format, False, described)
     images = images.to(device)
     tolerance = _TOLERANCE["exact" if device.type == home.type == "cpu" else "gpu"]
     try:
@@ -81,7 +85,20 @@ def tune(
 
 
 def weights_fingerprint(model: Classifier) -> str:
-    tensors = itertools.chain(model.module.named_parameters(), model.module.named_buffers())
+    module = model.module
+    if isinstance(module, Sealed):
+        return fingerprint(module.digest or [_tensors_fingerprint(part) for part in module.inner])
+    return _tensors_fingerprint(module)
+
+
+def cache_identity(model: Classifier) -> str:
+    """A function may have changed in ways that nothing shows, so it never meets old results."""
+    nonce = model.module.nonce if isinstance(model.module, Sealed) else ""
+    return weights_fingerprint(model) + nonce
+
+
+def _tensors_fingerprint(module: nn.Module) -> str:
+    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
     return fingerprint(
         [
             (

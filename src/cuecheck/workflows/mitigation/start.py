@@ -17,7 +17,10 @@ from cuecheck.evidence import further, paired
 from cuecheck.evidence.binding import Bound, bind, common_size
 from cuecheck.learned.frequency.recipes import SMALL_IMAGE
 from cuecheck.models import heads
+from cuecheck.models.calling import Scores
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.labels import Vocabulary, check_class_count
+from cuecheck.models.sealed import Sealed
 from cuecheck.runtime.run import Run
 from cuecheck.training.schedule import Schedule, TrainSettings
 from cuecheck.workflows.mitigation.splits import Splits
@@ -42,6 +45,19 @@ class Start:
 
 
 def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
+    check_class_count(len(splits.train.class_names), splits.train.source)
+    if len(np.unique(splits.train.table["label"])) < 2:
+        raise InputError(f"{splits.train.source} has one class. Training needs two.")
+    if isinstance(model.module, Sealed):
+        raise InputError(
+            f"{model.source} can be audited, but not trained. Give the PyTorch network itself, "
+            "by its library's name with --weights, or as FILE.py:FUNCTION."
+        )
+    model = model.asked_about(splits.train.class_order or splits.train.class_names)
+    stated, backbone = model.vocabulary, model.headless
+    if backbone or model.untrained:  # any class names are for the head that it is about to get
+        model = model.variant(spec=model.spec)
+        model.headless, model.vocabulary = False, None
     if model.spec.size is None:
         model = model.variant(
             spec=dataclasses.replace(model.spec, size=common_size(model, splits.train))
@@ -50,12 +66,19 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         raise InputError(
             f"{model.source} has no weights that gradients reach, so it cannot be trained."
         )
-    if len(np.unique(splits.train.table["label"])) < 2:
-        raise InputError(f"{splits.train.source} has one class. Training needs two.")
     path = heads.find_head(model)
-    bound, notes = _with_classes(model, path, splits.train, settings)
+    if backbone and settings.head == "keep":
+        raise InputError(f"{model.source} has no head to keep. Leave train.head out.")
+    if backbone or (model.untrained and stated and len(stated.names) != max(model.outputs, 2)):
+        why = "The model has none." if backbone else "Its outputs are not these classes."
+        bound, notes = _with_new_head(model, path, splits.train, stated, why)
+    else:
+        if model.untrained:
+            model.vocabulary = stated
+        bound, notes = _with_classes(model, path, splits.train, settings)
     new_head = bool(notes)
     if new_head:
+        path = heads.find_head(bound.model)
         _labelled_like(splits.test, bound)
     elif path and isinstance(model.module.get_submodule(path), heads.RoutedHeads):
         notes = ["Its routed heads are averaged into one to start from."]
@@ -121,7 +144,7 @@ def _with_classes(
         try:
             bound = bind(model, train, False)
         except InputError as error:
-            if settings.head == "keep" or not path:
+            if settings.head == "keep" or (model.class_names and not path):
                 raise
             why = str(error).split(". ")[0] + "."
         else:
@@ -130,21 +153,29 @@ def _with_classes(
             if bound.model.outputs == model.outputs and not (spare and path and not settings.head):
                 return bound, []
             why = "The model's outputs are not these classes."
-    if not path:
-        raise _headless(model, "Build it with an output for each class.")
-    names = train.class_order or train.class_names
-    old = heads.linear_form(model.module.get_submodule(path))
+    return _with_new_head(model, path, train, None, why)
+
+
+def _with_new_head(
+    model: Classifier, path: str | None, train: ImageSet, stated: Vocabulary | None, why: str
+) -> tuple[Bound, list[str]]:
+    """In place of the layer at `path`. A model without one gets it on top of its outputs."""
+    names = stated.names if stated else train.class_order or train.class_names
+    old = heads.linear_form(model.module.get_submodule(path)) if path else None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        head = nn.Linear(old.in_features, len(names), old.bias is not None).to(old.weight)
-    fitted = heads.with_head(model, path, head, names)
-    if heads.find_head(fitted) is None:  # a closing sigmoid would squash the new logits
-        body = heads.Body(model.module, path)
-        fitted = fitted.variant(
+        inputs, bias = (old.in_features, old.bias is not None) if old else (model.outputs, True)
+        head = nn.Linear(inputs, len(names), bias).to(next((old or model).parameters()))
+    fitted = heads.with_head(model, path, head, names) if path else None
+    if fitted is None or heads.find_head(fitted) is None:  # a closing sigmoid would squash it
+        body = heads.Body(model.module, path) if path else Scores(model.module)
+        fitted = model.variant(
             module=nn.Sequential(OrderedDict(body=body, head=head)), spec=model.spec
         )
         fitted.recipe = None
-    return bind(fitted, train, False), [f"A new head is fitted for {listing(names)}. {why}"]
+    fitted.vocabulary = stated or Vocabulary(tuple(names))
+    where = "" if path else f", on top of the model's {inputs:,} outputs"
+    return bind(fitted, train, False), [f"A new head is fitted for {listing(names)}{where}. {why}"]
 
 
 def _headless(model: Classifier, mend: str) -> InputError:
