@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
+from torch import nn
 
 import cuecheck
 from cuecheck.benchmarks.cues import draw_ruler
@@ -126,6 +127,18 @@ def _held(folder, side):
     return TensorImages(batch.images, batch.labels, data.class_names, folder.name)
 
 
+def wide_cnn(classes):
+    """For 224 px. It ends in a maximum, since a mean would drown a small mark."""
+    layers = []
+    for inputs, outputs, kernel, stride in ((3, 16, 8, 4), (16, 32, 3, 2), (32, 32, 3, 2)):
+        layers += [
+            nn.Conv2d(inputs, outputs, kernel, stride, 2),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+        ]
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, classes))
+
+
 def built(case):
     """The model, its splits, its planted class, and the `overlay` settings of the true artefact."""
     train, test = _source(case.source)
@@ -140,12 +153,12 @@ def built(case):
         recipe = Planted("overlay", (planted,), case.share, stamp=file, **truth)
         splits, truth = recipe.make_from(splits, case.seed).splits, {"image": file, **truth}
     torch.manual_seed(case.seed)
-    network = SmallCnn(len(train.class_names))
+    network = (SmallCnn if side < 64 else wide_cnn)(len(train.class_names))
     model = cuecheck.Classifier(network, train.class_names, size=side, mean=0.5, std=0.25)
     if (weights := HOME / f"{case.source}-{case.seed}.pt").exists():
         network.load_state_dict(torch.load(weights))
         return model, splits, planted, truth
-    schedule = Schedule(400) if side < 64 else Schedule(120, batch_size=16)
+    schedule = Schedule(400) if side < 64 else Schedule(200, batch_size=16)
     run = common.fresh_run(case.seed)
     model = fit(model, Objective(), splits["train"], schedule, run).model
     torch.save(model.module.state_dict(), weights)

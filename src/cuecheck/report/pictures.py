@@ -44,7 +44,7 @@ def boxed_picture(pixels: NDArray[np.uint8], place: Sequence[int], size: Sequenc
     zoom = max(128 // max(pixels.shape), 1)
     image = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     (top, left), (height, width) = np.multiply(place, zoom), np.multiply(size, zoom)
-    line = max(max(image.size) // 128, 1)
+    line = max(max(image.size) // 100, 1)
     for out, colour in ((2 * line, _DROPPED), (line, _KEPT)):
         corners = left - out, top - out, left + width - 1 + out, top + height - 1 + out
         ImageDraw.Draw(image).rectangle([int(at) for at in corners], outline=colour, width=line)

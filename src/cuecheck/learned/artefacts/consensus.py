@@ -48,6 +48,9 @@ def consensus(
     box = slice(top, top + size[0]), slice(left, left + size[1])
     agreed = (spread < _AGREES * rare) & (rare > _VISIBLE / 2)
     inside = _outlined(agreed.numpy(), _shared_edges(copies).numpy(), box, step)
+    # A mark has no edge where it happens to match its ground.
+    exact = (agreed & (spread < _VISIBLE / 4)).numpy()
+    inside = ndimage.binary_dilation(inside, iterations=4 * step, mask=exact)
     if not 4 <= inside.sum() <= _MOST_COVER * field.shape[0] * field.shape[1]:
         return None
     matte, rgba = torch.from_numpy(inside), _unblended(copies, colours, spread, inside, step)

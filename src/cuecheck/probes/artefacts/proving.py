@@ -1,6 +1,6 @@
 """Pasting a candidate on held-out images of other classes, and removing it from its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,7 +71,9 @@ def prove(
         return unedited(clean, rows, sample.label).with_columns(**answers)
 
     edits, strict = edits_of(model, data, sample, candidate), 1 - (1 - level) / _EARLY_STRICTNESS
-    table = outcomes(sample.held_own, {"removed": Erase(candidate.mark)})
+    # What does not repeat has no copies, so each image loses its best match.
+    mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
+    table = outcomes(sample.held_own, {"removed": Erase(mark)})
     for hosts in np.split(sample.held_others, FIRST_HOSTS * 4 ** np.arange(4)):
         if len(hosts):
             table = Table(joined([table, outcomes(hosts, edits)]))
