@@ -16,22 +16,27 @@ if TYPE_CHECKING:
     from cuecheck.models.loading import load_model
     from cuecheck.workflows.audit import audit
     from cuecheck.workflows.compare import Comparison, compare, load_comparison
+    from cuecheck.workflows.export import export
     from cuecheck.workflows.mitigation.mitigate import mitigate
-    from cuecheck.workflows.saved import Audit, load_audit
+    from cuecheck.workflows.saved import Audit, Scan, load_audit
+    from cuecheck.workflows.scan import scan
 
 __all__ = [
     "Audit",
     "Classifier",
     "Comparison",
     "InputError",
+    "Scan",
     "__version__",
     "audit",
     "compare",
+    "export",
     "load_audit",
     "load_comparison",
     "load_images",
     "load_model",
     "mitigate",
+    "scan",
 ]
 
 _HOMES = {
@@ -40,8 +45,11 @@ _HOMES = {
     "Comparison": "workflows.compare",
     "compare": "workflows.compare",
     "load_comparison": "workflows.compare",
+    "export": "workflows.export",
     "mitigate": "workflows.mitigation.mitigate",
     "audit": "workflows.audit",
+    "Scan": "workflows.saved",
+    "scan": "workflows.scan",
     "load_audit": "workflows.saved",
     "load_images": "data.loading",
     "load_model": "models.loading",

@@ -83,6 +83,8 @@ def test_the_public_interface():
         "load_audit",
         "load_images",
         "load_model",
+        "Scan",
+        "scan",
     }
     assert set(cuecheck.__all__) == names | {"__version__"}
     assert all(callable(getattr(cuecheck, name)) for name in names)

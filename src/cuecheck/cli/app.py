@@ -8,10 +8,13 @@ from typing import Annotated
 import typer
 
 from cuecheck.cli.audit import apply_gate, audit, show
+from cuecheck.cli.cache import cache
 from cuecheck.cli.compare import compare, finish, report_comparison
+from cuecheck.cli.export import export
 from cuecheck.cli.flags import NoImages
 from cuecheck.cli.make import make
 from cuecheck.cli.mitigate import mitigate
+from cuecheck.cli.scan import scan
 from cuecheck.cli.shared import (
     PROBE_FAILED,
     Device,
@@ -43,12 +46,16 @@ def _root(
 
 
 app.command()(audit)
+app.command()(scan)
 app.command()(mitigate)
+app.command()(export)
 
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(help="The --out folder of an audit or a comparison.")],
+    folder: Annotated[
+        Path, typer.Argument(help="The --out folder of an audit, scan or comparison.")
+    ],
     fail_on: Annotated[
         list[str] | None,
         option(
@@ -82,11 +89,12 @@ def report(
 
 app.command()(compare)
 app.command()(make)
+app.command()(cache)
 
 
 @app.command("list")
 def list_plugins(as_json: Json = False) -> None:
-    """Show the probes, remedies and benchmarks with their settings, and the built-in models."""
+    """Show the probes, scans, remedies and benchmarks with their settings, and built-in models."""
     with working():
         from cuecheck.report.terminal import print_catalogue
         from cuecheck.workflows.discovery import catalogue

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +23,10 @@ from cuecheck.cli.shared import (
 from cuecheck.core.errors import InputError
 
 if TYPE_CHECKING:
-    from cuecheck.results.record import AuditRecord
+    from cuecheck.cli.options import AuditOptions
+    from cuecheck.results.record import AuditRecord, Results
+    from cuecheck.results.scan import ScanRecord
+    from cuecheck.runtime.run import Run
 
 FailOn = Annotated[
     list[str] | None,
@@ -69,66 +73,68 @@ def audit(
     device: Device = None,
     precision: flags.Precision = None,
     batch_size: flags.BatchSize = None,
+    processes: flags.Processes = None,
 ) -> None:
     """Which cues does this model rely on?"""
-    with working():
+    with working(joining=processes != 1):
         from cuecheck.cli.options import AuditOptions, gate, gather
 
         options = gather(
             AuditOptions, {name: context.params[name] for name in AuditOptions.model_fields}, config
         )
         stopping = gate(options.fail_on)
-
-        from cuecheck.data.loading import load_images
-        from cuecheck.data.vectors import is_vector_file
-        from cuecheck.workflows.audit import run_audit
-        from cuecheck.workflows.request import Request
-        from cuecheck.workflows.vector_audit import audit_vectors
-
-        images = None
-        if not is_vector_file(data):
-            images = load_images(
-                data, split=options.split, columns=options.column, mask_values=options.mask_values
-            )
-        elif options.split or options.column or options.mask_values:
-            raise InputError(
-                f"{data} holds vectors. Leave out --split, --column and --mask-values."
-            )
-        request = Request(
-            probes=options.probe,
-            settings=options.set,
-            out=options.out,
-            allow=options.allow,
-            no_images=options.no_images,
-            only_present_classes=options.only_present_classes,
-            overwrite=options.overwrite,
-            command=options.command(model, data),
-        )
-        run = options.run()
-        if images is None:
-            record = audit_vectors(
-                options.classifier(model), data, request, run, options.batch_size
-            )
-        else:
-            record = run_audit(options.classifier(model), images, request, run)
+        record = options.launch(partial(_audit, model, data, options))
     show(record, options.out, as_json)
     apply_gate(record, stopping)
     if record.failed_probes():
         raise typer.Exit(PROBE_FAILED)
 
 
-def apply_gate(record: "AuditRecord", verdicts: Collection[str]) -> None:
+def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "AuditRecord":
+    from cuecheck.data.loading import load_images
+    from cuecheck.data.vectors import is_vector_file
+    from cuecheck.workflows.audit import run_audit
+    from cuecheck.workflows.request import Request
+    from cuecheck.workflows.vector_audit import audit_vectors
+
+    images = None
+    if not is_vector_file(data):
+        images = load_images(
+            data, split=options.split, columns=options.column, mask_values=options.mask_values
+        )
+    elif options.split or options.column or options.mask_values:
+        raise InputError(f"{data} holds vectors. Leave out --split, --column and --mask-values.")
+    request = Request(
+        probes=options.probe,
+        settings=options.set,
+        out=options.out if run.team.leads else None,
+        allow=options.allow,
+        no_images=options.no_images,
+        only_present_classes=options.only_present_classes,
+        overwrite=options.overwrite,
+        command=options.command(model, data),
+    )
+    if images is None:
+        return audit_vectors(options.classifier(model), data, request, run, options.batch_size)
+    return run_audit(options.classifier(model), images, request, run)
+
+
+def apply_gate(record: "Results", verdicts: Collection[str]) -> None:
     if tripped := record.probes_with(verdicts):
         print(f"The gate is tripped by: {', '.join(tripped)}.", file=sys.stderr)
         raise typer.Exit(GATE_TRIPPED)
 
 
-def show(record: "AuditRecord", folder: Path, as_json: bool) -> None:
+def show(record: "AuditRecord | ScanRecord", folder: Path, as_json: bool) -> None:
+    from cuecheck.report.scan import print_scan
     from cuecheck.report.terminal import print_audit
+    from cuecheck.results.scan import ScanRecord
     from cuecheck.results.store import to_json
     from cuecheck.workflows.saved import REPORT_FILE
 
     if as_json:
         sys.stdout.write(to_json(record))
+    elif isinstance(record, ScanRecord):
+        print_scan(record, folder / REPORT_FILE)
     else:
         print_audit(record, folder / REPORT_FILE)

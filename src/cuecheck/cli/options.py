@@ -1,8 +1,8 @@
-"""The options of `audit` and `mitigate`, from the command line and from `plan.toml`."""
+"""The options of `audit`, `scan` and `mitigate`, from the command line and from `plan.toml`."""
 
 import json
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 
 _TABLES = {"set": "--set", "column": "--column", "model_arg": "--model-arg"}
 _PATHS = ("out", "weights", "classes", "val", "test")
-_OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet", "fail_on"}
-_LISTS = ("probe", "remedy", "allow", "fail_on")
+_OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet", "fail_on", "processes"}
+_LISTS = ("probe", "scan", "remedy", "allow", "fail_on")
+_PLURALS = {"probes": "probe", "scans": "scan", "remedies": "remedy"}
 _GATES = ("relies", "inconclusive")
 
+Result = TypeVar("Result")
 
-class SharedOptions(BaseModel):
+
+class CommonOptions(BaseModel):
     """Named as on the command line."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
 
-    probe: list[str] = Field(default_factory=list)
     set: dict[str, Any] = Field(default_factory=dict)
     allow: list[str] = Field(default_factory=list)
     fail_on: list[str] = Field(default_factory=list)
@@ -35,6 +37,20 @@ class SharedOptions(BaseModel):
     overwrite: bool = False
     quiet: bool = False
     seed: int = 0
+
+
+class ScanOptions(CommonOptions):
+    out: Path = Path("cuecheck-scan")
+    scan: list[str] = Field(default_factory=list)
+    split: str | None = None
+    column: dict[str, str] = Field(default_factory=dict)
+    skip_unreadable: bool = False
+
+
+class SharedOptions(CommonOptions):
+    """Those of the commands that take a model."""
+
+    probe: list[str] = Field(default_factory=list)
     weights: Path | None = None
     size: str | None = None
     crop: float | None = None
@@ -50,12 +66,16 @@ class SharedOptions(BaseModel):
     device: str = "auto"
     precision: str = "auto"
     batch_size: int | None = None
+    processes: int | None = None
 
-    def run(self) -> "Run":
-        from cuecheck.runtime.run import Run
+    def launch(self, work: Callable[["Run"], Result]) -> Result:
+        from cuecheck.runtime import torchrun
+        from cuecheck.runtime.launch import launch
 
+        started = place.size if (place := torchrun.place()) else 1
         names = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
-        return Run(**self.model_dump(include=names))
+        processes = started if self.processes is None else self.processes
+        return launch(work, processes, **self.model_dump(include=names))
 
     def classifier(self, model: str) -> "Classifier":
         from cuecheck.models.loading import load_model
@@ -100,7 +120,7 @@ def gate(fail_on: Iterable[str]) -> set[str]:
     return verdicts and verdicts | {"relies"}
 
 
-Options = TypeVar("Options", bound=SharedOptions)
+Options = TypeVar("Options", bound=CommonOptions)
 
 
 def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -> Options:
@@ -145,7 +165,7 @@ def _read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for key, value in content.items():
-        name = {"probes": "probe", "remedies": "remedy"}.get(key, key.replace("-", "_"))
+        name = _PLURALS.get(key, key.replace("-", "_"))
         if name in _TABLES and not isinstance(value, dict):
             value = _pairs(name, value if isinstance(value, list) else [value])
         if name == "set" or (name not in known and isinstance(value, dict)):

@@ -17,6 +17,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.batch import OBJECT
+from cuecheck.data.checking import stamp
 from cuecheck.data.decode import UnreadableError
 from cuecheck.data.imageset import MASK, FileImages, ImageSet
 from cuecheck.data.masks import Marked
@@ -144,7 +145,7 @@ def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:
         masks = data.masks(range(len(data)), spec, name).numpy()
         return _columns([(float(mask.mean()), fingerprint(mask), "") for mask in masks])
     table = data.table
-    files = [loading.stamp(data.root / file) for file in table[MASK + name] if file]
+    files = [stamp(data.root / file) for file in table[MASK + name] if file]
     framing = spec.shape, spec.crop, spec.squash
     given = table["digest"], table[MASK + name].tolist(), table.get("box"), data.mask_values
     key = fingerprint("masks", code_fingerprint(), name, framing, files, given)

@@ -1,7 +1,7 @@
 """The schema of `audit.json`. docs/formats.md describes it for users."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, PrivateAttr
 
@@ -184,20 +184,12 @@ class ProbeResult(BaseModel):
         return self.per_class.rule if self.per_class else self.rule if self.class_column else None
 
 
-class AuditRecord(BaseModel):
-    """All that reports read. `arrays` holds the .npz files that the record names."""
+class Results(BaseModel):
+    """What audits and scans share. `arrays` holds the .npz files that the record names."""
 
-    schema_version: int = SCHEMA_VERSION
-    accuracy: Estimate
-    balanced_accuracy: Estimate
-    images: Images
-    results: dict[str, ProbeResult]
-    warnings: list[str]
-    subject: Subject
-    plan: Plan
-    environment: Environment
-    table: str = "tables/clean.npz"
-    pictured: bool = True  # whether any of the images are saved with it
+    if TYPE_CHECKING:  # each record declares them, in its own order
+        results: dict[str, ProbeResult]
+        table: str = ""
 
     _arrays: dict[str, Arrays] = PrivateAttr(default_factory=dict)
 
@@ -205,13 +197,8 @@ class AuditRecord(BaseModel):
     def arrays(self) -> dict[str, Arrays]:
         return self._arrays
 
-    @property
-    def noun(self) -> str:
-        """What was audited. Only a model of vectors has no input size."""
-        return "image" if self.subject.model.preprocessing.size else "vector"
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, AuditRecord) and self.model_dump() == other.model_dump()
+        return isinstance(other, Results) and self.model_dump() == other.model_dump()
 
     def failed_probes(self) -> set[str]:
         return {name for name, result in self.results.items() if result.status == "failed"}
@@ -228,6 +215,27 @@ class AuditRecord(BaseModel):
 
     def files(self) -> list[str]:
         return [*self.array_files(), *(f for result in self.results.values() for f in result.files)]
+
+
+class AuditRecord(Results):
+    """All that an audit's reports read."""
+
+    schema_version: int = SCHEMA_VERSION
+    accuracy: Estimate
+    balanced_accuracy: Estimate
+    images: Images
+    results: dict[str, ProbeResult]
+    warnings: list[str]
+    subject: Subject
+    plan: Plan
+    environment: Environment
+    table: str = "tables/clean.npz"
+    pictured: bool = True  # whether any of the images are saved with it
+
+    @property
+    def noun(self) -> str:
+        """What was audited. Only a model of vectors has no input size."""
+        return "image" if self.subject.model.preprocessing.size else "vector"
 
     def class_titles(self) -> dict[str, str]:
         """Each class as a person would name it: 'tench (n01440764)' for the folder n01440764."""

@@ -11,12 +11,12 @@ from pydantic import BaseModel, ValidationError
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import Arrays, atomic, read_arrays, read_text, write_arrays, write_text
 from cuecheck.results.finding import FILE
-from cuecheck.results.record import SCHEMA_VERSION, AuditRecord
+from cuecheck.results.record import SCHEMA_VERSION, AuditRecord, Results
 
 RECORD_FILE = "audit.json"
 ARRAYS_VERSION = 1
 
-Record = TypeVar("Record", bound=AuditRecord)
+Record = TypeVar("Record", bound=Results)
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -25,7 +25,7 @@ def to_json(record: BaseModel) -> str:
     return json.dumps(record.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
 
 
-def save(audit: AuditRecord, folder: Path) -> None:
+def save(audit: Results, folder: Path) -> None:
     """The record goes last, so that it never names a file that is not there yet."""
     for name in audit.array_files():
         versioned = {**audit.arrays[name], "format_version": np.array(ARRAYS_VERSION)}
@@ -45,6 +45,11 @@ def load(folder: Path, kind: type[Record]) -> Record:
 
 def load_record(folder: Path, kind: type[Record]) -> Record:
     path = folder / RECORD_FILE
+    if issubclass(kind, AuditRecord) and holds_scan(folder):
+        raise InputError(
+            f"{folder} holds a scan, which is of data alone and has no model's results. "
+            "Name the --out folder of `cuecheck audit`."
+        )
     audit = read_json(path, kind, "audit", SCHEMA_VERSION)
     for name in audit.files():
         if not re.fullmatch(r"[\w-]+/[\w-]+\.(npz|png|csv)", name):
@@ -53,6 +58,13 @@ def load_record(folder: Path, kind: type[Record]) -> Record:
                 "Restore it, or repeat the audit."
             )
     return audit
+
+
+def holds_scan(folder: Path) -> bool:
+    try:
+        return bool(json.loads(read_text(folder / RECORD_FILE))["kind"] == "scan")
+    except (ValueError, KeyError, TypeError):  # whoever reads it says what is wrong
+        return False
 
 
 def read_json(path: Path, kind: type[Model], noun: str, newest: int) -> Model:

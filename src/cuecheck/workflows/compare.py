@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import printable, write_text
+from cuecheck.core.files import all_or_nothing, printable, write_text
 from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison_page import render
 from cuecheck.report.comparison_words import headlines
@@ -147,8 +147,9 @@ def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
     try:
-        for name, text in files.items():
-            write_text(folder / name, text)
+        with all_or_nothing():
+            for name, text in files.items():
+                write_text(folder / name, text)
     except OSError as error:
         raise saved.unwritable(folder, error) from error
 
@@ -162,6 +163,8 @@ def _folder(path: Folder) -> Path:
 def _source(given: object) -> AuditRecord | Path:
     if isinstance(given, AuditRecord):
         return given
+    if isinstance(given, saved.Scan):
+        raise InputError("A scan is of data alone and has no model's results. Compare audits.")
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"A {type(given).__name__} cannot be compared. Give each audit, or its folder, as an "
@@ -182,8 +185,8 @@ def _entry(source: AuditRecord | Path, out: Path | None) -> Entry:
     seeds = [source, *sorted(further, key=lambda path: (len(path.name), path.name))]
     validation = [p for seed in seeds if ((p := seed / "validation") / store.RECORD_FILE).is_file()]
     return Entry(
-        audits=[saved.load_audit(folder) for folder in seeds],
-        validation=[saved.load_audit(folder) for folder in validation],
+        audits=[store.load(folder, saved.Audit) for folder in seeds],
+        validation=[store.load(folder, saved.Audit) for folder in validation],
         link=_link(source / REPORT_FILE, out) if out else None,
     )
 

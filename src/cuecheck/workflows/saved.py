@@ -8,13 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import write_text
+from cuecheck.core.files import all_or_nothing, write_text
+from cuecheck.report import scan_words
 from cuecheck.report.page import render
+from cuecheck.report.scan import render_scan
 from cuecheck.report.summary import headlines
 from cuecheck.results import store
 from cuecheck.results.record import AuditRecord, Plan, Subject
+from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
 
 REPORT_FILE = "report.html"
+_MEND = "Choose another --out, or add --overwrite to replace it."
 
 
 class Audit(AuditRecord):
@@ -31,39 +35,65 @@ class Audit(AuditRecord):
         return framed(render(self))
 
 
+class Scan(ScanRecord):
+    """The record of a scan, with the fields of its `audit.json`. It draws itself in a notebook."""
+
+    def __repr__(self) -> str:
+        found = " ".join(headline.text for headline in scan_words.headlines(self))
+        return f"<Scan of {self.subject.data.source}: {found}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return framed(render_scan(self))
+
+
+def _page(record: Audit | Scan, no_images: bool = False) -> str:
+    return render_scan(record, no_images) if isinstance(record, Scan) else render(record, no_images)
+
+
 def framed(page: str) -> str:
     """A whole report, for a notebook."""
     escaped = html.escape(page, quote=True)
     return f'<iframe srcdoc="{escaped}" style="width:100%;height:48rem;border:0"></iframe>'
 
 
-def load_audit(folder: str | os.PathLike[str]) -> Audit:
-    """Open the audit saved in `folder`, by this or any earlier release."""
-    return store.load(_folder(folder), Audit)
+def load_audit(folder: str | os.PathLike[str]) -> Audit | Scan:
+    """Open the audit or the scan saved in `folder`, by this or any earlier release."""
+    path = _folder(folder)
+    return store.load(path, Scan) if store.holds_scan(path) else store.load(path, Audit)
 
 
-def redraw(folder: Path, no_images: bool = False) -> tuple[Audit, Path]:
+def _earlier(folder: Path) -> Audit | Scan:
+    """Without its arrays."""
+    if store.holds_scan(folder):
+        return store.load_record(folder, Scan)
+    return store.load_record(folder, Audit)
+
+
+def redraw(folder: Path, no_images: bool = False) -> tuple[Audit | Scan, Path]:
     audit = load_audit(folder)
     report = _folder(folder) / REPORT_FILE
     try:
-        write_text(report, render(audit, no_images))
+        write_text(report, _page(audit, no_images))
     except OSError as error:
         raise unwritable(report.parent, error) from error
     return audit, report
 
 
-def save(audit: Audit, folder: Path, overwrite: bool) -> bool:
+def save(audit: Audit | Scan, folder: Path, overwrite: bool) -> bool:
     """False if it would have put a failure in the place of a result."""
     try:
-        earlier = store.load_record(folder, Audit)
+        earlier = _earlier(folder)
     except InputError:
         earlier = audit
     failed = audit.failed_probes()
     if not overwrite and any(r.status == "ok" and n in failed for n, r in earlier.results.items()):
         return False
     try:
-        store.save(audit, folder)
-        write_text(folder / REPORT_FILE, render(audit))
+        with all_or_nothing():
+            store.save(audit, folder)
+            write_text(folder / REPORT_FILE, _page(audit))
         for name in set(earlier.files()) - set(audit.files()):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
@@ -75,22 +105,41 @@ def check_writable(folder: Path) -> None:
     """Without making the folder, so that a run that stops early leaves nothing behind."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        with tempfile.TemporaryFile(dir=nearest) as file:
+            file.write(bytes(4096))  # a full disk still takes an empty file
     except OSError as error:
         raise unwritable(folder, error) from error
 
 
-def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
-    """Only the same audit may write into a folder again."""
-    mend = "Choose another --out, or add --overwrite to replace it."
+def _claimant(folder: Path) -> Audit | Scan | None:
     if not (folder / store.RECORD_FILE).exists():
         if (folder / REPORT_FILE).exists():
-            raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {mend}")
-        return
+            raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {_MEND}")
+        return None
     try:
-        earlier = store.load_record(folder, Audit)
+        return _earlier(folder)
     except InputError as error:
-        raise InputError(f"{folder} holds an audit.json that cannot be read. {mend}") from error
+        raise InputError(f"{folder} holds an audit.json that cannot be read. {_MEND}") from error
+
+
+def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | None = None) -> None:
+    """Only the same scan may write into a folder again. `subject` is known once it has read."""
+    if (earlier := _claimant(folder)) is None:
+        return
+    if isinstance(earlier, Audit):
+        raise InputError(f"{folder} already holds a model's audit. {_MEND}")
+    if earlier.plan != plan:
+        raise InputError(f"{folder} already holds a scan with other settings or seed. {_MEND}")
+    if subject and earlier.subject.data.fingerprint != subject.data.fingerprint:
+        raise InputError(f"{folder} already holds a scan of other images. {_MEND}")
+
+
+def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
+    """Only the same audit may write into a folder again."""
+    if (earlier := _claimant(folder)) is None:
+        return
+    if isinstance(earlier, Scan):
+        raise InputError(f"{folder} already holds a scan. {_MEND}")
     old, new = earlier.subject, subject
     same = {
         "another model": old.model.fingerprint == new.model.fingerprint,
@@ -104,7 +153,7 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     }
     for difference, agrees in same.items():
         if not agrees:
-            raise InputError(f"{folder} already holds an audit with {difference}. {mend}")
+            raise InputError(f"{folder} already holds an audit with {difference}. {_MEND}")
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:

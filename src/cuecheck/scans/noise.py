@@ -1,0 +1,64 @@
+"""The `noise` scan."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import fft
+
+from cuecheck.core.files import Arrays
+from cuecheck.evidence.scanning.features import numbers
+from cuecheck.evidence.scanning.judging import Tolerance, frequency_audit, offer
+from cuecheck.evidence.scanning.survey import Offer, Survey
+from cuecheck.evidence.scanning.views import PLANES, SIDE, Views
+from cuecheck.plugins import register
+
+_MEASURES = ("grain in {}", "least grain in {}", "sharpness of {}", "JPEG blockiness of {}")
+_DETAILS = {"coarse": (1, 2), "medium": (3, 5), "fine": (6, 9)}  # sums of a block's frequencies
+_NAMES = (
+    *(measure.format(plane) for measure in _MEASURES for plane in PLANES),
+    *(f"{detail} detail lost to JPEG" for detail in _DETAILS),
+)
+_FLOOR = 0.1  # levels, so that a flat patch has a logarithm
+
+_STEPS = np.arange(SIDE - 1)
+_SEAMS = _STEPS % 8 == 7
+# Each column averages the steps inside one JPEG block; the last, those between blocks.
+_POOL = np.stack([*((k == _STEPS // 8) & ~_SEAMS for k in range(SIDE // 8)), _SEAMS], 1)
+_POOL = (_POOL / _POOL.sum(0)).astype(np.float32)
+
+# JPEG rounds a block's faint cosines to zero, and later, finer saving leaves them there.
+_BLOCK_DCT = np.kron(np.eye(SIDE // 8), fft.dct(np.eye(8), axis=0, norm="ortho")).astype(np.float32)
+_ORDER = np.add.outer(np.arange(SIDE) % 8, np.arange(SIDE) % 8).ravel()
+_BANDS = np.stack([np.isin(_ORDER, range(low, high + 1)) for low, high in _DETAILS.values()], 1)
+_BANDS = (_BANDS / _BANDS.sum(0)).astype(np.float32)
+
+
+@register("noise", revision=1)
+@dataclass(frozen=True)
+class NoiseScan:
+    """Predicts the label from grain, sharpness and JPEG blocks alone, at full resolution.
+
+    A sensor, a resize or an earlier compression leaves these behind even when every file has since
+    been saved alike. Fur and foliage have grain of their own.
+    """
+
+    tolerance: Tolerance = 0.1
+
+    def describe(self, views: Views) -> Arrays:
+        down = np.diff(views.patches, axis=2)
+        # The difference in both directions cancels smooth shading and straight edges.
+        grain = _POOL.T @ (np.abs(np.diff(down, axis=3)) @ _POOL)
+        blocks = grain[:, :, :-1, :-1].reshape(*grain.shape[:2], -1)
+        steps = np.abs(down, out=down) @ np.full(SIDE, 1 / SIDE, np.float32) @ _POOL
+        level, slope = np.log(blocks.mean(2) + _FLOOR), np.log(steps[..., :-1].mean(2) + _FLOOR)
+        seams = (grain[:, :, -1, :-1].mean(2) + grain[:, :, :-1, -1].mean(2)) / 2
+        blockiness = np.log(seams + _FLOOR) - level + np.log(steps[..., -1] + _FLOOR) - slope
+        columns = [level, np.log(blocks.min(2) + _FLOOR), level - slope, blockiness]
+        cosines = np.abs(_BLOCK_DCT @ (views.patches[0] @ _BLOCK_DCT.T)).reshape(-1, SIDE**2)
+        zero, faint = (((cosines < limit).astype(np.float32) @ _BANDS).T for limit in (1, 6))
+        columns.append(zero / (faint + 0.01))
+        return {"numbers": views.mean_of_patches(np.concatenate(columns).T)}
+
+    def examine(self, survey: Survey, described: Arrays) -> Offer:
+        found = offer(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
+        return replace(found, audit=frequency_audit(found.result))
