@@ -98,7 +98,7 @@ def test_a_head_alone_can_be_trained(data, mode):
 )
 def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
     whole, run = trained(data)[0], helpers.quiet_run()
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cuecheck.runtime.resuming.SAVE_SECONDS", 0)
     calls, original = [], getattr(owner, name)
 
     def interrupted(*given):

@@ -288,7 +288,7 @@ def test_swad_averages_every_step_remeasures_norms_and_resumes(data, tmp_path, m
         objective, run = Watched(swad.Swad(segment=2), 8), helpers.quiet_run(cache=tmp_path)
         return fit(small(), objective, data, Schedule(8, 24), run, val=data, key="swad")
 
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cuecheck.runtime.resuming.SAVE_SECONDS", 0)
     losses, seen, stop = {2: 2.0, 4: 1.0, 6: 1.1, 8: 1.2}, {}, 6
     with pytest.raises(KeyboardInterrupt):
         trained()

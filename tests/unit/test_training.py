@@ -15,7 +15,6 @@ from cuecheck.interventions.colour import Tint
 from cuecheck.interventions.redraw import RandomColour
 from cuecheck.models import heads
 from cuecheck.remedies import augmix, cf_f, debian, eiil, lff, watermark_aug
-from cuecheck.training import fit as fitting
 from cuecheck.training.fit import TrainingError, fit, fit_head
 from cuecheck.training.objective import Objective
 from cuecheck.training.sampling import Sampling
@@ -67,7 +66,7 @@ class Interrupted(WorstGroupLoss):
 
 @pytest.mark.parametrize("layers", ["all", "head"])
 def test_an_interrupted_run_resumes_to_the_same_weights(model, data, layers, monkeypatch):
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cuecheck.runtime.resuming.SAVE_SECONDS", 0)
     schedule = dataclasses.replace(SHORT, layers=layers, select="accuracy")
 
     def trained(objective, run):

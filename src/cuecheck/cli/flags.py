@@ -54,4 +54,7 @@ SkipUnreadable = Annotated[
 ]
 Precision = Annotated[str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")]
 BatchSize = Annotated[int | None, option("Running", "Default: by device and size.")]
+Processes = Annotated[
+    int | None, option("Running", "To share the work: one a GPU. Default: 1.", metavar="N")
+]
 NoImages = Annotated[bool, option("Results", "Show and save none of your images.", "--no-images")]

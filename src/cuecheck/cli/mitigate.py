@@ -1,5 +1,6 @@
 """The `mitigate` command."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,8 @@ from cuecheck.cli.shared import Device, Json, Overwrite, Quiet, Seed, option, wo
 
 if TYPE_CHECKING:
     from cuecheck.cli.compare import AnyComparison
+    from cuecheck.cli.options import MitigateOptions
+    from cuecheck.runtime.run import Run
 
 
 def mitigate(
@@ -56,44 +59,42 @@ def mitigate(
     device: Device = None,
     precision: flags.Precision = None,
     batch_size: flags.BatchSize = None,
+    processes: flags.Processes = None,
 ) -> None:
     """Train remedies beside plain training, and see whether any made something else worse."""
-    with working():
+    with working(joining=processes != 1):
         from cuecheck.cli.options import MitigateOptions, gather
 
         given = {name: context.params[name] for name in MitigateOptions.model_fields}
         options = gather(MitigateOptions, given, config)
         gated = amplification_gate(options.fail_on, options.leave_one_domain_out)
-
-        from cuecheck.data.domains import load_domains
-        from cuecheck.workflows.mitigation.domains.evaluation import (
-            refuse_other_splits,
-            run_domains,
-        )
-        from cuecheck.workflows.mitigation.mitigate import run_mitigation
-        from cuecheck.workflows.mitigation.plan import Plan
-        from cuecheck.workflows.mitigation.splits import find_splits
-
-        plan = Plan(
-            remedies=options.remedy,
-            probes=options.probe,
-            settings=options.set,
-            allow=options.allow,
-            out=options.out,
-            overwrite=options.overwrite,
-            no_images=options.no_images,
-            leave_one_domain_out=options.leave_one_domain_out,
-        )
-        comparison: AnyComparison
-        if options.leave_one_domain_out:
-            refuse_other_splits(options.test, options.val)
-            domains = load_domains(train, options.column, options.mask_values)
-            run = options.run()
-            comparison = run_domains(options.classifier(model), domains, plan, run)
-        else:
-            splits = find_splits(
-                train, options.test, options.val, options.column, options.mask_values
-            )
-            run = options.run()
-            comparison = run_mitigation(options.classifier(model), splits, plan, run)
+        comparison = options.launch(partial(_mitigate, model, train, options))
     finish(comparison, options.out, as_json, gated)
+
+
+def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") -> "AnyComparison":
+    from cuecheck.data.domains import load_domains
+    from cuecheck.workflows.mitigation.domains.evaluation import (
+        refuse_other_splits,
+        run_domains,
+    )
+    from cuecheck.workflows.mitigation.mitigate import run_mitigation
+    from cuecheck.workflows.mitigation.plan import Plan
+    from cuecheck.workflows.mitigation.splits import find_splits
+
+    plan = Plan(
+        remedies=options.remedy,
+        probes=options.probe,
+        settings=options.set,
+        allow=options.allow,
+        out=options.out if run.team.leads else None,
+        overwrite=options.overwrite,
+        no_images=options.no_images,
+        leave_one_domain_out=options.leave_one_domain_out,
+    )
+    if options.leave_one_domain_out:
+        refuse_other_splits(options.test, options.val)
+        domains = load_domains(train, options.column, options.mask_values)
+        return run_domains(options.classifier(model), domains, plan, run)
+    splits = find_splits(train, options.test, options.val, options.column, options.mask_values)
+    return run_mitigation(options.classifier(model), splits, plan, run)

@@ -1,14 +1,20 @@
 """What the commands have in common: options, exit codes and the handling of bad input."""
 
+import atexit
 import contextlib
+import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from cuecheck.core.errors import InputError
+from cuecheck.core.errors import InputError, ProcessError
 from cuecheck.core.text import harmless
+from cuecheck.runtime import torchrun
 
 GATE_TRIPPED, BAD_INPUT, PROBE_FAILED, INTERRUPTED = 1, 2, 3, 130
 
@@ -27,14 +33,54 @@ Device = Annotated[str | None, option("Running", "cpu, cuda, cuda:N or mps. Defa
 
 
 @contextlib.contextmanager
-def working() -> Iterator[None]:
-    """Keeps standard output for results, whatever a user's model prints."""
+def working(joining: bool = False) -> Iterator[None]:
+    """Keeps standard output for results, whatever a user's model prints.
+
+    With `joining`, the processes that torchrun started end alike, and only the first prints.
+    """
+    place = torchrun.place() if joining else None
+    if place and place.rank:
+        sys.stdout = sys.stderr = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with (
+            _interruptible(),
+            contextlib.redirect_stdout(sys.stderr),
+            contextlib.ExitStack() as job,
+        ):
+            if place:
+                from cuecheck.runtime.launch import leave_together, under_torchrun
+
+                atexit.register(leave_together, job.enter_context(under_torchrun()))
             yield
-    except InputError as error:
+    except (InputError, ProcessError) as error:
         print(harmless(f"Error: {error}", sys.stderr.encoding), file=sys.stderr)
-        raise typer.Exit(BAD_INPUT) from error
+        raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else PROBE_FAILED) from error
     except KeyboardInterrupt as error:
         print("Stopped. Repeat the command to resume.", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from error
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C ends as `KeyboardInterrupt`, even if a library's import made another error of it."""
+    presses = 0
+
+    def pressed(*_: object) -> None:
+        nonlocal presses
+        if (presses := presses + 1) > 1:  # tidying up is taking too long, and a kill is safe
+            os.write(2, b"Stopped. Repeat the command to resume.\n")
+            os._exit(INTERRUPTED)
+        raise KeyboardInterrupt
+
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours := usual and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, pressed)
+    try:
+        yield
+    except Exception as error:
+        if presses:
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

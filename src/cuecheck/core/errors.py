@@ -12,6 +12,10 @@ class UnmetNeedError(InputError):
     """A probe lacks something. Unless it was asked for, that is a recorded skip."""
 
 
+class ProcessError(RuntimeError):
+    """One of a run's processes crashed or was killed, which ends them all."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Quote the first few items and count the rest."""
     names = [f"'{item}'" for item in items]

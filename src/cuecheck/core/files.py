@@ -1,10 +1,12 @@
 """Reading users' text files, and writing ours so that a crash never leaves half of one."""
 
+import os
+import re
+import sys
 import uuid
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,26 +17,81 @@ from cuecheck.core.errors import InputError, brief
 
 Arrays = dict[str, NDArray[Any]]
 
+_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.cuecheck-partial")
+_POSTPONED: ContextVar[tuple[ExitStack, list[tuple[Path, Path]]] | None] = ContextVar(
+    "postponed", default=None
+)
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[tuple[ExitStack, list[tuple[Path, Path]]]]:
+    """Files written inside take their names at the end, so a full disk replaces none of them."""
+    if outer := _POSTPONED.get():
+        yield outer
+        return
+    renames: list[tuple[Path, Path]] = []
+    with ExitStack() as tidying:
+        token = _POSTPONED.set((tidying, renames))
+        try:
+            yield tidying, renames
+        finally:
+            _POSTPONED.reset(token)
+        for partial, path in renames:
+            partial.replace(path)
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, then rename."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("wb") as file:
+    with all_or_nothing() as (tidying, renames):
+        partial, file = _claimed(path, tidying)
+        with file:
             yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        renames.append((partial, path))
+
+
+def _claimed(path: Path, tidying: ExitStack) -> tuple[Path, BinaryIO]:
+    """A new file beside `path`, locked against `sweep` until `tidying` closes."""
+    while True:
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.cuecheck-partial")
+        file = partial.open("wb")
+        tidying.callback(partial.unlink, missing_ok=True)
+        with suppress(OSError):  # a file system without locks is never swept
+            _lock(file, tidying, wait=True)
+        if partial.exists():
+            return partial, file
+        file.close()
+
+
+def _lock(file: BinaryIO, holding: ExitStack, *, wait: bool) -> None:
+    if sys.platform != "win32":  # which refuses by itself to delete an open file
+        import fcntl
+
+        holding.callback(os.close, copy := os.dup(file.fileno()))
+        fcntl.flock(copy, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def sweep(folder: Path) -> None:
+    """Delete the half-written files that killed runs left in `folder`."""
+    for path in folder.glob(".*.cuecheck-partial"):
+        if _PARTIAL.fullmatch(path.name) and not path.is_symlink():
+            with suppress(OSError), ExitStack() as holding:
+                with path.open("r+b") as file:
+                    _lock(file, holding, wait=False)
+                path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
+    sweep(path.parent)
     with atomic(path) as file:
         file.write(text.encode("utf-8"))
+        file.flush()
+        os.fsync(file.fileno())  # a record that a power cut emptied would block its folder
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    sweep(path.parent)
     with atomic(path) as file:
         np.savez_compressed(file, allow_pickle=False, **arrays)
 
@@ -43,7 +100,7 @@ def read_arrays(path: Path) -> Arrays:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             return dict(archive)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # damage shows as nearly any error of zipfile, zlib or NumPy
         raise InputError(
             f"{path} cannot be read as an .npz file ({brief(error)}). "
             "Restore it, or repeat the command that wrote it."

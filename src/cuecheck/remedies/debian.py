@@ -48,8 +48,9 @@ class AgainstDiscoverer(Objective):
             :, 0
         ].sigmoid()
         with full_precision(losses.device):
-            weights, discovery = weights_and_loss((-losses.detach()).exp(), sides, step.labels)
-        return (weights * losses).mean() + discovery
+            given = (-losses.detach()).exp(), sides, step.labels
+            weights, discovery = weights_and_loss(*map(step.whole, given))
+        return (step.own(weights) * losses).mean() + discovery
 
 
 @register("debian", revision=1)

@@ -21,6 +21,7 @@ _DECAY = 0.7
 
 
 class AgainstBiased(Objective):
+    state_is_shared = True
     labels: Tensor
     averages: Tensor  # [2, images]: each one's loss, biased and main; NaN until it is seen
 
@@ -39,7 +40,8 @@ class AgainstBiased(Objective):
             functional.cross_entropy(network(inputs), step.labels, reduction="none")
             for network in (self.biased, student)
         )
-        weights = self.difficulty(torch.stack([biased, main]).detach(), step.index)
+        losses = step.whole(torch.stack([biased, main], 1).detach()).T
+        weights = step.own(self.difficulty(losses, step.whole(step.index)))
         ease = self.q * (-self.q * biased.detach()).exp()
         return (ease * biased).mean() + (weights * main).mean()
 

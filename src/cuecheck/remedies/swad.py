@@ -76,7 +76,7 @@ class Valley(nn.Module):
 
 
 class Averaging(Objective):
-    validates = True
+    validates = state_is_shared = True
 
     def __init__(self, settings: "Swad", steps: int) -> None:
         super().__init__()

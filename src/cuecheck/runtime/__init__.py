@@ -1,1 +1,1 @@
-"""Devices, precision, batching, progress and the cache."""
+"""Devices, processes, precision, batching, progress and the cache."""

@@ -2,17 +2,21 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
 from cuecheck.core.errors import InputError, choices
 
 PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
+    """The processes of a machine take a GPU each, counting from the one named."""
     present = ["cpu"]
     if torch.backends.mps.is_available():
         present.append("mps")
@@ -22,7 +26,15 @@ def pick_device(name: str) -> torch.device:
     if chosen not in present:
         problem = "is not present" if re.fullmatch(r"mps|cuda(:\d+)?", chosen) else "is unknown"
         raise InputError(f"--device {name} {problem}. {choices('', ['auto', *present])}")
-    return torch.device("cuda:0" if chosen == "cuda" else chosen)
+    device = torch.device("cuda:0" if chosen == "cuda" else chosen)
+    if device.type == "cpu" or local_size == 1:
+        return device
+    if device.type == "mps" or f"cuda:{device.index + local_size - 1}" not in present:
+        raise InputError(
+            f"{local_size} processes need a CUDA device each, from {device} on, and this machine "
+            f"has {torch.cuda.device_count()}. Start fewer, or add --device cpu."
+        )
+    return torch.device("cuda", device.index + local_rank)
 
 
 def pick_precision(name: str, device: torch.device) -> str:
@@ -39,11 +51,24 @@ def pick_precision(name: str, device: torch.device) -> str:
 
 def make_fabric(device: torch.device, precision: str) -> Fabric:
     setting: Any = PRECISIONS[precision]
+    devices = [device.index] if device.type == "cuda" else 1
+    with hushed_fabric():
+        # Left to look for a cluster, Fabric refuses some SLURM jobs even in one process.
+        return Fabric(
+            accelerator=device.type,
+            devices=devices,
+            precision=setting,
+            plugins=LightningEnvironment(),
+        )
+
+
+@contextmanager
+def hushed_fabric() -> Iterator[None]:
+    """The preflight already states what it would."""
     chatter = logging.getLogger("lightning_fabric.utilities.rank_zero")
     level = chatter.level
-    chatter.setLevel(logging.WARNING)  # the preflight already states the precision
+    chatter.setLevel(logging.WARNING)
     try:
-        devices = [device.index] if device.type == "cuda" else 1
-        return Fabric(accelerator=device.type, devices=devices, precision=setting)
+        yield
     finally:
         chatter.setLevel(level)

@@ -1,6 +1,5 @@
 """Decoding images on several threads, and checking that all of them can be decoded."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,17 +9,17 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import joined
-from cuecheck.core.text import counted
+from cuecheck.data.checking import left_out, stamp
 from cuecheck.data.decode import UnreadableError, survey
 from cuecheck.data.imageset import FileImages, ImageSet
 from cuecheck.data.kept import KeptPixels
 from cuecheck.results.record import SkippedImage
 from cuecheck.runtime.cache import Cache, code_fingerprint
 from cuecheck.runtime.progress import Progress
+from cuecheck.runtime.team import Team
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,37 +49,30 @@ def in_order(
 
 
 def check_images(
-    data: ImageSet, skip_unreadable: bool, cache: Cache, progress: Progress
+    data: ImageSet,
+    skip_unreadable: bool,
+    cache: Cache,
+    progress: Progress,
+    team: Team | None = None,
 ) -> tuple[ImageSet, list[SkippedImage]]:
     """Decode every file once, so that a bad one stops the run before any computation."""
     if not isinstance(data, FileImages) or "digest" in data.table:
         return data, []
     files = [data.root / path for path in data.table["path"]]
     blocks = [files[start : start + _SURVEY_BLOCK] for start in range(0, len(files), _SURVEY_BLOCK)]
-    parts = []
-    with progress.task("Checking images", len(files)):
-        for part in in_order(lambda block: _survey(block, cache), blocks, ahead=True):
+
+    def surveyed(numbers: range) -> list[Arrays]:
+        parts = []
+        for part in in_order(lambda number: _survey(blocks[number], cache), numbers, ahead=True):
             parts.append(part)
-            progress.advance(len(part["problem"]))
-    found = joined(parts)
+            progress.advance(len(part["problem"]) * numbers.step)
+        return parts
+
+    # Every machine reads its own copy, so that one that differs changes the fingerprint.
+    with progress.task("Checking images", len(files)):
+        found = joined((team or Team()).on_each_machine("survey", len(blocks), surveyed))
     problems = found.pop("problem")
-    bad = np.flatnonzero(problems != "")
-    if len(bad) and (not skip_unreadable or len(bad) == len(files)):
-        mend = (
-            "Check the paths: those in a manifest are relative to its folder."
-            if len(bad) == len(files)
-            else "Replace or remove such files, or add --skip-unreadable to leave them out."
-        )
-        more = f" Nor can {counted(len(bad) - 1, 'other image')}." if len(bad) > 1 else ""
-        raise InputError(f"{files[bad[0]]} cannot be read: {problems[bad[0]]}.{more} {mend}")
-    skipped = [
-        SkippedImage(
-            path=printable(data.table["path"][row]),
-            reason=str(problems[row]),
-            label=data.class_names[data.table["label"][row]],
-        )
-        for row in bad
-    ]
+    skipped = left_out(data, problems, skip_unreadable)
     checked = data.with_table(data.table.with_columns(**found).select(problems == ""))
     checked.kept = KeptPixels()
     return checked, skipped
@@ -101,12 +93,3 @@ def _survey(files: list[Path], cache: Cache) -> Arrays:
     if not any(found["problem"]):  # a newer Pillow may read what this one cannot
         cache.put(key, found)
     return found
-
-
-def stamp(file: Path) -> list[object]:
-    """Changes whenever the file does, without reading it."""
-    try:
-        status = file.stat()
-    except (OSError, ValueError):
-        return [os.fspath(file)]
-    return [os.fspath(file.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

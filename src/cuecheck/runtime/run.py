@@ -207,7 +207,10 @@ class Run(Engine):
         if (known := self.team.lead(topic, lambda: self.cache.get(name))) is not None:
             self.ledger.credit(known.pop(COST))
             return known
-        start, waypoints = self.ledger.reading(), Waypoints(self.cache, name, self.ledger, self.team)
+        start, waypoints = (
+            self.ledger.reading(),
+            Waypoints(self.cache, name, self.ledger, self.team),
+        )
         arrays = compute(waypoints)
 
         def saved() -> Arrays:

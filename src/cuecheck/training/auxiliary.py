@@ -17,7 +17,7 @@ from cuecheck.runtime.cache import code_fingerprint
 from cuecheck.runtime.run import Run
 from cuecheck.training import checkpoints
 from cuecheck.training.feeds import PixelFeed
-from cuecheck.training.fit import Lesson, Loop, own_randomness
+from cuecheck.training.loop import Lesson, Loop, own_randomness
 from cuecheck.training.objective import Step
 from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import OwnPace
@@ -92,7 +92,8 @@ def fit_auxiliary(
             )
 
         batches = Sampling().batches(len(data), batch_size, seed)
-        saved = Loop(run, steps, seed, name, title, began).result(lesson, batches)
+        loop = Loop(run, steps, seed, name, title, began, fingerprint(data))
+        saved = loop.result(lesson, batches)
         network.cpu().zero_grad()
         network.load_state_dict(checkpoints.unpacked("best", saved))
     return network, float(saved["seconds"])

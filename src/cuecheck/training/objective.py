@@ -14,6 +14,7 @@ from cuecheck.data.batch import Batch
 from cuecheck.data.splitting import Index
 from cuecheck.interventions.base import Intervention
 from cuecheck.models.heads import as_logits
+from cuecheck.training.division import Share
 from cuecheck.training.feeds import Feed
 from cuecheck.training.schedule import OwnPace
 
@@ -31,11 +32,24 @@ class Student(nn.Module):
 
 @dataclass
 class Step:
-    """One batch. Its inputs are pixels or features, whichever the student takes."""
+    """One batch, or this process's part of it. Its inputs are what the student takes."""
 
     feed: Feed
     rows: Index  # of the training set
     seed: int
+    share: Share | None = None
+
+    def part(self, share: Share) -> "Step":
+        seed = derive_seed(self.seed, "part", share.part) if share.part else self.seed
+        return Step(self.feed, self.rows[share.own], seed, share)
+
+    def whole(self, values: Tensor) -> Tensor:
+        """From a row for each of these images, to one for each in all processes. Gradients pass."""
+        return self.share.whole(values) if self.share else values
+
+    def own(self, values: Tensor) -> Tensor:
+        """The way back from `whole`."""
+        return values[self.share.own] if self.share else values
 
     @cached_property
     def index(self) -> Tensor:
@@ -73,6 +87,12 @@ class Objective(nn.Module):
 
     edits: Sequence[Intervention] = ()  # all that it will ask a step for
     validates = False  # whether it asks `after_step` for the validation loss
+    state_is_shared = False  # whether its buffers learn only from what `Step.whole` gives
+
+    def divisible(self) -> bool:
+        """Buffers that learned from part of each batch would differ between processes."""
+        own = dict(self.named_buffers(recurse=False))
+        return self.state_is_shared or own.keys().isdisjoint(self.state_dict())
 
     def start(self, student: Student) -> None:
         """May give the student another head, or make a second network."""

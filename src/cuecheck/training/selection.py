@@ -31,17 +31,21 @@ def _of_each_image(
     student: Student, feed: Feed, batch_size: int, read: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     steps = [Step(feed, rows, 0) for rows in chunks(np.arange(len(feed.data)), batch_size)]
+    team = feed.run.team
+    own = steps[team.rank :: team.size]
     student.eval()
     with torch.no_grad():
-        found = torch.cat([read(student(step.inputs()), step.labels) for step in steps])
+        found = team.each(
+            "validation", lambda: [read(student(s.inputs()), s.labels).cpu() for s in own]
+        )
     student.train()
-    return found
+    return torch.cat([found[n % team.size][n // team.size] for n in range(len(steps))])
 
 
 def validation_loss(student: Student, feed: Feed, schedule: Schedule) -> float:
     """Cross-entropy, with classes weighted as in training."""
     each = functools.partial(functional.cross_entropy, reduction="none")
-    losses = _of_each_image(student, feed, schedule.batch_size, each).cpu().numpy()
+    losses = _of_each_image(student, feed, schedule.batch_size, each).numpy()
     if not schedule.balance:
         return float(losses.mean())
     classes = feed.data.table.codes("label")
@@ -52,5 +56,5 @@ def validation_score(student: Student, feed: Feed, schedule: Schedule) -> float:
     """Balanced or worst-group accuracy."""
     answers = _of_each_image(student, feed, schedule.batch_size, lambda logits, _: logits.argmax(1))
     groups = _validation_groups(feed.data, schedule)
-    accuracies = np.bincount(groups, (answers == feed.labels).cpu().numpy()) / np.bincount(groups)
+    accuracies = np.bincount(groups, (answers == feed.labels.cpu()).numpy()) / np.bincount(groups)
     return float(accuracies.min() if schedule.select == "worst-group" else accuracies.mean())

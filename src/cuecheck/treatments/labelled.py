@@ -60,6 +60,7 @@ class Labelled:
 class WorstGroupLoss(Objective):
     """GroupDRO (Sagawa et al., 2020): each group's weight grows with its loss."""
 
+    state_is_shared = True
     groups: Tensor
     weights: Tensor
 
@@ -71,7 +72,7 @@ class WorstGroupLoss(Objective):
 
     def forward(self, student: Student, step: Step) -> Tensor:
         losses = functional.cross_entropy(student(step.inputs()), step.labels, reduction="none")
-        return self.weighted(losses, self.groups[step.index])
+        return self.weighted(step.whole(losses), self.groups[step.whole(step.index)])
 
     def weighted(self, losses: Tensor, groups: Tensor) -> Tensor:
         totals = torch.zeros_like(self.weights).index_add(0, groups, losses)

@@ -30,6 +30,8 @@ _NORMS = {"1": 1.0, "2": 2.0, "inf": torch.inf}
 class Reconstructing(Objective):
     """Cross-entropy, plus `strength` times the error of features decoded from the outputs."""
 
+    state_is_shared = True
+
     def __init__(self, strength: float, norm: float, outputs: Outputs, steps: int) -> None:
         super().__init__()
         self.strength, self.norm, self.outputs, self.steps = strength, norm, outputs, steps
@@ -53,9 +55,9 @@ class Reconstructing(Objective):
         features = student.body(step.inputs())
         logits = as_logits(student.head(features)).float()
         loss = functional.cross_entropy(logits, step.labels)
-        return (
-            loss + self.strength * self.error(features.float(), logits) if self.strength else loss
-        )
+        if not self.strength:
+            return loss
+        return loss + self.strength * self.error(step.whole(features.float()), step.whole(logits))
 
     def error(self, features: Tensor, logits: Tensor) -> Tensor:
         """In units of the first batch's spread, so that one strength suits every network."""

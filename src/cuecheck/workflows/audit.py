@@ -1,7 +1,7 @@
 """From a model and images to a saved audit."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,12 @@ from cuecheck.data.loading import load_images
 from cuecheck.data.vectors import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.labels import check_class_count
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Job, Planned, Probe
 from cuecheck.results.finding import EXAMPLES, FILE, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
+from cuecheck.runtime.launch import launch
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
 from cuecheck.workflows import discovery, preflight, saved
@@ -44,6 +46,7 @@ def audit(
     device: str = "auto",
     precision: str = "auto",
     batch_size: int | None = None,
+    processes: int = 1,
     skip_unreadable: bool = False,
     only_present_classes: bool = False,
     overwrite: bool = False,
@@ -55,19 +58,23 @@ def audit(
     in `{"watermark.tolerance": 0.05}`. Cues in `allow` are measured but never flagged. With
     `no_images`, the results hold none of the images. Bad input raises `InputError` before any
     probe starts. A probe that crashes is recorded as `failed`, and the others go on.
+    `processes` share the work, and change no number.
 
     An .npz file as `data` holds vectors, which only the `randomise` probe takes.
     """
-    request = Request(
+    request = partial(
+        Request,
         probes=[probes] if isinstance(probes, str) else list(probes or ()),
         settings=settings or {},
-        out=None if out is None else Path(out).expanduser(),
         allow=[allow] if isinstance(allow, str) else list(allow),
         no_images=no_images,
         only_present_classes=only_present_classes,
         overwrite=overwrite,
     )
-    run = Run(
+    folder = None if out is None else Path(out).expanduser()
+    return launch(
+        partial(_audit, model, data, request, folder, batch_size),
+        processes,
         seed=seed,
         device=device,
         precision=precision,
@@ -75,6 +82,17 @@ def audit(
         quiet=quiet,
         skip_unreadable=skip_unreadable,
     )
+
+
+def _audit(
+    model: Any,
+    data: Any,
+    asking: Callable[..., Request],
+    out: Path | None,
+    batch_size: int | None,
+    run: Run,
+) -> Audit:
+    request = asking(out=out if run.team.leads else None)
     if not isinstance(data, ImageSet) and is_vector_file(data):
         return audit_vectors(model, data, request, run, batch_size)
     images = data if isinstance(data, ImageSet) else load_images(data)
@@ -98,8 +116,9 @@ def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
+    check_class_count(len(data.class_names), data.source)  # before every image is decoded
     allowed = request.allowed(data)
-    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
+    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
     bound = bind(model, data, request.only_present_classes)
     jobs, results = _jobs(bound, request, run)
     plans = {
@@ -144,6 +163,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     )
     names = np.array(bound.data.class_names)
     record.arrays.update({**arrays, record.table: {**_storable(clean), "class_names": names}})
+    run.team.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
     return record
@@ -207,9 +227,10 @@ def _measure(
     """Adds the probe's table and exhibits to `arrays`."""
     with run.meter() as cost:
         try:
-            finding = job.measure()
-            excused = [*allowed, finding.cue] if name in allowed else allowed
-            result = judge(finding, finding.class_names or bound.data.class_names, excused)
+            with run.team.agreeing():
+                finding = job.measure()
+                excused = [*allowed, finding.cue] if name in allowed else allowed
+                result = judge(finding, finding.class_names or bound.data.class_names, excused)
         except Exception as error:  # one probe's crash must not cost the others their results
             failed = ProbeResult(status="failed", reason=printable(brief(error)))
             failed.cost = cost  # filled in as the meter closes

@@ -68,7 +68,7 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
         w.forward_images + _BACKWARD_COST * w.backward_images for w in workloads
     )
     seconds = passes * float(np.median(paces)) + decoding * len(data) * (1 + len(workloads))
-    say(f"Expected   about {duration(seconds)}, less whatever is cached")
+    say(f"Expected   about {duration(seconds / run.team.size)}, less whatever is cached")
     warnings = warnings_for(table, bound)
     for warning in warnings:
         run.progress.warn(warning)

@@ -8,20 +8,27 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from cuecheck.core.files import Arrays
 from cuecheck.learned.frequency import objective
 from cuecheck.learned.frequency.grid import FrequencyGrid
 from cuecheck.learned.frequency.objective import ClassProblem, Role
 from cuecheck.learned.frequency.recipes import recipe_for
 from cuecheck.learned.frequency.task import Found, Goal, SearchTask
+from cuecheck.runtime.resuming import Waypoints
+from cuecheck.training import checkpoints
 
 
 def gradient_search(task: SearchTask, goal: Goal, steps: int, trial: int = 0) -> Found:
-    per_class = len(objective.roles_of(task, goal))
-    group_size = max(task.run.batch_size(task.model.spec) // per_class, 1)
+    group_size = classes_together(task, goal)
     optimise = partial(_optimise, task, goal, steps)
     return objective.search_in_groups(task, goal, trial, group_size, optimise, ("gradient", steps))
+
+
+def classes_together(task: SearchTask, goal: Goal) -> int:
+    """As many as fill a batch. Processes do not change it, so they change no rounding."""
+    return max(task.run.batch_size(task.model.spec) // len(objective.roles_of(task, goal)), 1)
 
 
 def gradient_images(task: SearchTask, goal: Goal, steps: int) -> int:
@@ -30,7 +37,7 @@ def gradient_images(task: SearchTask, goal: Goal, steps: int) -> int:
 
 
 def _optimise(
-    task: SearchTask, goal: Goal, steps: int, problems: Sequence[ClassProblem]
+    task: SearchTask, goal: Goal, steps: int, problems: Sequence[ClassProblem], waypoints: Waypoints
 ) -> tuple[Tensor, Tensor]:
     grid, device, recipe = task.grid, task.run.device, recipe_for(task.grid, goal)
     roles = objective.roles_of(task, goal)
@@ -46,7 +53,7 @@ def _optimise(
     prior = torch.stack([problem.prior() for problem in problems]).to(device)
     levels = recipe.levels(grid)
     groups = [level.group.to(device) for level in levels]
-    logits = [prior.new_zeros(len(problems), level.count, requires_grad=True) for level in levels]
+    logits = nn.ParameterList(prior.new_zeros(len(problems), level.count) for level in levels)
 
     def scores() -> Tensor:
         parts = zip(levels, logits, groups, strict=True)
@@ -55,8 +62,18 @@ def _optimise(
         )
 
     optimiser = torch.optim.Adam(logits, betas=recipe.betas, eps=1e-12)
-    curve = []
-    for step in range(steps):
+    curve: list[Tensor] = []
+    first, saved = waypoints.resume()
+    if saved:
+        checkpoints.restore(saved, logits, [optimiser])
+        objective.restore_draws(problems, saved)
+        curve += torch.tensor(saved["curve"], device=device)
+
+    def state() -> Arrays:
+        so_far = {"curve": torch.stack(curve).cpu().numpy(), **objective.draws_of(problems)}
+        return checkpoints.state_of(logits, [optimiser]) | so_far
+
+    for step in range(first, steps):
         progress = step / max(steps - 1, 1)
         rate = recipe.rate * (60 / steps) ** 0.5 * min(1, 2 * (1 - step / steps))
         optimiser.param_groups[0]["lr"] = rate
@@ -74,6 +91,7 @@ def _optimise(
         masks.backward(slopes)
         optimiser.step()
         curve.append(values.view(len(problems), -1).mean(1))
+        waypoints.passed(step + 1, state)
     return scores().detach(), torch.stack(curve, 1)
 
 

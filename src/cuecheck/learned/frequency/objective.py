@@ -11,6 +11,7 @@ from torch.nn import functional
 from cuecheck.core.files import Arrays
 from cuecheck.learned.frequency.recipes import random_views, recipe_for
 from cuecheck.learned.frequency.task import Found, Goal, SearchTask, foreign
+from cuecheck.runtime.resuming import Waypoints
 
 
 class Role(IntEnum):
@@ -71,6 +72,16 @@ class ClassProblem:
         return 2 * (peaks - self.task.grid.radius)
 
 
+def draws_of(problems: Sequence[ClassProblem]) -> Arrays:
+    """Where their generators stand, for a checkpoint."""
+    return {"draws": np.stack([problem.generator.get_state().numpy() for problem in problems])}
+
+
+def restore_draws(problems: Sequence[ClassProblem], saved: Arrays) -> None:
+    for problem, state in zip(problems, saved["draws"], strict=True):
+        problem.generator.set_state(torch.tensor(state))
+
+
 def gains(task: SearchTask, masks: Tensor, roles: Tensor) -> Tensor:
     """The filter for each image, from [..., P] masks and matching [...] roles."""
     rest = torch.where(task.grid.radius.to(masks.device) == 0, 1.0, 1 - masks)
@@ -97,24 +108,26 @@ def search_in_groups(
     goal: Goal,
     trial: int,
     group_size: int,
-    optimise: Callable[[Sequence[ClassProblem]], tuple[Tensor, Tensor]],
+    optimise: Callable[[Sequence[ClassProblem], Waypoints], tuple[Tensor, Tensor]],
     key: object,
 ) -> Found:
     """`optimise` gives scores [C, P] and a curve [C, steps]. Each group is cached as it ends."""
     if goal.spare_others:
         _ = task.typical_margin  # cached on its own, so that no group's cost includes it
 
-    def search(group: tuple[int, ...]) -> Arrays:
-        def compute() -> Arrays:
-            scores, curve = optimise([ClassProblem(task, goal, label, trial) for label in group])
+    def search(number: int) -> Arrays:
+        group = task.classes[number * group_size :][:group_size]
+
+        def compute(waypoints: Waypoints) -> Arrays:
+            problems = [ClassProblem(task, goal, label, trial) for label in group]
+            scores, curve = optimise(problems, waypoints)
             stages = task.grid.nested(scores.cpu(), goal.coverage)
             return {"stages": stages.numpy(), "curve": curve.cpu().numpy()}
 
-        name = key, task.key, vars(goal), trial, group
-        return task.run.remember(task.model, name, compute)
+        return task.run.remember_steps(task.model, (name, group), compute)
 
-    starts = range(0, len(task.classes), group_size)
-    parts = [search(task.classes[start : start + group_size]) for start in starts]
+    name = key, task.key, vars(goal), trial
+    parts = list(task.run.shared(name, -(-len(task.classes) // group_size), search))
     return Found(
         stages=torch.from_numpy(np.concatenate([part["stages"] for part in parts], axis=1)),
         curve=torch.from_numpy(np.concatenate([part["curve"] for part in parts])),

@@ -1,7 +1,6 @@
 """Scoring fixed candidate masks, for the two searches that use no gradient or model of one."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from cuecheck.data.splitting import Index, chunks
 from cuecheck.learned.frequency.task import SearchTask
 
 _BLOCK_PIXELS = 128 * 224 * 224  # spectra held at once
-_CHECKPOINT_PIXELS = 600 * 224 * 224  # filtered pixels between cache entries
+_ENTRY_PIXELS = 600 * 224 * 224  # the most filtered pixels for one cache entry
 
 
 def class_losses(
@@ -42,22 +41,17 @@ def _image_losses(
 ) -> Tensor:
     run = task.run
     labels = torch.from_numpy(task.data.table["label"][rows]).to(run.device)
-    decoded: list[Tensor] = []  # stays empty when the cache has it all
 
-    def score(indices: range) -> Arrays:
-        if not decoded:
-            decoded.append(task.spectra(rows))
-        losses = []
-        for index in indices:
+    def scored(spans: Sequence[range]) -> Generator[Arrays]:
+        spectra = task.spectra(rows)  # never reached when the cache has it all
+        for (index,) in spans:
             gain = task.grid.gain(candidate(index).float()).to(run.device)
-            logits = run.logits(task.model, task.fourier.filtered(decoded[0], gain))
-            losses.append(functional.cross_entropy(logits, labels, reduction="none"))
-        return {"losses": torch.stack(losses).cpu().numpy()}
+            logits = run.logits(task.model, task.fourier.filtered(spectra, gain))
+            losses = functional.cross_entropy(logits, labels, reduction="none")
+            yield {"losses": losses[None].cpu().numpy()}
 
-    step = max(_CHECKPOINT_PIXELS // (task.pixels * len(rows)), 1)
-    parts = []
-    for start in range(0, count, step):
-        indices = range(start, min(start + step, count))
-        name = key, task.key, rows, start, len(indices)
-        parts.append(run.remember(task.model, name, partial(score, indices))["losses"])
-    return torch.from_numpy(np.concatenate(parts)).double()
+    block = max(_ENTRY_PIXELS // (task.pixels * len(rows)), 1)
+    found = run.in_pieces(
+        task.model, (key, task.key, rows, count), count, scored, size=1, block=block
+    )
+    return torch.from_numpy(found["losses"]).double()

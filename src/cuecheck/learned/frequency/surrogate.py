@@ -11,10 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from cuecheck.core.files import Arrays
 from cuecheck.learned.frequency import objective
 from cuecheck.learned.frequency.objective import ClassProblem
 from cuecheck.learned.frequency.recipes import Level
 from cuecheck.learned.frequency.task import Found, Goal, SearchTask
+from cuecheck.runtime.resuming import Waypoints
 
 ROUNDS = 12
 
@@ -34,15 +36,24 @@ def _round_roles(task: SearchTask, goal: Goal, steps: int) -> Tensor:
 
 
 def _optimise(
-    task: SearchTask, goal: Goal, steps: int, problems: Sequence[ClassProblem]
+    task: SearchTask, goal: Goal, steps: int, problems: Sequence[ClassProblem], waypoints: Waypoints
 ) -> tuple[Tensor, Tensor]:
     (problem,) = problems
     grid, roles = task.grid, _round_roles(task, goal, steps)
     recipe = problem.recipe
     levels = recipe.levels(grid)
     picks = problem.draw(roles.repeat(ROUNDS)).view(ROUNDS, -1)
-    scores, curve = problem.prior(), []
-    for turn in range(ROUNDS):
+    scores, curve = problem.prior(), list[Tensor]()
+    first, saved = waypoints.resume()
+    if saved:
+        objective.restore_draws(problems, saved)
+        scores, curve = torch.tensor(saved["scores"]), list(torch.tensor(saved["curve"]))
+
+    def state() -> Arrays:
+        so_far = {"scores": scores.numpy(), "curve": torch.stack(curve).numpy()}
+        return so_far | objective.draws_of(problems)
+
+    for turn in range(first, ROUNDS):
         progress = turn / (ROUNDS - 1)
         fading = 0.5**progress
         draws = [
@@ -56,6 +67,7 @@ def _optimise(
         slopes = _slopes(plus - minus, up - down, levels)
         scores = scores - recipe.stride * fading * slopes
         curve.append((up + down).mean() / 2)
+        waypoints.passed(turn + 1, state)
     return scores[None], torch.stack(curve)[None]
 
 

@@ -14,7 +14,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.frequency import exhibits, outcomes
 from cuecheck.probes.frequency.outcomes import Filter
-from cuecheck.probes.frequency.searching import Search, core_searches, mask_searches
+from cuecheck.probes.frequency.searching import Search, carry_out, core_searches, mask_searches
 from cuecheck.probes.frequency.settings import FrequencySettings
 from cuecheck.probes.frequency.split import Split, split_images
 from cuecheck.results.finding import Finding
@@ -52,10 +52,8 @@ class FrequencyProbe(FrequencySettings, Planned):
     ) -> Finding:
         model, run = task.model, task.run
         found, steps = [], []
-        for search in searches:
-            total = search.workload.forward_images + search.workload.backward_images
-            with run.progress.task(search.title, total), run.meter() as cost:
-                found.append(search.find())
+        for search, (result, cost) in zip(searches, carry_out(searches, task), strict=True):
+            found.append(result)
             steps.append({"step": search.title, "method": search.method, **cost.model_dump()})
         *trials, cores, wrong = found
 

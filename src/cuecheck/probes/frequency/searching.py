@@ -1,6 +1,6 @@
 """The three searches of an audit: for masks, for cores, and for the wrong label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cuecheck.core.need import Need
-from cuecheck.learned.frequency.gradient import gradient_images, gradient_search
+from cuecheck.learned.frequency.gradient import classes_together, gradient_images, gradient_search
 from cuecheck.learned.frequency.hfss import hfss_search, stage_budgets
 from cuecheck.learned.frequency.imported import read_masks
 from cuecheck.learned.frequency.single import removal_patches, single_search
@@ -28,6 +28,28 @@ class Search:
     method: str
     workload: Cost
     find: Callable[[], Found]
+    indivisible: bool = False  # all its classes fit one batch
+
+
+def carry_out(searches: Sequence[Search], task: SearchTask) -> list[tuple[Found, Cost]]:
+    """Processes share each search, or take whole ones of those that cannot be divided."""
+    run = task.run
+
+    def one(number: int) -> tuple[Found, Cost]:
+        with run.progress.task(searches[number].title, images[number]), run.meter() as cost:
+            found = searches[number].find()
+        return found, cost
+
+    _ = task.typical_margin  # while the processes are together, so that it is measured once
+    images = [s.workload.forward_images + s.workload.backward_images for s in searches]
+    whole = [number for number, search in enumerate(searches) if search.indivisible]
+    done = {number: one(number) for number in range(len(searches)) if number not in whole}
+    lots: list[list[int]] = [[] for _ in range(run.team.size)]
+    for number in sorted(whole, key=lambda number: -images[number]) if len(lots) > 1 else whole:
+        min(lots, key=lambda lot: sum(images[taken] for taken in lot)).append(number)
+    for lot in run.shared("searches", len(lots), lambda n: {i: one(i) for i in lots[n]}):
+        done |= lot
+    return [done[number] for number in range(len(searches))]
 
 
 def mask_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]:
@@ -82,4 +104,5 @@ def _our_search(
     else:
         images = len(task.classes) * surrogate_images(task, goal, steps)
         cost, find = Cost(forward_images=images), surrogate_search
-    return Search(title, method, cost, partial(find, task, goal, steps, trial))
+    indivisible = len(task.classes) <= (classes_together(task, goal) if method == "gradient" else 1)
+    return Search(title, method, cost, partial(find, task, goal, steps, trial), indivisible)

@@ -1,7 +1,8 @@
 """From a model and its data to remedied models, their audits, and the comparison."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from cuecheck.core.text import FILES
 from cuecheck.data.domains import load_domains
 from cuecheck.models.classifier import Classifier
+from cuecheck.runtime.launch import launch
 from cuecheck.runtime.run import Run
 from cuecheck.workflows.audit import as_classifier
 from cuecheck.workflows.compare import (
@@ -45,6 +47,7 @@ def mitigate(
     device: str = "auto",
     precision: str = "auto",
     batch_size: int | None = None,
+    processes: int = 1,
     skip_unreadable: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
@@ -55,6 +58,7 @@ def mitigate(
     `remedies` defaults to `auto`. `settings` are those of `--set`, as in `{"train.epochs": 5}`.
     `out` gets `comparison.json`, `report.html`, `models/NAME` and `audits/NAME`. `model` is left as
     it is. Bad input raises `InputError` before any training; a remedy that fails is recorded.
+    `processes` share each batch of training, and each audit.
 
     With `leave_one_domain_out`, `train` holds every domain, and each is the test set in turn. The
     result then has the fields of `domains.json`, and only probes that are named are run.
@@ -65,17 +69,19 @@ def mitigate(
     )
     names, probe_names, allowed = lists
     folder = None if out is None else Path(out).expanduser()
-    plan = Plan(
+    plan = partial(
+        Plan,
         names,
         probe_names,
         settings or {},
         allowed,
-        folder,
-        overwrite,
-        no_images,
-        leave_one_domain_out,
+        overwrite=overwrite,
+        no_images=no_images,
+        leave_one_domain_out=leave_one_domain_out,
     )
-    run = Run(
+    return launch(
+        partial(_mitigate, model, train, test, val, plan, folder),
+        processes,
         seed=seed,
         device=device,
         precision=precision,
@@ -83,7 +89,19 @@ def mitigate(
         quiet=quiet,
         skip_unreadable=skip_unreadable,
     )
-    if leave_one_domain_out:
+
+
+def _mitigate(
+    model: Any,
+    train: Source,
+    test: Source | None,
+    val: Source | None,
+    planning: Callable[..., Plan],
+    out: Path | None,
+    run: Run,
+) -> Comparison | DomainComparison:
+    plan = planning(out=out if run.team.leads else None)
+    if plan.leave_one_domain_out:
         refuse_other_splits(test, val)
         return run_domains(as_classifier(model), load_domains(train), plan, run)
     splits = splitting.find_splits(train, test, val)

@@ -197,4 +197,7 @@ class Plan:
                 if (self.out / name).exists():
                     raise InputError(f"{self.out} already holds {name}. {mend}")
         content = {"schema_version": _CLAIM_VERSION, "inputs": {**earlier, **ours}}
-        write_text(path, json.dumps(content, indent=1) + "\n")
+        try:
+            write_text(path, json.dumps(content, indent=1) + "\n")
+        except OSError as error:
+            raise saved.unwritable(self.out, error) from error

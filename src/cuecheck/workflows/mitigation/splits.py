@@ -15,6 +15,7 @@ from cuecheck.core.text import FILES, counted
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_beside, load_images
 from cuecheck.data.splitting import split_by_unit
+from cuecheck.models.labels import check_class_count
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
 
@@ -91,7 +92,8 @@ def checked(splits: Splits, run: Run) -> Splits:
 
 def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
     """With a warning if any image was left out. `kind` goes before the word "image"."""
-    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress)
+    check_class_count(len(data.class_names), data.source)
+    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
     count, files = counted(len(skipped), f"unreadable {kind}image"), (i.path for i in skipped)
     return data, [f"Left out {count}.{FILES}{listing(files)}."] if skipped else []
 

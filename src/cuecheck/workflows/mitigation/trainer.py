@@ -99,7 +99,8 @@ class Trainer:
         if name == CONTROL and index in self._controls:
             return self._controls[index]
         context, start = self._context(name, index), self.start.model
-        model = self.remedies[name].apply(start, context, self.run).variant()
+        with self.run.team.agreeing():
+            model = self.remedies[name].apply(start, context, self.run).variant()
         model.remedied, model.untrained = context.record, False
         model.source, model.notes = f"{start.source} + {name}", tuple(self.start.notes)
         if name == CONTROL:
@@ -107,7 +108,8 @@ class Trainer:
         return model
 
     def save(self, model: Classifier, folder: Path) -> None:
-        if self.plan.out and (warning := save_model(model, self.plan.out / "models" / folder)):
+        out = self.plan.out and self.plan.out / "models" / folder
+        if warning := self.run.team.lead("saving", lambda: out and save_model(model, out)):
             self.run.progress.warn(warning)
 
     def given_up(self, name: str, error: Exception, where: str = "") -> str:
@@ -179,7 +181,8 @@ class Trainer:
         request = self.plan.request_for(self.plan.probes, out)
         if data is self.val:  # which may be too small for a probe that the test images allow
             request.asked = set()
-        return run_audit(model, data, request, self.run)
+        with self.run.team.agreeing():
+            return run_audit(model, data, request, self.run)
 
 
 def failure_of(error: Exception, plan: Plan) -> str:

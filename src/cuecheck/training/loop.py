@@ -1,0 +1,155 @@
+"""The one training loop: steps, their division among processes, and checkpoints."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.hashing import derive_seed, fingerprint
+from cuecheck.data.splitting import Index
+from cuecheck.runtime import resuming
+from cuecheck.runtime.run import Run
+from cuecheck.training import checkpoints
+from cuecheck.training.division import Division
+from cuecheck.training.feeds import Feed
+from cuecheck.training.objective import Step
+from cuecheck.training.schedule import OwnPace, Schedule
+
+_STEPS_BETWEEN_LOOKS = 10  # reading the loss makes a GPU wait
+
+
+class TrainingError(RuntimeError):
+    """Training could not finish. The message says why, and what to try."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """All that the loop needs to know of what it trains."""
+
+    parts: nn.Module  # what is checkpointed
+    paces: Sequence[tuple[Sequence[nn.Parameter], Schedule | OwnPace]]
+    feed: Feed
+    loss: Callable[[Step], Tensor]
+    kept: Callable[[int, Step, Arrays], Arrays]  # from the last such, after so many steps; "best…"
+    mixed: bool  # precision
+    if_diverged: str
+    if_too_large: str
+    divisible: bool = True  # whether processes may each take part of a batch
+
+
+@dataclass(frozen=True)
+class Loop:
+    run: Run
+    steps: int
+    seed: int
+    name: str  # in the cache; "" keeps nothing
+    title: str
+    began: float
+    topic: str  # what must be alike in every process
+
+    def result(self, prepare: Callable[[], Lesson], batches: Iterator[Index]) -> Arrays:
+        """What the lesson kept, and its `seconds`. A finished one is not even prepared."""
+        team, cache = self.run.team, self.run.cache
+        # Batch norms and dropout depend on the division, so each number of processes has its own.
+        name, topic = fingerprint(self.name, team.size), (self.topic, self.seed, self.steps)
+        if known := team.lead(topic, lambda: cache.get(name) if self.name else None):
+            return known
+        checkpoint = resuming.Checkpoint(cache, name) if self.name and team.rank == 0 else None
+        advice = "Lower --batch-size or train.batch_size."
+        with team.agreeing():
+            try:
+                lesson = prepare()
+                advice = lesson.if_too_large
+                finished = self._optimise(lesson, batches, checkpoint)
+            except torch.OutOfMemoryError as error:
+                raise TrainingError(f"The device ran out of memory. {advice}") from error
+            if checkpoint:
+                cache.put(name, finished)
+                checkpoint.drop()
+        return team.lead(topic, lambda: finished)
+
+    def _optimise(
+        self, lesson: Lesson, batches: Iterator[Index], checkpoint: resuming.Checkpoint | None
+    ) -> Arrays:
+        run = self.run
+        optimisers = [pace.optimising(weights) for weights, pace in lesson.paces]
+        division = Division(run.team, lesson.parts, lesson.divisible)
+        best: Arrays = {}
+        first, earlier = 0, 0.0
+        if saved := run.team.lead("checkpoint", lambda: checkpoint and checkpoint.latest()):
+            checkpoints.restore(saved, lesson.parts, optimisers)
+            first, earlier = int(saved["step"]), float(saved["seconds"])
+            best = {key: value for key, value in saved.items() if key.startswith("best")}
+
+        def stamped() -> Arrays:
+            return {**best, "seconds": np.array(earlier + time.perf_counter() - self.began)}
+
+        losses = torch.zeros((), device=run.device)
+        lesson.parts.train()
+        with run.progress.task(self.title, self.steps - first):
+            for number, rows in itertools.islice(enumerate(batches), first, self.steps):
+                if number == first and (workers := division.workers(len(rows))) < run.team.size:
+                    self._warn_of_idlers(lesson, workers, len(rows))
+                step = Step(lesson.feed, rows, derive_seed(self.seed, "step", number))
+                for optimiser, (_, pace) in zip(optimisers, lesson.paces, strict=True):
+                    pace.set_pace(optimiser, number)
+                    optimiser.zero_grad()
+                losses += self._learn(lesson, step, division)
+                for optimiser in optimisers:
+                    optimiser.step()
+                run.progress.advance(1)
+                done = number + 1
+                last = done == self.steps
+                if (last or done % _STEPS_BETWEEN_LOOKS == 0) and not losses.isfinite():
+                    raise TrainingError(f"The loss diverged by step {done}. {lesson.if_diverged}")
+                best = lesson.kept(done, step, best)
+                if checkpoint and not last and checkpoint.due() and losses.isfinite():
+                    checkpoint.save(
+                        done, stamped() | checkpoints.state_of(lesson.parts, optimisers)
+                    )
+        return stamped()
+
+    def _learn(self, lesson: Lesson, step: Step, division: Division) -> Tensor:
+        """The batch's loss, with its gradients left on the weights."""
+        run = self.run
+        share = division.share(len(step.rows)) if run.team.size > 1 else None
+        step = step.part(share) if share else step
+        _seed_everything(step.seed, run)
+        with run.team.alone():
+            with run.fabric.autocast() if lesson.mixed else nullcontext():
+                loss = lesson.loss(step)
+            loss.backward()
+        run.ledger.trained_images += len(step.rows)
+        return division.combine(loss, share) if share else loss.detach()
+
+    def _warn_of_idlers(self, lesson: Lesson, workers: int, images: int) -> None:
+        why = (
+            f"a batch of {images} is too small for more. Raise train.batch_size"
+            if lesson.divisible
+            else "its loss keeps state that it does not combine across them"
+        )
+        self.run.progress.warn(
+            f"{self.title} uses {workers} of {self.run.team.size} processes: {why}."
+        )
+
+
+@contextmanager
+def own_randomness(seed: int, run: Run) -> Iterator[None]:
+    """Gradients on and torch's generators seeded, leaving the caller's as they were."""
+    devices = [run.device] if run.device.type == "cuda" else []
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
+        _seed_everything(derive_seed(seed, "start"), run)
+        yield
+
+
+def _seed_everything(seed: int, run: Run) -> None:
+    """For dropout and torchvision's transforms, inside a fork of the caller's generators."""
+    torch.default_generator.manual_seed(seed)
+    if run.device.type == "cuda":
+        torch.cuda.default_generators[run.device.index or 0].manual_seed(seed)
