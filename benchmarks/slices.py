@@ -1,9 +1,12 @@
 """Whether the slices probe flags planted models and spares their twins.
 
-Each cue is planted on half of one CIFAR-10 class. The twin is trained without it, and audited on
-clean and on planted images. `gain` is the recall that the cue adds to the images that carry it,
-which says whether a model uses it. `match` is the share of the class whose slice's commonest
-planted value is their own: 0.5 is chance.
+Each cue is planted on half of one CIFAR-10 class. The clean twin is trained without it, and the
+spread twin with it on as many images, drawn from all classes. All are audited on the planted
+images, and some also with the cue `everywhere`: on half of every class.
+
+`gain` is the recall that the cue adds to the images that carry it, which says whether a model uses
+it. `match` is the share of the class whose slice's commonest planted value is their own: 0.5 is
+chance.
 """
 
 import argparse
@@ -14,8 +17,10 @@ import torch
 
 import cuecheck
 from cuecheck.benchmarks.planted import Planted
+from cuecheck.benchmarks.record import SPLITS
 from cuecheck.benchmarks.two_cues import TwoCues
-from cuecheck.data.imageset import ATTRIBUTE
+from cuecheck.core.spec import InputSpec
+from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
@@ -53,6 +58,7 @@ def audited(model, data, seed):
     return {
         "verdict": result.verdict,
         "flagged": [name for name, j in result.classes.items() if j.verdict == "relies"],
+        "harmed": sorted({e["class"] for e in result.details["slices"] if e["harmed"]}),
         "classes": dict(Counter(j.verdict for j in result.classes.values())),
         "match": matches,
     }
@@ -67,28 +73,50 @@ def gain(model, made, name):
     return round(float(recalls[0] - recalls[1]) / SHARE, 2)
 
 
-def rows_of(seed, cifar):
+def spread(settings, data, share, seed):
+    """The cue on that share of all images, whatever their class: it is planted by false labels."""
+    images, names = data.load(range(len(data)), InputSpec((32, 32))).images, data.class_names
+    spared = torch.from_numpy(np.random.default_rng(seed).random(len(data)) >= share).long()
+    splits = dict.fromkeys(SPLITS, TensorImages(images, spared, ("carries", "spared")))
+    made = Planted(classes=("carries",), **settings).make_from(splits, seed).splits["train"]
+    images = made.load(range(len(data)), InputSpec((32, 32))).images
+    return TensorImages(images, torch.from_numpy(data.table["label"]), names)
+
+
+def cases(seed, cifar):
+    """Each case's description, model and images."""
     biased, fair = (TwoCues(share, share).make(seed).in_memory().splits for share in (0.95, 0.5))
-    for case, splits in (("planted", biased), ("twin, planted images", fair)):
-        model = trained(splits["train"], seed)
-        yield {"cue": "two-cues", "case": case, **audited(model, biased["test"], seed)}
+    for case, splits in (("planted", biased), ("spread twin", fair)):
+        yield {"cue": "two-cues", "case": case}, trained(splits["train"], seed), biased["test"]
     twin = None
     names = np.random.default_rng(seed).choice(cifar["train"].class_names, len(CUES), replace=False)
     for (cue, settings), name in zip(CUES.items(), names.tolist(), strict=True):
         made = Planted(classes=(name,), share=SHARE, **settings).make_from(cifar, seed).in_memory()
         if twin is None:
             twin = trained(made.clean["train"], seed)
-            found = audited(twin, made.clean["test"], seed)
-            yield {"cue": "none", "case": "twin, clean images", **found}
-        planted = trained(made.splits["train"], seed)
-        for case, model in (("planted", planted), ("twin, planted images", twin)):
-            found = audited(model, made.splits["test"], seed)
-            yield {"cue": cue, "case": case, "on": name, "gain": gain(model, made, name), **found}
+            yield {"cue": "none", "case": "clean twin"}, twin, made.clean["test"]
+        mixed = spread(settings, made.clean["train"], SHARE / len(twin.class_names), seed)
+        models = {
+            "planted": trained(made.splits["train"], seed),
+            "clean twin": twin,
+            "spread twin": trained(mixed, seed),
+        }
+        for case, model in models.items():
+            about = {"cue": cue, "case": case, "on": name, "gain": gain(model, made, name)}
+            yield about, model, made.splits["test"]
+        if cue in ("colour", "background"):
+            everywhere = spread(settings, made.clean["test"], SHARE, seed)
+            for case in ("planted", "clean twin"):
+                yield (
+                    {"cue": f"{cue} everywhere", "case": case, "on": name},
+                    models[case],
+                    everywhere,
+                )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=3000, help="tuning used seed 0")
+    parser.add_argument("--first-seed", type=int, default=4000, help="tuning used seeds 0 and 1")
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     folder = common.unpacked("cifar10")
@@ -98,14 +126,14 @@ def main():
     rows = [{"cue": "none", "case": "cifar10_resnet20", **found}]
     print(rows[-1], flush=True)
     for seed in range(options.first_seed, options.first_seed + options.seeds):
-        for row in rows_of(seed, cifar):
-            rows.append({"seed": seed, **row})
+        for about, model, data in cases(seed, cifar):
+            rows.append({"seed": seed, **about, **audited(model, data, seed)})
             print(rows[-1], flush=True)
     verdicts = defaultdict(Counter)
     for row in rows:
         verdicts[row["case"], row["cue"]][row["verdict"]] += 1
     for (case, cue), counts in sorted(verdicts.items()):
-        print(f"{case:22}{cue:13}{dict(counts)}")
+        print(f"{case:18}{cue:23}{dict(counts)}")
     common.save("slices", {"audits": rows})
 
 

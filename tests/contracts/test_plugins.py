@@ -15,8 +15,10 @@ from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
 from cuecheck.learned import attacks
 from cuecheck.models.bagnet import BagNet9
 from cuecheck.probes.randomise.regions import TakeRegion
+from cuecheck.probes.slices import trials
 from cuecheck.results.finding import Finding, Ruling, judge
 from cuecheck.runtime.loading import check_images
+from cuecheck.stats.rules import overall
 from cuecheck.workflows import discovery
 
 import helpers
@@ -25,8 +27,26 @@ import scenes
 PROBES = discovery.plugins("probe")
 
 
+class TwoParts(torch.nn.Module):
+    """Its features are the object and the background, and the background counts for more."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.utils.skip_init(torch.nn.Linear, 2, 1)
+        self.head.weight.data, self.head.bias.data = (
+            torch.tensor([[1.0, 3.0]]),
+            torch.tensor([-2.0]),
+        )
+
+    def forward(self, images):
+        parts = (scenes.OBJECT, scenes.BACKGROUND)
+        return self.head(torch.stack([images[(..., *part)].mean((1, 2, 3)) for part in parts], 1))
+
+
 def model_for(name):
-    if name not in ("patches", "replication", "shape-dimensions", "slices"):  # need a network
+    if name == "slices":
+        return cuecheck.Classifier(TwoParts(), scenes.CLASSES, size=32)
+    if name not in ("patches", "replication", "shape-dimensions"):  # need a network
         return scenes.reader("background")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -67,6 +87,18 @@ def test_a_probe_repeats_itself_at_any_batch_size(name, scene_folder, monkeypatc
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def rulings_by_trials(opened, result):
+    settings, verdicts = opened.plan.probes["slices"].settings, {0: [], 1: []}
+    for rows in Table(opened.arrays[result.exhibits["trials"]]).split("trial").values():
+        trial = trials.tried(rows, result.details["level"])
+        verdict = trial.verdict(settings["tolerance"], settings["pull_tolerance"])
+        verdicts[rows["target"][0]].append(verdict)
+    rulings = {label: Ruling(overall(own), 120) for label, own in verdicts.items()}
+    assert [r.verdict for r in rulings.values()] == [j.verdict for j in result.classes.values()]
+    assert result.verdict == "relies"
+    return rulings
+
+
 @pytest.mark.parametrize("name", PROBES)
 def test_saved_files_hold_pictures_and_can_be_judged_again(name, scene_folder):
     made = audit(name, scene_folder, out="out")
@@ -78,9 +110,8 @@ def test_saved_files_hold_pictures_and_can_be_judged_again(name, scene_folder):
     finding = Finding(
         "", table, result.measures, result.rule, result.class_column, per_class=result.per_class
     )
-    if name == "slices":  # it rules on classes by its trials, which its own tests judge again
-        rulings = [Ruling(j.verdict, j.images, j.images_needed) for j in result.classes.values()]
-        finding = dataclasses.replace(finding, rulings=dict(enumerate(rulings)))
+    if name == "slices":
+        finding = dataclasses.replace(finding, rulings=rulings_by_trials(opened, result))
     again = judge(finding, scenes.CLASSES)
     assert (again.estimates, again.verdict) == (result.estimates, result.verdict)
     assert [j.estimates for j in again.classes.values()] == [

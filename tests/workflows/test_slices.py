@@ -15,6 +15,7 @@ from cuecheck.core.table import Table
 from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.probes.slices import trials
 from cuecheck.probes.slices.mixture import fit_mixture
+from cuecheck.probes.slices.sides import boundaries
 from cuecheck.report.advice import next_step
 from cuecheck.stats.intervals import Estimate
 
@@ -86,7 +87,7 @@ def test_a_shortcut_that_causes_no_errors_is_flagged_and_shown():
     assert made.accuracy.value == 1
     assert {name: j.verdict for name, j in found.classes.items()} == {"a": "clear", "b": "relies"}
     (entry,) = found.details["slices"]
-    assert [entry[key]["value"] for key in ("gap", "dip", "pull")] == [0, 1, 1]
+    assert [entry[key]["value"] for key in ("gap", "dip", "lack", "pull")] == [0, 1, 1, 1]
     assert (entry["weak"], entry["distinct"]) == (False, True)
     slices, marked = made.arrays[found.table]["slice"][160:], drawn(160)[2][160:]
     assert len(set(zip(slices, marked, strict=True))) == len(set(slices)) == 2
@@ -103,6 +104,36 @@ def test_a_twin_that_sees_the_mark_but_ignores_it_is_clear():
     assert (found.verdict, entry["distinct"], entry["pull"]["value"]) == ("clear", True, 0)
 
 
+def test_a_slice_that_the_mark_harms_is_shown_and_exported_but_not_flagged(manifest):
+    roles = {"path": "file", "label": "kind", "unit": "patient"}
+    data = cuecheck.load_images(manifest[0], split="test", columns=roles)
+    made = audit(model(green=-1.5), data, out="out")
+    found = made.results["slices"]
+    (entry,) = found.details["slices"]
+    assert [entry[key]["value"] for key in ("gap", "dip", "lack", "pull")] == [1, 1, 0, 0]
+    assert (found.verdict, entry["harmed"]) == ("inconclusive", True)
+    page = Path("out/report.html").read_text()
+    assert "Something unusual harms part of “b”" in page
+    assert page.count('alt="b, in slice') == 6
+    assert len(rows_of("out/slices/audited.csv")) == 320
+    assert "group-dro" in next_step(made).command
+
+
+def test_other_classes_are_placed_by_the_mark_and_not_by_their_class():
+    """The mark dims the class's own feature, so by plain distance all others would seem marked."""
+    random, marked = np.random.default_rng(0), np.arange(200) % 2
+    own = np.array([100, 25]) + marked[:, None] * [-40, 25] + random.normal(size=(200, 2))
+    others = np.stack([random.uniform(0, 40, 200), random.normal(25, 1, 200)], 1)
+    plane = boundaries(own, marked, others)[1]
+    assert not plane.inside(others).any()
+    assert plane.inside(others + np.array([0, 25])).all()
+
+
+def test_the_stronger_side_is_the_one_that_wins_by_more():
+    logits = np.array([[5.0, 6.0, -20.0], [2.0, 0.0, 0.0]])
+    assert not trials.leads(logits, 0, np.array([True, False]))
+
+
 def test_saved_trials_use_held_out_images_and_can_be_judged_again():
     audit(model(red=0.0), images(), out="out")
     opened = cuecheck.load_audit("out")
@@ -112,7 +143,7 @@ def test_saved_trials_use_held_out_images_and_can_be_judged_again():
     (entry,), (rows,) = found.details["slices"], saved.split("trial").values()
     again = trials.tried(rows, found.details["level"])
     assert again.verdict(0.3, 0.1) == entry["verdict"] == found.classes["b"].verdict == "relies"
-    assert all(getattr(again, key) == Estimate(**entry[key]) for key in ("gap", "dip", "pull"))
+    assert all(getattr(again, key) == Estimate(**entry[key]) for key in ("gap", "lack", "pull"))
     right = rows["clean"] == rows["label"]
     by_hand = right[rows["part"] == 0].mean() - right[rows["part"] == 1].mean()
     assert by_hand == pytest.approx(again.gap.value)
@@ -124,8 +155,9 @@ def test_a_small_class_is_inconclusive_until_it_has_the_images_asked_for():
     small, enough = (data.select(np.arange(160 - count, 320)) for count in (25, 60))
     ruled = audit(model(), small).results["slices"].classes
     assert (ruled["a"].verdict, ruled["a"].images_needed) == ("inconclusive", 35)
-    assert ruled["b"].verdict == "relies"
-    assert audit(model(), enough).results["slices"].classes["a"].verdict == "clear"
+    assert ruled["b"].verdict == "inconclusive"  # too few others to show that they lack the mark
+    ruled = audit(model(), enough).results["slices"].classes
+    assert (ruled["a"].verdict, ruled["b"].verdict) == ("clear", "relies")
 
 
 def test_it_is_left_out_by_default_and_needs_a_linear_head():
@@ -169,10 +201,22 @@ def test_no_images_leaves_out_the_pictures_and_the_manifests(manifest):
     assert "<img" not in page
 
 
-def test_a_gap_alone_never_flags():
-    large, unknown = Estimate(value=0.6, low=0.5, high=0.7), Estimate(value=0, low=-1, high=0.6)
-    cut = trials.Trial(100, large, large, gap=large, dip=unknown, pull=large)
-    assert (cut.weak, cut.verdict(0.3, 0.1)) == (True, "inconclusive")
+@pytest.mark.parametrize(
+    ("gap", "dip", "lack", "pull", "cost", "verdict"),
+    [
+        (0.6, 0.0, 0.95, 0.6, 0.6, "inconclusive"),  # a cut through one blob
+        (0.6, 0.9, 0.95, 0.0, 0.0, "relies"),  # only the strong slice has it
+        (0.6, 0.9, 0.5, 0.3, 0.6, "relies"),  # others have it, and are misled
+        (0.6, 0.9, 0.5, 0.3, 0.0, "inconclusive"),  # others have it, and are none the worse
+        (0.6, 0.9, 0.05, 0.0, 0.6, "inconclusive"),  # the weak slice is the unusual one
+        (0.2, 0.9, 0.05, 0.0, 0.0, "clear"),
+    ],
+)
+def test_a_gap_alone_never_flags(gap, dip, lack, pull, cost, verdict):
+    values = (0.3, 0.9, gap, dip, lack, pull, cost)
+    trial = trials.Trial(100, *(Estimate(value=v, low=v - 0.04, high=v + 0.04) for v in values))
+    assert (trial.weak, trial.harmed) == (True, lack < 0.25)
+    assert trial.verdict(0.3, 0.1) == verdict
 
 
 def test_the_dip_is_against_the_emptier_peak():

@@ -11,7 +11,7 @@ from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
 
-_ESTIMATES = ("accuracy", "rest_accuracy", "gap", "dip", "pull")
+_ESTIMATES = ("accuracy", "rest_accuracy", "gap", "dip", "lack", "pull", "cost")
 _ROWS = 50
 
 
@@ -20,8 +20,12 @@ def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
     flagged = [titles[name] for name, j in result.classes.items() if j.verdict == "relies"]
     if flagged:
         headline = f"The model's answers depend on something in part of {quoted(flagged)}."
+    elif harmed := [titles[name] for name in _classes_with(result, "harmed")]:
+        headline = f"Something unusual harms part of {quoted(harmed)}, but no reliance is shown."
     elif result.verdict == "clear":
-        headline = "No slice points to a shortcut."
+        weak = [titles[name] for name in _classes_with(result, "weak")]
+        but = f", but part of {quoted(weak)} is weak" if weak else ""
+        headline = f"No slice points to a shortcut{but}."
     else:
         headline = "It is not settled whether any slice points to a shortcut."
     words = [
@@ -37,7 +41,9 @@ def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
             f"class, and has {percent(top['accuracy'].value)} right against "
             f"{percent(top['rest_accuracy'].value)} for the rest."
         )
-        if top["distinct"] and top["pull"].value is not None:
+        if top.get("harmed"):
+            words.append("Few images of other classes are like it.")
+        elif top["distinct"] and top["pull"].value is not None:
             words.append(f"Its difference from them pulls other images by {points(top['pull'])}.")
     if details["too_small"]:
         words.append(
@@ -69,10 +75,14 @@ def section(audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str
 
 
 def next_fix(audit: AuditRecord, again: Callable[[], str]) -> tuple[str, str] | None:
-    """Advice and a command, if only slices are flagged. `again` gives this audit's own command."""
-    if audit.failed_probes() or audit.probes_with(["relies"]) != ["slices"]:
+    """Advice and a command, if only slices call for any. `again` gives this audit's own command."""
+    wanting = audit.probes_with(["relies"]) or audit.probes_with(["inconclusive"])
+    if audit.failed_probes() or wanting != ["slices"]:
         return None
-    files, look = audit.results["slices"].files, "Look at the galleries for what sets a slice apart"
+    result = audit.results["slices"]
+    if result.verdict != "relies" and not _classes_with(result, "harmed"):
+        return None
+    files, look = result.files, "Look at the galleries for what sets a slice apart"
     if "slices/train.csv" not in files or "slices/audited.csv" not in files:
         return None
     # A record does not know its folder, so the command writes the manifests again, from the cache.
@@ -109,8 +119,12 @@ def _for_manifests(options: Sequence[str]) -> list[str]:
     return kept
 
 
+def _classes_with(result: ProbeResult, trait: str) -> list[str]:
+    return list(dict.fromkeys(one["class"] for one in result.details["slices"] if one.get(trait)))
+
+
 def _entries(result: ProbeResult) -> list[dict[str, Any]]:
     return [
-        {**entry, **{name: Estimate(**entry[name]) for name in _ESTIMATES}}
+        {**entry, **{name: Estimate(**entry.get(name, {})) for name in _ESTIMATES}}
         for entry in result.details["slices"]
     ]

@@ -10,6 +10,7 @@ from cuecheck.data.splitting import Index, chunks
 from cuecheck.evidence.features import outputs
 from cuecheck.models.classifier import Classifier
 from cuecheck.probes.slices.mixture import Floats, Mixture, fit_mixture
+from cuecheck.probes.slices.sides import Boundary, boundaries
 from cuecheck.runtime.run import Run
 
 _CHUNK = 2000
@@ -21,6 +22,7 @@ class Divided:
 
     label: int
     mixture: Mixture
+    boundaries: list[Boundary]  # of each slice
     rows: Index
     fitted: Floats
     points: Floats
@@ -45,7 +47,9 @@ def divide(
     points = np.empty((len(rows), mixture.axes.shape[1]))
     points[seen] = mixture.reduce(features)
     points[~seen] = _points(body, data, run, rows[~seen], mixture)
-    return Divided(label, mixture, rows, seen, points, mixture.assign(points))
+    slices = mixture.assign(points)
+    planes = boundaries(features, slices[seen], others)
+    return Divided(label, mixture, planes, rows, seen, points, slices)
 
 
 def assigned(body: Classifier, data: ImageSet, run: Run, mixtures: Mapping[str, Mixture]) -> Index:

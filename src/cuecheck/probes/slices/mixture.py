@@ -28,7 +28,7 @@ class Mixture:
     numbers: Index  # of each component
 
     def reduce(self, features: Floats) -> Floats:
-        return np.asarray((_rooted(features) - self.centre) @ self.axes)
+        return np.asarray((rooted(features) - self.centre) @ self.axes)
 
     def assign(self, points: Floats) -> Index:
         return np.asarray(self.numbers[self.gaussians.predict(points)])
@@ -36,10 +36,10 @@ class Mixture:
 
 def fit_mixture(features: Floats, others: Floats, most: int, seed: int) -> Mixture | None:
     """None if BIC prefers one piece. `others` are the features of other classes."""
-    own = _rooted(features)
+    own = rooted(features)
     centre = own.mean(0)
     best, best_gain = None, float(_EVIDENCE)
-    for axes in _views(own - centre, _rooted(others)):
+    for axes in _views(own - centre, rooted(others)):
         points = (own - centre) @ axes
         scale = np.sqrt(points.var(0).mean())
         fitted = [_gaussians(points / scale, size, seed) for size in range(1, most + 1)]
@@ -52,9 +52,15 @@ def fit_mixture(features: Floats, others: Floats, most: int, seed: int) -> Mixtu
     return best
 
 
-def _rooted(features: Floats) -> Floats:
+def rooted(features: Floats) -> Floats:
     """Activations spread more as they grow. Their roots are nearer to Gaussian."""
     return np.asarray(np.sign(features) * np.sqrt(np.abs(features), dtype=np.float64))
+
+
+def principal_axes(centred: Floats) -> Floats:
+    _, spreads, rows = np.linalg.svd(centred, full_matrices=False)
+    rank = int((spreads > max(1e-4 * spreads[0], 1e-6)).sum())
+    return np.asarray(rows[: min(rank, _SEARCHED, len(centred) // 4)].T)
 
 
 def _views(centred: Floats, others: Floats) -> list[Floats]:
@@ -62,10 +68,8 @@ def _views(centred: Floats, others: Floats) -> list[Floats]:
 
     A small mark is lost in the first, and a background that all classes have is lost in the second.
     """
-    _, spreads, rows = np.linalg.svd(centred, full_matrices=False)
-    if not (rank := int((spreads > max(1e-4 * spreads[0], 1e-6)).sum())):
+    if not (axes := principal_axes(centred)).size:
         return []
-    axes = rows[: min(rank, _SEARCHED, len(centred) // 4)].T
     if len(others) <= axes.shape[1]:
         return [axes[:, :_WIDEST]]
     own, usual = (np.atleast_2d(np.cov((part @ axes).T)) for part in (centred, others))

@@ -4,28 +4,25 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
-from cuecheck.core.errors import InputError, listing
-from cuecheck.core.files import Arrays
-from cuecheck.core.table import Table, joined
-from cuecheck.core.text import counted
-from cuecheck.data.groups import SLICE, combinations
-from cuecheck.data.imageset import FileImages, ImageSet
-from cuecheck.data.splitting import Index, balanced_sample, split_by_unit
-from cuecheck.evidence import features, further, paired
+from cuecheck.core.table import Table
+from cuecheck.data.groups import combinations
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import balanced_sample, split_by_unit
+from cuecheck.evidence import features, paired
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
-from cuecheck.probes.slices import trials
-from cuecheck.probes.slices.dividing import Divided, assigned, divide
-from cuecheck.probes.slices.export import Listing, listing_of
+from cuecheck.probes.slices.dividing import Divided, divide
+from cuecheck.probes.slices.examining import PULLED, Tested, examine, saved
 from cuecheck.probes.slices.galleries import galleries
+from cuecheck.probes.slices.manifests import Export, exports_of, manifests
 from cuecheck.probes.slices.mixture import Floats
 from cuecheck.probes.slices.trials import Trial
-from cuecheck.results.finding import EXAMPLES, Finding, Ruling, as_file
+from cuecheck.results.finding import EXAMPLES, Finding, Ruling
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share, Worst
@@ -33,23 +30,12 @@ from cuecheck.stats.rules import Verdict, overall
 
 _NAME = "slices"
 _HALF = 30  # units of a class, on each side
-_REFERENCE, _PULLED = 2000, 500  # images of all classes
-_MOST_UNASKED = 100_000  # training images
+_REFERENCE = 2000  # images of all classes
 _LISTED, _SHOWN = 200, 12  # slices
 _RIGHT = Share(column="clean", equals="label", among={"held_out": 1}, worse="lower")
 
-Asked = list[tuple[Divided, list[int]]]
-Export = tuple[FileImages, Listing]
 
-
-class Tested(NamedTuple):
-    divided: Divided
-    number: int
-    outcomes: Table
-    trial: Trial
-
-
-@register(_NAME, revision=1)
+@register(_NAME, revision=2)
 @dataclass(frozen=True)
 class SlicesProbe(Planned):
     """Divides each class by the model's last features, and tests the slices on held-out images.
@@ -67,7 +53,7 @@ class SlicesProbe(Planned):
     most: Annotated[int, Field(ge=2, le=10, description="The most slices in a class.")] = 4
     images: Annotated[int, Field(ge=2 * _HALF, description="The most of a class to fit on.")] = 1000
     tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="A distinct slice's gap above which a model relies.")
+        float, Field(ge=0, lt=1, description="A distinct slice's gap that counts as large.")
     ] = 0.3
     pull_tolerance: Annotated[
         float, Field(ge=0, lt=1, description="A distinct slice's pull above which a model relies.")
@@ -75,40 +61,12 @@ class SlicesProbe(Planned):
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         body = features.body_of(model)
-        exports, notes = self._exports(data, run)
+        exports, notes = exports_of(self.train, data, run)
         training = len(exports["train"][0]) if "train" in exports else 0
         work = partial(self._find, model, body, data.without_masks(), run, exports)
         cost = Cost(forward_images=_passes(data) + training)
         inputs = {"train": exports["train"][0].fingerprint()} if training else {}
         return Job(self, cost, work, inputs=inputs, notes=notes)
-
-    def _exports(self, data: ImageSet, run: Run) -> tuple[dict[str, Export], list[str]]:
-        sets, notes = {"audited": data}, []
-        mend = "For the training images' slices, add --set slices.train=DATA."
-        try:
-            train = further.training_set(self.train, data)
-            if train is None or (len(train) > _MOST_UNASKED and not self.train):
-                notes.append(mend)
-            else:
-                further.by_name(train, data)  # refuses a set that shares no class
-                sets["train"], notes = further.checked(train.without_masks(), run)
-                notes.append(f"The training images are those of {train.source}.")
-        except InputError as error:
-            if self.train:
-                raise
-            notes.append(f"The training images get no slices: {error}")
-        exports = {}
-        for name, one in sets.items():
-            if not isinstance(one, FileImages):
-                notes.append(f"{one.source} is not a set of files, so it gets no manifest.")
-                continue
-            exports[name] = one, listing_of(one)
-            if lost := exports[name][1].listable.count(False):
-                notes.append(f"{name}.csv lacks {counted(lost, 'image')} that no CSV can name.")
-        if list(data.class_order) != sorted(data.class_order):
-            order = listing(data.class_order, 16)
-            notes.append(f"A manifest has no class order, so give it with --classes: {order}.")
-        return exports, notes
 
     def _find(
         self,
@@ -128,33 +86,26 @@ class SlicesProbe(Planned):
             table = table.with_columns(
                 slice=slices + 1, held_out=~fitted, group=combinations(table["label"], slices)
             )
-            right = table["clean"] == table["label"]
-            asked = [
-                (one, trials.worth_testing(one.slices[one.fitted], right[one.rows[one.fitted]]))
-                for one in divided
-            ]
-            count = sum(len(numbers) for _, numbers in asked)
-            level = 1 - 0.05 / (max(count, 1) * trials.MEASURES)
-            tested = _test(model, data, run, table, asked, level)
+            tested, level = examine(model, body, data, run, table, divided)
         for one in divided:
             own = (self._verdict(each.trial) for each in tested if each.divided is one)
             rulings[one.label] = Ruling(overall(own), len(one.rows))
         tested.sort(key=self._rank)
         shown = [(each.divided, each.number) for each in tested if each.trial.notable][:_SHOWN]
         pictures = galleries(shown, data, table["clean"], model.spec, run.seed_for(_NAME, "rest"))
-        files = _manifests(body, run, exports, divided, data, slices) if divided else {}
+        files = manifests(body, run, exports, divided, data, slices) if divided else {}
         return Finding(
             cue=_NAME,
             table=table,
             measures={"worst_slice_accuracy": Worst(share=_RIGHT, by="group", worse="lower")},
             rule=None,
             rulings=rulings,
-            exhibits={EXAMPLES: pictures | files, **_saved(tested)},
+            exhibits={EXAMPLES: pictures | files, **saved(tested)},
             details={
                 "level": level,
                 "searched": len(large),
                 "too_small": len(rulings) - len(large),
-                "tested": count,
+                "tested": len(tested),
                 "weak": sum(trial.weak for *_, trial in tested),
                 "distinct": sum(trial.distinct for *_, trial in tested),
                 "shown": len(shown),
@@ -197,13 +148,15 @@ class SlicesProbe(Planned):
     def _verdict(self, trial: Trial) -> Verdict:
         return trial.verdict(self.tolerance, self.pull_tolerance)
 
-    def _rank(self, tested: Tested) -> tuple[bool, bool, float]:
+    def _rank(self, tested: Tested) -> tuple[bool, bool, bool, float]:
         trial = tested.trial
-        return self._verdict(trial) != "relies", not trial.notable, -(trial.gap.value or 0)
+        spared = self._verdict(trial) != "relies"
+        return spared, spared and not trial.harmed, not trial.notable, -(trial.gap.value or 0)
 
     def _entry(self, data: ImageSet, tested: Tested) -> dict[str, Any]:
         divided, number, _, trial = tested
-        estimates = ("accuracy", "rest_accuracy", "gap", "dip", "pull")
+        verdict = self._verdict(trial)
+        estimates = ("accuracy", "rest_accuracy", "gap", "dip", "lack", "pull", "cost")
         return {
             "class": data.class_names[divided.label],
             "slice": number + 1,
@@ -211,59 +164,13 @@ class SlicesProbe(Planned):
             "share": trial.images / int((~divided.fitted).sum()),
             "weak": trial.weak,
             "distinct": trial.distinct,
-            "verdict": self._verdict(trial),
+            "harmed": trial.harmed and verdict != "relies",
+            "verdict": verdict,
             **{name: getattr(trial, name).model_dump() for name in estimates},
         }
 
 
 def _passes(data: ImageSet) -> int:
-    """Every image's features, those of the reference again, and about half the logits."""
-    return len(data) + min(len(data) // 2, _REFERENCE) + len(data) // 2
-
-
-def _test(
-    model: Classifier, data: ImageSet, run: Run, table: Table, asked: Asked, level: float
-) -> list[Tested]:
-    if not asked:
-        return []
-    seed = run.seed_for(_NAME, "pulled")
-    pool = balanced_sample(table, np.flatnonzero(table["held_out"]), _PULLED, seed)
-    pulled = table.select(pool).with_columns(logits=features.outputs(model, data.select(pool), run))
-    tested = []
-    for one, numbers in asked:
-        held = table.select(one.rows[~one.fitted])
-        others = pulled.select(pulled["label"] != one.label)
-        logits = features.outputs(model, data.select(one.rows[one.fitted]), run)
-        for number in numbers:
-            inside = one.slices[one.fitted] == number
-            shift = logits[inside].mean(0) - logits[~inside].mean(0)
-            window = trials.windows(one.points, one.slices, one.fitted, number)[~one.fitted]
-            members = one.slices[~one.fitted] == number
-            rows = trials.outcomes(held, members, window, others, shift)
-            tested.append(Tested(one, number, rows, trials.tried(rows, level)))
-    return tested
-
-
-def _saved(tested: list[Tested]) -> dict[str, Arrays]:
-    parts = [
-        each.outcomes.with_columns(trial=np.full(each.outcomes.row_count, place))
-        for place, each in enumerate(tested)
-    ]
-    return {"trials": joined(parts)} if parts else {}
-
-
-def _manifests(
-    body: Classifier,
-    run: Run,
-    exports: dict[str, Export],
-    divided: list[Divided],
-    data: ImageSet,
-    slices: Index,
-) -> Arrays:
-    mixtures = {data.class_names[one.label]: one.mixture for one in divided}
-    files: Arrays = {}
-    for name, (images, listed) in exports.items():
-        with run.progress.task(f"Writing {name}.csv", len(images)):
-            own = slices if name == "audited" else assigned(body, images, run, mixtures)
-        files |= as_file(f"{name}.csv", listed.with_column(SLICE, [str(n + 1) for n in own]))
-    return files
+    """Every image's features, those of two samples again, and about half the logits."""
+    half = len(data) // 2
+    return len(data) + min(half, _REFERENCE) + min(half, PULLED) + half

@@ -9,11 +9,12 @@ from cuecheck.core.table import Table
 from cuecheck.data.splitting import Index
 from cuecheck.probes.slices.mixture import Floats
 from cuecheck.stats.intervals import Estimate
-from cuecheck.stats.measures import Contrast, RelativeDrop, Share
+from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
 from cuecheck.stats.rules import Rule, Verdict
 
-MEASURES = 3  # gap, dip and pull
+MEASURES = 5  # gap, dip, lack, pull and cost
 _WEAK_GAP = 0.05
+_FEW, _MOST = 0.25, 0.8  # of other classes' images
 _OUTSIDE, _PEAK, _VALLEY, _OTHER_PEAK = -1, 0, 1, 2
 _LIKELY_DIP = 0.5
 _OTHER_CLASS = -1  # as a `part`, beside 1 for the slice and 0 for the rest of its class
@@ -26,7 +27,9 @@ class Trial:
     rest_accuracy: Estimate
     gap: Estimate
     dip: Estimate
+    lack: Estimate
     pull: Estimate
+    cost: Estimate
 
     @property
     def weak(self) -> bool:
@@ -40,11 +43,22 @@ class Trial:
     def notable(self) -> bool:
         return self.weak or self.distinct
 
+    @property
+    def harmed(self) -> bool:
+        """Weak, and the odd one out: other classes' images are like the rest of its class."""
+        return self.weak and self.lack.high is not None and self.lack.high < _FEW
+
     def verdict(self, tolerance: float, pull_tolerance: float) -> Verdict:
-        """Only a distinct slice is flagged: features set the answer, so any cut can show a gap."""
+        """Only a distinct slice is flagged: features set the answer, so any cut can show a gap.
+
+        Harm shows a gap too. So what the strong side has must be rare in other classes, or else
+        cost those that have it their answers.
+        """
         by_gap = Rule(above={"gap": tolerance}).verdict({"gap": self.gap})
         by_pull = Rule(above={"pull": pull_tolerance}).verdict({"pull": self.pull})
-        if self.distinct and "relies" in (by_gap, by_pull):
+        favours = (self.lack.low or 0) > _MOST and "relies" in (by_gap, by_pull)
+        misleads = (self.cost.low or 0) > 0 and by_pull == "relies"
+        if self.distinct and (favours or misleads):
             return "relies"
         apart = self.distinct or (self.dip.value or 0) > _LIKELY_DIP
         settled = by_gap == "clear" and (by_pull == "clear" or not apart)
@@ -101,22 +115,27 @@ def dip(window: Index, units: Index, level: float) -> Estimate:
     return Estimate(**{k: min(getattr(d, k) for d in drops) for k in ("value", "low", "high")})
 
 
-def outcomes(held: Table, inside: Floats, window: Index, others: Table, shift: Floats) -> Table:
-    """A row for each `held` image of the class, then for each of the `others`.
+def leads(logits: Floats, label: int, inside: Floats) -> bool:
+    """Whether the slice is the stronger side: its class wins by more there than in the rest."""
+    margins = logits[:, label] - np.delete(logits, label, 1).max(1)
+    return bool(margins[inside].mean() > margins[~inside].mean())
 
-    `pulled` is an answer with `shift` added to the `logits`, turned to favour the class. The head
-    is linear, so that is the same as adding the slices' difference to the features.
+
+def outcomes(held: Table, others: Table, shift: Floats) -> Table:
+    """A row for each `held` image of the class, with its `part` and `window`; then the `others`.
+
+    `pulled` is an answer with `shift`, the stronger side's lead in `logits`, given to each image
+    that `lacks` it. The head is linear, so that is the same as adding it to the features.
     """
     label = int(held["label"][0])
-    towards = shift if shift[label] >= shift.mean() else -shift
-    own = held.with_columns(part=inside.astype(np.int64), window=window, pulled=held["clean"])
+    own = held.with_columns(pulled=held["clean"], lacks=np.zeros(held.row_count, bool))
     others = others.with_columns(
         part=np.full(others.row_count, _OTHER_CLASS),
         window=np.full(others.row_count, _OUTSIDE),
         clean=others["logits"].argmax(1),
-        pulled=(others["logits"] + towards).argmax(1),
+        pulled=(others["logits"] + others["lacks"][:, None] * shift).argmax(1),
     )
-    kept = ("id", "unit", "label", "part", "window", "clean", "pulled")
+    kept = ("id", "unit", "label", "part", "window", "lacks", "clean", "pulled")
     table = Table({name: np.concatenate([own[name], others[name]]) for name in kept})
     return table.with_columns(target=np.full(table.row_count, label))
 
@@ -126,12 +145,21 @@ def tried(table: Table, level: float) -> Trial:
     own, others = (table.select((table["part"] == _OTHER_CLASS) == side) for side in (False, True))
     inside, rest = (Share(column="clean", equals="label", among={"part": n}) for n in (1, 0))
     after, before = (Share(column=name, equals="target") for name in ("pulled", "clean"))
-    pull = Contrast(plus=(after,), minus=(before,))
+    lacking, having = (Share(column="clean", equals="label", among={"lacks": n}) for n in (1, 0))
+    of_others: dict[str, Measure] = {
+        "lack": Share(column="lacks", equals="yes"),
+        "pull": Contrast(plus=(after,), minus=(before,)),
+        "cost": Contrast(plus=(lacking,), minus=(having,)),
+    }
+    others = others.with_columns(yes=np.ones(others.row_count, bool))
     return Trial(
         images=int(own["part"].sum()),
         accuracy=inside.estimate(own, level),
         rest_accuracy=rest.estimate(own, level),
         gap=Contrast(plus=(rest,), minus=(inside,)).estimate(own, level),
         dip=dip(own["window"], own["unit"], level),
-        pull=pull.estimate(others, level) if others.row_count else Estimate(),
+        **{
+            name: measure.estimate(others, level) if others.row_count else Estimate()
+            for name, measure in of_others.items()
+        },
     )
