@@ -1,7 +1,7 @@
 """How often `artefacts` finds a planted artefact, and how often it flags a clean class.
 
 A model has learned its artefact if the true one pulls 0.3 more than a plain patch. It is shown if
-the saved stamp has a cosine above 0.5 with the true one. Seeds from 100 served development.
+the saved stamp has a cosine above 0.5 with the true one. Seeds below 2000 served development.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def mitigated(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--only", nargs="+", type=int, help="cases, by their place in the list")
     parser.add_argument("--search", default="auto")
     parser.add_argument("--mitigate", type=int, help="instead, mitigate the case at this place")

@@ -12,6 +12,7 @@ from cuecheck.interventions.matching import Field, cut, filled, grain, grown
 
 _AGREES = 0.6  # the copies' spread about a pixel, over the distance of the nearer other images
 _VISIBLE = 0.1  # the least step in colour that counts as an edge
+_FEW = 10
 _MOST_COVER = 0.4
 _AROUND = np.ones((3, 3), bool)
 
@@ -47,7 +48,11 @@ def consensus(
     top, left = before.tolist()
     box = slice(top, top + size[0]), slice(left, left + size[1])
     agreed = (spread < _AGREES * rare) & (rare > _VISIBLE / 2)
-    inside = _outlined(agreed.numpy(), _shared_edges(copies).numpy(), box, step)
+    edges = _shared_edges(copies)
+    if len(copies) < _FEW and (agreed & edges).any():
+        # A few images agree here and there by chance, though never as well as in the mark.
+        agreed &= spread < 3 * spread[agreed & edges].quantile(0.25) + _VISIBLE / 4
+    inside = _outlined(agreed.numpy(), edges.numpy(), box, step)
     # A mark has no edge where it happens to match its ground.
     exact = (agreed & (spread < _VISIBLE / 4)).numpy()
     inside = ndimage.binary_dilation(inside, iterations=4 * step, mask=exact)
