@@ -80,6 +80,18 @@ def test_masked_gradients_are_called_out():
     assert "withstand PGD with no limit" in found.warnings[0]
 
 
+def test_autoattack_runs_on_three_classes_which_are_too_few_for_its_targeted_loss():
+    def scores(images):  # the third class is never near
+        margin = scenes.Linear(1, 1536)(images)
+        return torch.stack([0 * margin, margin, 0 * margin - 999], 1)
+
+    model = cuecheck.Classifier(scores, [*scenes.CLASSES, "other"], size=32)
+    found = scenes.result(
+        model, graded().select(np.array([0, 7, 20, 27])), "attacks", autoattack=True
+    )
+    assert found.estimates["autoattack_accuracy"].value == 0
+
+
 def test_autoattack_runs_on_two_classes_and_finds_the_exact_answer():
     model, state = cuecheck.Classifier(scenes.Linear(1, 1536), size=32), torch.get_rng_state()
     data = graded().select(np.array([0, 7, 8, 27]))

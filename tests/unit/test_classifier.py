@@ -113,6 +113,25 @@ def test_a_model_that_stays_random_is_refused():
         logits(lambda z: nn.functional.dropout(z, 0.5))
 
 
+def test_a_tuple_that_comes_only_in_training_is_never_seen():
+    class Auxiliary(SmallCnn):
+        def forward(self, x):
+            scores = super().forward(x)
+            return (scores, -scores) if self.training else scores
+
+    module = Auxiliary(3).train()
+    torch.testing.assert_close(Classifier(module)(IMAGES), module.eval()(IMAGES))
+
+
+def test_an_overflow_in_mixed_precision_suggests_fp32():
+    def scores(z):  # finite on the pictures that the precision is chosen by
+        return z / (z.abs() < 99 if torch.is_autocast_enabled("cpu") else 1)
+
+    model, run = Classifier(Returning(scores), size=32), helpers.quiet_run(precision="bf16")
+    with pytest.raises(ArithmeticError, match=r"NaN or infinite logits.*--precision fp32"):
+        run.logits(model, IMAGES * 99)
+
+
 def test_class_names_may_be_a_class_to_idx():
     assert Classifier(SmallCnn(3), {"b": 1, "a": 0, "c": 2}).class_names == ("a", "b", "c")
 

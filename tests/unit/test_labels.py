@@ -24,9 +24,9 @@ def test_wnids_find_their_outputs():
     wnids = ["n01440764", "n02102040", "n03888257"]
     assert outputs(wnids, None, 1000) == (0, 217, 701)
     assert outputs(wnids, None, 1001) == (1, 218, 702)
-    imagenette = "01440764 02102040 02979186 03000684 03028079 03394916 03417042 03425413 03445777"
-    found = outputs([f"n{number}" for number in imagenette.split()], None, 1000)
-    assert found == (0, 217, 482, 491, 497, 566, 569, 571, 574)
+    imagenette = "1440764 2102040 2979186 3000684 3028079 3394916 3417042 3425413 3445777 3888257"
+    found = outputs([f"n0{number}" for number in imagenette.split()], None, 1000)
+    assert found == (0, 217, 482, 491, 497, 566, 569, 571, 574, 701)
 
 
 def test_both_cranes_are_kept_and_told_apart_by_wnid():

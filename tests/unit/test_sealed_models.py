@@ -1,6 +1,7 @@
 """ONNX files, exported programs and functions, each against the module that it came from."""
 
 import functools
+import pickle
 import sys
 from pathlib import Path
 
@@ -20,6 +21,10 @@ import helpers
 IMAGES = torch.rand(7, 3, 32, 36, generator=torch.Generator().manual_seed(0))
 WEIGHTS = np.array([[9, -4, 0], [-5, 8, 1], [0, -3, 7]], np.float32)
 LOGITS = IMAGES[:, :, 1, 2] @ torch.from_numpy(WEIGHTS)
+
+
+def as_in_another_process(model):
+    return pickle.loads(pickle.dumps(model))
 
 
 def write_onnx(shape=("n", 3, 32, 36), kind="FLOAT", outputs=("z",), weights=WEIGHTS, **saving):
@@ -74,7 +79,8 @@ def test_onnx_takes_a_stated_size_normalisation_and_output():
     file = write_onnx(("n", 3, "h", "w"), outputs=("p", "z"))
     model = load_model(file, size=40, mean=0.5, std=0.25, arguments={"output": "z"})
     expected = (IMAGES[:, :, 1, 2] * 4 - 2) @ torch.from_numpy(WEIGHTS)
-    torch.testing.assert_close(model(IMAGES), expected)
+    for one in (model, as_in_another_process(model)):
+        torch.testing.assert_close(one(IMAGES), expected)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +152,7 @@ def test_a_program_gives_the_modules_logits_and_gradients(most):
     model = load_model(write_program(module, dynamic_shapes=free), trust=True).train().eval()
     run, images = helpers.quiet_run(), IMAGES.clone().requires_grad_()
     torch.testing.assert_close(run.logits(model, IMAGES), module(IMAGES))
-    torch.testing.assert_close(model(IMAGES[:1]), module(IMAGES[:1]))
+    torch.testing.assert_close(as_in_another_process(model)(IMAGES[:1]), module(IMAGES[:1]))
     (slope,) = torch.autograd.grad(module(images)[:, 1].sum(), images)
     torch.testing.assert_close(run.gradient(model, IMAGES, lambda z, _: z[:, 1])[1], slope)
 

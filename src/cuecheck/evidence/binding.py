@@ -28,7 +28,6 @@ class Bound:
 
 
 def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound:
-    check_class_count(len(data.class_names), data.source)
     model = model.asked_about(data.class_order or data.class_names)
     model.require_head()
     # A variant, so that what is settled here never sticks to the caller's classifier.

@@ -48,7 +48,7 @@ def read_entries(path: Path) -> Any:
             if structured or text.lstrip().startswith(("{", '["', "['", "[\n")):
                 raise InputError(f"{path} is not valid JSON: {error}. Mend that line.") from error
     lines = [line for line in text.splitlines() if line.strip(f' "{_SEPARATORS}') or _is_sign(line)]
-    lines = [line for line in lines if not re.match(r'\s*(#+\s+\S|"?sep=.)', line)]
+    lines = [line for line in lines if not re.match(r'\s*(#+\s+\S|"?sep=.|```)', line)]
     return _from_lines(lines, path)
 
 
@@ -85,10 +85,14 @@ def _unwrapped(content: Any, path: Path) -> Any:
 def _from_lines(lines: list[str], path: Path) -> list[Entry]:
     if len(lines) == 1:  # all on one line
         splits = (_cells(lines[0], separator) for separator in _SEPARATORS)
-        return [[name] for name in next((row for row in splits if len(row) > 1), lines) if name]
+        names = next((row for row in splits if len(row) > 1), lines)
+        headings = all(
+            h in _NAME_HEADINGS or _INDEX_HEADING.fullmatch(h) for h in map(_heading, names)
+        )
+        return [] if headings else [[name] for name in names if name]
     for separator in _SEPARATORS:
         rows = [_cells(line, separator) for line in lines]
-        if rows and len(rows[-1]) > 1 and (table := _as_table(rows, path)):
+        if any(len(row) > 1 for row in rows) and (table := _as_table(rows, path)):
             return table
     names = [_whole(line) for line in lines]
     # What stands above a heading is a title.
@@ -141,7 +145,13 @@ def _as_table(rows: list[list[str]], path: Path) -> list[Entry] | None:
     for column in (0, -1):
         numbered = [len(row) > 1 and _numbers([row[column]]) and bool(row[0]) for row in rows]
         start = numbered.index(True) if True in numbered else len(rows)
-        if start < min(_TITLE_ROWS, len(rows) - 1) and all(numbered[start:]):
+        if start < _TITLE_ROWS and sum(numbered) > max((len(rows) - start) / 2, 1):
+            if not all(numbered[start:]):
+                odd = rows[numbered.index(False, start)]
+                raise InputError(
+                    f"{path} numbers its classes, but has the row {listing(odd)}. "
+                    "Give every row a number and a name."
+                )
             entries = [_entry(row[1:] if column == 0 else row[:-1]) for row in rows[start:]]
             return _ordered([row[column] for row in rows[start:]], entries, path)
     return None

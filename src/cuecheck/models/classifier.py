@@ -280,7 +280,10 @@ class Classifier(nn.Module):
         images = images.clone().requires_grad_()
         try:
             with torch.enable_grad():
-                (gradient,) = torch.autograd.grad(self._scores(images)[:, 0].sum(), images)
+                # Uneven weights, since one output may be constant, as is a softmax's sum.
+                scores = self._scores(images)
+                weights = torch.arange(scores.shape[1], device=scores.device).cos()
+                (gradient,) = torch.autograd.grad((scores * weights).sum(), images)
         except Exception:  # whatever stops a backward pass, the model can still be audited
             return False
         return bool(gradient.isfinite().all() and gradient.any())

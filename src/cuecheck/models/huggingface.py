@@ -22,12 +22,8 @@ def from_transformers(name: str, checkpoint: Checkpoint | None, arguments: Argum
             f"hf:{name} has no trained weights for {listing(missing, 3)}, so its "
             "predictions would be random. Name a model fine-tuned for classification."
         )
-    if module.config.problem_type == "multi_label_classification":
-        notes = ["It was trained for several labels an image; only its top one counts here."]
-    else:
-        notes = []
     vocabulary = None if headless else _vocabulary(module.config)
-    return Built(module, preprocessing(name), vocabulary, notes, headless=headless)
+    return Built(module, preprocessing(name), vocabulary, headless=headless)
 
 
 def library(source: str) -> Any:

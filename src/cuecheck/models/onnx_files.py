@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,10 @@ class OnnxNetwork(Sealed):
     def __init__(self, path: Path, port: Port, output: str, inside: InputSpec | None) -> None:
         super().__init__()
         self.path, self.port, self.output, self.inside = path, port, output, inside
-        self.session: Any = None
+        self.sessions: dict[int, Any] = {}  # by process, since a fork copies none of its threads
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "session": None}  # another process opens its own
+        return {**vars(self), "sessions": {}}
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = images.detach().cpu()
@@ -70,10 +71,9 @@ class OnnxNetwork(Sealed):
         return self.port.through(self._run, pixels).to(images.device)
 
     def _run(self, batch: Tensor) -> Tensor:
-        self.session = self.session or _session(self.path)
-        (scores,) = self.session.run(
-            [self.output], {self.session.get_inputs()[0].name: batch.numpy()}
-        )
+        if (session := self.sessions.get(os.getpid())) is None:
+            session = self.sessions[os.getpid()] = _session(self.path)
+        (scores,) = session.run([self.output], {session.get_inputs()[0].name: batch.numpy()})
         return class_scores(torch.from_numpy(np.asarray(scores)), len(batch), str(self.path))
 
 
@@ -107,7 +107,7 @@ def from_onnx(path: Path, arguments: Arguments) -> Built:
     output = _output(path, session, arguments.get("output"))
     inside = metadata.preprocessing if metadata else None
     network = OnnxNetwork(path.absolute(), port, output, inside)
-    network.session = session
+    network.sessions[os.getpid()] = session
     network.digest = fingerprint([digest_of(file) for file in (path, *sorted(beside))], output)
     built = Built(network, notes=port.notes(), port=port)
     if metadata:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cuecheck.core.errors import InputError, brief
 from cuecheck.models.calling import class_scores
@@ -24,6 +24,10 @@ class Program(Sealed):
         self.path, self.port, self.home = path, port, home
         self.inner = (program.module().requires_grad_(False),)
         self.keywords = list(program.example_inputs[1]) if program.example_inputs else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the file for itself."""
+        return _trusted, (self.path, "nhwc" if self.port.channels_last else "nchw")
 
     def forward(self, images: Tensor) -> Tensor:
         return self.port.through(self._run, images.to(self.home)).to(images.device)
@@ -66,9 +70,13 @@ def from_program(path: Path, arguments: Arguments, trust: bool) -> Built:
     shape = [side if isinstance(side, int) else None for side in example.shape]
     batches = _bounds(program, example.shape[0]) if shape[:1] == [None] else (1, None)
     port = port_of(path, shape, example.dtype, arguments.get("layout"), batches)
-    module = Program(path, program, port, example.device)
+    module = Program(path.absolute(), program, port, example.device)
     module.digest = digest_of(path)
     return Built(module, notes=port.notes(), port=port)
+
+
+def _trusted(path: Path, layout: str) -> nn.Module:
+    return from_program(path, {"layout": layout}, trust=True).module
 
 
 def _learns_statistics(node: Any) -> bool:

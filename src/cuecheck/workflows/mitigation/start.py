@@ -19,7 +19,7 @@ from cuecheck.learned.frequency.recipes import SMALL_IMAGE
 from cuecheck.models import heads
 from cuecheck.models.calling import Scores
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.labels import Vocabulary, check_class_count
+from cuecheck.models.labels import Vocabulary
 from cuecheck.models.sealed import Sealed
 from cuecheck.runtime.run import Run
 from cuecheck.training.schedule import Schedule, TrainSettings
@@ -45,7 +45,6 @@ class Start:
 
 
 def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
-    check_class_count(len(splits.train.class_names), splits.train.source)
     if len(np.unique(splits.train.table["label"])) < 2:
         raise InputError(f"{splits.train.source} has one class. Training needs two.")
     if isinstance(model.module, Sealed):
