@@ -122,6 +122,36 @@ def test_masks_tell_an_artefact_from_the_object(kind, masks, expected):
     assert result.classes[NAMES[1]].verdict == expected[1]
 
 
+def test_a_region_that_may_be_the_object_keeps_its_estimates():
+    judgement = audit("varying").results["artefacts"].classes[NAMES[1]]
+    assert judgement.estimates["excess"].value > 0.9
+
+
+@pytest.mark.parametrize(
+    ("kind", "masks", "cue"), [("fixed", None, "overlay"), ("varying", "beside", "background")]
+)
+def test_an_allowed_cue_is_not_flagged_as_an_artefact(kind, masks, cue):
+    assert verdicts(audit(kind, masks=masks, allow=[cue])) == ["clear"] * 3
+
+
+def test_a_mark_in_a_named_region_is_left_to_its_probe():
+    images, labels, tags = pictures("fixed")
+    tags = tags.roll((-14, -14), (2, 3))
+    data = TensorImages(images, labels, NAMES, masks={"tag": tags})
+    assert (
+        verdicts(cuecheck.audit(classifier(), data, probes=["artefacts"], quiet=True))
+        == ["clear"] * 3
+    )
+
+
+def test_a_large_class_is_searched_beside_a_small_one():
+    images, labels, _ = pictures("fixed")
+    rows = (labels == 1) | ((labels == 0) & (torch.arange(120) < 36))
+    data = TensorImages(images[rows], labels[rows], NAMES)
+    found = cuecheck.audit(classifier(), data, probes=["artefacts"], quiet=True)
+    assert found.results["artefacts"].details["regions"][0]["kind"] == "repeats"
+
+
 def test_a_small_class_says_how_many_images_it_needs():
     result = audit("fixed", count=12, out="out").results["artefacts"]
     assert {(j.verdict, j.images_needed) for j in result.classes.values()} == {("inconclusive", 18)}

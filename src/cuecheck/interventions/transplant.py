@@ -105,24 +105,22 @@ class Erase:
 
 @dataclass(frozen=True)
 class RedrawMarks:
-    """For training: erases each mark, and then puts it on a random half of the images.
+    """For training: erases each mark, and then puts it back on a random half of all images.
 
-    Erasing leaves a scar that would name the class as well, so other images get one too.
+    Erasing leaves a scar that would name the class as well, so every image gets one.
     """
 
     cue: ClassVar[str] = _CUE
     marks: tuple[Mark, ...]
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        images, draws = batch.images, quick_uniform(seeds, 6 * len(self.marks)).split(6, 1)
+        images, draws = batch.images, quick_uniform(seeds, 3 * len(self.marks)).split(3, 1)
         for mark, own in zip(self.marks, draws, strict=True):
             held, found = mark.find(Field(images))
             places = torch.where(held[:, None], found, _roaming(mark, own[:, :2], images.shape))
-            images = _erased(images, mark, places, held | (own[:, 2] < 0.5))
-            stamped = _pasted(images, mark, _roaming(mark, own[:, 3:5], images.shape))
-            images = torch.where(
-                (own[:, 5] < 0.5).to(images.device).view(-1, 1, 1, 1), stamped, images
-            )
+            images = _erased(images, mark, places, torch.ones_like(held))
+            chosen = own[:, 2] < 0.5
+            images[chosen] = _pasted(images[chosen], mark, places[chosen])
         return batch.with_images(images)
 
 

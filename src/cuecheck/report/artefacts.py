@@ -59,7 +59,8 @@ def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
     if details["too_small"]:
         words.append(
             f"There are too few images to search {counted(details['too_small'], 'class')}: each "
-            f"needs {details['fewest_images']}."
+            f"needs {details['fewest_images']} from several units, and {details['fewest_others']} "
+            "of other classes."
         )
     return headline, " ".join(words) or "No small mark repeats in any class and draws others to it."
 

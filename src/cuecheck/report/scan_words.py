@@ -14,7 +14,7 @@ SHARED = {
     "copies_across_labels": "a copy with another label",
     "units_across_splits": "a unit that is in several splits",
     "units_across_labels": "a unit with several labels",
-    "copies": "a copy anywhere",
+    "copies": "a copy of any kind",
 }
 _CUES = {
     "file-properties": "file properties",
@@ -93,7 +93,7 @@ def _wants(result: ProbeResult, classes: list[tuple[str, Judgement]]) -> list[st
         return [f"{quoted(small)} {verb} {more} to be tested."]
     if counts := sorted(j.images_needed or 0 for j in needs.values()):
         middle = counts[len(counts) // 2]
-        return [f"About {middle:,} more images each would settle half or more of the open classes."]
+        return [f"A typical unsettled class needs about {middle:,} more images."]
     return [f"About {n:,} more images would settle it."] if (n := result.images_needed) else []
 
 

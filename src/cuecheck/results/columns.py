@@ -132,9 +132,10 @@ def reading_of(audit: AuditRecord, column: Column) -> tuple[Reading, str | None]
         return (reading, None) if reading else None
 
     names = audit.arrays[audit.table]["class_names"].tolist()
+    classes = artefact_classes(result) if column.probe == "artefacts" else result.classes
     sizes = {
         name: size
-        for name, judgement in result.classes.items()
+        for name, judgement in classes.items()
         if (size := _size(judgement, column)) is not None and name in names
     }
     if not sizes:
@@ -152,6 +153,13 @@ def reading_of(audit: AuditRecord, column: Column) -> tuple[Reading, str | None]
     least = min(readings, key=lambda reading: reading.value)
     tested = result.per_class.tested if result.per_class else len(result.classes)
     return replace(least, candidates=least.candidates * tested), worst
+
+
+def artefact_classes(result: ProbeResult) -> dict[str, Judgement]:
+    """Without those whose estimates are of a region that may be part of the object."""
+    regions = result.details.get("regions", ())
+    parts = {r["class"] for r in regions if (r["kind"], r["verdict"]) == ("varies", "inconclusive")}
+    return {name: judgement for name, judgement in result.classes.items() if name not in parts}
 
 
 def _is_reliance(column: Column) -> bool:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from statistics import fmean
 
+import numpy as np
+
 from cuecheck.core.errors import listing
-from cuecheck.core.table import Table
+from cuecheck.core.table import Table, joined
 from cuecheck.core.text import counted
 from cuecheck.results.comparison import Row
 from cuecheck.results.matrix import Audits, Matrix, matrix_of
@@ -77,21 +79,42 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     )
 
 
-def _outcomes(audit: AuditRecord, grouped: bool) -> tuple[Measure, Table]:
+def _outcomes(audit: AuditRecord, baseline: AuditRecord, grouped: bool) -> tuple[Measure, Table]:
     """Accuracy, with groups weighted equally where they are known.
 
     A model that gives up a shortcut loses accuracy on the images where the shortcut works.
     """
     if not grouped:
-        return BALANCED, clean_table(audit)
+        return BALANCED, _without_artefacts(audit, baseline)
     result = audit.results["groups"]
     return result.measures["mean_group_accuracy"], Table(audit.arrays[result.table or ""])
+
+
+def _without_artefacts(audit: AuditRecord, baseline: AuditRecord) -> Table:
+    """The classes that an artefact carries in the baseline are scored with it erased."""
+    clean, (ours, theirs) = (
+        clean_table(audit),
+        (a.results.get("artefacts") for a in (audit, baseline)),
+    )
+    if not (ours and ours.table and theirs and theirs.verdict == "relies"):
+        return clean
+    names = list(class_names(audit))
+    flagged = [names.index(name) for name, j in theirs.classes.items() if j.verdict == "relies"]
+    erased = Table(audit.arrays[ours.table])
+    erased = erased.with_columns(prediction=erased["removed"])
+    parts = (
+        clean.select(~np.isin(clean["label"], flagged)),
+        erased.select(erased["own"] & np.isin(erased["label"], flagged)),
+    )
+    kept = ("id", "unit", "label", "prediction")
+    return Table(joined([{name: part[name] for name in kept} for part in parts]))
 
 
 def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
     """The accuracy lost, if that is large, or smaller but sure. Otherwise zero."""
     after, before = (
-        [r for a in side if (r := read(*_outcomes(a, grouped)))] for side in (seeds, baseline)
+        [r for a in side if (r := read(*_outcomes(a, baseline[0], grouped)))]
+        for side in (seeds, baseline)
     )
     change = changes({0: (after, before)}, 0.95)[0]
     loss = -(change.value or 0.0)
@@ -105,7 +128,7 @@ def _harm_to_rare_classes(seeds: Audits, baseline: Audits, grouped: bool) -> str
     """
     if not (classes := rare(class_images(baseline[0]))):
         return None
-    after, before = (_recalls(side, grouped) for side in (seeds, baseline))
+    after, before = (_recalls(side, baseline[0], grouped) for side in (seeds, baseline))
     pairs = {name: (after[name], before[name]) for name in classes if name in after}
     moved = changes(pairs, 1 - 0.05 / len(classes))
     lost = {name: -(change.value or 0.0) for name, change in moved.items()}
@@ -118,10 +141,10 @@ def _harm_to_rare_classes(seeds: Audits, baseline: Audits, grouped: bool) -> str
     return f"loses {100 * lost[worst]:.1f} points of recall of the rare class “{worst}”"
 
 
-def _recalls(seeds: Audits, grouped: bool) -> dict[str, list[Reading]]:
+def _recalls(seeds: Audits, baseline: AuditRecord, grouped: bool) -> dict[str, list[Reading]]:
     found: dict[str, list[Reading]] = {}
     for audit in seeds:
-        (measure, table), names = _outcomes(audit, grouped), class_names(audit)
+        (measure, table), names = _outcomes(audit, baseline, grouped), class_names(audit)
         for label, own in table.split("label").items():
             if reading := read(measure, own):
                 found.setdefault(names[label], []).append(reading)

@@ -15,7 +15,7 @@ from cuecheck.evidence.scanning.views import SIDE, Floats, Views
 from cuecheck.plugins import register
 
 _RINGS = (0.5, 2.5, 4.5, 7.5, 10.5, 13.5, 16.5)  # inner edges, in cycles
-_DIRECTIONS = ("vertical", "rising", "horizontal", "falling")  # of the stripes
+_DIRECTIONS = ("vertical", "rising diagonal", "horizontal", "falling diagonal")  # of the stripes
 _HALF = SIDE // 2 + 1
 
 

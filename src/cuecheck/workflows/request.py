@@ -60,6 +60,10 @@ class Request:
             name: built.get(name) or discovery.build(plugin, {})
             for name, plugin in self.plugins.items()
         }
+        kept = {discovery.spelled(cue) for entry in self.allow for cue in entry.split(",")}
+        for name, probe in self.built.items():
+            if hasattr(probe, "allowing"):  # its cue overlaps those of other probes
+                self.built[name] = probe.allowing(kept)
         if self.out:
             saved.check_writable(self.out)
 

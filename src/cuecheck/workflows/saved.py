@@ -18,6 +18,7 @@ from cuecheck.results.record import AuditRecord, Plan, Subject
 from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
 
 REPORT_FILE = "report.html"
+_LATER_DEFAULTS = {"artefacts"}
 _MEND = "Choose another --out, or add --overwrite to replace it."
 
 
@@ -141,6 +142,9 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     if isinstance(earlier, Scan):
         raise InputError(f"{folder} already holds a scan. {_MEND}")
     old, new = earlier.subject, subject
+    # A probe that the earlier release lacked joins its default suite.
+    joined = _LATER_DEFAULTS - earlier.results.keys() if _was_suite(earlier) else set()
+    probes = {name: one for name, one in plan.probes.items() if name not in joined}
     same = {
         "another model": old.model.fingerprint == new.model.fingerprint,
         "other preprocessing": old.model.preprocessing == new.model.preprocessing,
@@ -149,11 +153,16 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
         == (new.classes, new.only_present_classes),
         "a model that gives other outputs": len(old.model.signature) == len(new.model.signature)
         and np.allclose(old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2),
-        "other probes, settings, seed, precision or further inputs": earlier.plan == plan,
+        "other probes, settings, seed, precision or further inputs": earlier.plan
+        == plan.model_copy(update={"probes": probes}),
     }
     for difference, agrees in same.items():
         if not agrees:
             raise InputError(f"{folder} already holds an audit with {difference}. {_MEND}")
+
+
+def _was_suite(audit: Audit) -> bool:
+    return not (named := audit.environment.given_probes) or bool({"default", "all"} & set(named))
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:

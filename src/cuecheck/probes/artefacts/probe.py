@@ -1,9 +1,9 @@
 """The settings of `artefacts`, and its course from search to finding."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -27,6 +27,7 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule, Verdict
 
 _SHOWN = 8
+_KIND_OF = {"overlay": "repeats", "watermark": "repeats", "background": "apart"}
 
 
 @register("artefacts", revision=1)
@@ -53,25 +54,40 @@ class ArtefactsProbe(Planned):
         int,
         Field(ge=10, description="Most images of other classes to paste an unsettled artefact on."),
     ] = 2000
+    kinds: Annotated[
+        tuple[Literal["repeats", "apart"], ...],
+        Field(description="What can be flagged: marks that repeat, regions apart from the object."),
+    ] = ("repeats", "apart")
+
+    def allowing(self, cues: Collection[str]) -> Self:
+        """An allowed stamp or watermark would be found as a mark, and so would a background."""
+        excused = {_KIND_OF[cue] for cue in cues if cue in _KIND_OF}
+        return replace(self, kinds=tuple(kind for kind in self.kinds if kind not in excused))
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         if len(paired.present(data.table)) < 2:
             raise UnmetNeedError(
                 f"{data.source} has one class, and an artefact is judged on others. Add a class."
             )
-        masked = data
+        masked, notes = data, []
         for name in data.mask_names:
             if name != "background":
                 kept = with_masks(masked, name, model.spec, run, optional=True).data
-                masked = kept if len(kept) == len(data) else masked
+                if len(kept) == len(data):
+                    masked = kept
+                else:
+                    notes.append(f"The {name} masks were not used, since some cannot be read.")
+        if idle := sorted({*_KIND_OF.values()} - {*self.kinds}):
+            notes.append(f"Regions of the kind {' or '.join(idle)} are allowed, and only measured.")
         by_gradient = self.search == "auto" and Need.GRADIENTS in model.offers
-        search = searching.Search(model, masked, run, by_gradient)
+        search = searching.Search(model, masked, run, by_gradient, self.kinds)
         samples, needed = sampling.samples(
             data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
         )
         cost = _workload(samples, by_gradient)
         inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
-        return Job(self, cost, partial(self._find, search, data, samples, needed, cost), inputs)
+        find = partial(self._find, search, data, samples, needed, cost)
+        return Job(self, cost, find, inputs, notes)
 
     def _find(
         self,
@@ -82,30 +98,27 @@ class ArtefactsProbe(Planned):
         cost: Cost,
     ) -> Finding:
         model, run, labels = search.model, search.run, data.table["label"]
-        clean, proofs = paired.clean_table(model, data, run), list[Proof]()
+        clean, judged = paired.clean_table(model, data, run), list[tuple[Proof, Verdict]]()
         rule = Rule(above={"excess": self.tolerance})
         level, sizes = rule.level(len(samples) + len(needed)), np.bincount(labels)
         tables = [proving.unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
+        rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
         with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
             for sample in samples:
-                own = [
+                proofs = [
                     proving.prove(model, data, run, clean, sample, candidate, rule, level)
                     for candidate in search.candidates(sample)
                 ]
+                own = [(proof, _verdict(proof, rule, level)) for proof in proofs]
+                counting = [proof for proof, verdict in own if verdict != "measured"]
                 # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
-                judged = max((p for p in own if p.artefact), key=lambda p: p.excess, default=None)
+                top = max(counting, key=lambda proof: proof.excess, default=None)
                 rows = np.concatenate([sample.held_others[: proving.FIRST_HOSTS], sample.held_own])
-                tables.append(
-                    judged.table if judged else proving.unedited(clean, rows, sample.label)
-                )
-                proofs += own
-
-        verdicts = [_verdict(proof, rule, level) for proof in proofs]
-        rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
-        for proof, verdict in zip(proofs, verdicts, strict=True):
-            if verdict == "inconclusive" and not proof.artefact:
-                rulings[proof.sample.label] = Ruling(verdict, len(proof.sample.held_own))
-        regions, shown = _described(list(zip(proofs, verdicts, strict=True)), model, data, run)
+                tables.append(top.table if top else proving.unedited(clean, rows, sample.label))
+                if top and not top.artefact:
+                    rulings[sample.label] = Ruling("inconclusive", len(sample.held_own))
+                judged += own
+        regions, shown = _described(judged, model, data, run)
         return Finding(
             cue="artefacts",
             table=Table(joined(tables)),
@@ -120,6 +133,7 @@ class ArtefactsProbe(Planned):
                 "regions": regions,
                 "too_small": len(needed),
                 "fewest_images": 2 * sampling.FEWEST,
+                "fewest_others": 2 * sampling.FEWEST_OTHERS,
             },
         )
 

@@ -11,7 +11,7 @@ from cuecheck.evidence import paired
 from cuecheck.interventions.transplant import Erase, Transplant
 from cuecheck.models.classifier import Classifier
 from cuecheck.probes.artefacts.sampling import Sample
-from cuecheck.probes.artefacts.searching import ARTEFACTS, Candidate
+from cuecheck.probes.artefacts.searching import Candidate
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule
@@ -39,7 +39,7 @@ class Proof:
 
     @property
     def artefact(self) -> bool:
-        return self.candidate.kind in ARTEFACTS
+        return self.candidate.artefact
 
     @property
     def excess(self) -> float:
@@ -78,7 +78,7 @@ def prove(
         if len(hosts):
             table = Table(joined([table, outcomes(hosts, edits)]))
         verdict = rule.verdict({"excess": MEASURES["excess"].estimate(table, strict)})
-        if verdict != "inconclusive" or candidate.kind not in ARTEFACTS:
+        if verdict != "inconclusive" or not candidate.artefact:
             break
     return Proof(sample, candidate, table)
 

@@ -9,6 +9,7 @@ from cuecheck.core.table import Table
 from cuecheck.data.splitting import Index, balanced_sample, split_by_unit
 
 FEWEST = 15  # images of a class on each side; a mark on 30% of them then has a few copies
+FEWEST_OTHERS = 5  # likewise, of all other classes together
 
 _MOST_CONFIRMING = 100
 _MOST_STRANGERS = 24
@@ -48,9 +49,10 @@ def samples(
             draw(held[own[held]], _MOST_CONFIRMING),
             draw(np.flatnonzero(unseen & ~own), others),
         ]
-        # Large units can leave a side short.
-        if (short := FEWEST // 2 - min(map(len, sides))) > 0:
-            needed[label] = 2 * max(short, FEWEST - min(map(len, sides)))
+        # Large units can leave a side short, and so can a lack of other classes.
+        least = (FEWEST // 2, FEWEST_OTHERS) * 2
+        if (short := max(n - len(side) for n, side in zip(least, sides, strict=True))) > 0:
+            needed[label] = 2 * short
         else:
             found.append(Sample(label, *sides))
     return found, needed

@@ -1,7 +1,7 @@
 """One class's candidates: marks that repeat, and regions that carry the class without repeating."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -20,7 +20,6 @@ from cuecheck.probes.artefacts.sampling import Sample
 from cuecheck.runtime.run import Run
 
 Kind = Literal["repeats", "apart", "varies", "object", "region"]
-ARTEFACTS: tuple[Kind, ...] = ("repeats", "apart")
 
 MOST_MARKS = 2
 SCREENED, SCREENING_HOSTS = 4, 6
@@ -34,6 +33,7 @@ class Candidate:
     mark: Mark
     source: int  # the row of an image that holds it, at its first place
     exactness: float | None = None
+    artefact: bool = False  # whether it can be flagged
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Search:
     data: ImageSet  # carrying its masks
     run: Run
     by_gradient: bool
+    kinds: tuple[Kind, ...]  # that can be flagged
 
     def candidates(self, sample: Sample) -> list[Candidate]:
         own, strangers, held = (
@@ -49,30 +50,28 @@ class Search:
             for rows in (sample.own, sample.strangers, sample.held_own)
         )
         field, others, held_field = (Field(batch.images) for batch in (own, strangers, held))
-        windows = self._windows(sample, own, others.images)
+        kind, barred = _unclaimed(own)
+        windows = self._windows(sample, own.images, others.images, barred)
         groups = grouping.repeated_marks(field, others, windows["anywhere"])
-        found = [c for group in groups if (c := _confirmed(group, sample, held, held_field))][
-            :MOST_MARKS
-        ]
-        # Where masks say what the object is, only what lies outside it can be an artefact.
-        kind: Kind = "apart" if _all_have_objects(own) else "varies"
-        choices = windows["apart" if kind == "apart" else "anywhere"]
-        if choices and not any(candidate.kind == "repeats" for candidate in found):
-            window = self._strongest(sample, choices, field.images, others.images)
+        confirmed = (_confirmed(group, sample, held, held_field) for group in groups)
+        found = [candidate for candidate in confirmed if candidate][:MOST_MARKS]
+        if windows["unclaimed"] and not any(candidate.kind == "repeats" for candidate in found):
+            window = self._strongest(sample, windows["unclaimed"], field.images, others.images)
             mark = grouping.as_mark(window, field, others)
             found.append(Candidate(kind, mark, int(sample.own[window.row])))
-        return found
+        return [replace(candidate, artefact=candidate.kind in self.kinds) for candidate in found]
 
-    def _windows(self, sample: Sample, own: Batch, others: Tensor) -> dict[str, list[Window]]:
-        """The hottest of each size, in order: anywhere, and apart from all that masks name."""
+    def _windows(
+        self, sample: Sample, own: Tensor, others: Tensor, named: Tensor | None
+    ) -> dict[str, list[Window]]:
+        """The hottest of each size, in order: anywhere, and clear of `named`."""
         sides = attribution.window_sides(self.model.spec.shape)
-        named = torch.stack([*own.masks.values()]).any(0)[:, 0] if own.masks else None
 
         def located() -> Arrays:
             method = attribution.by_gradient if self.by_gradient else attribution.by_occlusion
-            heat = method(self.model, self.run, own.images, others, sample.label)
+            heat = method(self.model, self.run, own, others, sample.label)
             found = {}
-            for name, barred in (("anywhere", None), ("apart", named)):
+            for name, barred in (("anywhere", None), ("unclaimed", named)):
                 rows = []
                 for side in sides:
                     values, places = attribution.hottest(heat, side, barred)
@@ -111,8 +110,13 @@ class Search:
         return tried[int(self.run.remember(self.model, key, screened)["rises"].argmax())]
 
 
-def _all_have_objects(batch: Batch) -> bool:
-    return OBJECT in batch.masks and bool(batch.masks[OBJECT].flatten(1).any(1).all())
+def _unclaimed(batch: Batch) -> tuple[Kind, Tensor | None]:
+    """The kind of a window that no mask claims, and the pixels that such a window must avoid."""
+    masks = {name: marked[:, 0] for name, marked in batch.masks.items()}
+    objects, barred = masks.pop(OBJECT, None), list(masks.values())
+    if objects is not None and (known := objects.flatten(1).any(1)).float().mean() >= 0.5:
+        return "apart", torch.stack([objects | ~known[:, None, None], *barred]).any(0)
+    return "varies", torch.stack(barred).any(0) if barred else None
 
 
 def _confirmed(group: Group, sample: Sample, held: Batch, field: Field) -> Candidate | None:

@@ -9,12 +9,14 @@ from pydantic import Field
 
 from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.need import Need
+from cuecheck.core.text import counted
 from cuecheck.data.groups import attributes_of, complete, equal_weights, groups_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.interventions.transplant import Mark
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import RoutedHeads, find_head
 from cuecheck.plugins import register
+from cuecheck.results.columns import artefact_classes
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.runtime.run import Run
@@ -70,6 +72,9 @@ class _Candidate:
         ]
         marked.append(self._conflict("shape_rate"))
         rates = [e.value or 0.0 for e in (self.audit.balanced_accuracy, *swapped, *marked) if e]
+        if marks := results.get("artefacts"):
+            pulls = (j.estimates["excess"].value or 0 for j in artefact_classes(marks).values())
+            rates.append(1 - max(pulls, default=0))
         return -len(self.faults), float(np.mean(rates))
 
 
@@ -119,6 +124,9 @@ class Auto:
         best = _Candidate("the control", control, blank, context.audit(control, self.labels))
         targets, tried = _Targets(), list[_Candidate]()
         record.notes.append(f"The control relies on: {', '.join(best.faults) or 'nothing'}.")
+        if (marks := best.audit.results.get("artefacts")) and marks.details.get("too_small"):
+            small = counted(marks.details["too_small"], "class")
+            record.notes.append(f"There were too few images to search {small} for artefacts.")
         latest = best
         for number in range(1, self.rounds + 1):
             if not self._widen(targets, latest, model, context):

@@ -12,6 +12,7 @@ from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.data.splitting import balanced_sample
 from cuecheck.evidence.masks import masks_fingerprint
 from cuecheck.learned.style.styles import digests_of
 from cuecheck.models.classifier import Classifier
@@ -168,12 +169,17 @@ class Trainer:
         sample = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
         audit = run_audit(model, sample if self.val is None else self.val, request, self.run)
         marks = audit.results.get("artefacts")
-        if self.val is not None and marks and marks.details.get("too_small"):
+        if marks and marks.details.get("too_small"):
             # The training images hold the same marks, and more copies of them.
-            request.built = {"artefacts": request.built["artefacts"]}
-            larger = run_audit(model, sample, request, self.run)
-            audit.results.update(larger.results)
-            audit.arrays.update({f: a for f, a in larger.arrays.items() if f != larger.table})
+            request.built, most = (
+                {"artefacts": request.built["artefacts"]},
+                100 * len(marks.classes),
+            )
+            rows = balanced_sample(train.table, rows, most, self.run.seed_for("search"))
+            larger = run_audit(model, train.select(np.sort(rows)), request, self.run)
+            if marks.verdict != "relies" or larger.probes_with(["relies"]):
+                audit.results.update(larger.results)
+                audit.arrays.update({f: a for f, a in larger.arrays.items() if f != larger.table})
         return audit
 
     def audit(self, model: Classifier, data: ImageSet, folder: Path) -> AuditRecord:

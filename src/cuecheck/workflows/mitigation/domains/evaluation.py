@@ -134,6 +134,12 @@ class _Evaluation:
                 self.names = trainer.runnable(self.names, self.warnings)
                 first = first or trainer
         assert first is not None  # there is always a fold
+        settings = (getattr(remedy, "teacher", None) for remedy in self.plan.built.values())
+        if first.start.knows_task or any(settings):
+            self.warnings.append(
+                "A domain is unseen only if the starting model and any teacher never trained on "
+                "it before. Cuecheck cannot check that."
+            )
         return first
 
     def _sizes(self) -> dict[str, int]:
