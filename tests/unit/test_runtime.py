@@ -93,16 +93,25 @@ def test_mixed_precision_is_used_only_if_it_agrees():
     assert "fp32, because mixed precision changed a logit" in delicate.description
 
 
-def test_running_out_of_memory_halves_the_batch():
+def cuda_is_full():
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(
+    "overreach", [cuda_is_full, lambda: torch.empty(2**58), lambda: np.empty(2**58)]
+)
+def test_running_out_of_memory_halves_the_batch(overreach):
     class Cramped(helpers.StripeReader):
         def forward(self, x):
             if len(x) > 5:
-                raise torch.OutOfMemoryError
+                overreach()
             return super().forward(x)
 
     images, run = torch.rand(50, 3, 32, 32), helpers.quiet_run()
+    model = helpers.stripe_model(Cramped())
+    assert run.prepare(model, images).description.startswith("tuned")  # as the preflight does
     with run.meter() as cost:
-        logits = run.logits(helpers.stripe_model(Cramped()), images)
+        logits = run.logits(model, images)
     torch.testing.assert_close(logits, helpers.stripe_model()(images))
     assert cost.forward_images == 50
 

@@ -167,6 +167,8 @@ def test_ctrl_c_that_an_import_turns_into_another_error_is_still_ctrl_c():
 @pytest.mark.parametrize(("owner", "name"), [(Objective, "forward"), (torch.optim.AdamW, "step")])
 def test_training_out_of_memory_stops_with_advice(owner, name, monkeypatch):
     def cramped(*_):
+        if owner is Objective:
+            torch.empty(2**58)  # the CPU's allocator has no error class of its own
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(owner, name, cramped)

@@ -78,6 +78,19 @@ def test_five_images_are_five_and_an_idle_process_does_not_hang(batch_size, shar
     assert found == [([0, 0, 1, 1, 2], share) for share in shares]
 
 
+def test_a_caller_that_has_used_its_threads_can_still_share_them():
+    def work(run):
+        return run.team.each("test", lambda: (torch.ones(10**6).sum(), torch.get_num_threads()))
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        torch.ones(10**6).sum()
+        assert launch(work, 2, **QUIET) == [(10**6, 2)] * 2
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize(
     "words",
     [

@@ -19,7 +19,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import carton_output
 from cuecheck.results.record import Cost
-from cuecheck.runtime import devices, tuning
+from cuecheck.runtime import devices, memory, tuning
 from cuecheck.runtime.ledger import Ledger, Spent
 from cuecheck.runtime.progress import Progress
 from cuecheck.runtime.team import Team
@@ -172,8 +172,8 @@ class Engine:
             rows = slice(start, start + count)
             try:
                 parts.append(work(prepared.tuned, images[rows], rows))
-            except torch.OutOfMemoryError:
-                if count == 1:
+            except Exception as error:
+                if count == 1 or not memory.ran_out(error):
                     raise
                 prepared.batch_size = count // 2
                 continue

@@ -15,6 +15,7 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.need import Need
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.sealed import Sealed
+from cuecheck.runtime import memory
 from cuecheck.runtime.folding import fold_batch_norms
 from cuecheck.runtime.inplace import with_in_place_operations
 
@@ -32,15 +33,35 @@ class Tuned:
     description: str
 
 
+class _TooManyImagesError(Exception):
+    pass
+
+
 def tune(
     model: Classifier, images: Tensor, device: torch.device, autocast: Autocast | None
 ) -> Tuned:
-    """The fastest form of `model` that agrees with it on `images`."""
+    """The fastest form of `model` that agrees with it on `images`, or on as many as fit."""
+    while True:
+        try:
+            return _tune(model, images, device, autocast)
+        except _TooManyImagesError:
+            images = images[: len(images) // 2]
+
+
+def _retry_with_fewer(error: Exception, images: Tensor) -> None:
+    if len(images) > 1 and (isinstance(error, _TooManyImagesError) or memory.ran_out(error)):
+        raise _TooManyImagesError from None
+
+
+def _tune(
+    model: Classifier, images: Tensor, device: torch.device, autocast: Autocast | None
+) -> Tuned:
     home = model.fixed_input().device
     try:
         with torch.no_grad():
             expected = model(images.to(home).contiguous()).cpu()
     except Exception as error:
+        _retry_with_fewer(error, images)
         raise InputError(
             f"{model.source} fails on a batch of {len(images)} images ({brief(error)}). "
             "Try a smaller --batch-size."
@@ -61,6 +82,7 @@ def tune(
         images = images.contiguous(memory_format=torch.channels_last)
         problem = _disagreement(fast, images, expected, tolerance, nullcontext)
     except Exception as error:  # the plain model has run, so whatever broke was the tuning
+        _retry_with_fewer(error, images)
         problem = f"failed ({brief(error)})"
     if problem:
         fast, layout = _plain_on(model, home, device), torch.contiguous_format
@@ -139,6 +161,7 @@ def _disagreement(
             if not torch.autograd.grad(total, probe)[0].isfinite().all():
                 return "gave gradients that are not finite"
     except Exception as error:
+        _retry_with_fewer(error, images)
         return f"failed ({brief(error)})"
     difference = float((actual - expected).abs().max())
     allowed = tolerance * max(float(expected.max() - expected.min()), 1.0)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.data.splitting import Index
-from cuecheck.runtime import resuming
+from cuecheck.runtime import memory, resuming
 from cuecheck.runtime.run import Run
 from cuecheck.training import checkpoints
 from cuecheck.training.division import Division
@@ -67,7 +67,9 @@ class Loop:
                 lesson = prepare()
                 advice = lesson.if_too_large
                 finished = self._optimise(lesson, batches, checkpoint)
-            except torch.OutOfMemoryError as error:
+            except Exception as error:
+                if isinstance(error, TrainingError) or not memory.ran_out(error):
+                    raise
                 raise TrainingError(f"The device ran out of memory. {advice}") from error
             if checkpoint:
                 cache.put(name, finished)
