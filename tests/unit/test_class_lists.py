@@ -107,10 +107,14 @@ def test_a_doubtful_list_names_its_fault(text, message):
         read(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "cp1252"])
-def test_another_encoding_is_named(encoding):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf_16_is_read(encoding):
+    assert read("dog\r\ncafé\r\n猫\r\n", encoding=encoding).names == ("dog", "café", "猫")
+
+
+def test_another_encoding_is_named():
     with pytest.raises(InputError, match=r"c\.txt is not UTF-8"):
-        read("dog\ncafé\n", encoding=encoding)
+        read("dog\ncafé\n", encoding="cp1252")
 
 
 def test_the_longest_list_is_read_and_matched():

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,13 +9,19 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
+from cuecheck.data.decoder import Decoder
 from cuecheck.evidence.scanning import copies, learner
+from cuecheck.evidence.scanning import views as viewing
 from cuecheck.evidence.scanning.features import class_sums
-from cuecheck.evidence.scanning.views import Views, view_of
+from cuecheck.evidence.scanning.views import Views
 from cuecheck.scans.file_properties import jpeg_quality
 from cuecheck.scans.spectrum import adcs
 
 import scanned
+
+
+def view_of(file):
+    return viewing.view_of(Decoder().read(Path(file)))
 
 
 class Ridged:

@@ -41,7 +41,7 @@ def audit(
     model: flags.Model,
     data: Annotated[
         str,
-        typer.Argument(help="A folder of class folders, a CSV manifest, or an .npz of vectors."),
+        typer.Argument(help="A folder of class folders, a manifest, or an .npz of vectors."),
     ],
     probe: flags.Probes = None,
     set: flags.Settings = None,
@@ -62,6 +62,10 @@ def audit(
     split: Annotated[str | None, option("Data", "A manifest's split, or a sub-folder.")] = None,
     column: flags.Columns = None,
     mask_values: flags.MaskValues = None,
+    root: flags.Root = None,
+    value_range: flags.ValueRange = None,
+    max_pixels: flags.MaxPixels = None,
+    loader: flags.Loader = None,
     skip_unreadable: flags.SkipUnreadable = False,
     out: Annotated[Path | None, option("Results", "Default: cuecheck-audit.")] = None,
     fail_on: FailOn = None,
@@ -99,11 +103,9 @@ def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "Audit
 
     images = None
     if not is_vector_file(data):
-        images = load_images(
-            data, split=options.split, columns=options.column, mask_values=options.mask_values
-        )
-    elif options.split or options.column or options.mask_values:
-        raise InputError(f"{data} holds vectors. Leave out --split, --column and --mask-values.")
+        images = load_images(data, split=options.split, **options.reading())
+    elif options.split or any(options.reading().values()):
+        raise InputError(f"{data} holds vectors. Leave out --split and the other image options.")
     request = Request(
         probes=options.probe,
         settings=options.set,

@@ -49,6 +49,14 @@ Columns = Annotated[
 MaskValues = Annotated[
     str | None, option("Data", "The values that mark the object, as in 1,3.", metavar="LIST")
 ]
+Root = Annotated[Path | None, option("Data", "Where a manifest's paths start. Default: beside it.")]
+ValueRange = Annotated[
+    str | None, option("Data", "Of 12-bit or float images, as in 0,4095.", metavar="BLACK,WHITE")
+]
+MaxPixels = Annotated[int | None, option("Data", "In one image. Default: 178956970.", metavar="N")]
+Loader = Annotated[
+    str | None, option("Data", "Your own decoder, from path to image.", metavar="FILE.py:FUNCTION")
+]
 SkipUnreadable = Annotated[
     bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
 ]

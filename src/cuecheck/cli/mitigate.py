@@ -48,6 +48,10 @@ def mitigate(
     trust: flags.Trust = False,
     column: flags.Columns = None,
     mask_values: flags.MaskValues = None,
+    root: flags.Root = None,
+    value_range: flags.ValueRange = None,
+    max_pixels: flags.MaxPixels = None,
+    loader: flags.Loader = None,
     skip_unreadable: flags.SkipUnreadable = False,
     out: Annotated[Path | None, option("Results", "Default: cuecheck-fixes.")] = None,
     fail_on: FailOnAmplified = None,
@@ -73,6 +77,7 @@ def mitigate(
 
 
 def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") -> "AnyComparison":
+    from cuecheck.data.decoder import Decoder
     from cuecheck.data.domains import load_domains
     from cuecheck.workflows.mitigation.domains.evaluation import (
         refuse_other_splits,
@@ -94,7 +99,8 @@ def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") ->
     )
     if options.leave_one_domain_out:
         refuse_other_splits(options.test, options.val)
-        domains = load_domains(train, options.column, options.mask_values)
+        decoder = Decoder.of(options.value_range, options.max_pixels, options.loader)
+        domains = load_domains(train, options.column, options.mask_values, options.root, decoder)
         return run_domains(options.classifier(model), domains, plan, run)
-    splits = find_splits(train, options.test, options.val, options.column, options.mask_values)
+    splits = find_splits(train, options.test, options.val, **options.reading())
     return run_mitigation(options.classifier(model), splits, plan, run)

@@ -1,25 +1,20 @@
 """The options of `audit`, `scan` and `mitigate`, from the command line and from `plan.toml`."""
 
 import json
-import tomllib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from cuecheck.cli.plan_file import TABLES, pairs, read_plan
 from cuecheck.core.errors import InputError, choices
-from cuecheck.core.files import read_text
 
 if TYPE_CHECKING:
     from cuecheck.models.classifier import Classifier
     from cuecheck.runtime.run import Run
 
-_TABLES = {"set": "--set", "column": "--column", "model_arg": "--model-arg"}
-_PATHS = ("out", "weights", "classes", "val", "test")
 _OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet", "fail_on", "processes"}
-_LISTS = ("probe", "scan", "remedy", "allow", "fail_on")
-_PLURALS = {"probes": "probe", "scans": "scan", "remedies": "remedy"}
 _GATES = ("relies", "inconclusive")
 
 Result = TypeVar("Result")
@@ -37,14 +32,18 @@ class CommonOptions(BaseModel):
     overwrite: bool = False
     quiet: bool = False
     seed: int = 0
+    column: dict[str, str] = Field(default_factory=dict)
+    root: Path | None = None
+    value_range: str | None = None
+    max_pixels: int | None = None
+    loader: str | None = None
+    skip_unreadable: bool = False
 
 
 class ScanOptions(CommonOptions):
     out: Path = Path("cuecheck-scan")
     scan: list[str] = Field(default_factory=list)
     split: str | None = None
-    column: dict[str, str] = Field(default_factory=dict)
-    skip_unreadable: bool = False
 
 
 class SharedOptions(CommonOptions):
@@ -60,9 +59,7 @@ class SharedOptions(CommonOptions):
     model_arg: dict[str, Any] = Field(default_factory=dict)
     ema: bool = False
     trust: bool = False
-    column: dict[str, str] = Field(default_factory=dict)
     mask_values: str | None = None
-    skip_unreadable: bool = False
     device: str = "auto"
     precision: str = "auto"
     batch_size: int | None = None
@@ -76,6 +73,11 @@ class SharedOptions(CommonOptions):
         names = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
         processes = started if self.processes is None else self.processes
         return launch(work, processes, **self.model_dump(include=names))
+
+    def reading(self) -> dict[str, Any]:
+        """The options of `load_images`."""
+        names = {"mask_values", "root", "value_range", "max_pixels", "loader"}
+        return {"columns": self.column, **self.model_dump(include=names)}
 
     def classifier(self, model: str) -> "Classifier":
         from cuecheck.models.loading import load_model
@@ -125,10 +127,10 @@ Options = TypeVar("Options", bound=CommonOptions)
 
 def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -> Options:
     """`given` holds the command line's options, None where absent. It wins over the file."""
-    options = _read_config(config, kind.model_fields) if config else {}
+    options = read_plan(config, kind.model_fields) if config else {}
     for name, value in given.items():
-        if name in _TABLES:
-            options[name] = {**options.get(name, {}), **_pairs(name, value or ())}
+        if name in TABLES:
+            options[name] = {**options.get(name, {}), **pairs(name, value or ())}
         elif value is not None and value is not False and value not in ([], ()):
             options[name] = value
     try:
@@ -136,56 +138,3 @@ def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{config}: '{first['loc'][0]}' is wrong. {first['msg']}.") from error
-
-
-def _pairs(name: str, items: Iterable[str]) -> dict[str, Any]:
-    pairs: dict[str, Any] = {}
-    for item in items:
-        key, equals, value = (part.strip() for part in str(item).partition("="))
-        if not (key and equals):
-            raise InputError(f"{_TABLES[name]} {item} lacks a value. Write it as NAME=VALUE.")
-        if name == "column" and key == "attribute" and key in pairs:
-            value = f"{pairs[key]},{value}"
-        pairs[key] = _literal(value) if name == "model_arg" else value
-    return pairs
-
-
-def _literal(text: str) -> Any:
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
-
-
-def _read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
-    try:
-        content = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
-    options: dict[str, Any] = {}
-    settings: dict[str, Any] = {}
-    for key, value in content.items():
-        name = _PLURALS.get(key, key.replace("-", "_"))
-        if name in _TABLES and not isinstance(value, dict):
-            value = _pairs(name, value if isinstance(value, list) else [value])
-        if name == "set" or (name not in known and isinstance(value, dict)):
-            settings |= _dotted(value if name == "set" else {key: value})
-        elif name not in known:
-            raise InputError(f"{path} has no option '{key}'. {choices(name, known)}")
-        elif name in ("size", "mean", "std", "mask_values") and isinstance(value, list):
-            options[name] = ("x" if name == "size" else ",").join(map(str, value))
-        elif name in _PATHS and isinstance(value, str):
-            options[name] = Path(
-                value
-            ).expanduser()  # from the working folder, as on the command line
-        else:
-            options[name] = [value] if name in _LISTS and isinstance(value, str) else value
-    return {**options, "set": settings}
-
-
-def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        inner = _dotted(value) if isinstance(value, dict) else {"": value}
-        flat |= {f"{key}.{name}" if name else key: item for name, item in inner.items()}
-    return flat

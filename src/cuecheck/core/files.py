@@ -1,5 +1,7 @@
 """Reading users' text files, and writing ours so that a crash never leaves half of one."""
 
+import io
+import json
 import os
 import re
 import sys
@@ -8,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,10 +109,16 @@ def read_arrays(path: Path) -> Arrays:
         ) from error
 
 
+def as_text(file: Any, errors: str = "strict") -> TextIO:
+    """A buffered binary file as UTF-8, or as the UTF-16 of Excel and PowerShell."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
+
+
 def read_text(path: Path) -> str:
-    """A user's UTF-8 file, with or without a byte-order mark."""
+    """A user's text file, with or without a byte-order mark."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file, as_text(file) as text:
+            return text.read()
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 text (at byte {error.start}). "

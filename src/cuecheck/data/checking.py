@@ -1,6 +1,8 @@
 """Noticing that a file has changed, and refusing files that cannot be read."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import printable
+from cuecheck.core.files import Arrays, printable
 from cuecheck.core.text import counted
-from cuecheck.data.imageset import FileImages
+from cuecheck.data.decode import UnreadableError
+from cuecheck.data.groups import combinations
+from cuecheck.data.imageset import ATTRIBUTE, FileImages, ListedImages
 from cuecheck.results.record import SkippedImage
+
+_READ_TWICE = 16  # of each block, where the user's code decodes
+_GROUPS_SHOWN = 20
+_DIM = 4095 / 65535
 
 
 def stamp(file: Path) -> list[object]:
@@ -23,17 +31,72 @@ def stamp(file: Path) -> list[object]:
     return [os.fspath(file.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def left_out(data: FileImages, problems: NDArray[Any], skip_unreadable: bool) -> list[SkippedImage]:
+def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
+    """Proves that each image decodes. `peak` is the brightest value of a deep one, else NaN."""
+    rows = []
+    for place, path in enumerate(paths):
+        try:
+            picture = data.picture(path, draft=True)
+            digest = data.digest(path, picture)
+            twice = data.runs_users_code and place < _READ_TWICE
+            if twice and data.digest(path, data.picture(path, draft=True)) != digest:
+                raise data.unsteady(path)
+            peak = max(np.asarray(p).max() for p in picture.planes) if picture.deep else np.nan
+            rows.append((digest, *picture.size, float(peak), ""))
+        except UnreadableError as error:
+            rows.append(("", 0, 0, np.nan, printable(str(error))))
+    names = "digest", "width", "height", "peak", "problem"
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def darkness(data: ListedImages, peaks: NDArray[Any]) -> tuple[str, ...]:
+    """A note, if 12-bit data seems to be stored in 16 bits."""
+    deep = peaks[np.isfinite(peaks)]
+    if data.decoder.value_range or not len(deep) or deep.max() > _DIM + 1e-6:
+        return ()
+    return (
+        f"The {counted(len(deep), 'image')} deeper than 8 bits reach only {deep.max():.1%} of "
+        "white. For 12-bit data, add --value-range 0,4095.",
+    )
+
+
+def losses(data: ListedImages, lost: NDArray[np.bool_]) -> tuple[str, ...]:
+    """A note of the unreadable images in each group, since they are seldom a random sample."""
+    if not lost.any():
+        return ()
+    names = [name for name, values in data.attribute_values.items() if len(values) > 1]
+    groups = combinations(data.table["label"], *(data.table[ATTRIBUTE + name] for name in names))
+    sizes, counts = np.bincount(groups), Counter(groups[lost].tolist())
+
+    def described(group: int) -> str:
+        row = np.argmax(groups == group)
+        words = [data.class_names[data.table["label"][row]]]
+        for name in names:
+            value = (*data.attribute_values[name], "(missing)")[data.table[ATTRIBUTE + name][row]]
+            words.append(f"{name} {value}")
+        return f"{counts[group]:,} of {sizes[group]:,} in '{', '.join(words)}'"
+
+    shown = [described(group) for group, _ in counts.most_common(_GROUPS_SHOWN)]
+    more = len(counts) - len(shown)
+    rest = f"; and some in {counted(more, 'other group')}" if more else ""
+    return (f"Unreadable, and left out: {'; '.join(shown)}{rest}.",)
+
+
+def left_out(
+    data: ListedImages, problems: NDArray[Any], skip_unreadable: bool
+) -> list[SkippedImage]:
     """The images with a problem, if they may be skipped. `problems` is "" for the others."""
     bad = np.flatnonzero(problems != "")
     if len(bad) and (not skip_unreadable or len(bad) == len(data)):
         mend = (
-            "Check the paths: those in a manifest are relative to its folder."
+            "Check the paths: those in a manifest are relative to its folder, or to --root."
+            if isinstance(data, FileImages) and set(problems) == {"no such file"}
+            else "Replace such files, or read them another way."
             if len(bad) == len(data)
             else "Replace or remove such files, or add --skip-unreadable to leave them out."
         )
         more = f" Nor can {counted(len(bad) - 1, 'other image')}." if len(bad) > 1 else ""
-        first = data.root / data.table["path"][bad[0]]
+        first = data.place(data.table["path"][bad[0]])
         raise InputError(f"{first} cannot be read: {problems[bad[0]]}.{more} {mend}")
     return [
         SkippedImage(

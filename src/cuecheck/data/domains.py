@@ -1,5 +1,6 @@
 """One DATA whose images each belong to a domain."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ import numpy as np
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.text import counted
-from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet, Origin
-from cuecheck.data.loading import load_origin
+from cuecheck.data.decoder import Decoder
+from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet
+from cuecheck.data.loading import Source, load_dataset, load_origin, origin_of
 from cuecheck.data.request import DOMAIN, Request, parse_mask_values
 from cuecheck.data.splitting import Index
+from cuecheck.data.table_files import table_named
 
 _HOW = (
     "Give a manifest with a domain column (or --column domain=NAME), or folders DOMAIN/CLASS/image."
@@ -57,18 +60,24 @@ class Domains:
 
 
 def load_domains(
-    source: ImageSet | str | os.PathLike[str],
+    source: Source,
     columns: Mapping[str, str] | None = None,
     mask_values: str | Sequence[int] | None = None,
+    root: Path | None = None,
+    decoder: Decoder | None = None,
 ) -> Domains:
     """Every row of a manifest, of a folder that `make` wrote, or of DOMAIN/CLASS/image."""
     if isinstance(source, ImageSet):
         return _of_set(source)
+    decoder = decoder or Decoder()
+    if not isinstance(source, str | os.PathLike):
+        request = dataclasses.replace(Request.of(None, {}), domains=True)
+        return Domains(load_dataset(source, request, decoder), DOMAIN)
     path, roles = Path(source).expanduser(), dict(columns or {})
-    made = [path / f"{split}.csv" for split in ("train", "val", "test")]
-    files = [file for file in made if file.is_file()] if made[0].is_file() else [path]
-    values = parse_mask_values(mask_values)
-    sets = [load_origin(Origin(file, None, roles), values, domains=True) for file in files]
+    made = [table_named(path, split) for split in ("train", "val", "test")]
+    files = [file for file in made if file] if made[0] else [path]
+    origins = [origin_of(file, None, roles, root, decoder) for file in files]
+    sets = [load_origin(origin, parse_mask_values(mask_values), domains=True) for origin in origins]
     images = sets[0] if len(sets) == 1 else _pooled(path, sets)
     return Domains(images, Request.of(None, roles).heading(DOMAIN))
 
@@ -106,7 +115,7 @@ def _pooled(folder: Path, sets: Sequence[FileImages]) -> FileImages:
     masks = dict.fromkeys(name for one in sets for name in one.mask_names)
     pooled = FileImages(
         source=folder,
-        root=folder,
+        root=sets[0].root,
         paths=column("path").tolist(),
         labels=words("label", [one.class_names for one in sets]),
         attributes={
@@ -118,5 +127,6 @@ def _pooled(folder: Path, sets: Sequence[FileImages]) -> FileImages:
     )
     pooled.table = pooled.table.with_columns(unit=column("unit"))
     pooled.mask_values, pooled.origin = sets[0].mask_values, sets[0].origin
-    pooled.notes = (f"Pooled from {listing(Path(one.source).name for one in sets)}.",)
+    pooled.decoder, files = sets[0].decoder, listing(Path(one.source).name for one in sets)
+    pooled.notes = (f"Pooled from {files}.", *pooled.decoder.notes())
     return pooled

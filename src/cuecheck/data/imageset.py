@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,8 +18,10 @@ from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Rows, Table
+from cuecheck.data.arrays import ScaleError
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.decode import UnreadableError, as_floats, read_levels
+from cuecheck.data.decoder import Decoder, Picture
 from cuecheck.data.kept import KeptPixels
 from cuecheck.data.masks import Marked, box_mask, read_mask
 
@@ -39,6 +41,8 @@ class Origin:
     path: Path
     split: str | None
     columns: Mapping[str, str]
+    root: Path | None = None
+    decoder: Decoder = field(default_factory=Decoder)
 
 
 class ImageSet(ABC):
@@ -137,8 +141,66 @@ def _named(table: Table, prefix: str) -> list[str]:
     return [column.removeprefix(prefix) for column in table if column.startswith(prefix)]
 
 
-class FileImages(ImageSet):
-    """Images on disk. The table adds `path`, and after the survey `digest`, `height`, `width`.
+class ListedImages(ImageSet):
+    """Decoded on demand. The table adds `path`, and once checked `digest`, `height`, `width`."""
+
+    def __init__(self, source: str, class_names: Sequence[str], table: Table) -> None:
+        super().__init__(source, class_names, table)
+        self.mask_values: tuple[int, ...] = ()
+        self.origin: Origin | None = None
+        self.decoder = Decoder()
+        self.kept = KeptPixels(0)  # an audit gives its own copy room, so no file outlives a change
+
+    @abstractmethod
+    def place(self, path: str) -> str:
+        """An image, as a message names it."""
+
+    @property
+    @abstractmethod
+    def runs_users_code(self) -> bool:
+        """If so, only the pixels themselves show whether anything has changed."""
+
+    def picture(self, path: str, draft: bool = False) -> Picture:
+        """Raises `UnreadableError`."""
+        try:
+            return self._picture(path, draft)
+        except ScaleError as error:
+            raise InputError(f"{self.place(path)} {error}") from error
+
+    def digest(self, path: str, picture: Picture) -> str:
+        return picture.digest
+
+    def unsteady(self, path: str) -> InputError:
+        return InputError(
+            f"{self.place(path)} differs from one read to the next, so an edit's effect could not "
+            "be told from chance. Take random crops, flips and other augmentation out."
+        )
+
+    @abstractmethod
+    def _picture(self, path: str, draft: bool) -> Picture: ...
+
+    def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
+        pixels = np.empty((rows.row_count, *spec.shape, 3), dtype=np.float32)
+        for row, path in enumerate(rows["path"]):
+            try:
+                read = partial(self._levels, rows, row, spec)
+                pixels[row] = as_floats(self.kept.get((path, spec), read))
+            except UnreadableError as error:
+                raise InputError(
+                    f"{self.place(path)} cannot be read: {error}. Replace or remove it."
+                ) from error
+        return _tensor(pixels).permute(0, 3, 1, 2)
+
+    def _levels(self, rows: Table, row: int, spec: InputSpec) -> NDArray[Any]:
+        picture = self.picture(path := rows["path"][row])
+        checked = self.runs_users_code and "digest" in rows
+        if checked and self.digest(path, picture) != rows["digest"][row]:
+            raise self.unsteady(path)
+        return picture.levels(spec)
+
+
+class FileImages(ListedImages):
+    """Images on disk.
 
     `masks` gives each region a file for each image, or "". `boxes` is [N, 4], or NaN, and stands
     for the object where it has no mask.
@@ -174,20 +236,31 @@ class FileImages(ImageSet):
         super().__init__(printable(source), class_names.tolist(), Table(columns))
         self._add_attributes(attributes or {})
         self.root = root
-        self.mask_values: tuple[int, ...] = ()
-        self.origin: Origin | None = None
-        self.kept = KeptPixels(0)  # an audit gives its own copy room, so no file outlives a change
+
+    def place(self, path: str) -> str:
+        return str(self.root / path)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.decoder.loader is not None
+
+    def _picture(self, path: str, draft: bool) -> Picture:
+        return self.decoder.read(self.root / path, draft)
+
+    def _levels(self, rows: Table, row: int, spec: InputSpec) -> NDArray[Any]:
+        if self.decoder == Decoder():
+            return read_levels(self.root / rows["path"][row], spec)
+        return super()._levels(rows, row, spec)
 
     def mask_of(self, rows: Table, row: int, spec: InputSpec, name: str) -> Marked | None:
         """None where there is none. Raises `UnreadableError`."""
         image = self.root / rows["path"][row]
         if file := rows[MASK + name][row]:
-            read = partial(
-                read_mask, self.root / file, image, spec, self.mask_values, name == OBJECT
-            )
+            how = spec, self.mask_values, name == OBJECT, self.decoder
+            read = partial(read_mask, self.root / file, image, *how)
             return self.kept.get((rows["path"][row], name, spec), read)
         if name == OBJECT and "box" in rows and np.isfinite(rows["box"][row]).all():
-            return box_mask(rows["box"][row].tolist(), image, spec)
+            return box_mask(rows["box"][row].tolist(), image, spec, self.decoder)
         return None
 
     def mask_file(self, rows: Table, row: int, name: str) -> Path:
@@ -209,18 +282,6 @@ class FileImages(ImageSet):
                     "Replace it, or leave its cell empty."
                 ) from error
         return _tensor(marked)
-
-    def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
-        pixels = np.empty((rows.row_count, *spec.shape, 3), dtype=np.float32)
-        for row, path in enumerate(rows["path"]):
-            try:
-                read = partial(read_levels, self.root / path, spec)
-                pixels[row] = as_floats(self.kept.get((path, spec), read))
-            except UnreadableError as error:
-                raise InputError(
-                    f"{self.root / path} cannot be read: {error}. Replace or remove it."
-                ) from error
-        return _tensor(pixels).permute(0, 3, 1, 2)
 
 
 class TensorImages(ImageSet):

@@ -6,49 +6,101 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 from cuecheck.core.errors import InputError
+from cuecheck.data.datasets import list_dataset
+from cuecheck.data.decoder import Decoder, Loader
 from cuecheck.data.folders import read_domain_folders, read_folders
-from cuecheck.data.imageset import FileImages, ImageSet, Origin
+from cuecheck.data.imageset import FileImages, ImageSet, ListedImages, Origin
 from cuecheck.data.layouts import urbancars
 from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
 from cuecheck.data.manifest import list_manifest, read_manifest
 from cuecheck.data.request import Request, parse_mask_values, split_role
-from cuecheck.data.sheet import is_table
+from cuecheck.data.table_files import is_table
 from cuecheck.data.vectors import refuse_vectors
 
 # ISIC 2017 calls its test set Test_v2.
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing|_v2)?|val(id|idation)?)(?![a-z])", re.IGNORECASE)
 
 
+class Dataset(Protocol):
+    """A torch or Hugging Face dataset, or a dictionary of them by split."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+Source = ImageSet | str | os.PathLike[str] | Dataset
+
+
 def load_images(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Dataset,
     *,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     mask_values: str | Sequence[int] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    value_range: str | Sequence[float] | None = None,
+    max_pixels: int | None = None,
+    loader: Loader | str | None = None,
 ) -> ImageSet:
-    """List the images in class folders, a CSV manifest or a published layout. Nothing is decoded.
+    """List the images of class folders, a manifest, a published layout or a dataset.
 
     `split` picks the rows of a manifest's split column, or a folder of that name. `columns`
     says which heading plays a role, as in `{"path": "file", "label": "breed"}`. `mask_values`
-    says which values of a mask mark the object, as in `[1, 3]` for a trimap.
+    says which values of a mask mark the object, as in `[1, 3]` for a trimap. `root` is where a
+    manifest's paths start. `value_range` is black and white in images deeper than 8 bits, as in
+    `(0, 4095)`. `max_pixels` changes the limit on an image's size. `loader` is your own decoder,
+    from a file's path to a PIL image, an array or a tensor.
     """
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"Give the path of a folder or a manifest, not a {type(source).__name__}.")
-    origin = Origin(Path(source).expanduser(), split, dict(columns or {}))
-    return load_origin(origin, parse_mask_values(mask_values))
+    decoder, values = Decoder.of(value_range, max_pixels, loader), parse_mask_values(mask_values)
+    if isinstance(source, str | os.PathLike):
+        return load_origin(origin_of(source, split, columns, root, decoder), values)
+    if root is not None:
+        raise InputError("A dataset has no paths for root= to start. Leave it out.")
+    return load_dataset(source, Request.of(split, columns or {}), decoder, values)
 
 
-def load_beside(path: Path, like: ImageSet, split: str | None = None) -> ImageSet:
-    """Another DATA, read with the column roles and mask values of `like` where they apply.
+def as_images(source: Source) -> ImageSet:
+    return source if isinstance(source, ImageSet) else load_images(source)
+
+
+def origin_of(
+    path: str | os.PathLike[str],
+    split: str | None,
+    columns: Mapping[str, str] | None,
+    root: str | os.PathLike[str] | None,
+    decoder: Decoder,
+) -> Origin:
+    folder = None if root is None else Path(root).expanduser()
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"--root {folder} is not a folder. Name the one where the paths start.")
+    return Origin(Path(path).expanduser(), split, dict(columns or {}), folder, decoder)
+
+
+def load_dataset(
+    source: object, request: Request, decoder: Decoder, mask_values: tuple[int, ...] = ()
+) -> ListedImages:
+    images = list_dataset(source, request, decoder)
+    images.mask_values = mask_values
+    images.notes += decoder.notes()
+    return images
+
+
+def load_beside(source: Source, like: ImageSet, split: str | None = None) -> ImageSet:
+    """Another DATA, read as `like` was, with the column roles and the root where they apply.
 
     `split` is taken if the source has several splits; otherwise the source is taken whole.
     """
-    known = like if isinstance(like, FileImages) else None
-    columns = known.origin.columns if known is not None and known.origin else {}
-    origin = Origin(Path(path).expanduser(), split, columns)
-    return load_origin(origin, () if known is None else known.mask_values, lenient=True)
+    if isinstance(source, ImageSet):
+        return source
+    known = like if isinstance(like, ListedImages) else None
+    decoder, values = (Decoder(), ()) if known is None else (known.decoder, known.mask_values)
+    if not isinstance(source, str | os.PathLike):
+        return load_dataset(source, Request.of(split, {}, lenient=True), decoder, values)
+    origin = None if known is None else known.origin
+    columns, root = (origin.columns, origin.root) if origin else ({}, None)
+    return load_origin(origin_of(source, split, columns, root, decoder), values, lenient=True)
 
 
 def training_images(data: ImageSet) -> ImageSet | None:
@@ -61,9 +113,8 @@ def training_images(data: ImageSet) -> ImageSet | None:
     with contextlib.suppress(InputError, OSError):
         for path, lenient in _training_sources(origin):
             with contextlib.suppress(InputError):
-                train = load_origin(
-                    Origin(path, "train", origin.columns), data.mask_values, lenient
-                )
+                wanted = dataclasses.replace(origin, path=path, split="train")
+                train = load_origin(wanted, data.mask_values, lenient)
                 # The data may be training images itself, as with --split all.
                 return None if _nested(data, train) else train
     return None
@@ -93,11 +144,16 @@ def _nested(one: FileImages, other: FileImages) -> bool:
 def load_origin(
     origin: Origin, mask_values: tuple[int, ...], lenient: bool = False, domains: bool = False
 ) -> FileImages:
-    request = Request.of(origin.split, origin.columns, lenient)
-    images = list_source(origin.path, dataclasses.replace(request, domains=domains))
-    images.origin = origin
-    images.mask_values = mask_values
+    request = dataclasses.replace(request_of(origin, lenient), domains=domains)
+    images = list_source(origin.path, request)
+    images.origin, images.decoder, images.mask_values = origin, origin.decoder, mask_values
+    images.notes += origin.decoder.notes()
     return images
+
+
+def request_of(origin: Origin, lenient: bool = False) -> Request:
+    request = Request.of(origin.split, origin.columns, lenient)
+    return dataclasses.replace(request, root=origin.root, any_file=bool(origin.decoder.loader))
 
 
 def list_source(path: Path, request: Request) -> FileImages:
@@ -105,18 +161,17 @@ def list_source(path: Path, request: Request) -> FileImages:
     if path.is_dir():
         if layout := layout_of_folder(path, request):
             return list_manifest(layout, request)
-        if request.headings() and not request.lenient:
-            raise InputError(f"{path} is a folder, so --column has no meaning. Name the CSV file.")
+        if (request.headings() or request.root) and not request.lenient:
+            option = "--column" if request.headings() else "--root"
+            raise InputError(f"{path} is a folder, so {option} has no meaning. Name the manifest.")
         if request.domains:
-            return read_domain_folders(path)
-        return read_folders(path, request.split, request.lenient)
+            return read_domain_folders(path, request.any_file)
+        return read_folders(path, request.split, request.lenient, request.any_file)
     if not path.exists():
-        raise InputError(
-            f"{path} does not exist. Give a folder of class folders, or a CSV manifest."
-        )
+        raise InputError(f"{path} does not exist. Give a folder of class folders, or a manifest.")
     if not is_table(path):
         raise InputError(
-            f"{path} is neither a folder nor a CSV or TSV manifest. "
+            f"{path} is neither a folder nor a manifest: .csv, .tsv, .jsonl or .parquet. "
             "Unpack an archive first, and save a spreadsheet as CSV."
         )
     return list_manifest(layout_of_table(path, request) or read_manifest(path, request), request)

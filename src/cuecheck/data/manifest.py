@@ -1,6 +1,8 @@
 """A table with a row for each image."""
 
+import os
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.files import printable
 from cuecheck.data.attributes import is_categorical, look_alikes, read_attribute
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
 from cuecheck.data.sheet import Sheet, peek, read_sheet, tidy
 from cuecheck.data.stimuli import TEXTURE_LABEL
+from cuecheck.data.typed_tables import NESTED
+
+_SPOILT = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")
+_SEVERAL = re.compile(r"\s*[|;,]\s*")
+_ROW_NUMBERS = re.compile(r"unnamed: \d+|__index_level_\d+__")  # as pandas names them
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,12 @@ def read_manifest(path: Path, request: Request) -> Manifest:
     if request.lenient:
         request = request.within(peek(path, {"path", "label", *request.headings()}))
     roles = [role for role in ("path", "label", *request.named) if role != "box"]
-    return Manifest(read_sheet(path, {role: request.heading(role) for role in roles}), path.parent)
+    sheet = read_sheet(path, {role: request.heading(role) for role in roles})
+    root, first = request.root, _posix(sheet.cells[request.heading("path")][0])
+    # A root that was given for other data need not be this manifest's.
+    if root is None or (request.lenient and not os.path.exists(root / first)):  # noqa: PTH110
+        return Manifest(sheet, path.parent)
+    return Manifest(sheet, root, notes=(f"Paths are taken from {printable(root)}.",))
 
 
 def list_manifest(manifest: Manifest, request: Request) -> FileImages:
@@ -43,7 +56,11 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
         sheet.column(request.named[role])
     files = [_posix(file) for file in sheet.filled(request.heading("path"), "path")]
     labels = sheet.filled(request.heading("label"), "label")
-    sheet.rows_by(files)
+    here = _posix(str(manifest.root.absolute())) + "/"
+    sheet.rows_by([file.removeprefix(here) for file in files])
+    _check_single_labels(sheet, labels)
+    for role in ("label", "unit"):
+        _check_unspoilt(sheet, request.heading(role), role)
 
     # A column called `mask` is no mask once it is given another role.
     free = [heading for heading in sheet.cells if heading not in request.headings()]
@@ -61,6 +78,8 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
 
     mask_files = {name: rows(sheet.cells[heading]) for name, heading in masks.items()}
     units = sheet.cells.get(request.heading("unit"))
+    # A column with a gap is saved as 17.0, which is the 17 of another split's file.
+    units = units and [unit[:-2] if re.fullmatch(r"\d+\.0", unit) else unit for unit in units]
     images = FileImages(
         source=sheet.path,
         root=manifest.root,
@@ -84,6 +103,30 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     doubts = [note for name, values in groups.items() for note in look_alikes(name, values)]
     images.notes = (*manifest.notes, *notes, *doubts)
     return images
+
+
+def _check_single_labels(sheet: Sheet, labels: list[str]) -> None:
+    known = dict.fromkeys(labels)
+    for label in known:
+        parts = _SEVERAL.split(label.strip("[]"))
+        joined = len(parts) > 1 and all(part in known for part in parts)
+        if joined or re.fullmatch(r"\[(['\"].*,.*['\"]|[\d.]+(, ?[\d.]+)+)\]", label):
+            raise sheet.error(
+                labels.index(label),
+                f"'{label}' is several labels, and multi-label data is not supported. Keep one "
+                "label an image, or give the combination a name of its own.",
+            )
+
+
+def _check_unspoilt(sheet: Sheet, heading: str, role: str) -> None:
+    """Excel rounds a long number to 1.23457E+11, which would merge patients."""
+    values = sheet.cells.get(heading, [])
+    for value in filter(_SPOILT.fullmatch, dict.fromkeys(values)):
+        raise sheet.error(
+            values.index(value),
+            f"the {role} is '{value}', which a spreadsheet has put in the place of the real one. "
+            "Restore the column, and keep it formatted as text.",
+        )
 
 
 def _domains(sheet: Sheet, heading: str) -> list[str]:
@@ -112,7 +155,9 @@ def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
         heading
         for heading, values in cells.items()
         if (heading not in taken or heading == domain)
+        and not _ROW_NUMBERS.fullmatch(heading)
         and not is_region(heading, values)
+        and NESTED not in values
         and (is_categorical(values, 1 if request.pooled else 2) or heading == TEXTURE_LABEL)
     ]
 

@@ -12,9 +12,11 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.spec import InputSpec
 from cuecheck.data import decode
 from cuecheck.data.decode import UnreadableError
+from cuecheck.data.decoder import Decoder
 
 Marked = NDArray[np.bool_]
 
+_PLAIN = Decoder()
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,13 +29,31 @@ _TURNS = {
 
 
 def read_mask(
-    path: Path, image: Path, spec: InputSpec, values: Sequence[int], is_object: bool = True
+    path: Path,
+    image: Path,
+    spec: InputSpec,
+    values: Sequence[int],
+    is_object: bool = True,
+    decoder: Decoder = _PLAIN,
 ) -> Marked:
     """[H, W], turned, resized and cropped as `image` is. `values` are those of --mask-values."""
-    stored = decode.loaded(path)
-    mask = Image.fromarray(_marked(path, stored, values, is_object))
-    size, turn = decode.geometry(image)
-    if (own_turn := decode.geometry(path)[1]) in _TURNS:
+    stored = decode.loaded(path, decoder.max_pixels)
+    own_turn = decode.geometry(path, decoder.max_pixels)[1]
+    return fitted_mask(path, stored, own_turn, decoder.geometry(image), spec, values, is_object)
+
+
+def fitted_mask(
+    name: object,
+    stored: Image.Image,
+    own_turn: int,
+    image: decode.Geometry,
+    spec: InputSpec,
+    values: Sequence[int],
+    is_object: bool,
+) -> Marked:
+    mask = Image.fromarray(_marked(name, stored, values, is_object))
+    size, turn = image
+    if own_turn in _TURNS:
         if stored.format != "TIFF":  # which Pillow turns as it loads
             mask = mask.transpose(_TURNS[own_turn])
     elif turn in _TURNS:
@@ -47,9 +67,11 @@ def read_mask(
     return _framed(mask, spec)
 
 
-def box_mask(box: Sequence[float], image: Path, spec: InputSpec) -> Marked:
+def box_mask(
+    box: Sequence[float], image: Path, spec: InputSpec, decoder: Decoder = _PLAIN
+) -> Marked:
     """`box` is x0, y0, x1, y1 in pixels of the upright image."""
-    (width, height), _ = decode.geometry(image)
+    (width, height), _ = decoder.geometry(image)
     left, top, right, bottom = box
     # Annotators overshoot an edge a little. A box far outside was drawn on another size.
     if right > 1.1 * width + 1 or bottom > 1.1 * height + 1:
@@ -70,9 +92,10 @@ def _fits(mask: tuple[int, int], image: tuple[int, int]) -> bool:
     return abs(mask[0] * image[1] - mask[1] * image[0]) <= max(*image, *mask)
 
 
-def _marked(path: Path, stored: Image.Image, values: Sequence[int], is_object: bool) -> Marked:
+def _marked(name: object, stored: Image.Image, values: Sequence[int], is_object: bool) -> Marked:
     if stored.format == "JPEG":
-        return np.asarray(stored.convert("L")) >= 128
+        bright = np.asarray(np.asarray(stored.convert("RGB")).max(2) >= 128)
+        return ~bright if is_object and 0 in values and 255 not in values else bright
     levels = _levels(stored)
     found = np.unique(levels).tolist()
     binary = found in ([0], [1], [255], [65535]) or (len(found) == 2 and found[0] == 0)
@@ -80,7 +103,7 @@ def _marked(path: Path, stored: Image.Image, values: Sequence[int], is_object: b
         return np.isin(levels, values)
     if not binary:
         raise InputError(
-            f"{path} has the values {listing(found, 5)}, so which are the object is not known. "
+            f"{name} has the values {listing(found, 5)}, so which are the object is not known. "
             "Name them with --mask-values: 1,3 for a trimap with its border, or 128-255 for a "
             "mask with soft edges."
         )

@@ -13,10 +13,11 @@ from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
 from cuecheck.data.attributes import is_categorical
 from cuecheck.data.folders import contents
-from cuecheck.data.imageset import ATTRIBUTE, SPLIT, UNIT_NAME, FileImages
-from cuecheck.data.loading import list_source
+from cuecheck.data.imageset import ATTRIBUTE, SPLIT, UNIT_NAME, FileImages, ListedImages, Origin
+from cuecheck.data.loading import list_source, request_of
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
-from cuecheck.data.sheet import is_table, peek, tidy
+from cuecheck.data.sheet import peek, tidy
+from cuecheck.data.table_files import is_table
 
 ALL = "all"
 
@@ -25,7 +26,7 @@ ALL = "all"
 class Pool:
     """The table of `images` adds `SPLIT` and `UNIT_NAME`, each "" where there is none."""
 
-    images: FileImages
+    images: ListedImages
     addresses: Mapping[str, list[str]]  # for each split, the words that give it to `audit`
 
     def named(self, *roles: str) -> str | None:
@@ -40,13 +41,20 @@ class Pool:
         return self.named("test", "val") or [*self.addresses, *others][-1]
 
 
-def load_pool(path: Path, split: str | None, columns: Mapping[str, str]) -> Pool:
-    """Every split, or only `split`."""
-    split = None if split and tidy(split) == ALL else split
-    request = dataclasses.replace(Request.of(None, columns), pooled=True)
+def load_pool(origin: Origin) -> Pool:
+    """Every split, or only the origin's."""
+    pool = _listed(origin)
+    pool.images.decoder = origin.decoder
+    pool.images.notes += origin.decoder.notes()
+    return pool
+
+
+def _listed(origin: Origin) -> Pool:
+    path, split = origin.path, None if tidy(origin.split or ALL) == ALL else origin.split
+    request = dataclasses.replace(request_of(origin), split=None, pooled=True)
     sources, notes = _split_sources(path, request)
     if not sources:
-        return _one_source(path, dataclasses.replace(request, split=split), columns)
+        return _one_source(path, dataclasses.replace(request, split=split), origin)
     if split is not None:
         if (chosen := find_split(split, sources)) is None:
             raise InputError(f"{path} has no split '{split}'. {choices(split, sources)}")
@@ -54,20 +62,20 @@ def load_pool(path: Path, split: str | None, columns: Mapping[str, str]) -> Pool
     parts = {name: list_source(source, request) for name, source in sources.items()}
     images = _joined(path, parts, request)
     images.notes += notes
-    return Pool(images, {name: _address(source, None, columns) for name, source in sources.items()})
+    return Pool(images, {name: _address(source, None, origin) for name, source in sources.items()})
 
 
-def pool_of(images: FileImages) -> Pool:
+def pool_of(images: ListedImages) -> Pool:
     """A set that has been listed already, as one split."""
     table, origin = images.table, images.origin
     _, units, counts = np.unique(table["unit"], return_inverse=True, return_counts=True)
     names = np.where(counts[units] > 1, np.strings.add("unit ", units.astype(str)), "")
     table = table.with_columns(**{SPLIT: np.full(len(images), ""), UNIT_NAME: names})
-    address = _address(origin.path, origin.split, origin.columns) if origin else [images.source]
+    address = _address(origin.path, origin.split, origin) if origin else [images.source]
     return Pool(images.with_table(table), {"": address})
 
 
-def _one_source(path: Path, request: Request, columns: Mapping[str, str]) -> Pool:
+def _one_source(path: Path, request: Request, origin: Origin) -> Pool:
     try:
         images = list_source(path, request)
     except InputError:
@@ -83,7 +91,7 @@ def _one_source(path: Path, request: Request, columns: Mapping[str, str]) -> Poo
         images.table = images.table.with_columns(**{SPLIT: blank, UNIT_NAME: blank})
     splits = np.unique(images.table[SPLIT]).tolist()
     asked = {name: request.split if len(splits) == 1 else name or ALL for name in splits}
-    return Pool(images, {name: _address(path, asked[name], columns) for name in splits})
+    return Pool(images, {name: _address(path, asked[name], origin) for name in splits})
 
 
 def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple[str, ...]]:
@@ -140,7 +148,7 @@ def _joined(source: Path, parts: Mapping[str, FileImages], request: Request) -> 
     return images
 
 
-def values_of(images: FileImages, attribute: str) -> list[str]:
+def values_of(images: ListedImages, attribute: str) -> list[str]:
     """Each image's value in words, and "" where it has none."""
     if attribute not in images.attribute_values:
         return [""] * len(images)
@@ -148,6 +156,7 @@ def values_of(images: FileImages, attribute: str) -> list[str]:
     return [words[code] for code in images.table[ATTRIBUTE + attribute].tolist()]
 
 
-def _address(path: Path, split: str | None, columns: Mapping[str, str]) -> list[str]:
+def _address(path: Path, split: str | None, origin: Origin) -> list[str]:
     words = [printable(path), *(("--split", split) if split else ())]
-    return words + [word for pair in columns.items() for word in ("--column", "=".join(pair))]
+    words += [word for pair in origin.columns.items() for word in ("--column", "=".join(pair))]
+    return words + (["--root", printable(origin.root)] if origin.root else [])

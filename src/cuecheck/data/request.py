@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from cuecheck.core.errors import InputError, choices
@@ -28,10 +29,14 @@ class Request:
     lenient: bool = False
     domains: bool = False  # every row is wanted, whatever its split, and each needs a domain
     pooled: bool = False  # every row is wanted, with the names of its split and unit
+    root: Path | None = None  # of a manifest's paths, if not its own folder
+    any_file: bool = False  # a loader decodes, so no suffix tells what an image is
 
     @classmethod
     def of(cls, split: str | None, columns: Mapping[str, str], lenient: bool = False) -> Self:
         named = {tidy(role): tidy(heading) for role, heading in columns.items()}
+        if "image" in named:  # a dataset's field is no path
+            named["path"] = named.pop("image")
         for role in named.keys() - set(ROLES):
             raise InputError(f"--column has no role '{role}'. {choices(role, ROLES)}")
         attributes = tuple(_names(named.pop("attribute", "")))

@@ -1,26 +1,25 @@
-"""A CSV or TSV file as columns of text, with the line that each row came from."""
+"""A table as columns of text, with the line that each row came from."""
 
 import csv
-import gzip
 import io
 import itertools
 import math
 import re
-import zlib
-from collections.abc import Collection, Iterator, Mapping
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cuecheck.core.errors import InputError, brief, choices, listing
-from cuecheck.core.files import read_text
+from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.data import table_files
+from cuecheck.data.table_files import HEADER_WITHIN, check_size, is_json_lines, is_parquet
+from cuecheck.data.typed_tables import NESTED, Row, read_typed, typed_headings
 
-_SUFFIXES = (".csv", ".tsv", ".txt")
 _SEPARATORS = (",", ";", "\t", "|")
-_HEADER_WITHIN = 20  # rows, to pass over a title
 _PEEK = 65_536  # characters
-_GZIP_ERRORS = (OSError, EOFError, zlib.error)
-
-Row = tuple[int, list[str]]  # line number, cells
+_FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{1,4}\b")
+_EXCEL_TEXT = re.compile(r'="([^"]*)"')  # how exports stop Excel from dropping leading zeros
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Sheet:
     lines: list[int]
     cells: dict[str, list[str]]
     spelling: dict[str, str] = field(default_factory=dict)
+    noun: str = "line"  # what `lines` count
 
     def column(self, heading: str) -> list[str]:
         if heading not in self.cells:
@@ -39,7 +39,7 @@ class Sheet:
         return self.cells[heading]
 
     def error(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.lines[row]}: {problem}")
+        return InputError(f"{self.path}, {self.noun} {self.lines[row]}: {problem}")
 
     def filled(self, heading: str, role: str) -> list[str]:
         if "" in (values := self.column(heading)):
@@ -54,7 +54,7 @@ class Sheet:
         for row, key in enumerate(keys):
             if rows.setdefault(key, row) != row:
                 raise InputError(
-                    f"{self.path} lists {key} on lines {self.lines[rows[key]]} and "
+                    f"{self.path} lists {key} on {self.noun}s {self.lines[rows[key]]} and "
                     f"{self.lines[row]}. Keep one row for each image, with one label."
                 )
         return rows
@@ -92,30 +92,15 @@ def number(text: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def is_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-
-
-def table_text(path: Path) -> str:
-    if path.suffix.lower() != ".gz":
-        return read_text(path)
-    try:
-        with gzip.open(path, "rt", encoding="utf-8-sig") as file:
-            return file.read()
-    except (*_GZIP_ERRORS, UnicodeDecodeError) as error:
-        raise InputError(
-            f"{path} is not gzipped UTF-8 text ({brief(error)}). Unpack it, or fetch it again."
-        ) from error
-
-
 def peek(path: Path, hoped: Collection[str]) -> set[str]:
     """The row near the top with most of the `hoped` headings. A bad file has none."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        if is_parquet(path) or is_json_lines(path):
+            return set(map(tidy, typed_headings(path, _PEEK)))
+        with table_files.opened(path, errors="replace") as file:
             start = file.read(_PEEK)
-        return {tidy(cell) for cell in _best_header(path, start, set(hoped))[0]}
-    except (*_GZIP_ERRORS, InputError):
+        return set(map(tidy, _best_header(path, lambda: io.StringIO(start), set(hoped))[0]))
+    except InputError:
         return set()
 
 
@@ -123,7 +108,12 @@ def read_sheet(
     path: Path, required: Mapping[str, str], only: Collection[str] | None = None
 ) -> Sheet:
     """`required` maps roles to the headings that mark the header. `only` limits what is kept."""
-    written, rows = _best_header(path, table_text(path), set(required.values()))
+    if is_parquet(path) or is_json_lines(path):
+        written, rows = read_typed(path)
+    else:
+        lines = table_files.count_lines(path)
+        written, rows = _best_header(path, lambda: table_files.lines_of(path), {*required.values()})
+        check_size(path, cells=lines * sum(map(bool, written)))
     if not written:
         raise InputError(f"{path} is empty. It needs path and label columns, and a row an image.")
     header = [tidy(cell) for cell in written]
@@ -132,8 +122,18 @@ def read_sheet(
             raise InputError(
                 f"{path} has no column '{heading}'; it has {listing(filter(None, header), 16)}. "
                 f"Say which one holds the {role} with --column {role}=NAME."
+                + " If it holds the images, give it to Python as a dataset."
+                * is_parquet(path)
             )
-    return sheet_of(path, written, rows, required.values(), only)
+    sheet = sheet_of(path, written, rows, required.values(), only)
+    for role, heading in required.items():
+        if NESTED in (values := sheet.cells.get(heading, [])):
+            mend = {
+                "label": "Multi-label data is not supported.",
+                "path": "Load a file that holds its images as a Hugging Face dataset.",
+            }.get(role, "Give one.")
+            raise sheet.error(values.index(NESTED), f"the {role} is not a single value. {mend}")
+    return sheet
 
 
 def sheet_of(
@@ -145,40 +145,60 @@ def sheet_of(
 ) -> Sheet:
     """The columns of `rows` under the headings `written`."""
     header = [tidy(cell) for cell in written]
-    for heading in header:
-        if heading and header.count(heading) > 1:
+    for heading, count in Counter(header).items():
+        if heading and count > 1:
             raise InputError(f"{path} has two columns named '{heading}'. Rename one.")
     kept: dict[int, list[str]] = {
         place: [] for place, name in enumerate(header) if name and (only is None or name in only)
     }
     guarded = [place for place, name in enumerate(header) if name in single_line]
+    width = max((place + 1 for place, name in enumerate(header) if name), default=0)
+    noun = "row" if is_parquet(path) else "line"
     lines: list[int] = []
     for line, cells in rows:
+        if cells == written:  # files joined end to end repeat their headings
+            continue
         if any(cells[len(header) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} values under {len(header)} headings. "
                 "Put quotes around a value that holds the separator."
             )
-        cells += [""] * (len(header) - len(cells))
-        if any("\n" in cells[place] for place in guarded):
+        cells += [""] * (width - len(cells))
+        if "\n" in "".join(cells) and (
+            any("\n" in cells[place] for place in guarded) or _swallows_rows(path, cells, width)
+        ):
             raise InputError(
-                f"{path}, line {line}: a value runs over several lines. "
+                f"{path}, {noun} {line}: a value runs over several lines. "
                 "Check for a quote that is never closed."
             )
         lines.append(line)
         for place, column in kept.items():
-            column.append(cells[place])
+            column.append(sys.intern(cells[place]))  # most values repeat
+    check_size(path, rows=len(lines))
     if not lines:
         raise InputError(f"{path} has headings but no rows. Add a row for each image.")
     columns = {header[place]: column for place, column in kept.items()}
-    return Sheet(path, lines, columns, {tidy(name): name for name in written if name})
+    return Sheet(path, lines, columns, {tidy(name): name for name in written if name}, noun)
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _swallows_rows(path: Path, cells: list[str], width: int) -> bool:
+    """A note may well have several lines, but not a row's worth of separators and a file name."""
+    later = (cell.partition("\n")[2] for cell in cells)
+    return not (is_parquet(path) or is_json_lines(path)) and any(
+        _FILE_NAME.search(text) and max(map(text.count, _SEPARATORS)) >= width - 1 for text in later
+    )
+
+
+def _plain(cell: str) -> str:
+    cell = cell.strip().strip("\ufeff\u200b")
+    return text[1] if cell[:1] == "=" and (text := _EXCEL_TEXT.fullmatch(cell)) else cell
+
+
+def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = list(map(_plain, row))
             if any(cells):
                 yield reader.line_num, cells
     except csv.Error as error:
@@ -187,12 +207,14 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
         ) from error
 
 
-def _best_header(path: Path, text: str, wanted: set[str]) -> tuple[list[str], Iterator[Row]]:
+def _best_header(
+    path: Path, lines: Callable[[], Iterable[str]], wanted: set[str]
+) -> tuple[list[str], Iterator[Row]]:
     """The separator is the one that reveals the wanted headings. Rows follow only if all show."""
     best: list[str] = []
     for separator in _SEPARATORS:
-        rows = _rows(path, text, separator)
-        for _, cells in itertools.islice(rows, _HEADER_WITHIN):
+        rows = _rows(path, lines(), separator)
+        for _, cells in itertools.islice(rows, HEADER_WITHIN):
             if wanted <= set(map(tidy, cells)):
                 return cells, rows
             best = max(best, cells, key=lambda row: (len(wanted & set(map(tidy, row))), len(row)))

@@ -18,6 +18,7 @@ from cuecheck.core.table import Table, joined
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.checking import stamp
+from cuecheck.data.datasets import DatasetImages
 from cuecheck.data.decode import UnreadableError
 from cuecheck.data.imageset import MASK, FileImages, ImageSet
 from cuecheck.data.masks import Marked
@@ -46,6 +47,8 @@ def regions_of(data: ImageSet) -> list[str]:
 
 def masks_fingerprint(data: ImageSet) -> str:
     """Of the mask files and boxes as they are given, without decoding any."""
+    if isinstance(data, DatasetImages):  # each image's digest covers its masks
+        return fingerprint(data.mask_names, data.mask_values)
     if not isinstance(data, FileImages):
         return fingerprint(data.mask_names)
     named = {name: data.table[name].tolist() for name in data.table if name.startswith(MASK)}
@@ -148,7 +151,9 @@ def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:
     files = [stamp(data.root / file) for file in table[MASK + name] if file]
     framing = spec.shape, spec.crop, spec.squash
     given = table["digest"], table[MASK + name].tolist(), table.get("box"), data.mask_values
-    key = fingerprint("masks", code_fingerprint(), name, framing, files, given)
+    key = fingerprint(
+        "masks", code_fingerprint(), name, framing, files, given, data.decoder.words()
+    )
     if (known := run.cache.get(key)) is not None:
         return known
     rows = []

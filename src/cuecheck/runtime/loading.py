@@ -3,18 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import torch
 
-from cuecheck.core.files import Arrays, printable
+from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import joined
-from cuecheck.data.checking import left_out, stamp
-from cuecheck.data.decode import UnreadableError, survey
-from cuecheck.data.imageset import FileImages, ImageSet
+from cuecheck.data.checking import darkness, left_out, losses, stamp, survey
+from cuecheck.data.imageset import FileImages, ImageSet, ListedImages
 from cuecheck.data.kept import KeptPixels
 from cuecheck.results.record import SkippedImage
 from cuecheck.runtime.cache import Cache, code_fingerprint
@@ -56,14 +53,16 @@ def check_images(
     team: Team | None = None,
 ) -> tuple[ImageSet, list[SkippedImage]]:
     """Decode every file once, so that a bad one stops the run before any computation."""
-    if not isinstance(data, FileImages) or "digest" in data.table:
+    if not isinstance(data, ListedImages) or "digest" in data.table:
         return data, []
-    files = [data.root / path for path in data.table["path"]]
+    files = data.table["path"].tolist()
     blocks = [files[start : start + _SURVEY_BLOCK] for start in range(0, len(files), _SURVEY_BLOCK)]
 
     def surveyed(numbers: range) -> list[Arrays]:
         parts = []
-        for part in in_order(lambda number: _survey(blocks[number], cache), numbers, ahead=True):
+        for part in in_order(
+            lambda number: _survey(data, blocks[number], cache), numbers, ahead=True
+        ):
             parts.append(part)
             progress.advance(len(part["problem"]) * numbers.step)
         return parts
@@ -71,25 +70,22 @@ def check_images(
     # Every machine reads its own copy, so that one that differs changes the fingerprint.
     with progress.task("Checking images", len(files)):
         found = joined((team or Team()).on_each_machine("survey", len(blocks), surveyed))
-    problems = found.pop("problem")
+    problems, peaks = found.pop("problem"), found.pop("peak")
     skipped = left_out(data, problems, skip_unreadable)
     checked = data.with_table(data.table.with_columns(**found).select(problems == ""))
     checked.kept = KeptPixels()
+    checked.notes += darkness(data, peaks) + losses(data, problems != "")
     return checked, skipped
 
 
-def _survey(files: list[Path], cache: Cache) -> Arrays:
-    key = fingerprint("survey", code_fingerprint(), [stamp(file) for file in files])
+def _survey(data: ListedImages, paths: list[str], cache: Cache) -> Arrays:
+    if data.runs_users_code or not isinstance(data, FileImages):
+        return survey(data, paths)
+    stamps, decoder = [stamp(data.root / path) for path in paths], data.decoder
+    key = fingerprint("survey", code_fingerprint(), stamps, decoder.value_range, decoder.max_pixels)
     if (known := cache.get(key)) is not None:
         return known
-    rows = []
-    for file in files:
-        try:
-            rows.append((*survey(file), ""))
-        except UnreadableError as error:
-            rows.append(("", 0, 0, printable(str(error))))
-    columns = zip(("digest", "height", "width", "problem"), zip(*rows, strict=True), strict=True)
-    found = {name: np.array(values) for name, values in columns}
+    found = survey(data, paths)
     if not any(found["problem"]):  # a newer Pillow may read what this one cannot
         cache.put(key, found)
     return found

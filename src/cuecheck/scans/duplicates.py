@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pydantic import Field
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import SPLIT, UNIT_NAME
+from cuecheck.data.table_files import neutral
 from cuecheck.evidence.scanning.survey import Offer, Survey
 from cuecheck.evidence.scanning.views import Views
 from cuecheck.plugins import register
@@ -141,29 +143,34 @@ def _shared(survey: Survey, found: dict[str, Flags], listed: Flags) -> bytes:
         ]
         for row in rows[np.lexsort((table["copy"][rows], table["group"][rows]))]
     )
-    return _csv(["path", "label", "split", "unit", "copy_set", "shared"], lines)
+    return _csv(["path", "label", "split", "unit", "copy_set", "shared"], lines, _as_text)
 
 
 def _held_out(survey: Survey, held_out: Flags, leaked: Flags) -> bytes:
     """A manifest whose one attribute says if another split holds the image or its unit."""
-    table, root = survey.images.table, survey.images.root.absolute()
-    names = survey.images.class_names
+    table, names = survey.images.table, survey.images.class_names
     lines = (
         [
-            root / table["path"][row],
+            Path(survey.images.place(table["path"][row])).absolute(),
             names[table["label"][row]],
             table["group"][row],
             "yes" if leaked[row] else "no",
         ]
         for row in np.flatnonzero(held_out)
     )
-    return _csv(["path", "label", "unit", "in_another_split"], lines)
+    return _csv(["path", "label", "unit", "in_another_split"], lines, neutral)
 
 
-def _csv(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> bytes:
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _csv(
+    headings: Sequence[str], lines: Iterable[Sequence[object]], guard: Callable[[str], str]
+) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
     writer.writerow(headings)
     for line in lines:
-        writer.writerow(f"'{cell}" if _FORMULA.match(cell) else cell for cell in map(str, line))
+        writer.writerow(guard(str(cell)) for cell in line)
     return printable(text.getvalue()).encode()

@@ -14,7 +14,7 @@ from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import load_images
+from cuecheck.data.loading import Source, as_images
 from cuecheck.data.vectors import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
 from cuecheck.models.classifier import Classifier
@@ -35,7 +35,7 @@ from cuecheck.workflows.vector_audit import audit_vectors
 
 def audit(
     model: Classifier | str | os.PathLike[str],
-    data: ImageSet | str | os.PathLike[str],
+    data: Source,
     *,
     probes: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -95,7 +95,7 @@ def _audit(
     request = asking(out=out if run.team.leads else None)
     if not isinstance(data, ImageSet) and is_vector_file(data):
         return audit_vectors(model, data, request, run, batch_size)
-    images = data if isinstance(data, ImageSet) else load_images(data)
+    images = as_images(data)
     return run_audit(as_classifier(model), images, request, run)
 
 

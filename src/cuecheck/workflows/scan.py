@@ -16,7 +16,9 @@ from cuecheck.core.files import Arrays, printable
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.text import counted
 from cuecheck.core.version import __version__
-from cuecheck.data.imageset import ATTRIBUTE, SPLIT, FileImages, ImageSet
+from cuecheck.data.decoder import Decoder, Loader
+from cuecheck.data.imageset import ATTRIBUTE, SPLIT, ImageSet, ListedImages
+from cuecheck.data.loading import Source, load_images, origin_of
 from cuecheck.data.pooling import Pool, load_pool, pool_of
 from cuecheck.evidence.scanning import survey as surveying
 from cuecheck.evidence.scanning.survey import Offer, Survey
@@ -32,13 +34,17 @@ _SAME_CUE = {"colour": "colour-statistics", "background": "borders", "frequency"
 
 
 def scan(
-    data: ImageSet | str | os.PathLike[str],
+    data: Source,
     *,
     scans: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     allow: Sequence[str] = (),
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    value_range: str | Sequence[float] | None = None,
+    max_pixels: int | None = None,
+    loader: Loader | str | None = None,
     out: str | os.PathLike[str] | None = None,
     no_images: bool = False,
     seed: int = 0,
@@ -58,7 +64,8 @@ def scan(
     built = _build(asked, settings or {})
     if folder:
         saved.check_writable(folder)
-    pool = _pool(data, split, columns or {})
+    decoding = {"value_range": value_range, "max_pixels": max_pixels, "loader": loader}
+    pool = _pool(data, split, columns, root, decoding)
     plans = {name: building.plan_of(known[name], one) for name, one in built.items()}
     plan = ScanPlan(seed=seed, scans=plans, allowed=_allowed(allow, pool.images))
     if folder and not overwrite:
@@ -116,20 +123,28 @@ def _build(asked: Sequence[str], settings: Mapping[str, Any]) -> dict[str, surve
     return {name: one for name, one in built.items() if name in asked or not asked}
 
 
-def _pool(data: object, split: str | None, columns: Mapping[str, str]) -> Pool:
+def _pool(
+    data: Source,
+    split: str | None,
+    columns: Mapping[str, str] | None,
+    root: str | os.PathLike[str] | None,
+    decoding: Mapping[str, Any],
+) -> Pool:
     if isinstance(data, str | os.PathLike):
-        return load_pool(Path(data).expanduser(), split, columns)
-    if not isinstance(data, FileImages):
+        return load_pool(origin_of(data, split, columns, root, Decoder.of(**decoding)))
+    if not isinstance(data, ImageSet):
+        data = load_images(data, split=split, columns=columns, root=root, **decoding)
+    elif split or columns or root or any(value is not None for value in decoding.values()):
+        raise InputError("These images are listed already. Give split and columns with a path.")
+    if not isinstance(data, ListedImages):
         raise InputError(
             f"A scan reads image files, which a {type(data).__name__} does not have. "
             "Give the path of a folder or a manifest."
         )
-    if split or columns:
-        raise InputError("These images are listed already. Give split and columns with a path.")
     return pool_of(data)
 
 
-def _allowed(given: Sequence[str], images: FileImages) -> list[str]:
+def _allowed(given: Sequence[str], images: ListedImages) -> list[str]:
     """Each is a scan or an attribute. A probe's name stands for the scan of the same cue."""
     known = {building.spelled(cue): cue for cue in images.attribute_values}
     known |= {name: name for name in building.plugins("scan")}
@@ -173,7 +188,7 @@ def _filed(
         data = [printable(folder / name / offer.manifest), *offer.audit]
     elif offer.manifest:  # it is not on disk
         data = survey.pool.addresses[survey.pool.held_out]
-    result.details["audit"] = ["cuecheck", "audit", "MODEL", *data]
+    result.details["audit"] = ["cuecheck", "audit", "MODEL", *data, *survey.images.decoder.words()]
     if result.allowed or name in survey.allowed:
         result.allowed, result.verdict, result.images_needed = True, "measured", None
         for judgement in result.classes.values():
@@ -185,7 +200,7 @@ def _rank(result: ProbeResult) -> tuple[int, float]:
     return VERDICT_ORDER.index(outcome(result)), -strength(result)
 
 
-def _subject(images: FileImages) -> ScanSubject:
+def _subject(images: ListedImages) -> ScanSubject:
     table = images.table
     counts = np.bincount(table["label"], minlength=len(images.class_names)).tolist()
     splits = np.unique(table[SPLIT], return_counts=True)
@@ -212,7 +227,7 @@ def _warnings(subject: ScanSubject, skipped: int) -> list[str]:
     return warnings
 
 
-def _listing(images: FileImages) -> Arrays:
+def _listing(images: ListedImages) -> Arrays:
     table = images.table
     return {
         "path": np.array([printable(path) for path in table["path"]]),

@@ -8,7 +8,9 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.data.layouts.common import SPLIT_CODES, above, look_in
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import Row, Sheet, is_table, peek, read_sheet, sheet_of, table_text
+from cuecheck.data.sheet import Sheet, peek, read_sheet, sheet_of
+from cuecheck.data.table_files import count_lines, is_table, lines_of
+from cuecheck.data.typed_tables import Row
 
 _ID = "image_id"
 _IMAGES = "img_align_celeba"
@@ -56,7 +58,8 @@ def read(path: Path, request: Request) -> Manifest:
         notes.append(f"Each person in {identities.name} is a unit.")
     if not request.attributes:
         notes.append("No attribute was chosen; add one as in --column attribute=Male.")
-    return Manifest(sheet, _image_folder(folders, names[0]), (), orders, SPLIT_CODES, (*notes,))
+    root = _image_folder([request.root] if request.root else folders, names[0])
+    return Manifest(sheet, root, (), orders, SPLIT_CODES, (*notes,))
 
 
 def _stem(path: Path) -> str:
@@ -80,7 +83,8 @@ def _read_attributes(path: Path, only: set[str]) -> Sheet:
 
 
 def _spaced_rows(path: Path) -> Iterator[Row]:
-    lines = enumerate(table_text(path).splitlines(), 1)
+    count_lines(path)
+    lines = enumerate(lines_of(path), 1)
     return ((number, words) for number, line in lines if (words := line.split()))
 
 

@@ -66,7 +66,7 @@ def read(path: Path, request: Request) -> Manifest:
         reading += f", and {meaning}"
     notes = [f"Read as ISIC: {reading}."]
 
-    found = find_files(path, stems)
+    found = find_files(root := request.root or path.parent, stems)
     if named.get("path") == key and all(Path(name).suffix for name in names):
         cells.setdefault("path", names)  # they are paths already
     elif named.get("path", key) == key and "path" not in cells:
@@ -86,7 +86,7 @@ def read(path: Path, request: Request) -> Manifest:
     if split := _split_of(path):
         cells.setdefault("split", [split] * len(stems))
     attributes = [name for name in ("sex", "site") if is_categorical(cells.get(name, ()))]
-    return Manifest(sheet, path.parent, attributes, {"label": order}, notes=(*notes,))
+    return Manifest(sheet, root, attributes, {"label": order}, notes=(*notes,))
 
 
 def _stem(name: str) -> str:

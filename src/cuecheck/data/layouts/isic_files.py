@@ -9,7 +9,8 @@ from pathlib import Path
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.layouts.common import above, files_under, is_part, look_in
-from cuecheck.data.sheet import Sheet, is_table
+from cuecheck.data.sheet import Sheet
+from cuecheck.data.table_files import is_table
 
 _DEPTH = 4
 _MASK = "_segmentation"
@@ -59,10 +60,10 @@ class Found:
         return Path(os.path.relpath(files[0], self.home)).as_posix() if files else ""
 
 
-def find_files(table: Path, stems: list[str]) -> Found:
+def find_files(folder: Path, stems: list[str]) -> Found:
     """Look under the table's folder, and then in neighbours named like parts of the download."""
     # Resolved, because `..` from inside a link leads to the parent of its target.
-    found = Found(home := table.parent.resolve())
+    found = Found(home := folder.resolve())
     found.add(files_under(home, _DEPTH))
     folders, files = look_in(above(home))
     neighbours = [folder for folder in folders if folder != home and is_part(folder)]

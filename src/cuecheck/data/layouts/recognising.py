@@ -9,7 +9,8 @@ from cuecheck.data.layouts import celeba, isic, urbancars, waterbirds
 from cuecheck.data.layouts.common import files_under, is_part, look_in
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import is_table, peek
+from cuecheck.data.sheet import peek
+from cuecheck.data.table_files import is_table
 
 Reader = Callable[[Path, Request], Manifest]
 _NAMES = ("img_filename", *isic.IDS)  # the headings under which layouts name their images

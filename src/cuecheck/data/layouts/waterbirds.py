@@ -41,4 +41,5 @@ def read(path: Path, request: Request) -> Manifest:
         "Read as Waterbirds: y 0 is landbird and 1 waterbird, place 0 is land and 1 water, "
         "and splits 0, 1 and 2 are train, val and test."
     )
-    return Manifest(sheet, path.parent, ["place", *added], orders, SPLIT_CODES, (note,))
+    root = request.root or path.parent
+    return Manifest(sheet, root, ["place", *added], orders, SPLIT_CODES, (note,))

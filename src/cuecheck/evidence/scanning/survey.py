@@ -12,9 +12,9 @@ import numpy as np
 from cuecheck.core.errors import brief
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table, joined
-from cuecheck.data.checking import left_out
+from cuecheck.data.checking import left_out, survey
 from cuecheck.data.decode import UnreadableError
-from cuecheck.data.imageset import FileImages
+from cuecheck.data.imageset import ListedImages
 from cuecheck.data.pooling import Pool
 from cuecheck.data.splitting import chunks
 from cuecheck.evidence.scanning import copies
@@ -24,6 +24,7 @@ from cuecheck.results.record import ProbeResult, SkippedImage
 from cuecheck.runtime.progress import Progress
 
 _BLOCK = 64
+_READ_TWICE = 16
 _PORTRAIT = 96
 _THREADED_FROM = 128**2  # pixels; smaller images decode faster than threads can take turns
 
@@ -42,13 +43,13 @@ class Survey:
     pictured: bool
 
     @property
-    def images(self) -> FileImages:
+    def images(self) -> ListedImages:
         return self.pool.images
 
     def gallery(self, rows: Index) -> Arrays:
         table = self.images.table.select(rows)
         side = SIDE if table["pixels"].max() <= SIDE**2 else _PORTRAIT
-        return {"images": portraits([self.images.root / p for p in table["path"]], side)}
+        return {"images": portraits(map(self.images.picture, table["path"]), side)}
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def take_survey(
 ) -> tuple[Pool, dict[str, Arrays | str], list[SkippedImage]]:
     """The readable images, what each scan made of them or why it failed, and those left out."""
     images = pool.images.select(np.lexsort((pool.images.table["id"], pool.images.table["label"])))
+    if images.runs_users_code:  # refuses what is random on each read
+        survey(images, images.table["path"][:_READ_TWICE].tolist())
     blocks = []
     with progress.task("Reading images", len(images)):
         for block in _read_all(partial(_read, images, scans), len(images)):
@@ -122,11 +125,11 @@ def _read_all(read: Callable[[Index], _Block], count: int) -> Iterator[_Block]:
         threads.shutdown(cancel_futures=True)
 
 
-def _read(images: FileImages, scans: Mapping[str, Scan], rows: Index) -> _Block:
+def _read(images: ListedImages, scans: Mapping[str, Scan], rows: Index) -> _Block:
     each, problems = [], []
     for path in images.table["path"][rows]:
         try:
-            each.append(view_of(images.root / path))
+            each.append(view_of(images.picture(path)))
             problems.append("")
         except UnreadableError as error:
             problems.append(printable(str(error)))

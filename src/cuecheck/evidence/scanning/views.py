@@ -1,9 +1,8 @@
 """One decode of each image, reduced to the few small views that every scan reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from cuecheck.core.files import printable
-from cuecheck.data.decode import decoded
+from cuecheck.data.decoder import Picture
 
 Floats = NDArray[np.float32]
 
@@ -91,11 +90,9 @@ class Views:
         return (_YCBCR @ levels.T).reshape(3, -1, SIDE, SIDE)
 
 
-def view_of(file: Path) -> View:
-    """Raises `UnreadableError`."""
-    digest, stored, image = decoded(file)
-    image = _eight_bit(image)
-    header = _header(stored, image.size)
+def view_of(picture: Picture) -> View:
+    digest, image = picture.digest, picture.eight_bit()
+    header = _header(picture.stored, image.size)
     if image.size == (SIDE, SIDE):
         pixels = image.tobytes()
         return View(digest, header, pixels, pixels, (pixels,))
@@ -105,14 +102,10 @@ def view_of(file: Path) -> View:
     return View(digest, header, _squeezed(image, SIDE), lattice.tobytes(), _patches(image))
 
 
-def portraits(files: Sequence[Path], side: int) -> NDArray[np.uint8]:
+def portraits(pictures: Iterable[Picture], side: int) -> NDArray[np.uint8]:
     """[N, side, side, 3], for a gallery."""
-    pixels = b"".join(_squeezed(_eight_bit(decoded(file)[2]), side) for file in files)
+    pixels = b"".join(_squeezed(picture.eight_bit(), side) for picture in pictures)
     return np.frombuffer(pixels, np.uint8).reshape(-1, side, side, 3)
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    return image.point(lambda x: x * 255 + 0.5).convert("RGB") if image.mode == "F" else image
 
 
 def _squeezed(image: Image.Image, side: int) -> bytes:

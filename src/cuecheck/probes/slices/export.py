@@ -12,14 +12,14 @@ import numpy as np
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages
 from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
+from cuecheck.data.loading import request_of
 from cuecheck.data.manifest import Manifest, read_manifest
 from cuecheck.data.regions import is_region
 from cuecheck.data.request import Request
+from cuecheck.data.table_files import neutral
 
 Columns = dict[str, list[str]]
 
-_FORMULA = re.compile(r"[=+@-]")
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _UNLISTABLE = re.compile(r"[\n\r\\\ud800-\udfff]|^\s|\s$")  # in a path or a label
 
 
@@ -42,11 +42,6 @@ class Listing:
             map(neutral, row) for row, fits in zip(rows, self.listable, strict=True) if fits
         )
         return text.getvalue().encode("utf-8", "backslashreplace")
-
-
-def neutral(cell: str) -> str:
-    """A spreadsheet takes nothing after a tab for a formula, and our reader strips the tab."""
-    return f"\t{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
 def listing_of(data: FileImages) -> Listing:
@@ -94,7 +89,7 @@ def _source_columns(data: FileImages) -> tuple[Columns, Columns]:
     """The unit and the split, and then every column that the image set did not take in."""
     if data.origin is None:
         return {}, {}
-    request = Request.of(data.origin.split, data.origin.columns, lenient=True)
+    request = request_of(data.origin, lenient=True)
     if (manifest := _manifest(data, request)) is None:
         return {}, {}
     cells = manifest.sheet.cells

@@ -10,6 +10,7 @@ import torch
 
 from cuecheck.core.text import FILES
 from cuecheck.data.domains import load_domains
+from cuecheck.data.loading import Source
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.launch import launch
 from cuecheck.runtime.run import Run
@@ -25,7 +26,7 @@ from cuecheck.workflows.mitigation import splits as splitting
 from cuecheck.workflows.mitigation.announcing import announce
 from cuecheck.workflows.mitigation.domains.evaluation import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
-from cuecheck.workflows.mitigation.splits import Source, Splits
+from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import start_from
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.saved import REPORT_FILE

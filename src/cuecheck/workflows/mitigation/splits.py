@@ -3,23 +3,25 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import printable
 from cuecheck.core.text import FILES, counted
+from cuecheck.data.datasets import splits_of
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import load_beside, load_images
+from cuecheck.data.loading import Source, load_beside, load_images
+from cuecheck.data.request import find_split
 from cuecheck.data.splitting import split_by_unit
+from cuecheck.data.table_files import table_named
 from cuecheck.models.labels import check_class_count
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
-
-Source = ImageSet | str | os.PathLike[str]
 
 _HELD_OUT = 0.15
 
@@ -39,32 +41,37 @@ def find_splits(
     val: Source | None,
     columns: Mapping[str, str] | None = None,
     mask_values: str | Sequence[int] | None = None,
+    **reading: Any,
 ) -> Splits:
-    """A source with splits of its own supplies those that are not given."""
-    own: dict[str, ImageSet] = {}
-    if not isinstance(train, ImageSet):
-        path = Path(train).expanduser()
-        for split in ("train", "val", "test"):
-            file = path / f"{split}.csv"  # as `make` writes them
-            source, part = (file, None) if file.is_file() else (path, split)
-            with nullcontext() if file.is_file() else suppress(InputError):
-                own[split] = load_images(
-                    source, split=part, columns=columns, mask_values=mask_values
-                )
-        if "train" not in own:
-            own = {"train": load_images(path, columns=columns, mask_values=mask_values)}
-        train = own["train"]
-    given = {"val": val, "test": test}
-    for split, other in given.items():
+    """A source with splits of its own supplies those that are not given.
+
+    `reading` holds further options of `load_images`.
+    """
+    reading |= {"columns": columns, "mask_values": mask_values}
+    own = {"train": train} if isinstance(train, ImageSet) else _own_splits(train, reading)
+    train = own["train"]
+    for split, other in {"val": val, "test": test}.items():
         if other is not None:
-            own[split] = (
-                other if isinstance(other, ImageSet) else load_beside(Path(other), train, split)
-            )
+            own[split] = load_beside(other, train, split)
     if "test" not in own:
         raise InputError(
             f"{train.source} has no test split. Name the test images with --test DATA."
         )
     return Splits(train, own.get("val"), own["test"])
+
+
+def _own_splits(source: Any, reading: Mapping[str, Any]) -> dict[str, ImageSet]:
+    own = {}
+    for split in ("train", "val", "test"):
+        if not isinstance(source, str | os.PathLike):
+            if find_split(split, map(str, splits_of(source))):
+                own[split] = load_images(source, split=split, **reading)
+        elif file := table_named(Path(source).expanduser(), split):  # as `make` writes them
+            own[split] = load_images(file, **reading)
+        else:
+            with suppress(InputError):
+                own[split] = load_images(source, split=split, **reading)
+    return own if "train" in own else {"train": load_images(source, **reading)}
 
 
 def checked(splits: Splits, run: Run) -> Splits:

@@ -1,0 +1,161 @@
+"""How the images of one set are decoded: the range of values, the pixel limit, the loader."""
+
+import math
+import re
+import runpy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cuecheck.core.errors import InputError, brief
+from cuecheck.core.hashing import fingerprint
+from cuecheck.core.spec import InputSpec
+from cuecheck.data import decode
+from cuecheck.data.arrays import as_array, planes_of
+from cuecheck.data.decode import MOST_PIXELS, UnreadableError, ValueRange
+
+Loader = Callable[[str], Any]
+
+_NUMBER = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
+_RANGE = re.compile(rf"[\[( ]*{_NUMBER}(?: *[,:] *|-| +){_NUMBER}[\]) ]*")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`planes` are upright: one RGB image, or one or three of floats in [0, 1]."""
+
+    stored: Image.Image  # as the file has it
+    planes: Sequence[Image.Image]
+    size: tuple[int, int]  # upright width and height, even of a draft
+    content: bytes | None = None  # of the file, where that alone decides the pixels
+    value_range: ValueRange | None = None
+
+    @property
+    def deep(self) -> bool:
+        return self.planes[0].mode == "F"
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the pixels where the user's code made them, so no change to that code is missed."""
+        if self.content is None:
+            return fingerprint([np.asarray(plane) for plane in self.planes])
+        digest = decode.digest_of(self.content)
+        return fingerprint(digest, self.value_range) if self.deep and self.value_range else digest
+
+    def levels(self, spec: InputSpec) -> NDArray[Any]:
+        """As compact as is exact: [H, W, 3] bytes, or [H, W] or [H, W, 3] floats."""
+        framed = [decode.levels(plane, spec) for plane in self.planes]
+        return framed[0] if len(framed) == 1 else np.stack(framed, 2)
+
+    def eight_bit(self) -> Image.Image:
+        if not self.deep:
+            return self.planes[0]
+        grey = [plane.point(lambda x: x * 255 + 0.5).convert("L") for plane in self.planes]
+        return Image.merge("RGB", grey * (3 // len(grey)))
+
+
+@dataclass(frozen=True)
+class Decoder:
+    value_range: ValueRange | None = None  # black and white, in images deeper than 8 bits
+    max_pixels: int = MOST_PIXELS
+    loader: Loader | None = None
+    loader_name: str = ""
+
+    @classmethod
+    def of(
+        cls,
+        value_range: str | Sequence[float] | None,
+        max_pixels: int | None,
+        loader: Loader | str | None,
+    ) -> Self:
+        if max_pixels is not None and not (isinstance(max_pixels, Integral) and max_pixels > 0):
+            raise InputError(f"--max-pixels cannot be {max_pixels!r}. Give a count above zero.")
+        name = "" if loader is None else getattr(loader, "__name__", type(loader).__name__)
+        if not (loader is None or callable(loader)):
+            loader = _named_loader(name := str(loader))
+        return cls(_parse_range(value_range), int(max_pixels or MOST_PIXELS), loader, name)
+
+    def words(self) -> list[str]:
+        """The options that ask for it on the command line."""
+        given = {
+            "--value-range": self.value_range and "{:g},{:g}".format(*self.value_range),
+            "--max-pixels": self.max_pixels != MOST_PIXELS and str(self.max_pixels),
+            "--loader": self.loader_name,
+        }
+        return [f"{flag}={value}" for flag, value in given.items() if value]
+
+    def notes(self) -> tuple[str, ...]:
+        notes = []
+        if self.loader:
+            notes.append(f"Decoded by the loader {self.loader_name}.")
+        if self.value_range:
+            low, high = self.value_range
+            notes.append(f"In images deeper than 8 bits, {low:g} is black and {high:g} is white.")
+        return tuple(notes)
+
+    def read(self, path: Path, draft: bool = False) -> Picture:
+        """A `draft` proves that the file decodes, and may hold fewer pixels."""
+        if self.loader is None:
+            return self.take(decode.content_of(path, self.max_pixels), draft)
+        decode.size_of(path)
+        try:
+            item = self.loader(str(path))
+        except Exception as error:
+            raise UnreadableError(f"the loader raised {brief(error)}") from error
+        return self.take(item)
+
+    def take(self, item: object, draft: bool = False) -> Picture:
+        """From a file's bytes, a PIL image, an array or a tensor."""
+        content = item if isinstance(item, bytes) else None
+        stored = item if content is None else decode.opened(content, self.max_pixels)
+        if not isinstance(stored, Image.Image):
+            values = as_array(stored)
+            decode.check_pixels((values.shape[1], values.shape[0]), self.max_pixels)
+            planes = planes_of(values, self.value_range)
+            return Picture(planes[0], planes, planes[0].size)
+        decode.check_pixels(stored.size, self.max_pixels)
+        size = decode.drafted(stored) if draft and content is not None else None
+        image = decode.upright(stored, self.value_range, self.max_pixels)
+        return Picture(stored, [image], size or image.size, content, self.value_range)
+
+    def geometry(self, path: Path) -> decode.Geometry:
+        if self.loader is None:
+            return decode.geometry(path, self.max_pixels)
+        picture = self.read(path)
+        return picture.size, decode.geometry_of(picture.stored)[1]
+
+
+def _parse_range(given: str | Sequence[float] | None) -> ValueRange | None:
+    if given is None:
+        return None
+    try:
+        found = _RANGE.fullmatch(given) if isinstance(given, str) else None
+        low, high = map(float, found.groups() if found else () if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (math.isfinite(high - low) and low < high):
+        raise InputError(
+            f"--value-range cannot be {given!r}. Give the values of black and of white, "
+            "as in 0,4095 for 12 bits."
+        )
+    return low, high
+
+
+def _named_loader(name: str) -> Loader:
+    file, _, function = name.rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(f"--loader {name} names no function. Write it as FILE.py:FUNCTION.")
+    try:
+        loader: Loader | None = runpy.run_path(str(Path(file).expanduser())).get(function)
+    except Exception as error:
+        raise InputError(f"{file} cannot be run ({brief(error)}). Mend it.") from error
+    if not callable(loader):
+        raise InputError(f"{file} has no function '{function}'. Check the name after the colon.")
+    return loader
