@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import platform
 import tarfile
 import time
 from pathlib import Path
@@ -18,6 +17,8 @@ from cuecheck.learned.frequency.task import SearchTask
 from cuecheck.probes.frequency import outcomes
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
+
+from scoring import store
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("CUECHECK_DATA", ROOT.parent / "shared" / "data"))
@@ -107,7 +108,8 @@ def written(estimate):
 
 
 def save(name, figures):
-    OUTPUT.mkdir(exist_ok=True)
-    machine = {"cpu": platform.machine(), "threads": torch.get_num_threads()}
-    record = {"machine": machine, "torch": torch.__version__, **figures}
-    (OUTPUT / f"{name}.json").write_text(json.dumps(record, indent=2))
+    """The scorecard names another folder, so as to collect what its own run saved."""
+    folder = Path(os.environ.get(store.FIGURES, OUTPUT))
+    folder.mkdir(exist_ok=True)
+    record = {"machine": store.machine(torch.get_num_threads()), "torch": torch.__version__}
+    (folder / f"{name}.json").write_text(json.dumps(record | figures, indent=2))

@@ -1,0 +1,66 @@
+"""Runs a unit's script in a process of its own, with an empty cache, and keeps what it saved."""
+
+import json
+import os
+import resource
+import shlex
+import subprocess
+import sys
+import tempfile
+from datetime import date
+from pathlib import Path
+
+from scoring import store
+
+_ABOUT = ("machine", "torch")
+
+
+def _commit():
+    """With `+` if the measured code differed from it."""
+
+    def git(*words):
+        done = subprocess.run(["git", *words], cwd=store.BENCHMARKS, capture_output=True, text=True)
+        return done.stdout.strip()
+
+    try:
+        changed = git("status", "--porcelain", "--", "../src", "*.py")
+        head = git("rev-parse", "--short", "HEAD")
+    except FileNotFoundError:
+        head = ""
+    return head + "+" * bool(changed) if head else os.environ.get("CUECHECK_COMMIT", "unknown")
+
+
+def _cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def collected(files):
+    """The files that `common.save` wrote, as the fields of a result."""
+    saved = {file.stem: json.loads(file.read_text()) for file in sorted(files)}
+    about = {key: figures.pop(key) for figures in saved.values() for key in _ABOUT}
+    return about | {"saved": saved}
+
+
+def measure(command, file):
+    """Whether it succeeded. A failure leaves any earlier result in place."""
+    script, *words = shlex.split(command)
+    commit, before, printed = _commit(), _cpu_seconds(), []
+    with tempfile.TemporaryDirectory() as figures, tempfile.TemporaryDirectory() as cache:
+        given = {store.FIGURES: figures, "CUECHECK_CACHE": cache, "PYTHONUNBUFFERED": "1"}
+        with subprocess.Popen(
+            [sys.executable, store.BENCHMARKS / script, *words],
+            env={"OMP_NUM_THREADS": "1", **os.environ, **given},
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                printed.append(line.rstrip())
+        if process.returncode:
+            return False
+        found = collected(Path(figures).glob("*.json"))
+    about = {"command": command, "commit": commit, "date": date.today().isoformat()}
+    about["cpu_seconds"] = round(_cpu_seconds() - before)
+    store.write(file, about | found | {"printed": printed})
+    return True
