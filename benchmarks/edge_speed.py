@@ -1,7 +1,7 @@
 """Edges and their deformation in batches, against a loop over images in scikit-image and SciPy.
 
 Both get the same grey photographs and moved corners, and take turns. The loop builds what its
-images share only once. It has one thread, and the batches as many as OMP_NUM_THREADS allows.
+images share only once. Times are CPU times.
 """
 
 import statistics
@@ -54,9 +54,9 @@ def batched(images, seeds, floor):
 
 
 def timed(work, *inputs):
-    began = time.perf_counter()
+    began = time.process_time()
     result = work(*inputs)
-    return result, time.perf_counter() - began
+    return result, time.process_time() - began
 
 
 def main():

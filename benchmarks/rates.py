@@ -38,6 +38,11 @@ class Family:
     probes: tuple[str, ...]
     share: float = 1.0
 
+    def recipe(self, strength, names, seed):
+        target = str(np.random.default_rng([seed, FAMILIES.index(self)]).choice(names))
+        classes = tuple(names) if self.cue == "region" else (target,)
+        return Planted(self.cue, classes, self.share, strength)
+
 
 FAMILIES = (
     Family("frequency", (0.035, 0.045, 0.06), ("frequency",)),
@@ -115,11 +120,9 @@ def audited(model, data, probe, made, seed):
 def trials(seed):
     splits = scenes(seed)
     names, twins = splits["train"].class_names, {}
-    for number, family in enumerate(FAMILIES):
-        target = str(np.random.default_rng([seed, number]).choice(names))
-        classes = tuple(names) if family.cue == "region" else (target,)
+    for family in FAMILIES:
         for level, strength in zip(LEVELS, family.strengths, strict=True):
-            made = planted(Planted(family.cue, classes, family.share, strength), splits, seed)
+            made = planted(family.recipe(strength, names, seed), splits, seed)
             marked, clean = made.splits["test"], made.clean["test"]
             subjects = {level: trained(made.splits["train"], seed)}
             if level == LEVELS[-1]:
@@ -128,7 +131,7 @@ def trials(seed):
                     twins[kind] = trained(made.clean["train"], seed)
                 subjects |= dict.fromkeys(("twin", "twin with cue"), twins[kind])
             for case, model in subjects.items():
-                about = {"case": case, "planted": classes, "strength": strength}
+                about = {"case": case, "planted": made.recipe.classes, "strength": strength}
                 about["reliance"] = round(float(reliance(model, made, seed)), 3)
                 for probe in family.probes:
                     # Groups need images in conflict, which the biased split lacks.

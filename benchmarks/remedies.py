@@ -20,6 +20,7 @@ OBJECTS = {"coat": 4, "pullover": 2}
 CO_OBJECTS = {"bag": 8, "sneaker": 7}
 BACKGROUNDS = ("deer", "ship")
 GAPS = ("groups.gap:background", "groups.gap:co_object")
+CELL = {"value", "verdict", "seeds"}
 
 
 def layers(fashion):
@@ -73,6 +74,18 @@ def show(comparison):
     print("recommended:", comparison.recommended, flush=True)
 
 
+def figures(comparison):
+    return {
+        name: {
+            **{key.split(":")[1]: row.measures[key].model_dump(include=CELL) for key in GAPS},
+            "worst_group": row.worst_group_accuracy.value,
+            "balanced": row.mean_group_accuracy.value,
+        }
+        for name, row in comparison.rows.items()
+        if not row.failure
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("remedies", nargs="*", default=["all"])
@@ -102,6 +115,7 @@ def main():
         overwrite=True,
     )
     show(comparison)
+    common.save(options.out, {"seeds": options.seeds, "rows": figures(comparison)})
 
 
 if __name__ == "__main__":

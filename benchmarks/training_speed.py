@@ -1,4 +1,4 @@
-"""Images a second of `fit`, against a bare loop over data in memory. They take turns.
+"""Images a CPU-second of `fit`, against a bare loop over data in memory. They take turns.
 
 `fit`'s time includes its set-up. The donors' bank, which all runs share, is timed apart.
 """
@@ -35,9 +35,9 @@ def bare(images, labels, steps):
 
 
 def timed(work, *arguments):
-    began = time.perf_counter()
+    began = time.process_time()
     work(*arguments)
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def heads():
@@ -50,6 +50,7 @@ def heads():
         for objective in (Objective(), SmallLogits(1e-4))
     )
     print(f"head only: {first:.1f} s, then {second:.1f} s: {second / first:.3f} of the first")
+    return second / first
 
 
 def main():
@@ -82,7 +83,7 @@ def main():
             f"{name}: {statistics.median(found):.2f}x ({min(found):.2f} to {max(found):.2f})",
             flush=True,
         )
-    heads()
+    common.save("training_speed", {"ratios": ratios, "second_head": heads()})
 
 
 if __name__ == "__main__":
