@@ -32,6 +32,10 @@ import scenes
 
 pytestmark = [forked.linux_only, pytest.mark.skipif(torch.cuda.is_available(), reason="no fork")]
 QUIET = {"device": "cpu", "quiet": True, "cache": False}
+BEYOND_THE_DEFAULT = [
+    *("--probe", "slices", "--probe", "replication", "--probe", "randomise"),
+    *("--set", "randomise.region=tag", "--set", "randomise.permutations=2"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +98,7 @@ def test_a_caller_that_has_used_its_threads_can_still_share_them():
 @pytest.mark.parametrize(
     "words",
     [
-        ("--set", "frequency.steps=10", "--probe", "default"),
+        ("--set", "frequency.steps=10", "--probe", "default", *BEYOND_THE_DEFAULT),
         ("--set", "frequency.steps=4", "--set", "frequency.search=hfss", "--batch-size", 5),
     ],
 )
