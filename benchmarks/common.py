@@ -22,7 +22,9 @@ from scoring import store
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("CUECHECK_DATA", ROOT.parent / "shared" / "data"))
-OUTPUT = ROOT / "benchmarks" / "output"
+UNPACKED = store.OUTPUT / "data"
+# The scorecard names an empty folder, so that no model or feature of an earlier run is reused.
+OUTPUT = Path(os.environ.get(store.OUTPUT_VARIABLE, store.OUTPUT))
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian puts it
 RESNET20 = {
     "weights": str(DATA / "cifar10_resnet20.safetensors"),
@@ -32,7 +34,7 @@ RESNET20 = {
 
 
 def unpacked(name):
-    folder = OUTPUT / "data" / name
+    folder = UNPACKED / name
     if not folder.exists():
         archive = DATA / f"{name}.tar.gz"
         if not archive.exists():
@@ -95,7 +97,7 @@ def eager_rate(module, images, batch_size, passes):
 def held_out_rates(task, held_out, masks):
     """TPR, FPR and J as means over classes, and J's paired gain over a low-pass of equal size."""
     low_pass = task.grid.low_pass(masks.float().mean().item())
-    table = outcomes.pairings(task, held_out, 200)
+    table = outcomes.pairings(task, held_out, dict.fromkeys(task.classes, 200))
     filters = {"mask": outcomes.Filter(masks), "low_pass": outcomes.Filter(low_pass)}
     table = outcomes.predict_filtered(task, held_out, table, filters)
     measures = outcomes.measures([])
@@ -108,8 +110,6 @@ def written(estimate):
 
 
 def save(name, figures):
-    """The scorecard names another folder, so as to collect what its own run saved."""
-    folder = Path(os.environ.get(store.FIGURES, OUTPUT))
-    folder.mkdir(exist_ok=True)
+    OUTPUT.mkdir(exist_ok=True)
     record = {"machine": store.machine(torch.get_num_threads()), "torch": torch.__version__}
-    (folder / f"{name}.json").write_text(json.dumps(record | figures, indent=2))
+    (OUTPUT / f"{name}.json").write_text(json.dumps(record | figures, indent=2))

@@ -15,12 +15,12 @@ import common
 import digits
 
 SIDE, CLASSES, EACH = 32, 4, 250
-FRESH_DIGITS = range(2, 10)  # 0 and 1 served the simplicity experiments
+FRESH_DIGITS = range(2, 10)  # 0 and 1 served the development of `randomise`
 _PHOTO = 64
 
 
 def _photographs():
-    if not (file := common.OUTPUT / "small-photographs.npy").exists():
+    if not (file := common.UNPACKED / "small-photographs.npy").exists():
         paths = sorted((common.unpacked("imagenet_sample") / "images").glob("*/*"))
         np.save(file, [Image.open(path).convert("RGB").resize((_PHOTO, _PHOTO)) for path in paths])
     return np.load(file)

@@ -1,4 +1,4 @@
-"""Runs a unit's script in a process of its own, with an empty cache, and keeps what it saved."""
+"""Runs a unit's script with an empty cache and output folder, and keeps its figures."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from datetime import date
+from importlib import metadata
 from pathlib import Path
 
 from scoring import store
@@ -46,11 +47,12 @@ def measure(command, file):
     """Whether it succeeded. A failure leaves any earlier result in place."""
     script, *words = shlex.split(command)
     commit, before, printed = _commit(), _cpu_seconds(), []
-    with tempfile.TemporaryDirectory() as figures, tempfile.TemporaryDirectory() as cache:
-        given = {store.FIGURES: figures, "CUECHECK_CACHE": cache, "PYTHONUNBUFFERED": "1"}
+    store.OUTPUT.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=store.OUTPUT) as output:
+        given = {store.OUTPUT_VARIABLE: output, "CUECHECK_CACHE": str(Path(output, "cache"))}
         with subprocess.Popen(
             [sys.executable, store.BENCHMARKS / script, *words],
-            env={"OMP_NUM_THREADS": "1", **os.environ, **given},
+            env={"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **given},
             stdout=subprocess.PIPE,
             text=True,
         ) as process:
@@ -59,8 +61,10 @@ def measure(command, file):
                 printed.append(line.rstrip())
         if process.returncode:
             return False
-        found = collected(Path(figures).glob("*.json"))
+        found = collected(Path(output).glob("*.json"))
     about = {"command": command, "commit": commit, "date": date.today().isoformat()}
+    about["machine"] = store.machine(int(os.environ.get("OMP_NUM_THREADS", 1)))
+    about["torch"] = metadata.version("torch")
     about["cpu_seconds"] = round(_cpu_seconds() - before)
     store.write(file, about | found | {"printed": printed})
     return True

@@ -8,7 +8,8 @@ from pathlib import Path
 VERSION = 1
 BENCHMARKS = Path(__file__).resolve().parents[1]
 RESULTS = BENCHMARKS / "results"
-FIGURES = "CUECHECK_FIGURES"  # names the folder to which a script saves
+OUTPUT = BENCHMARKS / "output"
+OUTPUT_VARIABLE = "CUECHECK_OUTPUT"
 
 
 def machine(threads):

@@ -1,0 +1,71 @@
+"""Every experiment on the scorecard, in the order in which they run."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`units` are commands in benchmarks/, by the names of their result files."""
+
+    units: dict[str, str]
+    on_request: bool = False  # it is long, and results/transcribed has an earlier run's figures
+
+
+def _each(script, parts):
+    return {part: f"{script} {part}" for part in parts}
+
+
+def _long(*commands):
+    return Experiment({str(n): command for n, command in enumerate(commands, 1)}, on_request=True)
+
+
+CUES = ("frequency", "watermark", "overlay", "colour", "background", "region")
+_SLABS = ("lms-5", "ms-5-7", "noisy-lms-7", "ms-7")
+_DOMINOES = ("mnist-cifar", "adversarial", "mnist-cifar-twin")
+
+EXPERIMENTS = {
+    "rates": Experiment(_each("rates.py", map(str, range(9000, 9010)))),
+    "remedy-matrix": Experiment(
+        {f"{cue}-{seed}": f"remedy_matrix.py {cue} {seed}" for seed in (9100,) for cue in CUES}
+    ),
+    "two-cues": Experiment({"main": "remedies.py background-swap lle auto"}),
+    "simplicity": Experiment(_each("simplicity_published.py", _SLABS + _DOMINOES)),
+    "artefacts": Experiment({"rates": "artefacts.py"}),
+    "growth": Experiment(_each("growth.py", ("images", "classes"))),
+    "faults": Experiment({"kills": "faults.py"}),
+    "processes": Experiment(_each("processes.py", ("audits", "training"))),
+    "training-speed": _long("training_speed.py --steps 60"),
+    "edge-speed": _long("edge_speed.py"),
+    "corruption-speed": _long("corruptions.py --images 24 --cpu-time"),
+    "scan-speed": _long("scan.py speed"),
+    "probe-speed": _long("probe_speed.py"),
+    "cues": _long("cues.py"),
+    "masks": _long("masks.py"),
+    "slices": _long("slices.py"),
+    "scans": _long(*(f"scan.py {p}" for p in ("planted", "copies", "low-detail", "natural"))),
+    "intervals": _long("intervals.py --trials 1500"),
+    "attacks": _long("attacks.py"),
+    "imagenet-models": _long("imagenet_models.py"),
+    "other-remedies": _long(
+        "remedies.py --set train.epochs=5",
+        "remedies.py erm --no-shortcut",
+        "remedies.py erm --seed 3",
+    ),
+    "real-watermark": _long("real_watermark.py --target labels", "real_watermark.py"),
+    "textured-shapes": _long("shape_planted.py alone"),
+    "style-methods": _long("shape_planted.py methods --seeds 1"),
+    "shape-and-watermark": _long("shape_planted.py watermarked"),
+    "shape-imagenet": _long("shape_imagenet.py"),
+    "shape-tables": _long(
+        "shape_tables.py fashion", "shape_tables.py cifar", "shape_tables.py fashion ablations"
+    ),
+    "transfer": _long("shape_planted.py transfer"),
+    "replication": _long("simplicity_replication.py"),
+    "shifted-colours": _long("simplicity_remedies.py", "simplicity_remedies.py --batch-norm"),
+    "domains": _long("domains.py"),
+    "frequency-detection": _long("detection.py"),
+    "frequency-speed": _long("speed.py"),
+    "frequency-quality": _long("quality.py"),
+    "large-images": _long("large_images.py"),
+    "frequency-classes": _long("scaling.py"),
+}
