@@ -204,6 +204,7 @@ def test_auto_removes_the_pull_with_no_hints():
         model,
         data(1),
         test=data(2),
+        val=data(4),
         probes=["artefacts"],
         allow=["colour"],
         settings=steps,
@@ -211,6 +212,7 @@ def test_auto_removes_the_pull_with_no_hints():
         quiet=True,
     )
     assert "artefacts" in found.rows["auto"].training.edits
+    assert found.recommended == "auto"  # though it loses accuracy where the mark still works
     marked = data(3, 0).load(range(0, 180, 3), model.spec).images.clone()
     marked[..., 2:8, 3:9] = CHART
     pulls = [

@@ -27,7 +27,7 @@ def test_the_default_says_what_it_skipped_and_how_to_enable_it(striped_folder):
     done = helpers.audit_command(striped_folder)
     results = cuecheck.load_audit("cuecheck-audit").results
     ran = [name for name, found in results.items() if found.status == "ok"]
-    assert ran == ["background", "colour", "frequency", "texture", "watermark"]
+    assert ran == ["artefacts", "background", "colour", "frequency", "texture", "watermark"]
     mends = {
         "attacks": "--probe attacks",
         "backdoor": "--probe backdoor",
@@ -142,7 +142,7 @@ def test_no_images_leaves_none_in_any_file(scene_folder):
     }
     shown = cuecheck.audit(scenes.reader("background"), scene_folder / "test.csv", **run)
     unmet = {name for name, found in shown.results.items() if found.status != "ok"}
-    assert unmet <= {"shape-dimensions"}  # this model has no features
+    assert unmet <= {"shape-dimensions", "slices"}  # this model has no features
     assert pictures("out") > 100
     shutil.copytree("out", "copy")
     assert "examples.npz" in command("report", "copy", "--no-images").stderr

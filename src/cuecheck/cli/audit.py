@@ -46,6 +46,13 @@ def audit(
     probe: flags.Probes = None,
     set: flags.Settings = None,
     allow: flags.Allow = None,
+    budget: Annotated[
+        float | None,
+        option("Probes", "Plan to fit this time: fewer images, then probes.", metavar="MINUTES"),
+    ] = None,
+    thorough: Annotated[
+        bool, option("Probes", "Never stop early on images above 64 px.", "--thorough")
+    ] = False,
     config: flags.Config = None,
     weights: flags.Weights = None,
     size: flags.Size = None,
@@ -115,6 +122,8 @@ def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "Audit
         only_present_classes=options.only_present_classes,
         overwrite=options.overwrite,
         command=options.command(model, data),
+        thorough=options.thorough,
+        budget=options.budget,
     )
     if images is None:
         return audit_vectors(options.classifier(model), data, request, run, options.batch_size)

@@ -14,7 +14,17 @@ if TYPE_CHECKING:
     from cuecheck.models.classifier import Classifier
     from cuecheck.runtime.run import Run
 
-_OF_THE_RUN = {"probe", "set", "out", "seed", "overwrite", "quiet", "fail_on", "processes"}
+_OF_THE_RUN = {
+    "probe",
+    "set",
+    "budget",
+    "out",
+    "seed",
+    "overwrite",
+    "quiet",
+    "fail_on",
+    "processes",
+}
 _GATES = ("relies", "inconclusive")
 
 Result = TypeVar("Result")
@@ -97,6 +107,8 @@ class MitigateOptions(SharedOptions):
 class AuditOptions(SharedOptions):
     out: Path = Path("cuecheck-audit")
     only_present_classes: bool = False
+    thorough: bool = False
+    budget: float | None = None
     split: str | None = None
 
     def command(self, model: str, data: str) -> list[str]:

@@ -1,8 +1,10 @@
 """The same images under several conditions, and the measures that compare those."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
@@ -14,6 +16,8 @@ from cuecheck.results.record import PerClass
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Auroc, Contrast, Measure, Share
 from cuecheck.stats.rules import Rule
+
+NOT_RUN = -1
 
 Edits = Mapping[str, Intervention]
 Among = Mapping[str, int] | None
@@ -38,6 +42,14 @@ def columns(outcomes: Mapping[str, Arrays]) -> Arrays:
         for name, found in outcomes.items()
         for field, values in found.items()
         if field != "confidence"
+    }
+
+
+def not_run(like: Mapping[str, NDArray[Any]], rows: int) -> Arrays:
+    """The same columns, for rows that were given no such edit."""
+    return {
+        name: np.full(rows, np.nan if values.dtype.kind == "f" else NOT_RUN, values.dtype)
+        for name, values in like.items()
     }
 
 

@@ -14,6 +14,7 @@ from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.evidence import donors, paired
 from cuecheck.evidence.donors import Lenders, Pairing
+from cuecheck.evidence.effort import Described, Thorough, is_thorough
 from cuecheck.evidence.masks import Masked, regions_of, usable, with_centres, with_masks
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.base import Intervention
@@ -73,10 +74,13 @@ class BackgroundProbe(Planned):
     mask_model: Annotated[
         str, Field(description="For automatic: a DINOv2 model's name or folder.")
     ] = DEFAULT_MODEL
+    thorough: Thorough = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         kind = self.masks or ("given" if OBJECT in data.mask_names else "proxy")
-        probe, workload = replace(self, masks=kind), Cost(forward_images=4 * len(data))
+        probe = replace(self, masks=kind, thorough=is_thorough(self.thorough, model))
+        described = Described.of(data, run, bool(probe.thorough))
+        workload = Cost(forward_images=2 * len(data) + 2 * len(described.rows))
         if kind == "automatic":
             masker = load_masker(self.mask_model, model.spec)
             pool = donors.lenders(self.donors, data, run, Masked)
@@ -132,29 +136,34 @@ class BackgroundProbe(Planned):
         pairing = donors.pair(
             masked.data, None if pool.data is None else mask(pool.data).data, model.spec, run
         )
-        return replace(
-            self._find(model, data, run, pairing, masked), notes=masked.notes + pairing.notes
-        )
+        found = self._find(model, data, run, pairing, masked)
+        return replace(found, notes=[*masked.notes, *pairing.notes, *found.notes])
 
     def _find(
         self, model: Classifier, data: ImageSet, run: Run, pairing: Pairing, masked: Masked
     ) -> Finding:
         proxy = self.masks == "proxy"
-        edits: dict[str, Intervention] = {
+        swaps: dict[str, Intervention] = {
             "same": SwapBackground(pairing.same, proxy),
             "random": SwapBackground(pairing.random, proxy),
+        }
+        alone: dict[str, Intervention] = {
             "background_only": BackgroundOnly(),
             "object_only": RegionOnly(OBJECT),
         }
-        table = paired.edited_table("Background", model, data, run, edits, pairing.data)
+        table = paired.edited_table("Background", model, data, run, swaps, pairing.data)
+        described = Described.of(pairing.data, run, bool(self.thorough))
+        table = described.added(table, "Each part alone", model, pairing.data, run, alone)
+        recalls = paired.recalls(("clean", *swaps)) | paired.recalls(alone, described.among)
         boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
         return Finding(
             cue="background",
             table=pairing.recorded(table),
-            measures=donors.swap_measures(table, ("background_only", "object_only")),
+            measures=donors.swap_measures(table, ()) | paired.scores(table, alone, described.among),
             rule=self._rule(),
-            per_class=paired.per_present_class(table, paired.recalls(("clean", *edits))),
-            exhibits=examples(model, pairing.data, run, {"clean": None, **edits}),
+            per_class=paired.per_present_class(table, recalls),
+            exhibits=examples(model, pairing.data, run, {"clean": None, **swaps, **alone}),
+            notes=described.notes("Each part alone is measured"),
             details={
                 "masks": "boxes" if boxes else self.masks,
                 "proxy": proxy,

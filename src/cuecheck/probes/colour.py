@@ -1,7 +1,8 @@
 """The `colour` probe."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
@@ -16,7 +17,8 @@ from cuecheck.core.table import Table, joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, scramble
-from cuecheck.evidence import paired
+from cuecheck.evidence import effort, paired
+from cuecheck.evidence.effort import Described, Thorough
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.colour import Greyscale, Tint, TurnHue, shifted
 from cuecheck.models.classifier import Classifier
@@ -26,9 +28,6 @@ from cuecheck.results.record import Cost
 from cuecheck.runtime.outcomes import outcomes
 from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule
-
-_NOT_RUN = -1
-_OWN = {"own": 1}
 
 
 @register("colour", revision=1)
@@ -48,6 +47,7 @@ class ColourProbe(Planned):
     other_images: Annotated[
         int, Field(ge=1, description="Most images of other classes that get each cast.")
     ] = 100
+    thorough: Thorough = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         labels = data.table["label"]
@@ -59,24 +59,59 @@ class ColourProbe(Planned):
         for label in classes:
             others, seed = np.flatnonzero(labels != label), run.seed_for("cast", label)
             rows = balanced_sample(data.table, others, self.other_images, seed)
-            parts.append({"row": rows, "target": np.full(len(rows), label)})
+            parts.append(
+                {"row": rows, "target": np.full(len(rows), label), "turn": np.arange(len(rows))}
+            )
         pairs = Table(joined(parts))
         pairs = pairs.select(np.argsort(pairs["row"], kind="stable"))
-        workload = Cost(forward_images=2 * len(data) + 2 * pairs.row_count)
-        return Job(self, workload, partial(self._find, model, data, run, pairs))
+        probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
+        described = Described.of(data, run, bool(probe.thorough))
+        first = int(probe._first_look(pairs).sum())
+        return Job(
+            probe,
+            Cost(forward_images=2 * len(described.rows) + 2 * first),
+            partial(probe._find, model, data, run, pairs, described),
+            notes=described.notes("Hue and greyscale are measured"),
+        )
 
-    def _find(self, model: Classifier, data: ImageSet, run: Run, pairs: Table) -> Finding:
+    @property
+    def _rule(self) -> Rule:
+        return Rule(above={"excess": self.tolerance})
+
+    def _first_look(self, pairs: Table) -> NDArray[np.bool_]:
+        level = self._rule.level(len(np.unique(pairs["target"])))
+        most = math.inf if self.thorough else effort.first_look(self.tolerance, level)
+        return np.asarray(pairs["turn"] < most)
+
+    def _cast(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> list[Table]:
+        """The first pairs of every class, and the rest for classes that those leave unsettled."""
+        first = self._first_look(pairs)
+        seen = outcomes_of(pairs.select(first))
+        classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
+        level, excess = effort.early(self._rule.level(len(classes))), paired.pull("control", "cast")
+        unsettled = [
+            label
+            for label, rows in classes.items()
+            if self._rule.verdict({"excess": excess.estimate(rows, level)}) == "inconclusive"
+        ]
+        rest = ~first & np.isin(pairs["target"], unsettled)
+        return [seen, outcomes_of(pairs.select(rest))] if rest.any() else [seen]
+
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, pairs: Table, described: Described
+    ) -> Finding:
         edits: paired.Edits = {"hue": TurnHue(), "greyscale": Greyscale()}
-        own = paired.edited_table("Hue and greyscale", model, data, run, edits)
+        clean, among = paired.clean_table(model, data, run), {"own": 1, **described.among}
+        own = described.added(clean, "Hue and greyscale", model, data, run, edits)
         casts = class_casts(model, data, run)
-        with run.progress.task("Colour casts", 2 * pairs.row_count):
-            others = own.select(pairs["row"]).with_columns(
-                target=pairs["target"], **_under_casts(model, data, run, pairs, casts)
-            )
-        blank = {
-            name: np.full(len(data), np.nan if values.dtype.kind == "f" else _NOT_RUN, values.dtype)
-            for name, values in others.items()
-        }
+
+        def outcomes_of(some: Table) -> Table:
+            with run.progress.task("Colour casts", 2 * some.row_count):
+                found = _under_casts(model, data, run, some, casts)
+            return own.select(some["row"]).with_columns(target=some["target"], **found)
+
+        others = joined(self._cast(pairs, outcomes_of))
+        blank = paired.not_run(others, len(data))
         table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
         table = table.with_columns(own=table["label"] == table["target"])
 
@@ -91,12 +126,12 @@ class ColourProbe(Planned):
                 "pull": paired.pull("clean", "cast"),
                 "control_pull": paired.pull("clean", "control"),
                 "excess": paired.pull("control", "cast"),
-                "gap": paired.gap("clean", "hue", _OWN),
-                "greyscale_gap": paired.gap("clean", "greyscale", _OWN),
-                "flip_rate": paired.flip_rate("clean", "hue", _OWN),
-                **paired.scores(table, ("clean", *edits), _OWN),
+                "gap": paired.gap("clean", "hue", among),
+                "greyscale_gap": paired.gap("clean", "greyscale", among),
+                "flip_rate": paired.flip_rate("clean", "hue", among),
+                **paired.scores(table, ("clean", *edits), among),
             },
-            rule=Rule(above={"excess": self.tolerance}),
+            rule=self._rule,
             class_column="target",
             judged_on_others=True,
             exhibits=examples(model, foreign, run, {"clean": None, **shown, **edits}),

@@ -72,12 +72,12 @@ def _charts(details: dict[str, Any], curves: Arrays) -> list[Chart]:
         ends = list(itertools.accumulate(details["budgets"] or ()))[:-1]
         label = _X_LABELS[details["search"]]
         charts.append(
-            line_chart(f"Masks ({details['search']})", label, curves["masks"].mean(1), ends)
+            line_chart(f"Masks ({details['search']})", label, np.nanmean(curves["masks"], 1), ends)
         )
     for name, title in (("cores", "Cores"), ("wrong_label_cores", "Wrong-label control")):
-        method = details["core_search"]
-        mean = np.mean(curves[name], axis=0, keepdims=True)
-        charts.append(line_chart(f"{title} ({method})", _X_LABELS[method], mean))
+        if curves[name].size:  # a class that is not suspect has a short curve, or none
+            method, mean = details["core_search"], np.nanmean(curves[name], 0, keepdims=True)
+            charts.append(line_chart(f"{title} ({method})", _X_LABELS[method], mean))
     return charts
 
 

@@ -8,7 +8,7 @@ from cuecheck.results.record import AuditRecord
 # Defaults that follow the model: its input size, and whether it gives gradients.
 _SETTLED_BY_MODEL = {
     f"frequency.{name}" for name in ("steps", "coverage", "search_images", "patch")
-}
+} | {f"{probe}.thorough" for probe in ("artefacts", "background", "colour", "frequency", "texture")}
 _AUTO_SEARCHES = ("gradient", "surrogate")
 _OF_EACH_MODEL = ("shift.masks",)  # its own audit, for curves that are not compared
 _SIZED_INPUTS = ("ink", "masks", "donors")  # drawn, or left out, at the model's input size

@@ -106,7 +106,7 @@ def _without_artefacts(audit: AuditRecord, baseline: AuditRecord) -> Table:
         clean.select(~np.isin(clean["label"], flagged)),
         erased.select(erased["own"] & np.isin(erased["label"], flagged)),
     )
-    kept = ("id", "unit", "label", "prediction")
+    kept = ("unit", "label", "prediction")
     return Table(joined([{name: part[name] for name in kept} for part in parts]))
 
 

@@ -27,6 +27,7 @@ from cuecheck.runtime.launch import launch
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
 from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.workflows.budget import Budget, Fitted
 from cuecheck.workflows.environment import environment
 from cuecheck.workflows.request import Request
 from cuecheck.workflows.saved import Audit
@@ -40,6 +41,8 @@ def audit(
     probes: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     allow: Sequence[str] = (),
+    thorough: bool = False,
+    budget: float | None = None,
     out: str | os.PathLike[str] | None = None,
     no_images: bool = False,
     seed: int = 0,
@@ -60,6 +63,9 @@ def audit(
     probe starts. A probe that crashes is recorded as `failed`, and the others go on.
     `processes` share the work, and change no number.
 
+    Above 64 px, probes stop once their verdict is settled, unless `thorough`. A `budget`, in
+    minutes, plans the audit to fit it, with fewer images and then fewer probes.
+
     An .npz file as `data` holds vectors, which only the `randomise` probe takes.
     """
     request = partial(
@@ -70,6 +76,8 @@ def audit(
         no_images=no_images,
         only_present_classes=only_present_classes,
         overwrite=overwrite,
+        thorough=thorough,
+        budget=budget,
     )
     folder = None if out is None else Path(out).expanduser()
     return launch(
@@ -111,16 +119,21 @@ def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
 
 def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> None:
     """Raises what `run_audit` would before it computes anything."""
-    _jobs(bind(model, data, request.only_present_classes), request, run)
+    _jobs(bind(model, data, request.only_present_classes), request, run, {})
 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
     check_class_count(len(data.class_names), data.source)  # before every image is decoded
     allowed = request.allowed(data)
+    budget = Budget(request.budget, model, data, run) if request.budget else None
+    data = budget.worth_reading(data) if budget else data
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
-    bound = bind(model, data, request.only_present_classes)
-    jobs, results = _jobs(bound, request, run)
+    fitted = Fitted(data, {}, [])
+    if budget:
+        fitted = budget.fit(data, partial(_workloads, model, request, run), request.asked)
+    bound = bind(model, fitted.data, request.only_present_classes)
+    jobs, results = _jobs(bound, request, run, fitted.dropped)
     plans = {
         name: discovery.plan_of(request.plugins[name], job.probe, job.inputs)
         for name, job in jobs.items()
@@ -130,6 +143,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         saved.check_unclaimed(request.out, bound.subject, plan)
 
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
+    left_out += fitted.warnings
     for warning in () if request.brief else left_out:
         run.progress.warn(warning)
     try:
@@ -169,16 +183,23 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     return record
 
 
+def _workloads(model: Classifier, request: Request, run: Run, data: ImageSet) -> dict[str, Cost]:
+    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run, {})
+    return {name: job.workload for name, job in jobs.items()}
+
+
 def _jobs(
-    bound: Bound, request: Request, run: Run
+    bound: Bound, request: Request, run: Run, dropped: Mapping[str, str]
 ) -> tuple[dict[str, Job], dict[str, ProbeResult]]:
     """An unmet need is an error for a probe that was asked for, and otherwise a recorded skip."""
     jobs = {}
     reasons = {
         name: f"{why}, so the default audit leaves it out. Add --probe default --probe {name}."
         for name, why in request.left_out.items()
-    }
+    } | dict(dropped)
     for name, probe in request.built.items():
+        if name in dropped:
+            continue
         try:
             jobs[name] = _job(name, probe, bound, run)
         except UnmetNeedError as error:
@@ -198,7 +219,8 @@ def _job(name: str, probe: Probe, bound: Bound, run: Run) -> Job:
         )
     if isinstance(probe, Planned):
         return probe.plan(bound.model, bound.data, run)
-    return Job(probe, Cost(), partial(probe.measure, bound.model, bound.data, run))
+    guess = Cost(forward_images=2 * len(bound.data))  # an edit and its control
+    return Job(probe, guess, partial(probe.measure, bound.model, bound.data, run))
 
 
 def _clean_outcomes(bound: Bound, run: Run) -> Table:

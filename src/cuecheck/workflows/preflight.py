@@ -13,7 +13,7 @@ from cuecheck.core.text import counted, duration
 from cuecheck.data.splitting import balanced_sample
 from cuecheck.evidence.binding import Bound
 from cuecheck.plugins import Job
-from cuecheck.results.record import Subject
+from cuecheck.results.record import Cost, Subject
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share
 
@@ -63,16 +63,18 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
     for name, job in jobs.items():
         for note in job.notes:
             say(f"           {name}: {note}")
-    workloads = [job.workload for job in jobs.values()]
-    passes = len(data) + sum(
-        w.forward_images + _BACKWARD_COST * w.backward_images for w in workloads
-    )
-    seconds = passes * float(np.median(paces)) + decoding * len(data) * (1 + len(workloads))
+    work = len(data) + sum(passes(job.workload) for job in jobs.values())
+    seconds = work * float(np.median(paces)) + decoding * len(data) * (1 + len(jobs))
     say(f"Expected   about {duration(seconds / run.team.size)}, less whatever is cached")
     warnings = warnings_for(table, bound)
     for warning in warnings:
         run.progress.warn(warning)
     return warnings
+
+
+def passes(cost: Cost) -> float:
+    """In images sent forward."""
+    return cost.forward_images + _BACKWARD_COST * cost.backward_images
 
 
 def warnings_for(table: Table, bound: Bound) -> list[str]:

@@ -1,7 +1,8 @@
 """What to audit and where to put it."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,12 @@ class Request:
     allow: Sequence[str] = ()
     no_images: bool = False
     brief: bool = False  # one of many, whose model and images have been announced
+    thorough: bool = False
+    budget: float | None = None  # minutes
 
     def __post_init__(self) -> None:
+        if self.budget is not None and not 0 < self.budget < math.inf:
+            raise InputError(f"--budget takes minutes above 0, as in 5 or 0.5, not {self.budget}.")
         known = discovery.plugins("probe")
         settings = discovery.group_settings(self.settings)
         named = [discovery.spelled(name) for name in self.probes]
@@ -66,6 +71,11 @@ class Request:
                 self.built[name] = probe.allowing(kept)
         if self.out:
             saved.check_writable(self.out)
+        # Repeating a command never puts a lighter audit in the place of a thorough one.
+        repeated = saved.thorough_probes(self.out) if self.out and not self.overwrite else set()
+        for name, probe in self.built.items():
+            if getattr(probe, "thorough", False) is None and (self.thorough or name in repeated):
+                self.built[name] = replace(probe, thorough=True)  # type: ignore[type-var]
 
     def allowed(self, data: ImageSet) -> list[str]:
         """Each is a probe's cue, an attribute or a named region."""

@@ -14,7 +14,7 @@ from cuecheck.report.page import render
 from cuecheck.report.scan import render_scan
 from cuecheck.report.summary import headlines
 from cuecheck.results import store
-from cuecheck.results.record import AuditRecord, Plan, Subject
+from cuecheck.results.record import AuditRecord, Plan, ProbePlan, Subject
 from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
 
 REPORT_FILE = "report.html"
@@ -144,7 +144,11 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     old, new = earlier.subject, subject
     # A probe that the earlier release lacked joins its default suite.
     joined = _LATER_DEFAULTS - earlier.results.keys() if _was_suite(earlier) else set()
-    probes = {name: one for name, one in plan.probes.items() if name not in joined}
+    probes = {
+        name: _as_released(one, earlier.plan.probes.get(name))
+        for name, one in plan.probes.items()
+        if name not in joined
+    }
     same = {
         "another model": old.model.fingerprint == new.model.fingerprint,
         "other preprocessing": old.model.preprocessing == new.model.preprocessing,
@@ -159,6 +163,22 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     for difference, agrees in same.items():
         if not agrees:
             raise InputError(f"{folder} already holds an audit with {difference}. {_MEND}")
+
+
+def thorough_probes(folder: Path) -> set[str]:
+    """Of the audit in `folder`, if any. Releases without that setting were always thorough."""
+    try:
+        probes = store.load_record(folder, Audit).plan.probes
+    except InputError:
+        return set()
+    return {name for name, one in probes.items() if one.settings.get("thorough", True)}
+
+
+def _as_released(plan: ProbePlan, earlier: ProbePlan | None) -> ProbePlan:
+    if earlier is None or "thorough" in earlier.settings or not plan.settings.get("thorough"):
+        return plan
+    settings = {name: value for name, value in plan.settings.items() if name != "thorough"}
+    return plan.model_copy(update={"settings": settings})
 
 
 def _was_suite(audit: Audit) -> bool:

@@ -1,5 +1,6 @@
 """What every frequency search is given, and what it returns."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -59,6 +60,12 @@ class SearchTask:
         self.fourier = Fourier(model.spec.shape, model.spec.mean)
         self.key = data.fingerprint(), run.seed
         self.pixels = model.spec.shape[0] * model.spec.shape[1]
+
+    def only(self, classes: Sequence[int]) -> "SearchTask":
+        """For fewer classes. It shares the pool, if that has been loaded."""
+        narrowed = copy.copy(self)
+        narrowed.classes = tuple(classes)
+        return narrowed
 
     def rows_of(self, label: int) -> Index:
         return np.flatnonzero(self.data.table["label"] == label)

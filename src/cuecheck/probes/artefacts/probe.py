@@ -14,6 +14,7 @@ from cuecheck.core.need import Need
 from cuecheck.core.table import Table, joined
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
+from cuecheck.evidence.effort import Thorough, is_thorough
 from cuecheck.evidence.masks import masks_fingerprint, with_masks
 from cuecheck.learned.artefacts import attribution
 from cuecheck.models.classifier import Classifier
@@ -58,6 +59,7 @@ class ArtefactsProbe(Planned):
         tuple[Literal["repeats", "apart"], ...],
         Field(description="What can be flagged: marks that repeat, regions apart from the object."),
     ] = ("repeats", "apart")
+    thorough: Thorough = None
 
     def allowing(self, cues: Collection[str]) -> Self:
         """An allowed stamp or watermark would be found as a mark, and so would a background."""
@@ -84,10 +86,11 @@ class ArtefactsProbe(Planned):
         samples, needed = sampling.samples(
             data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
         )
-        cost = _workload(samples, by_gradient)
+        probe = replace(self, thorough=is_thorough(self.thorough, model))
+        cost = _workload(samples, by_gradient, bool(probe.thorough))
         inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
-        find = partial(self._find, search, data, samples, needed, cost)
-        return Job(self, cost, find, inputs, notes)
+        find = partial(probe._find, search, data, samples, needed, cost)
+        return Job(probe, cost, find, inputs, notes)
 
     def _find(
         self,
@@ -99,14 +102,14 @@ class ArtefactsProbe(Planned):
     ) -> Finding:
         model, run, labels = search.model, search.run, data.table["label"]
         clean, judged = paired.clean_table(model, data, run), list[tuple[Proof, Verdict]]()
-        rule = Rule(above={"excess": self.tolerance})
+        rule, thorough = Rule(above={"excess": self.tolerance}), bool(self.thorough)
         level, sizes = rule.level(len(samples) + len(needed)), np.bincount(labels)
         tables = [proving.unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
         rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
         with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
             for sample in samples:
                 proofs = [
-                    proving.prove(model, data, run, clean, sample, candidate, rule, level)
+                    proving.prove(model, data, run, clean, sample, candidate, rule, level, thorough)
                     for candidate in search.candidates(sample)
                 ]
                 own = [(proof, _verdict(proof, rule, level)) for proof in proofs]
@@ -138,10 +141,11 @@ class ArtefactsProbe(Planned):
         )
 
 
-def _workload(samples: Sequence[Sample], by_gradient: bool) -> Cost:
+def _workload(samples: Sequence[Sample], by_gradient: bool, thorough: bool) -> Cost:
     searched = sum(len(sample.own) for sample in samples)
     passes = len(attribution.BLENDS) if by_gradient else attribution.OCCLUSIONS**2 + 1
-    proved = sum(2 * len(s.held_others[: proving.FIRST_HOSTS]) + len(s.held_own) for s in samples)
+    hosts = proving.FIRST_HOSTS if thorough else proving.GLANCE
+    proved = sum(2 * len(s.held_others[:hosts]) + len(s.held_own) for s in samples)
     screened = len(samples) * searching.SCREENED * searching.SCREENING_HOSTS
     return Cost(
         forward_images=passes * searched + screened + proved,

@@ -7,7 +7,7 @@ import numpy as np
 from cuecheck.core.table import Table, joined
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
-from cuecheck.evidence import paired
+from cuecheck.evidence import effort, paired
 from cuecheck.interventions.transplant import Erase, Transplant
 from cuecheck.models.classifier import Classifier
 from cuecheck.probes.artefacts.sampling import Sample
@@ -16,9 +16,8 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule
 
-FIRST_HOSTS = 64
+FIRST_HOSTS, GLANCE = 64, 16
 
-_EARLY_STRICTNESS = 50  # so that looking early adds next to nothing to the error (Haybittle-Peto)
 _DONORS = 8
 _CONDITIONS = ("edited", "control", "removed")
 
@@ -62,19 +61,30 @@ def prove(
     candidate: Candidate,
     rule: Rule,
     level: float,
+    thorough: bool,
 ) -> Proof:
-    """An artefact gets ever more hosts, until a level far stricter than `level` settles it."""
+    """An artefact gets ever more hosts, until a level far stricter than `level` settles it.
+
+    Any other region can only leave its class unsettled, and only by a strong pull. Unless
+    `thorough`, one that pulls less than the tolerance at a glance gets no more hosts.
+    """
 
     def outcomes(rows: Index, edits: paired.Edits) -> Table:
         found = run.predict_each(model, data.select(rows), edits)
         answers = {name: outcome["prediction"] for name, outcome in found.items()}
         return unedited(clean, rows, sample.label).with_columns(**answers)
 
-    edits, strict = edits_of(model, data, sample, candidate), 1 - (1 - level) / _EARLY_STRICTNESS
+    edits, strict = edits_of(model, data, sample, candidate), effort.early(level)
     # What does not repeat has no copies, so each image loses its best match.
     mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
     table = outcomes(sample.held_own, {"removed": Erase(mark)})
-    for hosts in np.split(sample.held_others, FIRST_HOSTS * 4 ** np.arange(4)):
+    waiting, looks = sample.held_others, FIRST_HOSTS * 4 ** np.arange(4)
+    if not (thorough or candidate.artefact):
+        table = Table(joined([table, outcomes(waiting[:GLANCE], edits)]))
+        if (glance := Proof(sample, candidate, table)).excess <= rule.above["excess"]:
+            return glance
+        waiting, looks = waiting[GLANCE:], looks - GLANCE
+    for hosts in np.split(waiting, looks):
         if len(hosts):
             table = Table(joined([table, outcomes(hosts, edits)]))
         verdict = rule.verdict({"excess": MEASURES["excess"].estimate(table, strict)})

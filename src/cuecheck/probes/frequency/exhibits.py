@@ -20,11 +20,11 @@ _EXAMPLES = 2
 
 
 def shortcut_counts(
-    task: SearchTask, table: Table, filters: Mapping[str, Filter], stages: Sequence[str]
+    task: SearchTask, table: Table, filters: Mapping[str, Filter], stages: Mapping[int, str]
 ) -> list[dict[str, Any]]:
     """The paper's table: at each stage, how many classes keep a TPR above each threshold."""
     rows = []
-    for stage, column in enumerate(stages, 1):
+    for stage, column in stages.items():
         tpr = class_rates(table, column, task.classes)
         rows.append(
             {

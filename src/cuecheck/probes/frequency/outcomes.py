@@ -12,28 +12,29 @@ from cuecheck.core.table import Table, joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence.paired import NOT_RUN
 from cuecheck.interventions.spectrum import gain_of
 from cuecheck.learned.frequency.task import SearchTask, foreign
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
 
-NOT_RUN = -1
+RECALL_LOST = 0.5  # above which a core is necessary
 
 
 @dataclass(frozen=True)
 class Filter:
     masks: Tensor  # [C, H, W] in the task's class order, or [H, W] for every class
-    own_only: bool = False  # no FPR is needed
+    only: str | None = None  # a column that marks the rows to run; `own` if no FPR is needed
     target: str = "target"  # the column with the class whose score is kept
 
 
-def pairings(task: SearchTask, held_out: ImageSet, other_images: int) -> Table:
+def pairings(task: SearchTask, held_out: ImageSet, other_images: Mapping[int, int]) -> Table:
     """A row for each class and image that it is tested on: its own, and a sample of others."""
     labels = held_out.table["label"]
     parts = []
     for label in task.classes:
         seed = task.run.seed_for("other images", label)
         others = balanced_sample(
-            held_out.table, np.flatnonzero(labels != label), other_images, seed
+            held_out.table, np.flatnonzero(labels != label), other_images[label], seed
         )
         own = np.flatnonzero(labels == label)
         rows = np.concatenate([own, others])
@@ -54,9 +55,9 @@ def pairings(task: SearchTask, held_out: ImageSet, other_images: int) -> Table:
 
 
 def images_needed(table: Table, filters: Mapping[str, Filter]) -> int:
-    shared, own = len(np.unique(table["row"])), int(table["own"].sum())
+    shared = len(np.unique(table["row"]))
     return sum(
-        shared if f.masks.ndim == 2 else own if f.own_only else table.row_count
+        shared if f.masks.ndim == 2 else int(table[f.only].sum()) if f.only else table.row_count
         for f in filters.values()
     )
 
@@ -80,7 +81,8 @@ def predict_filtered(
         masks: list[Tensor] = []
         answers = {}  # for each filter, the rows that it covers and their places in the queue
         for name, chosen in filters.items():
-            wanted, queued = np.flatnonzero(part["own"] | (not chosen.own_only)), len(masks)
+            wanted = np.flatnonzero(part[chosen.only]) if chosen.only else np.arange(len(span))
+            queued = len(masks)
             if chosen.masks.ndim == 2:
                 images.append(np.arange(len(rows)))
                 masks += [chosen.masks] * len(rows)
@@ -105,29 +107,40 @@ def predict_filtered(
             found[f"{name}_score"][wanted] = chances[places, part[filters[name].target][wanted]]
         return found
 
-    described = {name: (f.masks.numpy(), f.own_only, f.target) for name, f in filters.items()}
+    described = {name: (f.masks.numpy(), f.only, f.target) for name, f in filters.items()}
     key = "filtered", described, dict(table), task.classes
     return table.with_columns(**run.map(model, held_out.select(used), work, key))
 
 
-def _rate(column: str, among: str = "own", value: int = 1, equals: str = "target") -> Share:
-    return Share(column=column, equals=equals, among={among: value}, balance="target")
+def _rate(column: str, own: int = 1) -> Share:
+    return Share(column=column, equals="target", among={"own": own}, balance="target")
 
 
-def rates(column: str, prefix: str) -> dict[str, Measure]:
-    """TPR, FPR and their difference, J."""
-    tpr, fpr = _rate(column), _rate(column, value=0)
-    if column == "wrong_label":
-        tpr = _rate(column, equals="wrong_target")
-        fpr = _rate(column, "foreign", equals="wrong_target")
+def _with_j(tpr: Share, fpr: Share, prefix: str) -> dict[str, Measure]:
     j = Contrast(plus=(tpr,), minus=(fpr,))
     return {f"{prefix}tpr": tpr, f"{prefix}fpr": fpr, f"{prefix}j": j}
 
 
-def measures(later_trials: Sequence[str]) -> dict[str, Measure]:
+def rates(column: str, prefix: str) -> dict[str, Measure]:
+    """TPR, FPR and their difference, J."""
+    return _with_j(_rate(column), _rate(column, own=0), prefix)
+
+
+def _wrong_label_rates(among: Mapping[str, int]) -> dict[str, Measure]:
+    tpr, fpr = (
+        Share(
+            column="wrong_label", equals="wrong_target", among={rows: 1, **among}, balance="target"
+        )
+        for rows in ("own", "foreign")
+    )
+    return _with_j(tpr, fpr, "wrong_label_")
+
+
+def measures(later_trials: Sequence[str], screened: bool = False) -> dict[str, Measure]:
     found = rates("mask", "")
-    for column in ("core", "clean", "low_pass", "low_pass_core", "wrong_label"):
+    for column in ("core", "clean", "low_pass", "low_pass_core"):
         found |= rates(column, f"{column}_")
+    found |= _wrong_label_rates({"suspect": 1} if screened else {})
     found["clean_tpr"] = found["clean_tpr"].model_copy(update={"worse": "lower"})
     found["removed_tpr"] = _rate("removed").model_copy(update={"worse": "lower"})
     found["recall_lost"] = RelativeDrop(before=_rate("clean"), after=_rate("removed"))

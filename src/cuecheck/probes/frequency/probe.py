@@ -1,7 +1,9 @@
 """Search on some images, then measure the masks and their controls on the others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from cuecheck.learned.frequency.hfss import stage_budgets
 from cuecheck.learned.frequency.task import Found, SearchTask
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
-from cuecheck.probes.frequency import exhibits, outcomes
+from cuecheck.probes.frequency import exhibits, outcomes, screening
 from cuecheck.probes.frequency.outcomes import Filter
 from cuecheck.probes.frequency.searching import Search, carry_out, core_searches, mask_searches
 from cuecheck.probes.frequency.settings import FrequencySettings
@@ -21,6 +23,10 @@ from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule
+
+Steps = list[dict[str, Any]]
+
+_SUSPECT_SHARE = 0.1  # a guess, for the expected time
 
 
 @register("frequency", revision=1)
@@ -38,29 +44,64 @@ class FrequencyProbe(FrequencySettings, Planned):
         split = split_images(probe, model, data, run.seed_for("frequency split"))
         task = SearchTask(model, data.select(split.search), split.classes, run)
         searches = mask_searches(probe, task) + core_searches(probe, task)
-        table = outcomes.pairings(task, data.select(split.held_out), self.other_images)
-        own_only = len(task.grid.stages) + self.trials - 1
-        tested = 3 * table.row_count + own_only * int(table["own"].sum()) + 2 * len(split.held_out)
-        workload = Cost(
-            forward_images=tested + sum(search.workload.forward_images for search in searches),
-            backward_images=sum(search.workload.backward_images for search in searches),
-        )
+        workload = probe._workload(data, split, task, searches)
         return Job(probe, workload, partial(probe._find, data, split, task, searches))
+
+    def _workload(
+        self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
+    ) -> Cost:
+        own = int(np.isin(data.table["label"][split.held_out], task.classes).sum())
+        others = len(split.held_out) - own // len(task.classes)
+        pairs = own + len(task.classes) * min(self.other_images, others)
+        tested = 3 * pairs + (len(task.grid.stages) + self.trials - 1) * own
+        forward = tested + sum(search.workload.forward_images for search in searches)
+        backward = sum(search.workload.backward_images for search in searches)
+        if not self.thorough:
+            screen = screening.Screen(self, task)
+            brief = screen.cores().workload, screen.masks(task.classes).workload
+            tested = len(split.search) + 3 * own + 2 * len(task.classes) * screening.OTHER_IMAGES
+            forward = int(_SUSPECT_SHARE * forward) + tested + sum(w.forward_images for w in brief)
+            backward = int(_SUSPECT_SHARE * backward) + sum(w.backward_images for w in brief)
+        return Cost(forward_images=forward + 2 * len(split.held_out), backward_images=backward)
+
+    def _screened(self, task: SearchTask, steps: Steps) -> tuple[list[int], list[Found]]:
+        """The suspect classes, and every class's mask, core and control."""
+        screen = screening.Screen(self, task)
+        (brief,) = _carried_out([screen.cores()], task, steps)
+        with task.run.progress.task("Choosing suspects", len(task.data)), task.run.meter() as cost:
+            suspects = screen.suspects(brief.masks)
+        steps.append({"step": "Choosing suspects", "method": None, **cost.model_dump()})
+        nothing = Found(brief.stages[:, :0], brief.curve[:0, :0])
+        masks: list[tuple[Sequence[int], Found]] = []
+        cores, wrong = [(task.classes, brief)], [(task.classes[:0], nothing)]
+        if rest := [label for label in task.classes if label not in suspects]:
+            masks.append((rest, *_carried_out([screen.masks(rest)], task, steps)))
+        if suspects:
+            narrowed = task.only(suspects)
+            searches = mask_searches(self, narrowed) + core_searches(self, narrowed)
+            full = _carried_out(searches, task, steps)
+            for parts, found in zip((masks, cores, wrong), full, strict=True):
+                parts.append((narrowed.classes, found))
+        return suspects, [screening.merged(task, *parts) for parts in (masks, cores, wrong)]
 
     def _find(
         self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
     ) -> Finding:
-        model, run = task.model, task.run
-        found, steps = [], []
-        for search, (result, cost) in zip(searches, carry_out(searches, task), strict=True):
-            found.append(result)
-            steps.append({"step": search.title, "method": search.method, **cost.model_dump()})
-        *trials, cores, wrong = found
+        model, run, steps = task.model, task.run, Steps()
+        others = dict.fromkeys(task.classes, self.other_images)
+        if self.thorough:
+            suspects, (*trials, cores, wrong) = None, _carried_out(searches, task, steps)
+        else:
+            suspects, (*trials, cores, wrong) = self._screened(task, steps)
+            few = min(self.other_images, screening.OTHER_IMAGES)
+            others |= {label: few for label in task.classes if label not in suspects}
 
         held_out = data.select(split.held_out)
-        table = outcomes.pairings(task, held_out, self.other_images)
+        table = outcomes.pairings(task, held_out, others)
+        if suspects is not None:
+            table = table.with_columns(suspect=np.isin(table["target"], suspects))
         clean = run.predict(model, data)["prediction"][split.held_out][table["row"]]
-        filters = _filters(task, trials, cores, wrong)
+        filters = _filters(task, trials, cores, wrong, screened=suspects is not None)
         title = "Testing on held-out images"
         with run.progress.task(title, outcomes.images_needed(table, filters)), run.meter() as cost:
             table = outcomes.predict_filtered(task, held_out, table, filters)
@@ -69,14 +110,16 @@ class FrequencyProbe(FrequencySettings, Planned):
 
         names = np.array([data.class_names[label] for label in task.classes])
         later = [name for name in filters if name.startswith("trial_")]
-        stages = [*(name for name in filters if name.startswith("stage_")), "mask"]
+        stages = {n: f"stage_{n}" for n in range(len(trials[0].stages)) if f"stage_{n}" in filters}
+        stages[len(trials[0].stages)] = "mask"
         masks = trials[0].masks
         hfss = searches[0].method == "hfss"
+        screened = {} if suspects is None else {"suspects": [data.class_names[c] for c in suspects]}
         return Finding(
             cue="frequency",
             table=table,
-            measures=outcomes.measures(later),
-            rule=Rule(above={"core_j": self.tolerance, "recall_lost": 0.5}),
+            measures=outcomes.measures(later, screened=suspects is not None),
+            rule=Rule(above={"core_j": self.tolerance, "recall_lost": outcomes.RECALL_LOST}),
             class_column="target",
             exhibits={
                 "masks": {
@@ -113,24 +156,41 @@ class FrequencyProbe(FrequencySettings, Planned):
                 "thresholds": exhibits.THRESHOLDS,
                 "shortcut_classes": exhibits.shortcut_counts(task, table, filters, stages),
                 "steps": steps,
+                **screened,
             },
+            notes=[] if suspects is None else [_screening_note(len(suspects), len(task.classes))],
         )
 
 
+def _carried_out(searches: list[Search], task: SearchTask, steps: Steps) -> list[Found]:
+    """Adds the cost of each to `steps`."""
+    done = carry_out(searches, task)
+    for search, (_, cost) in zip(searches, done, strict=True):
+        steps.append({"step": search.title, "method": search.method, **cost.model_dump()})
+    return [found for found, _ in done]
+
+
+def _screening_note(suspects: int, classes: int) -> str:
+    return (
+        f"A brief search left {suspects or 'none'} of the {classes} classes suspect. Only suspects "
+        "get the full searches and the wrong-label control; --thorough gives them to all."
+    )
+
+
 def _filters(
-    task: SearchTask, trials: list[Found], cores: Found, wrong: Found
+    task: SearchTask, trials: list[Found], cores: Found, wrong: Found, screened: bool
 ) -> dict[str, Filter]:
     masks = trials[0].masks
     filters = {
         "mask": Filter(masks),
         "core": Filter(cores.masks),
-        "removed": Filter(complement(cores.masks), own_only=True),
-        "wrong_label": Filter(wrong.masks, target="wrong_target"),
+        "removed": Filter(complement(cores.masks), only="own"),
+        "wrong_label": Filter(wrong.masks, "suspect" if screened else None, "wrong_target"),
         "low_pass": Filter(task.grid.low_pass(exhibits.coverage_of(masks))),
         "low_pass_core": Filter(task.grid.low_pass(exhibits.coverage_of(cores.masks))),
     }
-    for stage, wider in enumerate(trials[0].stages[:-1], 1):
-        filters[f"stage_{stage}"] = Filter(wider, own_only=True)
+    for stage, wider in enumerate(() if screened else trials[0].stages[:-1], 1):
+        filters[f"stage_{stage}"] = Filter(wider, only="own")
     for number, trial in enumerate(trials[1:], 2):
-        filters[f"trial_{number}"] = Filter(trial.masks, own_only=True)
+        filters[f"trial_{number}"] = Filter(trial.masks, only="own")
     return filters

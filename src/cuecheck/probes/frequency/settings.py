@@ -8,6 +8,7 @@ from pydantic import Field
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.need import Need
+from cuecheck.evidence.effort import Thorough, is_thorough
 from cuecheck.learned.frequency.grid import FrequencyGrid
 from cuecheck.learned.frequency.hfss import stage_budgets
 from cuecheck.learned.frequency.recipes import SMALL_IMAGE
@@ -67,6 +68,7 @@ class FrequencySettings:
         Path | None,
         Field(description="Measure the masks in this file: the papers' pickle, or a masks.npz."),
     ] = None
+    thorough: Thorough = None
 
     def settled(self, model: Classifier) -> Self:
         """A copy with no default left open."""
@@ -91,8 +93,13 @@ class FrequencySettings:
                 "frequency.trials needs a random search: gradient, surrogate or hfss, "
                 "without frequency.masks."
             )
+        unscreenable = search in ("hfss", "single") or self.trials > 1 or self.masks is not None
+        effort_given = self.thorough is None and bool(
+            self.classes or self.steps or self.other_images != FrequencySettings.other_images
+        )
         return replace(
             self,
+            thorough=unscreenable or effort_given or is_thorough(self.thorough, model),
             search=search,
             steps=self.steps or (160 if grid.shape[0] * grid.shape[1] <= SMALL_IMAGE else 40),
             coverage=self.coverage or grid.paper_coverage,

@@ -1,0 +1,88 @@
+"""Spending less on large images: stopping once a verdict is settled, and describing on a sample."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+from scipy.special import ndtri
+
+from cuecheck.core.table import Table
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index
+from cuecheck.evidence import paired
+from cuecheck.learned.frequency.recipes import SMALL_IMAGE
+from cuecheck.models.classifier import Classifier
+from cuecheck.runtime.run import Run
+
+Thorough = Annotated[
+    bool | None,
+    Field(description="Never stop early or describe on a sample. Default: up to 64 px."),
+]
+
+_EARLY_STRICTNESS = 50  # so that looking early adds next to nothing to the error (Haybittle-Peto)
+_FEWEST_DESCRIBED, _SHARE_DESCRIBED = 100, 0.2
+
+
+def is_thorough(given: bool | None, model: Classifier) -> bool:
+    return math.prod(model.spec.shape) <= SMALL_IMAGE if given is None else given
+
+
+def early(level: float) -> float:
+    """The level at which an interval may settle a verdict before all its images are in."""
+    return 1 - (1 - level) / _EARLY_STRICTNESS
+
+
+def first_look(tolerance: float, level: float) -> float:
+    """Enough images to clear a pull of nothing early, by Wilson's limit, with room for one hit."""
+    z = float(ndtri((1 + early(level)) / 2))
+    return math.ceil((z**2 + 2) * (1 - tolerance) / tolerance) if tolerance else math.inf
+
+
+@dataclass(frozen=True)
+class Described:
+    """The rows that get the edits on which no verdict rests."""
+
+    rows: Index
+    total: int
+
+    @classmethod
+    def of(cls, data: ImageSet, run: Run, thorough: bool) -> "Described":
+        classes = len(paired.present(data.table))
+        most = max(_FEWEST_DESCRIBED, int(_SHARE_DESCRIBED * len(data)), classes)
+        rows = paired.sampled(data, len(data) if thorough else most, run, "described")
+        return cls(rows, len(data))
+
+    @property
+    def whole(self) -> bool:
+        return len(self.rows) == self.total
+
+    @property
+    def among(self) -> Mapping[str, int]:
+        return {} if self.whole else {"described": 1}
+
+    def notes(self, what: str) -> list[str]:
+        sample = f"{len(self.rows):,} of the {self.total:,} images"
+        return [] if self.whole else [f"{what} on {sample}; --thorough takes them all."]
+
+    def added(
+        self,
+        table: Table,
+        title: str,
+        model: Classifier,
+        data: ImageSet,
+        run: Run,
+        edits: paired.Edits,
+    ) -> Table:
+        """`table`, which has a row for each of `data`, with the edits' outcomes."""
+        part = data if self.whole else data.select(self.rows)
+        with run.progress.task(title, len(part) * len(edits)):
+            found = paired.columns(run.predict_each(model, part, edits))
+        if self.whole:
+            return table.with_columns(**found)
+        spread = paired.not_run(found, self.total)
+        for name, values in found.items():
+            spread[name][self.rows] = values
+        return table.with_columns(**spread, described=np.isin(np.arange(self.total), self.rows))

@@ -1,0 +1,145 @@
+"""Stopping early on large images, and fitting an audit into a budget."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import cuecheck
+from cuecheck.core.errors import InputError
+from cuecheck.data.imageset import TensorImages
+from cuecheck.workflows import budget
+
+from helpers import MODEL, command, quick_audit, stripe_model, striped_images, verdicts
+
+LARGE = 68
+QUICK = {"quiet": True, "device": "cpu"}
+
+
+def test_screening_keeps_the_verdicts_for_less_work():
+    data = striped_images(60)
+    screened = quick_audit(data=data, settings={"steps": 24, "thorough": False}, out="out")
+    thorough = quick_audit(data=data, settings={"steps": 24})
+    assert verdicts(screened) == verdicts(thorough)
+    assert verdicts(screened)["striped"] == "relies"
+    few, every = screened.results["frequency"], thorough.results["frequency"]
+    assert few.details["suspects"] == ["striped"]
+    assert few.cost.backward_images < 0.7 * every.cost.backward_images
+    # A suspect gets the very search and images that it would have had.
+    assert few.classes["striped"].judged == every.classes["striped"].judged
+    assert few.classes["plain"].estimates["wrong_label_j"].value is None
+    assert few.classes["plain"].estimates["fpr"].value is not None
+    assert np.load("out/frequency/masks.npz")["cores"].any((1, 2)).all()
+    assert "1 of the 3 classes suspect" in Path("out/report.html").read_text("utf-8")
+
+
+def test_a_screen_that_finds_no_suspect_still_reports():
+    data = striped_images(10, (LARGE, LARGE))
+    data = data.select(data.table["label"] < 2)
+    audit = cuecheck.audit(stripe_model(size=LARGE), data, probes="frequency", out="out", **QUICK)
+    assert audit.results["frequency"].details["suspects"] == []
+    assert "relies" not in verdicts(audit).values()
+    assert "nan" not in Path("out/report.html").read_text("utf-8").split("Search curves")[1]
+
+
+class Redness(nn.Module):
+    def forward(self, images):
+        red, _, blue = images.mean((2, 3)).unbind(1)
+        return torch.stack([100 * (red - blue - 0.1), 0 * red], 1)
+
+
+def test_colour_stops_for_settled_classes_and_describes_on_a_sample():
+    labels = torch.arange(2).repeat_interleave(120)
+    images = 0.3 + 0.1 * torch.rand(240, 3, 32, 32)
+    images[labels == 0, 0] += 0.2
+    data = TensorImages(images, labels, ["red", "grey"])
+    model = cuecheck.Classifier(Redness(), ["red", "grey"], size=32)
+    few, every = (
+        cuecheck.audit(model, data, probes="colour", settings={"colour.thorough": t}, **QUICK)
+        for t in (False, True)
+    )
+    found = few.results["colour"]
+    assert found.verdict == every.results["colour"].verdict == "relies"
+    assert found.cost.forward_images < 0.6 * every.results["colour"].cost.forward_images
+    assert found.estimates["greyscale_gap"].value == 0.5  # every red image, and no grey one
+    assert found.classes["red"].images == 120
+    assert "100 of the 240 images" in found.notes[0]
+
+
+def test_texture_and_background_describe_on_a_sample():
+    settings = {"texture.thorough": False, "background.thorough": False}
+    audit = cuecheck.audit(
+        stripe_model(),
+        striped_images(40),
+        probes=["texture", "background"],
+        settings=settings,
+        **QUICK,
+    )
+    assert len(audit.arrays["tables/texture.npz"]["id"]) == 100
+    table = audit.arrays["tables/background.npz"]
+    assert (table["random"] >= 0).all()
+    assert ((table["object_only"] >= 0) == table["described"]).all()
+    assert table["described"].sum() == 100
+
+
+def test_a_released_audit_is_repeated_thoroughly_in_its_folder():
+    data, model = striped_images(4, (LARGE, LARGE)), stripe_model(size=LARGE)
+    first = cuecheck.audit(model, data, probes="texture", thorough=True, out="out", **QUICK)
+    record = json.loads((file := Path("out/audit.json")).read_text())
+    del record["plan"]["probes"]["texture"]["settings"]["thorough"]
+    file.write_text(json.dumps(record))
+    for _ in range(2):
+        again = cuecheck.audit(model, data, probes="texture", out="out", **QUICK)
+        assert again.results["texture"].estimates == first.results["texture"].estimates
+
+
+def test_a_released_default_audit_gains_the_probes_that_it_lacked():
+    data, options = striped_images(6), {"settings": {"frequency.steps": 2}, "out": "out", **QUICK}
+    cuecheck.audit(stripe_model(), data, **options)
+    record = json.loads((file := Path("out/audit.json")).read_text())
+    del record["plan"]["probes"]["artefacts"], record["results"]["artefacts"]
+    file.write_text(json.dumps(record))
+    assert cuecheck.audit(stripe_model(), data, **options).results["artefacts"].status == "ok"
+
+
+@pytest.fixture
+def slow_model(monkeypatch):
+    """A minute's budget buys 1,020 images."""
+    monkeypatch.setattr(budget, "_pace", lambda model, run: 0.05)
+
+
+def test_a_budget_takes_the_same_share_of_each_class(slow_model):
+    data = striped_images(400)
+    data = data.select((data.table["label"] > 0) | (np.arange(1200) < 100))
+    audit = cuecheck.audit(stripe_model(), data, probes="watermark", budget=1, **QUICK)
+    used = audit.images.used
+    assert 0.75 * 1020 < 3 * used <= 1020
+    counts = np.bincount(audit.arrays[audit.table]["label"])
+    assert counts == pytest.approx(used * np.array([1, 4, 4]) / 9, abs=1)
+    assert f"took a random {used} of the 900 images" in audit.warnings[-1]
+
+
+def test_a_budget_drops_the_costliest_probes_and_says_so(slow_model):
+    audit = cuecheck.audit(stripe_model(), striped_images(30), budget=1, **QUICK)
+    assert "does not fit --budget 1" in audit.results["frequency"].reason
+    assert audit.results["watermark"].status == "ok"
+    assert audit.images.used + sum(r.cost.forward_images for r in audit.results.values()) <= 1020
+    assert "left out 'frequency'" in audit.warnings[-1]
+
+
+def test_a_budget_never_drops_a_probe_that_was_asked_for(slow_model):
+    with pytest.raises(InputError, match=r"--budget 1 is too short: 'frequency' .* about \d+ min"):
+        cuecheck.audit(stripe_model(), striped_images(30), probes="frequency", budget=1, **QUICK)
+
+
+def test_an_ample_budget_changes_nothing_and_repeats(striped_folder):
+    words = "audit", MODEL, striped_folder, "--size", 32, "--probe", "watermark", "--json"
+    plain, *planned = (
+        json.loads(command(*words, *more).stdout) for more in ([], ["--budget", 9], ["--budget", 9])
+    )
+    for record in planned:
+        assert record["results"]["watermark"]["judged"] == plain["results"]["watermark"]["judged"]
+    assert command(*words, "--budget", 0).exit_code == 2
