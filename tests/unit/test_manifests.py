@@ -149,6 +149,12 @@ def test_a_manifest_past_a_limit_is_refused(name, what, most, monkeypatch):
         load_images(name)
 
 
+def test_empty_lines_and_a_title_count_towards_no_limit(monkeypatch):
+    monkeypatch.setattr(table_files, "MOST_ROWS", 100)
+    Path("m.csv").write_text("Title\npath,label\n" + "".join(f"{n},x\n\n" for n in range(100)))
+    assert len(load_images("m.csv")) == 100
+
+
 def test_paths_start_at_the_root():
     Path("images").mkdir()
     Path("images/a.png").touch()

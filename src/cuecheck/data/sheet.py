@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, choices, listing
@@ -112,7 +113,9 @@ def read_sheet(
         written, rows = read_typed(path)
     else:
         lines = table_files.count_lines(path)
-        written, rows = _best_header(path, lambda: table_files.lines_of(path), {*required.values()})
+        find = partial(_best_header, path, lambda: table_files.lines_of(path), {*required.values()})
+        table_files.check_rows(path, lines, find()[1])
+        written, rows = find()
         check_size(path, cells=lines * sum(map(bool, written)))
     if not written:
         raise InputError(f"{path} is empty. It needs path and label columns, and a row an image.")

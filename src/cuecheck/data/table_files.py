@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -21,6 +21,7 @@ _SEPARATED = (".csv", ".tsv", ".tab", ".txt")
 _JSON_LINES = (".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _FORMULA = re.compile(r"[=@]|[-+](?![0-9]+(\.[0-9]+)?\Z)")
+_EMPTY_LINES = re.compile(r"\n\n+")
 _AS_UTF8 = "Save it as UTF-8; Excel calls that 'CSV UTF-8'."
 _SMALLER = "Use a sample of its rows, or fewer columns."
 
@@ -83,7 +84,8 @@ def count_lines(path: Path) -> int:
     with opened(path) as file:
         check_size(path, size=path.stat().st_size)
         while part := file.read(_LONGEST_LINE):
-            lines, size = lines + (ends := part.count("\n")), size + len(part.encode())
+            ends = _EMPTY_LINES.sub("\n", part).count("\n")
+            lines, size = lines + ends, size + len(part.encode())
             check_size(path, rows=lines - HEADER_WITHIN, size=size)
             if "\0" in part:
                 raise InputError(f"{path} is not UTF-8 text, but binary. {_AS_UTF8}")
@@ -93,6 +95,12 @@ def count_lines(path: Path) -> int:
                     "Give each image a line of its own, without its pixels."
                 )
     return lines
+
+
+def check_rows(path: Path, lines: int, rows: Iterable[object]) -> None:
+    """So near the limit, only a count of the rows themselves tells. None of them is kept."""
+    if lines >= MOST_ROWS:
+        check_size(path, rows=sum(1 for _ in rows))
 
 
 def lines_of(path: Path) -> Iterator[str]:

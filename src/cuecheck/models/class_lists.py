@@ -22,6 +22,7 @@ KEYS = (
 )
 
 _MOST_BYTES = 20_000_000
+_MOST_CELLS_EACH = 20  # on average in the longest list; parsing more would fill memory
 _TITLE_ROWS = 8
 _SEPARATORS = "\t;|,"
 _NAME_HEADINGS = (
@@ -33,13 +34,19 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
 
 
-def read_entries(path: Path) -> Any:
+def read_entries(path: Path, most: int) -> Any:
     """Entries in output order, or a mapping between names and indices."""
+    too_large = InputError(
+        f"{path} is too large for a class list, which may have {most:,} classes. "
+        "Give a file of class names alone."
+    )
     if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{path} is too large for a class list. Give a file of class names.")
+        raise too_large
     text = read_text(path).translate(_INVISIBLE).replace("\xa0", " ")
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, with one name a line.")
+    if sum(map(text.count, f"\n{_SEPARATORS}")) > _MOST_CELLS_EACH * most:
+        raise too_large
     structured = path.suffix.lower() == ".json"
     if structured or text.lstrip().startswith(("[", "{", "(")):
         try:
@@ -49,6 +56,8 @@ def read_entries(path: Path) -> Any:
                 raise InputError(f"{path} is not valid JSON: {error}. Mend that line.") from error
     lines = [line for line in text.splitlines() if line.strip(f' "{_SEPARATORS}') or _is_sign(line)]
     lines = [line for line in lines if not re.match(r'\s*(#+\s+\S|"?sep=.|```)', line)]
+    if len(lines) > most + _TITLE_ROWS:
+        raise too_large
     return _from_lines(lines, path)
 
 

@@ -48,7 +48,7 @@ def imagenet_vocabulary(outputs: int = 1000, subset: str = "imagenet-1k") -> Voc
 
 
 def read_class_list(path: Path) -> Vocabulary:
-    return vocabulary_of(read_entries(path), str(path))
+    return vocabulary_of(read_entries(path, MOST_CLASSES), str(path))
 
 
 def vocabulary_of(names: Any, source: str) -> Vocabulary:
