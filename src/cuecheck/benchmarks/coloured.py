@@ -13,9 +13,9 @@ from cuecheck.benchmarks import colourings, shapes, sources
 from cuecheck.benchmarks.colourings import COLOUR, Colouring
 from cuecheck.benchmarks.made import Benchmark, MadeImages, Rendered, carried, numbered, read
 from cuecheck.benchmarks.record import SPLITS, PlantedCue, Split
+from cuecheck.benchmarks.settings import DataOrShapes, HeldOut, Recipe, Side
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.hashing import derive_seed
-from cuecheck.core.spec import SMALLEST_SIDE
 from cuecheck.core.table import Table
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import MASK, ImageSet
@@ -31,7 +31,7 @@ _ONLY_FOR = {"overlap": "frr", "label_noise": "domainbed"}
 
 @register(_NAME, revision=1)
 @dataclass(frozen=True)
-class Coloured:
+class Coloured(Recipe):
     """Grey images painted in a colour that gives their class away, as in coloured MNIST.
 
     In the variant frr, classes run from red to yellow, and test colours ignore the class. In
@@ -53,19 +53,12 @@ class Coloured:
     paintings: Annotated[
         int, Field(ge=1, le=100, description="How many times each image is painted.")
     ] = 1
-    data: Annotated[
-        Path | None, Field(description="Class folders or a manifest. Default: drawn shapes.")
-    ] = None
+    data: DataOrShapes = None
     columns: Annotated[
         tuple[str, ...], Field(description="The manifest's roles, as in label=digit,unit=writer.")
     ] = ()
-    held_out: Annotated[
-        float, Field(gt=0, le=0.33, description="Share taken for each split that the data lacks.")
-    ] = 0.15
-    size: Annotated[
-        int | None,
-        Field(ge=SMALLEST_SIDE, le=2048, description="Side. Default: the data's, or 224 if mixed."),
-    ] = None
+    held_out: HeldOut = 0.15
+    size: Side = None
     train: Annotated[Count, Field(description="Shapes drawn for training.")] = 3000
     val: Annotated[Count, Field(description="Shapes drawn for validation.")] = 600
     test: Annotated[Count, Field(description="Shapes drawn for the test.")] = 1200
@@ -82,9 +75,6 @@ class Coloured:
                 f"coloured.{name} counts drawn shapes, and {self.data} is used in their place. "
                 "Leave it out; coloured.held_out sets the splits' shares."
             )
-
-    def _given(self, name: str) -> bool:
-        return bool(getattr(self, name) != getattr(Coloured, name))
 
     def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
         if self.data is not None:

@@ -15,6 +15,7 @@ from cuecheck.benchmarks import halves
 from cuecheck.benchmarks.halves import SHAPES, Half
 from cuecheck.benchmarks.made import SOURCE, Benchmark, MadeImages, Rendered, numbered
 from cuecheck.benchmarks.record import SPLITS, PlantedCue, Split
+from cuecheck.benchmarks.settings import DataOrShapes, HeldOut
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.spec import SMALLEST_SIDE
@@ -43,9 +44,7 @@ class Dominoes:
     simple: Annotated[
         Path | None, Field(description="Class folders or a manifest. Default: drawn bars.")
     ] = None
-    complex: Annotated[
-        Path | None, Field(description="Class folders or a manifest. Default: drawn shapes.")
-    ] = None
+    complex: DataOrShapes = None
     simple_classes: Annotated[
         Names, Field(description="Paired in order with complex_classes. Default: all, sorted.")
     ] = ()
@@ -63,9 +62,7 @@ class Dominoes:
     size: Annotated[
         int, Field(ge=SMALLEST_SIDE, le=1024, description="The side of each half, in pixels.")
     ] = 32
-    held_out: Annotated[
-        float, Field(gt=0, le=0.33, description="Share taken for each split that the data lacks.")
-    ] = 0.15
+    held_out: HeldOut = 0.15
     train: Annotated[Count, Field(description="At most. Default: 4000, or all your data.")] = None
     val: Annotated[Count, Field(description="At most. Default: 1000, or all your data.")] = None
     test: Annotated[Count, Field(description="At most. Default: 1000, or all your data.")] = None

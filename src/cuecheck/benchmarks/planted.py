@@ -17,11 +17,12 @@ from cuecheck.benchmarks.made import Benchmark
 from cuecheck.benchmarks.planting import Planting, unused
 from cuecheck.benchmarks.poisoning import Poisoning
 from cuecheck.benchmarks.record import BACKDOOR_SETTINGS, SPLITS, PlantedCue, Split
+from cuecheck.benchmarks.settings import Columns, DataOrShapes, HeldOut, MaskValues, Recipe, Side
 from cuecheck.benchmarks.shapes import shapes_on_demand
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import atomic
 from cuecheck.core.hashing import derive_seed, fingerprint
-from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
+from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ImageSet, TensorImages
 from cuecheck.interventions.base import Intervention
 from cuecheck.interventions.colour import Tint
@@ -58,7 +59,7 @@ _OTHER_KINDS = 3  # of co-object, besides one for each planted class
 
 @register("planted", revision=1)
 @dataclass(frozen=True)
-class Planted:
+class Planted(Recipe):
     """One cue, added to chosen classes of drawn shapes or of your own data.
 
     The folder clean/ holds a twin: the same images, splits and manifests without the cue.
@@ -82,20 +83,11 @@ class Planted:
     stamp: Annotated[Path | None, Field(description="For overlay. Default: a drawn ruler.")] = None
     place: Annotated[Place, Field(description="Where the stamp goes.")] = "random"
     font: Annotated[Path | None, Field(description="For the watermark.")] = None
-    data: Annotated[
-        Path | None, Field(description="Class folders or a manifest. Default: drawn shapes.")
-    ] = None
-    columns: Annotated[
-        tuple[str, ...], Field(description="The manifest's roles, as in label=breed,unit=patient.")
-    ] = ()
-    mask_values: Annotated[str, Field(description="Which of a mask's values are the object.")] = ""
-    held_out: Annotated[
-        float, Field(gt=0, le=0.33, description="Share taken for each split that the data lacks.")
-    ] = 0.15
-    size: Annotated[
-        int | None,
-        Field(ge=SMALLEST_SIDE, le=2048, description="Side. Default: the data's, or 224 if mixed."),
-    ] = None
+    data: DataOrShapes = None
+    columns: Columns = ()
+    mask_values: MaskValues = ""
+    held_out: HeldOut = 0.15
+    size: Side = None
     train: Annotated[Count, Field(description="Drawn training images.")] = 3000
     val: Annotated[Count, Field(description="Drawn validation images.")] = 600
     test: Annotated[Count, Field(description="Drawn test images.")] = 1800
@@ -127,9 +119,6 @@ class Planted:
                 f"planted.{name} counts drawn images, and all of {self.data} is used. "
                 "Leave it out; planted.held_out sets the splits' shares."
             )
-
-    def _given(self, name: str) -> bool:
-        return bool(getattr(self, name) != getattr(Planted, name))
 
     def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
         if self.data is not None:

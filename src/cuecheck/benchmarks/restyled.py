@@ -18,8 +18,8 @@ from cuecheck.benchmarks.made import (
     values_of,
 )
 from cuecheck.benchmarks.record import Split
+from cuecheck.benchmarks.settings import Columns, MaskValues, Side
 from cuecheck.core.errors import InputError
-from cuecheck.core.spec import SMALLEST_SIDE
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
@@ -32,14 +32,9 @@ from cuecheck.runtime.run import Run
 @dataclass(frozen=True)
 class OwnData:
     data: Annotated[Path | None, Field(description="Class folders or a manifest.")] = None
-    columns: Annotated[
-        tuple[str, ...], Field(description="The manifest's roles, as in label=breed,unit=patient.")
-    ] = ()
-    mask_values: Annotated[str, Field(description="Which of a mask's values are the object.")] = ""
-    size: Annotated[
-        int | None,
-        Field(ge=SMALLEST_SIDE, le=2048, description="Side. Default: the data's, or 224 if mixed."),
-    ] = None
+    columns: Columns = ()
+    mask_values: MaskValues = ""
+    size: Side = None
 
     def splits(self, owner: str) -> dict[Split, ImageSet]:
         if self.data is None:

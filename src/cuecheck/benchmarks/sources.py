@@ -16,6 +16,7 @@ from cuecheck.data.imageset import ATTRIBUTE, FileImages, ImageSet
 from cuecheck.data.loading import load_images
 from cuecheck.data.request import SPLIT_NAMES
 from cuecheck.data.splitting import split_by_unit
+from cuecheck.evidence.scanning.copies import linked
 from cuecheck.runtime.cache import Cache
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.progress import Progress
@@ -149,17 +150,7 @@ def completed(
 
 def _joining_copies(data: ImageSet) -> ImageSet:
     """Units that share a picture become one, so that no copy crosses into another split."""
-    leaders: dict[int, int] = {}
-
-    def leader(unit: int) -> int:
-        while unit in leaders:
-            unit = leaders[unit]
-        return unit
-
-    units = data.table["unit"].tolist()
-    first: dict[str, int] = {}
-    for digest, unit in zip(data.table["digest"].tolist(), units, strict=True):
-        low, high = sorted((leader(first.setdefault(digest, unit)), leader(unit)))
-        if low != high:
-            leaders[high] = low
-    return data.with_table(data.table.with_columns(unit=np.array([leader(u) for u in units])))
+    units, codes = np.unique(data.table["unit"], return_inverse=True)
+    _, firsts, pictures = np.unique(data.table["digest"], return_index=True, return_inverse=True)
+    leaders = linked(np.arange(len(units)), codes, codes[firsts[pictures]])
+    return data.with_table(data.table.with_columns(unit=units[leaders[codes]]))

@@ -1,6 +1,7 @@
 """A class's texture without its shape: a square from inside the object, repeated."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -16,8 +17,12 @@ _LARGEST, _SMALLEST = 0.4, 0.15  # of the image's side; a larger square would sh
 
 
 def swatches(data: ImageSet, rows: Index, shape: tuple[int, int]) -> tuple[Tensor, np.ndarray]:
+    return cut_from(*read(data, rows, shape))
+
+
+def cut_from(images: Tensor, masks: Mapping[str, Tensor]) -> tuple[Tensor, np.ndarray]:
     """[N, 3, H, W], and whether each lies inside its object. With no mask, it is the centre."""
-    images, masks = read(data, rows, shape)
+    shape = images.shape[2], images.shape[3]
     tiled, inside = [], []
     for row, image in enumerate(images):
         top, left, side, fits = _square(masks[OBJECT][row, 0] if OBJECT in masks else None, shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.benchmarks.made import blocks, read
-from cuecheck.benchmarks.swatches import swatches
+from cuecheck.benchmarks.swatches import cut_from
 from cuecheck.core.errors import listing
 from cuecheck.core.spec import SMALLEST_SIDE
 from cuecheck.data.batch import OBJECT
@@ -84,8 +84,9 @@ def usable(data: ImageSet, judge: Judge | None, shape: tuple[int, int], run: Run
     known, inside, telling = np.empty((3, len(data)), bool)
     with run.progress.task("Checking the sources", len(data)):
         for rows in blocks(len(data), shape):
-            textures, inside[rows] = swatches(data, rows, shape)
-            known[rows] = recognised(read(data, rows, shape)[0], rows)
+            images, masks = read(data, rows, shape)
+            textures, inside[rows] = cut_from(images, masks)
+            known[rows] = recognised(images, rows)
             telling[rows] = recognised(textures, rows)
             run.progress.advance(len(rows))
     counts, notes = {"images": len(data)}, list[str]()

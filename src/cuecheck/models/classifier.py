@@ -12,25 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cuecheck.core.errors import InputError, brief, listing
+from cuecheck.core.errors import InputError, listing
 from cuecheck.core.need import Need
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
 from cuecheck.models.calling import class_scores, evaluating
 from cuecheck.models.labels import Vocabulary, vocabulary_of
 from cuecheck.models.sealed import Function, Sealed
 from cuecheck.models.stages import find_stages
+from cuecheck.models.traits import Traits, traits_of
 from cuecheck.results.record import TrainingRecord
 
 __all__ = ["Classifier", "Pooling", "class_scores", "evaluating", "override"]
-
-
-@dataclass(frozen=True)
-class _Traits:
-    """What running the module once reveals."""
-
-    outputs: int
-    probabilities: bool
-    offers: frozenset[Need]
 
 
 @dataclass(frozen=True)
@@ -91,7 +83,7 @@ class Classifier(nn.Module):
         self._pooling: Pooling | None = None
         self._kept_outputs: list[int] | None = None
         self._full_vocabulary: Vocabulary | None = None
-        self._traits: _Traits | None = None
+        self._traits: Traits | None = None
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -216,7 +208,7 @@ class Classifier(nn.Module):
             output = self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
         return class_scores(output, images.shape[0], self.source).float()
 
-    def _inspected(self, like: Tensor | None = None) -> _Traits:
+    def _inspected(self, like: Tensor | None = None) -> Traits:
         if self._traits is None:
             training, self.training = self.training, False
             try:
@@ -226,67 +218,17 @@ class Classifier(nn.Module):
                 self.training = training
         return self._traits
 
-    def _inspect(self, shape: Sequence[int] | None) -> _Traits:
-        images = self.fixed_input(shape)
-        try:
-            with torch.no_grad():
-                scores, again = self._scores(images), self._scores(images)
-                sealed = isinstance(self.module, Sealed)  # so that eval mode cannot be set
-                apart = self._scores(images[:2]) if sealed else scores[:2]
-        except InputError:
-            raise
-        except Exception as error:
+    def _inspect(self, shape: Sequence[int] | None) -> Traits:
+        sealed = isinstance(self.module, Sealed)
+        traits = traits_of(self._scores, self.fixed_input(shape), self.source, sealed)
+        names, renamed = self.class_names, self._kept_outputs or self._pooling
+        if names and not renamed and len(names) != traits.outputs:
             raise InputError(
-                f"{self.source} fails on RGB images of {images.shape[2]}x{images.shape[3]} "
-                f"({brief(error)}). Give its input size with --size; a model for grey images "
-                "needs a wrapper that takes three channels."
-            ) from error
-        if not scores.isfinite().all():
-            raise InputError(
-                f"{self.source} gives NaN or infinite scores. Check its weights, --mean and --std."
-            )
-        if (scores - again).abs().max() > 1e-2 * scores.abs().max():
-            raise InputError(
-                f"{self.source} gives other scores each time for the same images, even in eval "
-                "mode. Switch its randomness off; F.dropout needs training=self.training."
-            )
-        if (scores[:2] - apart).abs().max() > 0.1 * (scores.max() - scores.min()) + 1e-4:
-            raise InputError(
-                f"{self.source} scores an image differently in another batch, as in train mode. "
-                "Call eval() on the network before you wrap or export it."
-            )
-        outputs = max(scores.shape[1], 2)
-        renamed = self._kept_outputs or self._pooling
-        if self.class_names and not renamed and len(self.class_names) != outputs:
-            raise InputError(
-                f"{self.source} has {outputs} outputs, but {len(self.class_names)} class names "
-                f"were given ({listing(self.class_names, 4)}). Give one name for each output, "
+                f"{self.source} has {traits.outputs} outputs, but {len(names)} class names "
+                f"were given ({listing(names, 4)}). Give one name for each output, "
                 "with no title or total."
             )
-        offers = frozenset({Need.GRADIENTS} if self._has_gradients(images[:2]) else ())
-        return _Traits(outputs, self._are_probabilities(scores, images), offers)
-
-    def _are_probabilities(self, scores: Tensor, images: Tensor) -> bool:
-        if not ((scores >= 0) & (scores <= 1)).all():
-            return False
-        if scores.shape[1] > 1:
-            return bool(((scores.sum(1) - 1).abs() < 1e-2).all())
-        # One logit may fall in [0, 1] by chance; only a sigmoid stays there on wild input.
-        with torch.no_grad():
-            wild = self._scores(torch.cat([images * 100, images * -100, (images - 0.5) * 100]))
-        return not ((wild < 0) | (wild > 1)).any()
-
-    def _has_gradients(self, images: Tensor) -> bool:
-        images = images.clone().requires_grad_()
-        try:
-            with torch.enable_grad():
-                # Uneven weights, since one output may be constant, as is a softmax's sum.
-                scores = self._scores(images)
-                weights = torch.arange(scores.shape[1], device=scores.device).cos()
-                (gradient,) = torch.autograd.grad((scores * weights).sum(), images)
-        except Exception:  # whatever stops a backward pass, the model can still be audited
-            return False
-        return bool(gradient.isfinite().all() and gradient.any())
+        return traits
 
 
 def override(

@@ -14,12 +14,12 @@ from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.evidence import paired
+from cuecheck.evidence.features import body_of
 from cuecheck.evidence.flattery import same_generator
 from cuecheck.evidence.pictures import examples
 from cuecheck.learned.style.copies import Stylise, StylisedCopies
 from cuecheck.learned.style.settings import OutsideStyles
 from cuecheck.learned.style.styles import digests_of, styles_from
-from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
@@ -47,11 +47,7 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
     textures: Annotated[int, Field(ge=2, le=100, description="Given to each image.")] = 5
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
-        whole = Classifier(model.module).variant(spec=model.spec)  # with no outputs pooled
-        if (path := heads.find_head(whole)) is None:
-            raise UnmetNeedError(
-                f"It needs a model that ends in an nn.Linear, and {model.source} does not."
-            )
+        body = body_of(model)
         some = data.select(paired.sampled(data, self.images, run, _NAME)).without_masks()
         if len(np.unique(some.table["label"])) < 2:
             raise UnmetNeedError(f"It needs two classes, and {data.source} has one.")
@@ -66,7 +62,7 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
         return Job(
             self,
             Cost(forward_images=len(some) * self.textures),
-            partial(self._find, model, heads.body_of(whole, path), some, copies, run),
+            partial(self._find, model, body, some, copies, run),
             inputs={"styles": styles.identity},
         )
 

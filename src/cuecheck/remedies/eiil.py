@@ -14,7 +14,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective
+from cuecheck.treatments.first_stage import fit_briefly
 from cuecheck.treatments.labelled import fit_worst_group
 from cuecheck.treatments.redrawing import Unconditional
 
@@ -35,13 +35,7 @@ class Eiil(Unconditional):
     )
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        first = context.fit(
-            model,
-            Objective(),
-            stage="first stage",
-            steps=context.epoch_steps(self.epochs),
-            select="last",
-        )
+        first = fit_briefly(model, context, self.epochs)
 
         def work(rows: Index, batch: Batch) -> Arrays:
             slopes = scale_gradient(run.logits(first, batch.images), batch.labels)

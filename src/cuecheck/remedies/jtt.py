@@ -12,6 +12,7 @@ from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context
 from cuecheck.training.objective import Objective
 from cuecheck.training.sampling import Sampling
+from cuecheck.treatments.first_stage import fit_briefly
 from cuecheck.treatments.redrawing import Unconditional
 
 
@@ -24,13 +25,7 @@ class JustTrainTwice(Unconditional):
     copies: Annotated[int, Field(ge=1, le=10000, description="Extra copies of each.")] = 100
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        first = context.fit(
-            model,
-            Objective(),
-            stage="first stage",
-            steps=context.epoch_steps(self.epochs),
-            select="last",
-        )
+        first = fit_briefly(model, context, self.epochs)
         wrong = run.predict(first, context.train)["prediction"] != context.train.table["label"]
         context.record.notes.append(f"The first stage got {int(wrong.sum()):,} images wrong.")
         rows = np.arange(len(wrong)).repeat(1 + self.copies * wrong)
