@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
+from cuecheck.core.errors import InputError
 from cuecheck.core.need import Need
 from cuecheck.data.imageset import ImageSet
 from cuecheck.results.finding import Finding
@@ -92,7 +93,10 @@ def register(name: str, *, revision: int) -> Callable[[Build], Build]:
         plugin = Plugin(name, revision, build)
         known = REGISTRIES[plugin.kind]
         if name in known:
-            raise ValueError(f"'{name}' is already registered by {known[name].build.__module__}")
+            raise InputError(
+                f"'{name}' is already registered by {known[name].build.__module__}, so "
+                f"{build.__module__} cannot have it too. Rename one, or uninstall its package."
+            )
         known[name] = plugin
         return build
 

@@ -8,15 +8,15 @@ import inspect
 import pkgutil
 import typing
 from collections.abc import Collection, Mapping
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from cuecheck.core import entry_points
 from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.files import printable
-from cuecheck.plugins import REGISTRIES, Plugin
+from cuecheck.plugins import REGISTRIES, REGISTRY, Plugin
 from cuecheck.results.record import ProbePlan
 
 PACKAGES = {"probe": "probes", "scan": "scans", "remedy": "remedies", "benchmark": "benchmarks"}
@@ -40,7 +40,7 @@ def _import_package(name: str) -> None:
 
 @functools.cache
 def _import_entry_points() -> None:
-    for entry in entry_points(group="cuecheck.plugins"):
+    for entry in entry_points.installed():
         try:
             entry.load()
         except Exception as error:
@@ -48,6 +48,24 @@ def _import_entry_points() -> None:
                 f"The plug-in {entry.value} fails to load ({brief(error)}). "
                 "Update or uninstall the package that provides it."
             ) from error
+    for plugin in REGISTRY.values():
+        if lacking := _lacking(plugin):
+            raise InputError(
+                f"The plug-in '{plugin.name}' of {plugin.build.__module__} has no {lacking}. "
+                "Add that, or uninstall the package that provides it."
+            )
+
+
+def _lacking(plugin: Plugin) -> str | None:
+    """The first part of a probe or remedy whose absence would end a command in a traceback."""
+    build = plugin.build
+    parts = {
+        "@dataclass(frozen=True)": dataclasses.is_dataclass(build),
+        "method 'measure' or 'apply'": hasattr(build, "measure") or hasattr(build, "apply"),
+        "method 'check'": plugin.kind == "probe" or hasattr(build, "check"),
+        "class variable 'needs'": hasattr(build, "needs"),
+    }
+    return next((part for part, present in parts.items() if not present), None)
 
 
 def spelled(name: str) -> str:
@@ -93,6 +111,11 @@ def build(plugin: Plugin, settings: Mapping[str, Any]) -> Any:
             raise InputError(
                 f"{plugin.name}.{name} cannot be '{given}'. {error.errors()[0]['msg']}."
             ) from error
+    for field in dataclasses.fields(plugin.build):
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.init and field.name not in values:
+            key = f"{plugin.name}.{field.name}"
+            raise InputError(f"{key} has no default. Add --set {key}=VALUE.")
     paths = {name: path.expanduser() for name, path in values.items() if isinstance(path, Path)}
     return plugin.build(**{**values, **paths})
 
