@@ -132,7 +132,7 @@ def measure(path):
     except MemoryError:
         outcome = "out of memory"
     seconds, grown = time.perf_counter() - began, status("VmHWM") - before
-    held = refused and "Memory" not in outcome
+    held = refused and bool(re.search("limit|too large|line of over", outcome))
     return {"seconds": seconds, "megabytes": grown / 1e6, "refused": held, "outcome": outcome}
 
 

@@ -100,7 +100,8 @@ def test_a_class_answers_to_its_wnid_its_synonyms_and_its_whole_line():
         ('[{"title": "dog"}, {"title": "cat"}]', "has no 'name' among 'title'"),
         ("\n".join(f"c{n}" for n in range(25_001)), "25,001 classes, and the limit is 25,000"),
         ("\n".join(f"d{n}" for n in range(30_000)), "too large .* 25,000 classes"),
-        (str(["e"] * 600_000), "too large"),
+        (json.dumps(["e"] * 600_000), "too large"),
+        (str(["f"] * 101_000), "too large"),
     ],
     ids=lambda text: text[:20],
 )

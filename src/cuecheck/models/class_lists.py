@@ -50,7 +50,7 @@ def read_entries(path: Path, most: int) -> Any:
     structured = path.suffix.lower() == ".json"
     if structured or text.lstrip().startswith(("[", "{", "(")):
         try:
-            return _unwrapped(_literal(text), path)
+            return _unwrapped(_literal(text, most, too_large), path)
         except json.JSONDecodeError as error:
             if structured or text.lstrip().startswith(("{", '["', "['", "[\n")):
                 raise InputError(f"{path} is not valid JSON: {error}. Mend that line.") from error
@@ -66,10 +66,12 @@ def _is_sign(line: str) -> bool:
     return re.fullmatch(f'"[{_SEPARATORS}]"', line.strip()) is not None
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str, most: int, too_large: InputError) -> Any:
     try:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
+        if text.count(",") > 4 * most:  # Python's parser takes a kilobyte for each item
+            raise too_large from error
         try:
             return ast.literal_eval(text.strip())
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
