@@ -40,7 +40,8 @@ def read_typed(path: Path) -> tuple[list[str], Iterator[Row]]:
             _check_parquet(path, file)
             return file.schema_arrow.names, _parquet_rows(path)
     lines, names = table_files.count_lines(path), {}
-    table_files.check_rows(path, lines, filter(str.strip, table_files.lines_of(path)))
+    filled = (line for line in table_files.lines_of(path) if line.strip())
+    table_files.check_rows(path, lines, filled)
     for _, fields in _objects(path):
         names.update(dict.fromkeys(fields))
         check_size(path, cells=lines * len(names))
