@@ -17,13 +17,13 @@ ORACLE = (
 )
 
 
-def in_points(found: OverSeeds | None, signed: bool = False) -> str:
+def in_points(found: OverSeeds | None, signed: bool = False, unit: str = "") -> str:
     if found is None:
         return ""
     text = decimal(100 * found.mean, 1)
     sign = "+" if signed and round(100 * found.mean, 1) > 0 else ""
     error = "" if found.standard_error is None else f" ± {100 * found.standard_error:.1f}"
-    return sign + text + error
+    return sign + text + unit + error
 
 
 def protocol(record: DomainRecord) -> list[str]:

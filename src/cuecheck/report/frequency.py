@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted
 from cuecheck.report.charts import Chart, line_chart
-from cuecheck.report.numbers import Headline, decimal, percent, quoted, worst_first
+from cuecheck.report.numbers import Headline, figure, percent, quoted, worst_first
 from cuecheck.report.pictures import mask_picture, picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
@@ -29,7 +30,13 @@ def section(audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str
     return {
         "gallery": _gallery(result, files["masks"], files.get(EXAMPLES) if pictured else None),
         "charts": _charts(result.details, files["curves"]),
+        "brief": _searched_briefly(result),
     }
+
+
+def _searched_briefly(result: ProbeResult) -> set[str]:
+    """The classes that screening left unsuspected."""
+    return set(result.classes) - set(result.details.get("suspects", result.classes))
 
 
 def _gallery(result: ProbeResult, masks: Arrays, examples: Arrays | None) -> list[dict[str, Any]]:
@@ -71,14 +78,19 @@ def _charts(details: dict[str, Any], curves: Arrays) -> list[Chart]:
     if curves["masks"].size:
         ends = list(itertools.accumulate(details["budgets"] or ()))[:-1]
         label = _X_LABELS[details["search"]]
-        charts.append(
-            line_chart(f"Masks ({details['search']})", label, np.nanmean(curves["masks"], 1), ends)
-        )
+        trials = np.stack([_mean_curve(trial) for trial in curves["masks"]])
+        charts.append(line_chart(f"Masks ({details['search']})", label, trials, ends))
     for name, title in (("cores", "Cores"), ("wrong_label_cores", "Wrong-label control")):
-        if curves[name].size:  # a class that is not suspect has a short curve, or none
-            method, mean = details["core_search"], np.nanmean(curves[name], 0, keepdims=True)
+        if curves[name].size:
+            method, mean = details["core_search"], _mean_curve(curves[name])[None]
             charts.append(line_chart(f"{title} ({method})", _X_LABELS[method], mean))
     return charts
+
+
+def _mean_curve(curves: NDArray[Any]) -> NDArray[Any]:
+    """Of the classes that ran to the end: where brief searches drop out, a mean would jump."""
+    whole = ~np.isnan(curves[:, -1])
+    return np.asarray(curves[whole if whole.any() else slice(None)].mean(0))
 
 
 def headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
@@ -111,11 +123,14 @@ def headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
     if clear:
         which = "any of the" if len(clear) == len(ranked) > 1 else "the other"
         where = f"{which} {len(clear):,} classes tested." if len(clear) > 1 else _titles(clear)
+        brief = sum(result.classes[name].verdict == "clear" for name in _searched_briefly(result))
+        some = "" if brief >= len(clear) else f" for {brief:,} of them"
+        effort = f" It was brief{some}; --thorough searches longer." if brief else ""
         yield Headline(
             "clear",
             f"No frequency shortcut was found in {where}",
             f"The search found no {share} of the frequencies that both suffice for such a class "
-            "and cannot be done without. Other kinds of shortcut are not ruled out.",
+            f"and cannot be done without.{effort} Other kinds of shortcut are not ruled out.",
         )
     if left_out := result.details["left_out"]:
         text = f"Too few images to test {counted(len(left_out), 'class')}."
@@ -133,7 +148,7 @@ def _evidence(judgement: Judgement) -> str:
         text += " A plain blur does about as well, so the cue may be coarse shape or colour."
     if (wrong := judgement.estimates["wrong_label_j"]).low and wrong.low > 0.5:
         text += (
-            f" A search for a wrong label also scored {decimal(wrong.value)}, "
+            f" A search for a wrong label also separated them by {figure(wrong.value, 'points')}, "
             "so filters steer this model easily."
         )
     return text

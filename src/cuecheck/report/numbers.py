@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
 from cuecheck.stats.intervals import Estimate
 
 VERDICT_ORDER = ("relies", "failed", "inconclusive", "clear", "measured", "skipped")
+
+Unit = Literal["%", "points", ""]  # a share, a difference of shares, and any other number
+_SUFFIXES = {"%": "%", "points": " points", "": ""}
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,9 @@ def quoted(names: Sequence[str], most: int = 3) -> str:
 
 def points(estimate: Estimate) -> str:
     """A difference of rates in percentage points, with its interval."""
-    if estimate.value is None or estimate.low is None or estimate.high is None:
+    if estimate.value is None:
         return "an unknown number of points"
-    value, low, high = (
-        f"{round(100 * x, 1) + 0.0:.1f}".replace("-", "−")
-        for x in (estimate.value, estimate.low, estimate.high)
-    )
-    return f"{value} points ({low} to {high})"
+    return with_interval(estimate, "points")
 
 
 def gauge_top(estimates: Iterable[Estimate], tolerance: float) -> float:
@@ -58,17 +58,36 @@ def decimal(value: float | None, places: int = 2) -> str:
 
 
 def percent(value: float | None, places: int = 0) -> str:
-    return "–" if value is None else f"{value:.{places}%}".replace("-", "−")
+    return "–" if value is None else f"{decimal(100 * value, places)}%"
 
 
-def interval(estimate: Estimate, places: int = 2) -> str:
+def figure(value: float | None, unit: Unit) -> str:
+    return "–" if value is None else _digits(value, unit) + _SUFFIXES[unit]
+
+
+def bound(value: float, unit: Unit) -> str:
+    """A tolerance or a threshold, which is exact, so it needs no trailing zeros."""
+    text = f"{100 * value if unit else value:.3g}{_SUFFIXES[unit]}"
+    return "1 point" if text == "1 points" else text
+
+
+def interval(estimate: Estimate, unit: Unit) -> str:
+    """Without the unit, which the value beside it has."""
     if estimate.value is None:
         return ""
-    return f"{decimal(estimate.low, places)} to {decimal(estimate.high, places)}"
+    return f"{_digits(estimate.low, unit)} to {_digits(estimate.high, unit)}"
 
 
-def with_interval(estimate: Estimate) -> str:
-    return "–" if estimate.value is None else f"{decimal(estimate.value)} ({interval(estimate)})"
+def with_interval(estimate: Estimate, unit: Unit) -> str:
+    if estimate.value is None:
+        return "–"
+    end = figure if unit == "%" else _digits
+    low, high = end(estimate.low, unit), end(estimate.high, unit)
+    return f"{figure(estimate.value, unit)} ({low} to {high})"
+
+
+def _digits(value: float | None, unit: Unit) -> str:
+    return decimal(100 * value, 1) if unit and value is not None else decimal(value, 3)
 
 
 def accuracy(estimate: Estimate) -> str:

@@ -10,6 +10,20 @@ from cuecheck.report.sections import section
 from cuecheck.report.summary import headlines
 from cuecheck.results.record import AuditRecord
 
+# Every verdict has a mark as well as a colour.
+_MARKS = {
+    "relies": "▲",
+    "amplified": "▲",
+    "reduced": "▼",
+    "unchanged": "=",
+    "inconclusive": "?",
+    "failed": "×",
+    "recommended": "★",
+    "clear": "✓",
+    "better": "↑",
+    "worse": "↓",
+}
+
 
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -21,9 +35,11 @@ def templates() -> jinja2.Environment:
     )
     environment.filters.update(
         accuracy=numbers.accuracy,
+        bound=numbers.bound,
         counted=counted,
         decimal=numbers.decimal,
         duration=duration,
+        figure=numbers.figure,
         gauge_top=numbers.gauge_top,
         interval=numbers.interval,
         outcome=numbers.outcome,
@@ -31,7 +47,7 @@ def templates() -> jinja2.Environment:
         with_interval=numbers.with_interval,
         worst_first=numbers.worst_first,
     )
-    environment.globals["frame"] = charts
+    environment.globals.update(frame=charts, marks=_MARKS)
     return environment
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 _DROPPED, _KEPT = (22, 32, 48), (255, 214, 102)
-_FOR, _AGAINST = (200, 30, 25), (25, 85, 190)
+_MORE, _LESS = (255, 226, 90), (10, 35, 120)  # light and dark, so that they differ in grey too
 _LARGEST = 256
 
 
@@ -30,12 +30,20 @@ def mask_picture(mask: NDArray[np.bool_]) -> str:
 
 
 def heat_picture(pixels: NDArray[np.uint8], heat: NDArray[Any], patch: int, step: int) -> str:
-    """A pale copy of the image, tinted at each patch's centre by its `heat`, from -1 to 1."""
+    """A grey copy of the image, tinted at each patch's centre by its `heat`, from -1 to 1."""
     cells, start = heat.repeat(step, 0).repeat(step, 1), (patch - step + 1) // 2
     spread = np.zeros((*pixels.shape[:2], 1))
     spread[start : start + cells.shape[0], start : start + cells.shape[1], 0] = cells
-    pale, cover = 140 + 0.45 * pixels.mean(2, keepdims=True), 0.85 * np.abs(spread)
-    tinted = pale * (1 - cover) + np.where(spread > 0, _FOR, _AGAINST) * cover
+    return _tinted(95 + 0.3 * pixels.mean(2, keepdims=True), 0.9 * spread)
+
+
+def signed_picture(values: NDArray[Any]) -> str:
+    """[H, W], from -1 to 1."""
+    return _tinted(np.array(135.0), values[..., None])
+
+
+def _tinted(grey: NDArray[Any], values: NDArray[Any]) -> str:
+    tinted = grey + np.abs(values) * (np.where(values > 0, _MORE, _LESS) - grey)
     return picture(tinted.round().astype(np.uint8))
 
 

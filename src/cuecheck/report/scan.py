@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
-from numpy.typing import NDArray
 
 from cuecheck.core.text import FILES, counted
 from cuecheck.report import scan_words as words
 from cuecheck.report.page import templates
-from cuecheck.report.pictures import picture
+from cuecheck.report.pictures import picture, signed_picture
 from cuecheck.report.terminal import _STYLES, _Printer
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import ProbeResult
@@ -19,7 +17,6 @@ from cuecheck.results.scan import ScanRecord
 
 _MOST_MAPS = 12
 _MOST_CLASSES = 50
-_LESS, _EVEN, _MORE = np.array([(25, 85, 190), (247, 247, 247), (200, 30, 25)])
 
 
 def render_scan(scan: ScanRecord, no_images: bool = False) -> str:
@@ -70,15 +67,12 @@ def _maps(scan: ScanRecord, result: ProbeResult) -> dict[str, list[tuple[str, st
     index = {name: row for row, name in enumerate(arrays["class_names"].tolist())}
     names = [name for name, _ in words.ranked_classes(result) if name in index][:_MOST_MAPS]
     return {
-        view: [(name, _diverging(arrays[view][index[name]] / (len(index) - 1))) for name in names]
+        view: [
+            (name, signed_picture(arrays[view][index[name]] / (len(index) - 1))) for name in names
+        ]
         for view in ("whole", "patch")
         if view in arrays
     }
-
-
-def _diverging(values: NDArray[Any]) -> str:
-    strength, ends = np.abs(values)[..., None], np.where(values[..., None] > 0, _MORE, _LESS)
-    return picture((_EVEN + strength * (ends - _EVEN)).round().astype(np.uint8))
 
 
 def print_scan(scan: ScanRecord, report: Path) -> None:

@@ -40,6 +40,17 @@ def is_open(result: ProbeResult) -> bool:
     )
 
 
+def why_open(found: Judgement | ProbeResult) -> str:
+    """For a row that is inconclusive."""
+    low = found.judged[ACCURACY].low
+    if found.images_needed:
+        return f"About {found.images_needed:,} more images would settle it."
+    if low is None:
+        return "It could not be tested."
+    control = found.estimates[f"control_{ACCURACY}"].value or 0
+    return "Shuffled labels do about as well." if control >= low else "It is too close to call."
+
+
 def ranked_classes(result: ProbeResult) -> list[tuple[str, Judgement]]:
     def rank(item: tuple[str, Judgement]) -> tuple[int, float]:
         return VERDICT_ORDER.index(item[1].verdict), -(item[1].estimates[ACCURACY].value or 0)
@@ -73,11 +84,12 @@ def _sentences(name: str, result: ProbeResult) -> tuple[str, str]:
     if "chance" in result.details:
         whole, control = (result.estimates[key].value for key in (ACCURACY, f"control_{ACCURACY}"))
         detail.append(
-            f"Balanced accuracy is {percent(whole)}, against {percent(result.details['chance'])} "
-            f"by chance and {percent(control)} with permuted labels."
+            f"Balanced accuracy is {percent(whole, 1)}, against "
+            f"{percent(result.details['chance'], 1)} by chance and {percent(control, 1)} with "
+            "shuffled labels."
         )
     if flagged and (trait := result.details["traits"].get(flagged[0])):
-        accuracy = percent(classes[0][1].estimates[ACCURACY].value)
+        accuracy = percent(classes[0][1].estimates[ACCURACY].value, 1)
         detail.append(f"{quoted(flagged[:1])} against the rest reaches {accuracy}: {trait}.")
     if result.verdict == "inconclusive":
         detail += _wants(result, classes)

@@ -8,6 +8,7 @@ from cuecheck.core.files import Arrays
 from cuecheck.report import artefacts, frequency, published, slices
 from cuecheck.report.numbers import Titles
 from cuecheck.report.pictures import heat_picture, picture
+from cuecheck.report.samples import sample_size
 from cuecheck.report.sentences import SENTENCES, group_title
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
@@ -31,7 +32,11 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
         return {"template": "artefacts.html", **found}
     if name == "patches":
         return {"template": "patches.html", "maps": _heat_maps(audit, result) if pictured else []}
-    view = {"template": f"{name}.html", "examples": _examples(audit, result) if pictured else []}
+    view: dict[str, Any] = {
+        "template": f"{name}.html",
+        "examples": _examples(audit, result) if pictured else [],
+    }
+    view["sample"] = sample_size(audit, result)
     if name == "groups":
         return view | _groups(audit, result)
     if name == "cue-conflict":

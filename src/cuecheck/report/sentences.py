@@ -6,6 +6,7 @@ from typing import Any
 from cuecheck.core.text import counted
 from cuecheck.report import artefacts, replication, slices
 from cuecheck.report.numbers import Titles, decimal, percent, points, quoted, worst_first
+from cuecheck.report.samples import sample_size
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
 
@@ -23,6 +24,11 @@ def _by_verdict(result: ProbeResult, what: str, relies: str = "") -> str:
 def _flagged(audit: AuditRecord, result: ProbeResult) -> list[str]:
     titles = Titles(audit)
     return [titles[name] for name, j in worst_first(result) if j.verdict == "relies"]
+
+
+def _on_sample(audit: AuditRecord, result: ProbeResult) -> str:
+    size = sample_size(audit, result)
+    return f", on a sample of {counted(size, 'image')}" if size else ""
 
 
 def _strongest_pulls(audit: AuditRecord, result: ProbeResult) -> str:
@@ -79,7 +85,7 @@ def _colour(audit: AuditRecord, result: ProbeResult) -> Sentences:
         f"The cast of “{Titles(audit)[name]}” pulls {points(worst.estimates['excess'])} more "
         "images "
         f"than its control. Turning the hue costs {points(found['gap'])} of accuracy, and "
-        f"greyscale {points(found['greyscale_gap'])}."
+        f"greyscale {points(found['greyscale_gap'])}{_on_sample(audit, result)}."
     )
 
 
@@ -93,7 +99,7 @@ def _background(audit: AuditRecord, result: ProbeResult) -> Sentences:
     return _by_verdict(result, what), (
         f"A random class's {part} costs {points(found['gap'])} of accuracy, against one from the "
         f"image's own class. From the {part} alone, the model gets "
-        f"{percent(found['background_only_accuracy'].value)} right."
+        f"{percent(found['background_only_accuracy'].value)} right{_on_sample(audit, result)}."
         + (" It takes masks to tell that from parts of the objects." if doubtful else "")
         + (f" The region {quoted(staying)} stayed with the object." if staying else "")
         + (f" It leaves out {counted(left_out, 'image')}." if left_out else "")
@@ -120,7 +126,8 @@ def _randomise(audit: AuditRecord, result: ProbeResult) -> Sentences:
         "clear": f"The model's answers do not follow {what} alone.",
     }.get(result.verdict or "", f"The effect of shuffling {what} was measured.")
     clean, region, rest = (
-        f"{percent(found[f'{key}_accuracy'].value)} (AUROC {decimal(found[f'{key}_auroc'].value)})"
+        f"{percent(found[f'{key}_accuracy'].value)} "
+        f"(AUROC {decimal(found[f'{key}_auroc'].value, 3)})"
         for key in ("clean", "region", "rest")
     )
     return headline, (
@@ -162,8 +169,7 @@ def _cue_conflict(audit: AuditRecord, result: ProbeResult) -> Sentences:
     if bias.value is None:
         return "Shape bias is undefined.", "The model never answered with the shape or the texture."
     return (
-        f"Shape bias is {percent(bias.value, 2)} ({percent(bias.low, 1)} to "
-        f"{percent(bias.high, 1)}).",
+        f"Shape bias is {_rate(bias, 1)}.",
         (
             f"Of {counted(details['conflicts'], 'image')} in conflict, the model names the shape "
             "in "
@@ -185,7 +191,8 @@ def _texture(audit: AuditRecord, result: ProbeResult) -> Sentences:
         f"The model keeps {percent(kept['shuffle_4'])} of its accuracy on shuffled patches, and "
         f"{percent(kept['edges'])} on edges alone.",
         "The first needs no outline, and the second no texture. Colours alone keep "
-        f"{percent(kept['control'])}, and guessing {percent(guessing)}.{outline}",
+        f"{percent(kept['control'])}, and guessing {percent(guessing)}"
+        f"{_on_sample(audit, result)}.{outline}",
     )
 
 
@@ -200,9 +207,10 @@ def _patches(audit: AuditRecord, result: ProbeResult) -> Sentences:
 def _corruptions(audit: AuditRecord, result: ProbeResult) -> Sentences:
     found, baseline = result.estimates, result.details["baseline"]
     worst = max(result.details["corruptions"], key=lambda name: found[f"error:{name}"].value or 0)
-    mce = (
-        f" mCE against {baseline['name']} is {decimal(found['mce'].value, 3)}." if baseline else ""
-    )
+    mce = ""
+    if baseline:
+        ratio = decimal(found["mce"].value, 3)
+        mce = f" On average the error is {ratio} times {baseline['name']}'s (mCE)."
     return (
         f"Corruptions take the error from {percent(found['clean_error'].value)} to "
         f"{_rate(found['mean_error'])}.",
@@ -212,11 +220,11 @@ def _corruptions(audit: AuditRecord, result: ProbeResult) -> Sentences:
 
 
 def _attacks(audit: AuditRecord, result: ProbeResult) -> Sentences:
-    found = result.estimates
+    found, levels = result.estimates, f"{255 * result.details['epsilon']:.3g}"
     return (
-        f"Under attack at ε = {255 * result.details['epsilon']:.3g}/255, accuracy is "
-        f"{_rate(found['robust_accuracy'])}.",
-        f"It is {percent(found['clean_accuracy'].value)} on the same images unchanged, and "
+        f"Under attack at ε = {levels}/255, accuracy is {_rate(found['robust_accuracy'])}.",
+        f"No pixel moves by more than {levels} of its 255 levels. "
+        f"Accuracy is {percent(found['clean_accuracy'].value)} on the same images unchanged, and "
         f"{percent(found['control_accuracy'].value)} under random noise of that size.",
     )
 

@@ -14,10 +14,15 @@ from cuecheck.report import numbers
 from cuecheck.report.advice import next_step
 from cuecheck.report.summary import headlines
 from cuecheck.results.record import AuditRecord, ProbeResult
+from cuecheck.stats.intervals import Estimate
 
 _ROWS = 10
 _STYLES = {"relies": "bold red", "failed": "bold red", "inconclusive": "yellow", "clear": "green"}
-_HEADINGS = {"core_j": "Core TPR − FPR", "recall_lost": "Recall lost if removed"}
+_HEADINGS = {"core_j": "TPR − FPR, points", "recall_lost": "% of recall lost"}
+_LEGEND = (
+    "A core is the few frequencies found for a class. TPR − FPR is how well they alone tell it "
+    "from the others, and recall is lost by removing them."
+)
 
 
 class _Printer:
@@ -57,6 +62,7 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
     for name, result in audit.results.items():
         if name == "frequency" and result.verdict in ("relies", "inconclusive"):
             _print_classes(out, name, result, audit.class_titles())
+            out.line(_LEGEND, "dim")
             out.line("Intervals are 95%, corrected for the classes and measures tested.", "dim")
         for warning in result.warnings:
             out.line(f"Warning ({name}): {warning}", "yellow")
@@ -65,18 +71,25 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
 
 
 def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[str, str]) -> None:
-    judged = list(result.rule.above) if result.rule else []
     rows = [
         [
             out.text(titles.get(label, label)),
             out.text(judgement.verdict, _STYLES.get(judgement.verdict, "")),
-            *(out.text(numbers.with_interval(judgement.judged[measure])) for measure in judged),
+            *(out.text(_in_hundredths(judgement.judged[measure])) for measure in _HEADINGS),
         ]
         for label, judgement in numbers.worst_first(result)[:_ROWS]
     ]
     if len(result.classes) > _ROWS:
         rows.append([out.text(f"and {len(result.classes) - _ROWS} more", "dim")])
-    out.table([name, "Verdict", *(_HEADINGS.get(measure, measure) for measure in judged)], rows, 0)
+    out.table([name, "Verdict", *_HEADINGS.values()], rows, 0)
+
+
+def _in_hundredths(estimate: Estimate) -> str:
+    """Whole numbers without a unit, to leave room for the names."""
+    value, low, high = (
+        numbers.decimal(x and 100 * x, 0) for x in (estimate.value, estimate.low, estimate.high)
+    )
+    return value if estimate.value is None else f"{value} ({low} to {high})"
 
 
 def print_catalogue(catalogue: dict[str, Any]) -> None:
