@@ -8,8 +8,8 @@ PAGE = Path(__file__).with_name("settings.md")
 OPENING = """\
 # Settings
 
-Give one as `--set NAME=VALUE`, in `plan.toml` under `[OWNER]`, or in Python as `settings={"NAME": VALUE}`.
-Lists are comma-separated. `cuecheck list` prints the same, with any [plug-ins](plugins.md) that you have.
+Give one as `--set NAME=VALUE`, in `plan.toml`, or in Python as `settings={"NAME": VALUE}`. Lists
+are comma-separated. `cuecheck list` prints the same, with any [plug-ins](plugins.md) of yours.
 
 `python docs/write_settings.py` writes this page from the code.
 """

@@ -168,7 +168,8 @@ def test_own_data_is_split_by_unit_and_keeps_its_labels_masks_and_attributes():
         assert load_images(f"out/{split}.csv").class_names == tuple(sorted(labels))
         for row in rows_of(f"out/{split}.csv"):
             source = origin[row["path"]]
-            assert (row["label"], row["planted"]) == (labels[source // 8], "uv"[source % 2])
+            label = labels[source // 8].replace("=", "\t=")  # so that no spreadsheet runs it
+            assert (row["label"], row["planted"]) == (label, "uv"[source % 2])
             assert bool(row["mask"]) == bool(source)
             units.add((source // 2, row["unit"], split))
     assert (len(origin), len(units)) == (40, 20)

@@ -82,3 +82,14 @@ def test_a_record_with_any_field_replaced_is_refused_or_can_be_saved_again(fixtu
         assert str(error).startswith("saved")  # noqa: PT017
     else:
         assert opened(fixture, store.to_json(found).encode()) == found
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("schema_version", float("inf")), ("ranking", ["no-such-scan"])]
+)
+def test_a_scan_that_contradicts_itself_is_refused(field, value):
+    folder = Path(shutil.copytree(helpers.TESTS / "fixtures" / "scan-v1", "scan"))
+    record = json.loads((folder / "audit.json").read_text("utf-8"))
+    (folder / "audit.json").write_text(json.dumps({**record, field: value}))
+    with pytest.raises(cuecheck.InputError, match=r"audit\.json .* Restore it"):
+        cuecheck.load_audit(folder)

@@ -52,7 +52,7 @@ PLANTS = {
     "borders": (lambda x: np.pad(x[1:], ((1, 0), (0, 0), (0, 0))), "top edge"),
     "colour-statistics": (lambda x: levels(x * [1.15, 1, 0.85]), "saturation"),
     "noise": (lambda x: levels(x + np.random.default_rng(x[0, 0]).normal(0, 6, x.shape)), "grain"),
-    "spectrum": (lambda x: levels(x + STRIPES[..., None]), "rising stripes from 8 cycles"),
+    "spectrum": (lambda x: levels(x + STRIPES[..., None]), "rising diagonal stripes from 8 cycles"),
 }
 
 

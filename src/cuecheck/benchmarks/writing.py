@@ -21,6 +21,7 @@ from cuecheck.benchmarks.record import RECORD_FILE, BenchmarkRecord, Split, read
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import atomic, printable, write_arrays, write_text
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.table_files import neutral
 from cuecheck.data.vectors import Vectors
 from cuecheck.runtime.progress import Progress
 
@@ -215,8 +216,7 @@ def _write_png(path: Path, image: Image.Image) -> None:
 
 
 def _write_csv(path: Path, rows: Iterable[list[str]]) -> None:
-    """Cells are written as they are: a guard against formulas would change the label '-1'."""
     if not path.exists():
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(rows)
+        csv.writer(text, lineterminator="\n").writerows(map(neutral, row) for row in rows)
         write_text(path, text.getvalue())

@@ -1,8 +1,8 @@
 """The schema of a scan's `audit.json`. docs/formats.md describes it for users."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from cuecheck.results.record import (
     SCHEMA_VERSION,
@@ -46,6 +46,12 @@ class ScanRecord(Results):
     environment: ScanEnvironment
     table: str = "tables/images.npz"
     pictured: bool = True
+
+    @model_validator(mode="after")
+    def _ranks_its_own(self) -> Self:
+        if unknown := set(self.ranking) - self.results.keys():
+            raise ValueError(f"ranking names '{min(unknown)}', which has no result")
+        return self
 
 
 def strength(result: ProbeResult) -> float:

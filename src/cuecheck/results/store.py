@@ -76,7 +76,7 @@ def read_json(path: Path, kind: type[Model], noun: str, newest: int) -> Model:
     try:
         content = json.loads(text)
         version = int(content["schema_version"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise InputError(f"{path} is not a Cuecheck {noun} ({brief(error)}). {mend}") from error
     _require_known(path, version, newest)
     try:

@@ -25,6 +25,7 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule
 
 Steps = list[dict[str, Any]]
+Parts = list[tuple[Sequence[int], Found]]
 
 _SUSPECT_SHARE = 0.1  # a guess, for the expected time
 
@@ -72,10 +73,11 @@ class FrequencyProbe(FrequencySettings, Planned):
             suspects = screen.suspects(brief.masks)
         steps.append({"step": "Choosing suspects", "method": None, **cost.model_dump()})
         nothing = Found(brief.stages[:, :0], brief.curve[:0, :0])
-        masks: list[tuple[Sequence[int], Found]] = []
-        cores, wrong = [(task.classes, brief)], [(task.classes[:0], nothing)]
+        masks: Parts = []
+        cores: Parts = [(task.classes, brief)]
+        wrong: Parts = [((), nothing)]
         if rest := [label for label in task.classes if label not in suspects]:
-            masks.append((rest, *_carried_out([screen.masks(rest)], task, steps)))
+            masks.append((rest, _carried_out([screen.masks(rest)], task, steps)[0]))
         if suspects:
             narrowed = task.only(suspects)
             searches = mask_searches(self, narrowed) + core_searches(self, narrowed)
