@@ -84,6 +84,9 @@ def redrawn(record):
 def test_every_kind_of_report_is_silent_self_contained_and_fits(tab):
     pages = {record.parent.name: redrawn(record) for record in RECORDS}
     assert {name.partition("-")[0] for name in pages} == {"audit", "comparison", "domains", "scan"}
+    every = ["audit-v1-every-probe", shutil.copytree("audit-v1-every-probe", "again")]
+    assert helpers.command("compare", *every, "--out", "wide").exit_code == 0
+    pages["a comparison on every probe"] = Path("wide/report.html")
     assert {name: found for name, page in pages.items() if (found := faults(tab, page))} == {}
 
 

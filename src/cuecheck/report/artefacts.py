@@ -42,8 +42,9 @@ def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
     if found and found[0]["verdict"] in ("relies", "inconclusive"):
         top = found[0]
         words.append(
-            f"A region of “{titles[top['class']]}” that {KINDS[top['kind']].partition(',')[0]} "
-            f"pulls {points(top['excess'])} more images to it than its control."
+            f"A region of “{titles[top['class']]}” {KINDS[top['kind']].partition(',')[0]}. "
+            f"Pasted on other images, it raises the share taken for that class by "
+            f"{points(top['excess'])} more than its control."
         )
         if top["kind"] == "varies":
             words.append("It may be part of the object: look at it, or give masks.")

@@ -1,5 +1,6 @@
 """A comparison as one HTML file that needs no network and no script."""
 
+import math
 from urllib.parse import quote
 
 from cuecheck.report import comparison_words as words
@@ -8,11 +9,18 @@ from cuecheck.report.page import templates
 from cuecheck.results.comparison import ComparisonRecord
 
 _CLASSES = 10
+_MOST_COLUMNS = 12  # that fit a laptop's screen, and a printed page
 _ACCURACIES = {
     "accuracy": "All",
     "balanced_accuracy": "Balanced",
     "worst_group_accuracy": "Worst group",
 }
+
+
+def _tables(keys: list[str], most: int) -> list[list[str]]:
+    """The cues of each table, as evenly shared as can be. Every table repeats the accuracies."""
+    count = max(math.ceil(len(keys) / most), 1)
+    return [keys[len(keys) * n // count : len(keys) * (n + 1) // count] for n in range(count)]
 
 
 def render(comparison: ComparisonRecord, linked: bool = True) -> str:
@@ -27,15 +35,17 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
     rows = comparison.rows
     baseline = rows[comparison.baseline]
     cells = [cell for row in rows.values() for cell in row.measures.values()]
+    accuracies = {
+        field: title
+        for field, title in _ACCURACIES.items()
+        if getattr(baseline, field).value is not None
+    }
     return environment.get_template("comparison.html").render(
         comparison=comparison,
         shape_bias=words.SHAPE_BIAS,
         headlines=words.headlines(comparison),
-        accuracies={
-            field: title
-            for field, title in _ACCURACIES.items()
-            if getattr(baseline, field).value is not None
-        },
+        accuracies=accuracies,
+        tables=_tables(list(comparison.columns), _MOST_COLUMNS - len(accuracies)),
         scores=scores(comparison, _CLASSES),
         classes_left_out=left_out(comparison, _CLASSES),
         # The prefix and the quoting keep a saved link from naming a scheme or a host.

@@ -40,12 +40,15 @@ def _strongest_pulls(audit: AuditRecord, result: ProbeResult) -> str:
 
 def _watermark(audit: AuditRecord, result: ProbeResult) -> Sentences:
     found = result.estimates
-    stand_in = (
+    remarks = (
         " The text is a stand-in, drawn without its font." if result.details["stand_in"] else ""
     )
+    cost_clear = result.rule is not None and result.rule.verdict(result.judged) == "clear"
+    if cost_clear and result.verdict == "inconclusive":
+        remarks += " Its cost is within the tolerance, but the pull to some class is unsettled."
     return _by_verdict(result, "watermarks"), (
         f"A watermark costs {points(found['gap'])} of accuracy, which is {points(found['excess'])} "
-        f"more than shuffled ink does. {_strongest_pulls(audit, result)}{stand_in}"
+        f"more than shuffled ink does. {_strongest_pulls(audit, result)}{remarks}"
     )
 
 
@@ -82,9 +85,9 @@ def _colour(audit: AuditRecord, result: ProbeResult) -> Sentences:
     relies = f"The model recognises {quoted(flagged)} by a colour cast." if flagged else ""
     name, worst = worst_first(result)[0]
     return _by_verdict(result, "colour casts", relies), (
-        f"The cast of “{Titles(audit)[name]}” pulls {points(worst.estimates['excess'])} more "
-        "images "
-        f"than its control. Turning the hue costs {points(found['gap'])} of accuracy, and "
+        f"On other images, the cast of “{Titles(audit)[name]}” raises the share taken for that "
+        f"class by {points(worst.estimates['excess'])} more than its control. "
+        f"Turning the hue costs {points(found['gap'])} of accuracy, and "
         f"greyscale {points(found['greyscale_gap'])}{_on_sample(audit, result)}."
     )
 
