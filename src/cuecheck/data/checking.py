@@ -17,7 +17,7 @@ from cuecheck.data.groups import combinations
 from cuecheck.data.imageset import ATTRIBUTE, FileImages, ListedImages
 from cuecheck.results.record import SkippedImage
 
-_READ_TWICE = 16  # of each block, where the user's code decodes
+READ_TWICE = 16  # of each block, where the user's code decodes
 _GROUPS_SHOWN = 20
 _DIM = 4095 / 65535
 
@@ -38,7 +38,7 @@ def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
         try:
             picture = data.picture(path, draft=True)
             digest = data.digest(path, picture)
-            twice = data.runs_users_code and place < _READ_TWICE
+            twice = data.runs_users_code and place < READ_TWICE
             if twice and data.digest(path, data.picture(path, draft=True)) != digest:
                 raise data.unsteady(path)
             peak = max(np.asarray(p).max() for p in picture.planes) if picture.deep else np.nan

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cuecheck.core import entry_points
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays, atomic, read_arrays
 from cuecheck.core.hashing import fingerprint
@@ -23,10 +24,12 @@ _SLACK = 0.1  # of the limit: freed by a trim, so that the folder is seldom list
 
 @functools.cache
 def code_fingerprint() -> str:
-    """Of Cuecheck's own source, so that no change to it can meet an older result."""
+    """Of Cuecheck's source and its plug-ins', so that no change can meet an older result."""
     digest = hashlib.sha256(__version__.encode())
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
+    for entry in entry_points.installed():
+        digest.update(entry_points.source_digest(entry).encode())
     return digest.hexdigest()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from cuecheck.core.errors import brief
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table, joined
-from cuecheck.data.checking import left_out, survey
+from cuecheck.data.checking import READ_TWICE, left_out, survey
 from cuecheck.data.decode import UnreadableError
 from cuecheck.data.imageset import ListedImages
 from cuecheck.data.pooling import Pool
@@ -24,7 +24,6 @@ from cuecheck.results.record import ProbeResult, SkippedImage
 from cuecheck.runtime.progress import Progress
 
 _BLOCK = 64
-_READ_TWICE = 16
 _PORTRAIT = 96
 _THREADED_FROM = 128**2  # pixels; smaller images decode faster than threads can take turns
 
@@ -84,7 +83,7 @@ def take_survey(
     """The readable images, what each scan made of them or why it failed, and those left out."""
     images = pool.images.select(np.lexsort((pool.images.table["id"], pool.images.table["label"])))
     if images.runs_users_code:  # refuses what is random on each read
-        survey(images, images.table["path"][:_READ_TWICE].tolist())
+        survey(images, images.table["path"][:READ_TWICE].tolist())
     blocks = []
     with progress.task("Reading images", len(images)):
         for block in _read_all(partial(_read, images, scans), len(images)):
