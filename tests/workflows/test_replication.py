@@ -116,7 +116,7 @@ def test_it_tells_what_the_backbone_holds_from_what_the_head_reads(
     assert words in page
     remedy = {"works": "['dfr']", "fails": "['group-dro']", "unneeded": "cuecheck.audit("}[fix]
     assert remedy in next_step(made).command
-    assert page.count('<circle class="ours"') == counts[0]
+    assert page.count('<path class="ours"') == counts[0]
 
 
 def test_weights_undo_a_link_between_colour_and_class():
