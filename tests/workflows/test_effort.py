@@ -13,7 +13,16 @@ from cuecheck.core.errors import InputError
 from cuecheck.data.imageset import TensorImages
 from cuecheck.workflows import budget
 
-from helpers import MODEL, command, quick_audit, stripe_model, striped_images, verdicts
+from helpers import (
+    CLASSES,
+    MODEL,
+    StripeReader,
+    command,
+    quick_audit,
+    stripe_model,
+    striped_images,
+    verdicts,
+)
 
 LARGE = 68
 QUICK = {"quiet": True, "device": "cpu"}
@@ -52,8 +61,8 @@ class Redness(nn.Module):
 
 
 def test_colour_stops_for_settled_classes_and_describes_on_a_sample():
-    labels = torch.arange(2).repeat_interleave(120)
-    images = 0.3 + 0.1 * torch.rand(240, 3, 32, 32)
+    labels = torch.tensor([0] * 120 + [1] * 360)
+    images = 0.3 + 0.1 * torch.rand(480, 3, 32, 32)
     images[labels == 0, 0] += 0.2
     data = TensorImages(images, labels, ["red", "grey"])
     model = cuecheck.Classifier(Redness(), ["red", "grey"], size=32)
@@ -66,7 +75,9 @@ def test_colour_stops_for_settled_classes_and_describes_on_a_sample():
     assert found.cost.forward_images < 0.6 * every.results["colour"].cost.forward_images
     assert found.estimates["greyscale_gap"].value == 0.5  # every red image, and no grey one
     assert found.classes["red"].images == 120
-    assert "100 of the 240 images" in found.notes[0]
+    assert "100 of the 480 images" in found.notes[0]
+    flips = found.estimates["flip_rate"]  # of all images, though the sample has as many of each
+    assert flips.low < every.results["colour"].estimates["flip_rate"].value < flips.high < 0.35
 
 
 def test_texture_and_background_describe_on_a_sample():
@@ -105,6 +116,21 @@ def test_a_released_default_audit_gains_the_probes_that_it_lacked():
     assert cuecheck.audit(stripe_model(), data, **options).results["artefacts"].status == "ok"
 
 
+def test_a_released_mitigation_is_repeated_thoroughly_in_its_folder():
+    net = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3))
+    model = cuecheck.Classifier(net, CLASSES, size=LARGE)
+    train, test = (striped_images(6, (LARGE, LARGE), seed) for seed in (1, 2))
+    options = {"test": test, "probes": "texture", "settings": {"train.steps": 2}, "out": "out"}
+    cuecheck.mitigate(model, train, remedies="erm", thorough=True, **options, **QUICK)
+    claim = json.loads((file := Path("out/mitigation.json")).read_text())
+    del claim["inputs"]["--thorough"]
+    assert "thorough" not in json.dumps(claim)
+    file.write_text(json.dumps(claim))
+    cuecheck.mitigate(model, train, remedies="cutout", **options, **QUICK)
+    for name in ("erm", "cutout"):
+        assert cuecheck.load_audit(f"out/audits/{name}").plan.probes["texture"].settings["thorough"]
+
+
 @pytest.fixture
 def slow_model(monkeypatch):
     """A minute's budget buys 1,020 images."""
@@ -122,12 +148,22 @@ def test_a_budget_takes_the_same_share_of_each_class(slow_model):
     assert f"took a random {used} of the 900 images" in audit.warnings[-1]
 
 
+@pytest.mark.parametrize("rare", [1, 24])
+def test_a_budget_keeps_a_rare_class_and_needs_no_size(slow_model, rare):
+    data = striped_images(400)
+    data = data.select(np.arange(800 + rare))
+    model = cuecheck.Classifier(StripeReader(), CLASSES)
+    audit = cuecheck.audit(model, data, probes="watermark", budget=1, **QUICK)
+    assert audit.subject.classes[2].images == rare
+    assert ("go by balanced accuracy" in audit.warnings[-1]) == (rare > 1)
+
+
 def test_a_budget_drops_the_costliest_probes_and_says_so(slow_model):
     audit = cuecheck.audit(stripe_model(), striped_images(30), budget=1, **QUICK)
     assert "does not fit --budget 1" in audit.results["frequency"].reason
     assert audit.results["watermark"].status == "ok"
     assert audit.images.used + sum(r.cost.forward_images for r in audit.results.values()) <= 1020
-    assert "left out 'frequency'" in audit.warnings[-1]
+    assert "'frequency'" in audit.warnings[-1]
 
 
 def test_a_budget_never_drops_a_probe_that_was_asked_for(slow_model):

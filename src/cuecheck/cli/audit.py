@@ -50,9 +50,7 @@ def audit(
         float | None,
         option("Probes", "Plan to fit this time: fewer images, then probes.", metavar="MINUTES"),
     ] = None,
-    thorough: Annotated[
-        bool, option("Probes", "Never stop early on images above 64 px.", "--thorough")
-    ] = False,
+    thorough: flags.Thorough = False,
     config: flags.Config = None,
     weights: flags.Weights = None,
     size: flags.Size = None,

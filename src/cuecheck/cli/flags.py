@@ -30,6 +30,7 @@ Allow = Annotated[
     list[str] | None,
     option("Probes", "Repeatable. A legitimate cue: measured, never flagged.", metavar="CUE"),
 ]
+Thorough = Annotated[bool, option("Probes", "Never stop early above 64 px.", "--thorough")]
 Config = Annotated[Path | None, option("Probes", "These options in a TOML file.")]
 Weights = Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")]
 Size = Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")]

@@ -36,6 +36,7 @@ def mitigate(
     probe: flags.Probes = None,
     set: flags.Settings = None,
     allow: flags.Allow = None,
+    thorough: flags.Thorough = False,
     config: flags.Config = None,
     weights: flags.Weights = None,
     size: flags.Size = None,
@@ -96,6 +97,7 @@ def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") ->
         overwrite=options.overwrite,
         no_images=options.no_images,
         leave_one_domain_out=options.leave_one_domain_out,
+        thorough=options.thorough,
     )
     if options.leave_one_domain_out:
         refuse_other_splits(options.test, options.val)

@@ -60,6 +60,7 @@ class SharedOptions(CommonOptions):
     """Those of the commands that take a model."""
 
     probe: list[str] = Field(default_factory=list)
+    thorough: bool = False
     weights: Path | None = None
     size: str | None = None
     crop: float | None = None
@@ -107,7 +108,6 @@ class MitigateOptions(SharedOptions):
 class AuditOptions(SharedOptions):
     out: Path = Path("cuecheck-audit")
     only_present_classes: bool = False
-    thorough: bool = False
     budget: float | None = None
     split: str | None = None
 

@@ -63,6 +63,11 @@ class Described:
     def among(self) -> Mapping[str, int]:
         return {} if self.whole else {"described": 1}
 
+    @property
+    def weight(self) -> str | None:
+        """The column that undoes sampling classes equally, for a share of all images."""
+        return None if self.whole else "stands_for"
+
     def notes(self, what: str) -> list[str]:
         sample = f"{len(self.rows):,} of the {self.total:,} images"
         return [] if self.whole else [f"{what} on {sample}; --thorough takes them all."]
@@ -85,4 +90,7 @@ class Described:
         spread = paired.not_run(found, self.total)
         for name, values in found.items():
             spread[name][self.rows] = values
-        return table.with_columns(**spread, described=np.isin(np.arange(self.total), self.rows))
+        labels = table["label"]
+        weights = np.bincount(labels)[labels] / np.bincount(labels[self.rows])[labels]
+        taken = np.isin(np.arange(self.total), self.rows)
+        return table.with_columns(**spread, described=taken, stands_for=weights)

@@ -85,8 +85,8 @@ def gap(before: str, after: str, among: Among = None) -> Contrast:
     return Contrast(plus=(accuracy(before, among),), minus=(accuracy(after, among),))
 
 
-def flip_rate(before: str, after: str, among: Among = None) -> Share:
-    return Share(column=after, equals=before, among=dict(among or {}), differs=True)
+def flip_rate(before: str, after: str, among: Among = None, weight: str | None = None) -> Share:
+    return Share(column=after, equals=before, among=dict(among or {}), weight=weight, differs=True)
 
 
 def pull(before: str, after: str) -> Contrast:

@@ -128,7 +128,7 @@ class ColourProbe(Planned):
                 "excess": paired.pull("control", "cast"),
                 "gap": paired.gap("clean", "hue", among),
                 "greyscale_gap": paired.gap("clean", "greyscale", among),
-                "flip_rate": paired.flip_rate("clean", "hue", among),
+                "flip_rate": paired.flip_rate("clean", "hue", among, described.weight),
                 **paired.scores(table, ("clean", *edits), among),
             },
             rule=self._rule,

@@ -113,6 +113,12 @@ def _notes(
         f"The {probe} probe is left out, since it has no result for {listing(names)}."
         for probe, names in matrix.left_out.items()
     ]
+    searched = (audit.results.get("frequency") for seeds in tested.values() for audit in seeds)
+    if any(result and "suspects" in result.details for result in searched):
+        notes.append(
+            "Classes that were not suspect got only a brief frequency search, which can overstate "
+            "a change in the frequency core. With --thorough, every model gets the same search."
+        )
     if len(tested[baseline]) == 1 and (
         single := [name for name, seeds in tested.items() if len(seeds) == 1 and name != baseline]
     ):

@@ -125,9 +125,10 @@ def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
     check_class_count(len(data.class_names), data.source)  # before every image is decoded
-    allowed = request.allowed(data)
+    allowed, repeated = request.allowed(data), None if request.overwrite else request.out
+    request.be_thorough(run.team.lead("effort", lambda: saved.thorough_probes(repeated)))
     budget = Budget(request.budget, model, data, run) if request.budget else None
-    data = budget.worth_reading(data) if budget else data
+    data = budget.worth_reading if budget else data
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
     fitted = Fitted(data, {}, [])
     if budget:

@@ -13,13 +13,15 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted, duration
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import scramble
+from cuecheck.evidence.binding import bind
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.record import Cost
+from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
 from cuecheck.workflows.preflight import passes
 
 _PLANNED_SHARE = 0.85  # the rest is for start-up, statistics and the report
-_EDIT_SECONDS = 1e-7  # to decode and edit a pixel, which is most of a small model's time
+_EDIT_SECONDS = 1.5e-7  # to decode and edit a pixel, which is most of a small model's time
 _ENOUGH_A_CLASS, _ENOUGH = 30, 500  # below both, a probe is given up before any more images
 _FEWEST = 50
 
@@ -35,62 +37,81 @@ class Fitted:
 
 class Budget:
     def __init__(self, minutes: float, model: Classifier, data: ImageSet, run: Run) -> None:
-        self.minutes, self.total = minutes, len(data)
-        self.seed, self.pace = run.seed_for("budget"), _pace(model, run)
+        self.flag, self.seed = f"--budget {minutes:g}", run.seed_for("budget")
+        self.sizes = np.bincount(data.table["label"])
+        # The images may settle the model's size, or its classes.
+        few, _ = check_images(
+            self._sample(data, _FEWEST), run.skip_unreadable, run.cache, run.progress, run.team
+        )
+        self.pace = _pace(bind(model, few, only_present_classes=False).model, run)
         self.passes = _PLANNED_SHARE * 60 * minutes / self.pace
-
-    def worth_reading(self, data: ImageSet) -> ImageSet:
-        """No more than could go through the model twice, so that the rest is never decoded."""
-        return self._sample(data, max(int(self.passes / 2), _FEWEST))
+        # No more than could go through the model twice, so that the rest is never decoded.
+        self.worth_reading = self._sample(data, max(int(self.passes / 2), _FEWEST))
 
     def fit(self, data: ImageSet, workloads: Workloads, asked: set[str]) -> Fitted:
         """Probes that were `asked` for by name are never dropped."""
-        enough = min(len(data), _ENOUGH, _ENOUGH_A_CLASS * len(np.unique(data.table["label"])))
-        dropped: dict[str, str] = {}
-
-        def costs(count: int) -> dict[str, float]:
-            found = workloads(self._sample(data, count))
-            return {name: passes(cost) for name, cost in found.items() if name not in dropped}
-
-        whole = costs(enough)
-        needed = duration(self._seconds(enough + sum(whole.values())))
-        for name in sorted(whole.keys() - asked, key=lambda name: (-whole[name], name)):
-            kept = [cost for other, cost in whole.items() if other not in dropped]
-            if enough + sum(kept) > self.passes and len(kept) > 1:
-                dropped[name] = (
-                    f"It does not fit --budget {self.minutes:g}. With every probe, "
-                    f"{counted(enough, 'image')} would take about {needed}."
-                )
+        enough = min(len(data), _ENOUGH, _ENOUGH_A_CLASS * int(np.count_nonzero(self.sizes)))
+        plans = {len(data): _costs(workloads(data))}
+        every = list(plans[len(data)])
         for count in _ladder(len(data), enough):
-            if (cost := count + sum(costs(count).values())) <= self.passes:
-                sample = self._sample(data, count)
-                return Fitted(sample, dropped, self._warnings(len(sample), dropped))
-        raise InputError(
-            f"--budget {self.minutes:g} is too short: {listing(costs(count)) or 'accuracy'} on "
-            f"{counted(count, 'image')} would take about {duration(self._seconds(cost))}. "
-            "Raise it, or ask for fewer probes."
-        )
+            if count < len(data) and len(data) + sum(plans[len(data)].values()) > self.passes:
+                try:
+                    plans[count] = _costs(workloads(self._sample(data, count)))
+                except InputError:  # too few for a probe that was asked for
+                    break
 
-    def _seconds(self, cost: float) -> float:
-        return cost * self.pace / _PLANNED_SHARE
+        kept, least = set(every), min(count for count in plans if count >= enough)
+
+        def cost(count: int) -> float:
+            return count + sum(work for name, work in plans[count].items() if name in kept)
+
+        for name in sorted(plans[least].keys() - asked, key=lambda n: (-plans[least][n], n)):
+            if cost(least) > self.passes and len(kept & plans[least].keys()) > 1:
+                kept.remove(name)
+        if (count := next((n for n in plans if cost(n) <= self.passes), 0)) == 0:
+            raise InputError(
+                f"{self.flag} is too short: {listing(sorted(kept)) or 'accuracy'} on "
+                f"{counted(min(plans), 'image')} would take about {self._time(cost(min(plans)))}. "
+                "Raise it, or ask for fewer probes."
+            )
+        reason = (
+            f"It does not fit {self.flag}. With every probe, {counted(len(data), 'image')} would "
+            f"take about {self._time(len(data) + sum(plans[len(data)].values()))}."
+        )
+        dropped = {name: reason for name in every if name not in kept & plans[count].keys()}
+        sample = self._sample(data, count)
+        cuts = [f"left out {listing(dropped)}"] if dropped else []
+        sampled = count < len(data) or len(self.worth_reading) < self.sizes.sum()
+        return Fitted(sample, dropped, self._warnings(cuts, sample, sampled))
+
+    def _time(self, cost: float) -> str:
+        return duration(cost * self.pace / _PLANNED_SHARE)
 
     def _sample(self, data: ImageSet, count: int) -> ImageSet:
-        """The same share of every class, so that accuracy stays what it was."""
+        """The same share of every class, but for a floor that keeps rare ones testable."""
         if count >= len(data):
             return data
         labels = data.table["label"]
         order = np.lexsort((scramble(data.table["id"], self.seed), labels))
         turn = np.arange(len(data)) - np.searchsorted(labels[order], labels[order])
-        share = (turn + 0.5) / np.bincount(labels)[labels[order]]
+        floor = np.clip(count // (2 * np.count_nonzero(self.sizes)), 1, _ENOUGH_A_CLASS)
+        place = np.where(turn < floor, turn - floor, (turn + 0.5) / self.sizes[labels[order]])
         ties = scramble(labels[order], self.seed)
-        return data.select(np.sort(order[np.lexsort((ties, share))[:count]]))
+        return data.select(np.sort(order[np.lexsort((ties, place))[:count]]))
 
-    def _warnings(self, used: int, dropped: Mapping[str, str]) -> list[str]:
-        cuts = [f"left out {listing(dropped)}"] if dropped else []
-        if used < self.total:
-            cuts.append(f"took a random {used:,} of the {self.total:,} images")
-        whole = f"To fit --budget {self.minutes:g}, this audit {', and '.join(cuts)}."
-        return [whole] if cuts else []
+    def _warnings(self, cuts: list[str], sample: ImageSet, sampled: bool) -> list[str]:
+        taken, more = np.bincount(sample.table["label"], minlength=len(self.sizes)), ""
+        if sampled:
+            cuts = [*cuts, f"took a random {len(sample):,} of the {self.sizes.sum():,} images"]
+            if absent := int(np.count_nonzero(self.sizes) - np.count_nonzero(taken)):
+                more = f" That leaves {counted(absent, 'class')} with none."
+            elif (taken > self.sizes * len(sample) / self.sizes.sum() + 1).any():
+                more = " Rare classes got more than their share, so go by balanced accuracy."
+        return [f"To fit {self.flag}, this audit {', and '.join(cuts)}.{more}"] if cuts else []
+
+
+def _costs(workloads: Mapping[str, Cost]) -> dict[str, float]:
+    return {name: passes(cost) for name, cost in workloads.items()}
 
 
 def _ladder(most: int, enough: int) -> list[int]:

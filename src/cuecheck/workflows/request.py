@@ -1,7 +1,7 @@
 """What to audit and where to put it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -71,10 +71,12 @@ class Request:
                 self.built[name] = probe.allowing(kept)
         if self.out:
             saved.check_writable(self.out)
-        # Repeating a command never puts a lighter audit in the place of a thorough one.
-        repeated = saved.thorough_probes(self.out) if self.out and not self.overwrite else set()
+        self.be_thorough(self.built if self.thorough else ())
+
+    def be_thorough(self, names: Collection[str]) -> None:
+        """In those probes, unless their own setting says otherwise."""
         for name, probe in self.built.items():
-            if getattr(probe, "thorough", False) is None and (self.thorough or name in repeated):
+            if name in names and getattr(probe, "thorough", False) is None:
                 self.built[name] = replace(probe, thorough=True)  # type: ignore[type-var]
 
     def allowed(self, data: ImageSet) -> list[str]:

@@ -165,10 +165,13 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
             raise InputError(f"{folder} already holds an audit with {difference}. {_MEND}")
 
 
-def thorough_probes(folder: Path) -> set[str]:
-    """Of the audit in `folder`, if any. Releases without that setting were always thorough."""
+def thorough_probes(folder: Path | None) -> set[str]:
+    """Of the audit in `folder`, so that repeating a command never puts a lighter one there.
+
+    Releases without that setting were always thorough.
+    """
     try:
-        probes = store.load_record(folder, Audit).plan.probes
+        probes = store.load_record(folder, Audit).plan.probes if folder else {}
     except InputError:
         return set()
     return {name for name, one in probes.items() if one.settings.get("thorough", True)}

@@ -61,8 +61,9 @@ class FrequencyProbe(FrequencySettings, Planned):
             screen = screening.Screen(self, task)
             brief = screen.cores().workload, screen.masks(task.classes).workload
             tested = len(split.search) + 3 * own + 2 * len(task.classes) * screening.OTHER_IMAGES
-            forward = int(_SUSPECT_SHARE * forward) + tested + sum(w.forward_images for w in brief)
-            backward = int(_SUSPECT_SHARE * backward) + sum(w.backward_images for w in brief)
+            share = max(_SUSPECT_SHARE, 1 / len(task.classes))
+            forward = int(share * forward) + tested + sum(w.forward_images for w in brief)
+            backward = int(share * backward) + sum(w.backward_images for w in brief)
         return Cost(forward_images=forward + 2 * len(split.held_out), backward_images=backward)
 
     def _screened(self, task: SearchTask, steps: Steps) -> tuple[list[int], list[Found]]:

@@ -53,13 +53,14 @@ def mitigate(
     overwrite: bool = False,
     quiet: bool = False,
     leave_one_domain_out: bool = False,
+    thorough: bool = False,
 ) -> Comparison | DomainComparison:
     """Train the control and each remedy from `model`, audit them alike, and compare them.
 
     `remedies` defaults to `auto`. `settings` are those of `--set`, as in `{"train.epochs": 5}`.
     `out` gets `comparison.json`, `report.html`, `models/NAME` and `audits/NAME`. `model` is left as
     it is. Bad input raises `InputError` before any training; a remedy that fails is recorded.
-    `processes` share each batch of training, and each audit.
+    `processes` share each batch of training, and each audit. `thorough` is that of `audit`.
 
     With `leave_one_domain_out`, `train` holds every domain, and each is the test set in turn. The
     result then has the fields of `domains.json`, and only probes that are named are run.
@@ -79,6 +80,7 @@ def mitigate(
         overwrite=overwrite,
         no_images=no_images,
         leave_one_domain_out=leave_one_domain_out,
+        thorough=thorough,
     )
     return launch(
         partial(_mitigate, model, train, test, val, plan, folder),
@@ -112,6 +114,7 @@ def _mitigate(
 @torch.inference_mode(False)
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
     splits = splitting.checked(splits, run)
+    plan.keep_effort(run.team)
     trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)
     trainer.check_audit()
     left_out: list[str] = []

@@ -10,7 +10,8 @@ from typing import Any
 
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import read_text, write_text
-from cuecheck.plugins import Remedy
+from cuecheck.plugins import Plugin, Probe, Remedy
+from cuecheck.runtime.team import Team
 from cuecheck.training.schedule import TrainSettings
 from cuecheck.treatments.cues import Stylising
 from cuecheck.workflows import discovery, saved
@@ -39,6 +40,7 @@ class Plan:
     overwrite: bool = False
     no_images: bool = False
     leave_one_domain_out: bool = False
+    thorough: bool = False
 
     def __post_init__(self) -> None:
         known, probes = discovery.plugins("remedy"), discovery.plugins("probe")
@@ -75,6 +77,7 @@ class Plan:
         self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
         self.every_probe = {n: discovery.build(p, grouped.get(n, {})) for n, p in probes.items()}
         self.borrowed = {name: discovery.build(known[name], grouped[name]) for name in borrowed}
+        self._inherited: set[str] = set()
         self.request = self.request_for(self.probes, None)
         if self.out:
             saved.check_writable(self.out)
@@ -102,7 +105,7 @@ class Plan:
         """A probe's settings may be meant for a remedy alone, so they need not switch it on."""
         named = {discovery.spelled(name) for name in probes}
         suite = not named or named & {"default", ALL}
-        return Request(
+        request = Request(
             probes=probes,
             settings={n: given for n, given in self.probe_settings.items() if suite or n in named},
             out=out,
@@ -110,7 +113,16 @@ class Plan:
             allow=self.allow,
             no_images=self.no_images,
             brief=True,
+            thorough=self.thorough,
         )
+        request.be_thorough(self._inherited)
+        return request
+
+    def keep_effort(self, team: Team) -> None:
+        """Every audit is as thorough as the control's was, if this is a repeat."""
+        held = self.out.glob(f"audits/{CONTROL}/**/audit.json") if self.out else ()
+        first = None if self.overwrite else min((file.parent for file in held), default=None)
+        self._inherited = team.lead("effort", lambda: saved.thorough_probes(first))
 
     def search_request(self, labels: bool) -> Request:
         """For a remedy's own audits: each probe whose cue it can treat, if the inputs allow it."""
@@ -150,24 +162,21 @@ class Plan:
                     f"{file} is an input, and results would go beside or over it. Choose another "
                     "--out."
                 )
-        remedies = discovery.plugins("remedy")
+        remedies, probes = discovery.plugins("remedy"), discovery.plugins("probe")
         described = {
             **self._domain_claims(),
             migration.TRAIN: dataclasses.asdict(self.train),
             migration.PROBES: {
                 "allow": sorted(self.allow),
                 "given": {
-                    n: discovery.plan_of(
-                        discovery.plugins("probe")[n], self.every_probe[n]
-                    ).model_dump()
-                    for n in self.probe_settings
+                    n: _claimed(probes[n], self.every_probe[n], given.get("thorough") is not None)
+                    for n, given in self.probe_settings.items()
                 },
                 **{
-                    n: discovery.plan_of(self.request.plugins[n], p).model_dump()
-                    for n, p in self.request.built.items()
-                    if self.audited
+                    n: _claimed(probes[n], p) for n, p in self.request.built.items() if self.audited
                 },
             },
+            "--thorough": self.thorough,
             **inputs,
             **{
                 f"{n} settings": discovery.plan_of(remedies[n], r).model_dump()
@@ -201,3 +210,9 @@ class Plan:
             write_text(path, json.dumps(content, indent=1) + "\n")
         except OSError as error:
             raise saved.unwritable(self.out, error) from error
+
+
+def _claimed(plugin: Plugin, probe: Probe, effort_given: bool = False) -> dict[str, Any]:
+    """Without `thorough` unless it was set, since the first releases had no such setting."""
+    plan = discovery.plan_of(plugin, probe)
+    return plan.model_dump(exclude=None if effort_given else {"settings": {"thorough"}})

@@ -52,6 +52,7 @@ def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> Do
     domains.check()
     work = _Evaluation(model, domains, plan, run, warnings)
     first = work.check()
+    plan.keep_effort(run.team)
     plan.claim(first.inputs([images]), model.files)
     work.announce(first)
     for name in work.names:
