@@ -24,7 +24,7 @@ _SLABS = ("lms-5", "ms-5-7", "noisy-lms-7", "ms-7")
 _DOMINOES = ("mnist-cifar", "adversarial", "mnist-cifar-twin")
 
 EXPERIMENTS = {
-    "rates": Experiment(_each("rates.py", map(str, range(9000, 9010)))),
+    "rates": Experiment(_each("rates.py", map(str, range(9000, 9009)))),
     "remedy-matrix": Experiment(
         {f"{cue}-{seed}": f"remedy_matrix.py {cue} {seed}" for seed in (9100,) for cue in CUES}
     ),
