@@ -191,8 +191,8 @@ def _texture(audit: AuditRecord, result: ProbeResult) -> Sentences:
     guessing = 1 / choices / (result.estimates["clean_accuracy"].value or 1)
     outline = f" Silhouettes keep {percent(kept['silhouette'])}." if "silhouette" in kept else ""
     return (
-        f"The model keeps {percent(kept['shuffle_4'])} of its accuracy on shuffled patches, and "
-        f"{percent(kept['edges'])} on edges alone.",
+        f"The model keeps {percent(kept['shuffle_4'])} of its accuracy on 4×4 shuffled patches, "
+        f"and {percent(kept['edges'])} on edges alone.",
         "The first needs no outline, and the second no texture. Colours alone keep "
         f"{percent(kept['control'])}, and guessing {percent(guessing)}"
         f"{_on_sample(audit, result)}.{outline}",
