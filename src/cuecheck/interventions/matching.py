@@ -16,8 +16,15 @@ def detail(images: Tensor) -> Tensor:
     """What a blur would remove. A translucent mark keeps its edges on any background."""
     reach = grain(images.shape)
     blurred = images
-    for kernel, padding in (((2 * reach + 1, 1), (reach, 0)), ((1, 2 * reach + 1), (0, reach))):
-        blurred = functional.avg_pool2d(blurred, kernel, 1, padding, count_include_pad=False)
+    for axis in (-2, -1):  # by shifted sums, which take a fraction of the time of pooling
+        sums, counts = blurred.clone(), blurred.new_ones(length := images.shape[axis])
+        for shift in range(1, reach + 1):
+            for to, start in ((0, shift), (shift, 0)):
+                sums.narrow(axis, to, length - shift).add_(
+                    blurred.narrow(axis, start, length - shift)
+                )
+                counts[to : to + length - shift] += 1
+        blurred = sums.div_(counts if axis == -1 else counts[:, None])
     return images - blurred
 
 

@@ -68,5 +68,7 @@ def hottest(heat: Tensor, side: int, barred: Tensor | None = None) -> tuple[Tens
 
 
 def _box_means(maps: Tensor, side: int) -> Tensor:
-    rows = functional.avg_pool2d(maps[:, None], (side, 1), 1)
-    return functional.avg_pool2d(rows, (1, side), 1)[:, 0]
+    """From running sums, whose cost does not grow with the side."""
+    sums = functional.pad(maps.double().cumsum(1).cumsum(2), (1, 0, 1, 0))
+    rows = sums[:, side:] - sums[:, :-side]
+    return ((rows[:, :, side:] - rows[:, :, :-side]) / side**2).to(maps.dtype)
