@@ -77,6 +77,7 @@ def test_the_public_interface():
         "Comparison",
         "InputError",
         "compare",
+        "export",
         "load_comparison",
         "mitigate",
         "audit",

@@ -17,7 +17,13 @@ from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
 
 _ROWS = 10
-_STYLES = {"relies": "bold red", "failed": "bold red", "inconclusive": "yellow", "clear": "green"}
+_STYLES = {
+    "relies": "bold red",
+    "failed": "bold red",
+    "inconclusive": "yellow",
+    "clear": "green",
+    "skipped": "dim",
+}
 _HEADINGS = {"core_j": "TPR − FPR, points", "recall_lost": "% of recall lost"}
 _LEGEND = (
     "A core is the few frequencies found for a class. TPR − FPR is how well they alone tell it "
@@ -54,10 +60,7 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
     for warning in audit.warnings:
         out.line(f"Warning: {warning}", "yellow")
     out.line()
-    for headline in headlines(audit):
-        style = _STYLES.get(headline.verdict, "dim" if headline.verdict == "skipped" else "")
-        reason = f" {headline.detail}" if headline.verdict in ("failed", "skipped") else ""
-        out.line(f"{headline.verdict:<13}{headline.text}{reason}", style)
+    _print_headlines(out, headlines(audit))
     out.line()
     for name, result in audit.results.items():
         if name == "frequency" and result.verdict in ("relies", "inconclusive"):
@@ -68,6 +71,22 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
             out.line(f"Warning ({name}): {warning}", "yellow")
     out.line(f"Report: {report}", "bold")
     out.line(f"Next:   {next_step(audit).command}")
+
+
+def _print_headlines(out: _Printer, found: list[numbers.Headline]) -> None:
+    """Findings get their evidence, and skips are kept short so as not to bury them."""
+    optional = [h for h in found if h.detail.endswith(f"Add --probe default --probe {h.probe}.")]
+    for headline in (h for h in found if h not in optional):
+        verdict, text = headline.verdict, headline.text
+        if verdict == "skipped":
+            whole = text == f"The {headline.probe} probe was skipped."
+            text = f"{headline.probe}: {headline.detail}" if whole else f"{text} {headline.detail}"
+        out.line(f"{verdict:<13}{text}", _STYLES.get(verdict, ""))
+        if verdict in ("relies", "failed") and headline.detail:
+            out.line(f"{'':<13}{headline.detail}")
+    if optional:
+        flags = ", ".join(f"--probe {headline.probe}" for headline in optional)
+        out.line(f"{'optional':<13}Add --probe default, with any of: {flags}.", "dim")
 
 
 def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[str, str]) -> None:
