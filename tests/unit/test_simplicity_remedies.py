@@ -45,6 +45,7 @@ class Rows:
 
     def __init__(self, inputs, labels):
         self.inputs, self.labels, self.index = lambda: inputs, labels, torch.arange(len(labels))
+        self.whole = lambda values: values
 
 
 def weight_of_copies(strength, norm):

@@ -72,6 +72,8 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
         if len(sound) > 1
         else "No other row helps without harm."
     )
+    if not grouped and "artefacts" in first.probes_with(["relies"]):
+        rank += " The artefact still helps in those images, so harm was judged with it erased."
     return best, (
         f"{where}, {best} reduces {_titles(matrix, row.having('reduced'))}, is not shown to "
         f"amplify any gap, and has a {_WORDS[merit]} of {_value(row, merit):.1%} against "
