@@ -47,7 +47,7 @@ def reference(tmp_path_factory):
     def unpack(name):
         archive = helpers.REFERENCE_DATA / f"{name}.tar.gz"
         if not archive.exists():
-            pytest.skip("needs the reference data; see CUECHECK_DATA in docs/benchmarks.md")
+            pytest.skip("needs the reference data; see CUECHECK_DATA in docs/scorecard.md")
         folder = tmp_path_factory.getbasetemp() / "reference"
         if not (folder / name).exists():
             with tarfile.open(archive) as tar:

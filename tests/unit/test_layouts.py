@@ -106,7 +106,7 @@ def test_bad_waterbirds():
 def test_the_groups_of_waterbirds(split, counts):
     table = helpers.REFERENCE_DATA / "waterbirds_metadata.csv.gz"
     if not table.exists():
-        pytest.skip("needs the reference data; see CUECHECK_DATA in docs/benchmarks.md")
+        pytest.skip("needs the reference data; see CUECHECK_DATA in docs/scorecard.md")
     data = load_images(table, split=split)
     found = Counter(zip(labels(data), values(data, "place"), strict=True))
     assert [
