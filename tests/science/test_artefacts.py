@@ -1,6 +1,7 @@
 """`artefacts` on models that read a known mark, and on twins that do not."""
 
 import functools
+import io
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,11 @@ from torch.nn import functional
 import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import TensorImages
+from cuecheck.interventions import overlay
 from cuecheck.interventions.matching import Field, filled
 from cuecheck.probes.artefacts.sampling import samples
+
+import helpers
 
 NAMES = ("plain", "<marked>", "other")
 CHART = torch.tensor([[[1.0, 0], [0, 1]], [[0, 1], [0, 1]], [[1, 0], [1, 0]]])
@@ -173,6 +177,17 @@ def test_the_saved_stamp_is_the_mark_and_overlay_takes_it(kind):
     again = cuecheck.audit(classifier(), data, probes=["overlay"], settings=given, quiet=True)
     assert again.results["overlay"].details["stamp_size"] == list(stamp.size[::-1])
     assert again.results["overlay"].classes[NAMES[1]].estimates["excess"].value > 0.9
+
+
+def test_a_moving_stamp_is_pasted_only_where_it_was_seen():
+    places = np.array([[24, 3], [25, 20], [24, 11]])
+    png = overlay.found_stamp(np.ones((4, 6, 6), np.float32), places, False, (32, 32))
+    stamp = Image.open(io.BytesIO(png))
+    edit = overlay.Stamp(overlay.fitted(stamp, (32, 32)), area=overlay.own_area(stamp))
+    blank = TensorImages(torch.zeros(300, 3, 32, 32), torch.zeros(300).long(), ["a"])
+    pasted = helpers.quiet_run().edited(blank.load(range(300), classifier().spec), edit).images
+    corners = torch.stack([image[0].nonzero().amin(0) for image in pasted])
+    assert (corners.amin(0).tolist(), corners.amax(0).tolist()) == ([24, 3], [25, 20])
 
 
 def test_no_images_saves_no_stamp():

@@ -21,7 +21,10 @@ Place = Literal["random", "centre", "top-left", "top-right", "bottom-left", "bot
 
 USUAL_SCALE = 0.25
 
-_OWN_SCALE = "cuecheck-scale"  # the text in a PNG that `artefacts` saved
+Area = tuple[float, float, float, float]  # through the free room: least down, across; then most
+ANYWHERE: Area = (0, 0, 1, 1)
+
+_OWN_SCALE, _OWN_AREA = "cuecheck-scale", "cuecheck-area"  # texts in a PNG that `artefacts` saved
 _LOOKS_ALIKE = 0.3  # the largest difference in any channel
 
 # How far down and across the free room a stamp sits.
@@ -52,14 +55,18 @@ def read_stamp(path: Path) -> Image.Image:
 
 
 def found_stamp(
-    rgba: NDArray[np.float32], place: tuple[int, int] | None, shape: tuple[int, int]
+    rgba: NDArray[np.float32], places: NDArray[np.int64], fixed: bool, shape: tuple[int, int]
 ) -> bytes:
-    """A PNG that says how large it was. One with a fixed `place` is as large as the image."""
+    """A PNG that says how large it was, and where. A `fixed` one is as large as the image."""
     stamp = Image.fromarray((rgba.transpose(1, 2, 0) * 255).round().astype(np.uint8))
-    if place is not None:
-        stamp, part = Image.new("RGBA", shape[::-1]), stamp
-        stamp.paste(part, place[::-1])
     text, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    if fixed:
+        stamp, part = Image.new("RGBA", shape[::-1]), stamp
+        stamp.paste(part, (int(places[0, 1]), int(places[0, 0])))
+    else:
+        corners = np.stack([places.min(0), places.max(0) + 1])
+        area = corners / (np.array(shape) - rgba.shape[1:] + 1)
+        text.add_text(_OWN_AREA, ",".join(map(repr, area.flatten().tolist())))
     text.add_text(_OWN_SCALE, repr(max(stamp.size) / min(shape)))
     stamp.save(file, "PNG", pnginfo=text)
     return file.getvalue()
@@ -72,6 +79,16 @@ def own_scale(stamp: Image.Image) -> float | None:
     except (KeyError, ValueError):
         return None
     return scale if 0 < scale < math.inf else None
+
+
+def own_area(stamp: Image.Image) -> Area:
+    """Where `artefacts` saw it. A model may know a mark only there."""
+    try:
+        top, left, bottom, right = map(float, stamp.info[_OWN_AREA].split(","))
+    except (KeyError, ValueError):
+        return ANYWHERE
+    sound = 0 <= top <= bottom <= 1 and 0 <= left <= right <= 1
+    return (top, left, bottom, right) if sound else ANYWHERE
 
 
 def fitted(
@@ -96,9 +113,10 @@ class Stamp:
     cue: ClassVar[str] = "overlay"
     rgba: NDArray[np.float32]
     place: Place = "random"
+    area: Area = ANYWHERE
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        return _pasted(batch, seeds, [self.rgba], self.place)
+        return _pasted(batch, seeds, [self.rgba], self.place, self.area)
 
 
 @dataclass(frozen=True)
@@ -112,6 +130,7 @@ class NeutralPatch:
     cue: ClassVar[str] = "overlay"
     rgba: NDArray[np.float32]
     place: Place = "random"
+    area: Area = ANYWHERE
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         colours, alpha = self.rgba[:3], self.rgba[3]
@@ -122,16 +141,20 @@ class NeutralPatch:
         extent[:] = alpha.sum() / extent.size
         tones = [tone for tone in (0, 1) if np.abs(mean - tone).max() > _LOOKS_ALIKE]
         patches = [np.stack([*np.full_like(colours, tone), cover]) for tone in tones]
-        return _pasted(batch, seeds, patches, self.place)
+        return _pasted(batch, seeds, patches, self.place, self.area)
 
 
-def _pasted(batch: Batch, seeds: Tensor, layers: list[NDArray[np.float32]], place: Place) -> Batch:
+def _pasted(
+    batch: Batch, seeds: Tensor, layers: list[NDArray[np.float32]], place: Place, area: Area
+) -> Batch:
     """Each image gets one of `layers`, which have one size."""
     images, draws = batch.images.clone(), uniform(seeds, 3)
+    top, left, bottom, right = area
     choices = torch.from_numpy(np.stack(layers)).to(images)
     for image, (down, across, pick) in zip(images, draws.tolist(), strict=True):
         layer = choices[min(int(pick * len(layers)), len(layers) - 1)]
-        pasted(image, layer, *_PLACES.get(place, (down, across)))
+        drawn = top + down * (bottom - top), left + across * (right - left)
+        pasted(image, layer, *_PLACES.get(place, drawn))
     return batch.with_images(images)
 
 

@@ -10,7 +10,7 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
 from cuecheck.evidence.pictures import examples
-from cuecheck.interventions.overlay import NeutralPatch, Place, Stamp, fitted, read_stamp
+from cuecheck.interventions.overlay import NeutralPatch, Place, Stamp, fitted, own_area, read_stamp
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
@@ -48,12 +48,13 @@ class OverlayProbe(Planned):
             raise UnmetNeedError(
                 f"{data.source} has one class, and a stamp is judged on the others. Add a class."
             )
-        rgba = fitted(read_stamp(self.image), model.spec.shape, self.scale)
+        stamp = read_stamp(self.image)
+        rgba = fitted(stamp, model.spec.shape, self.scale)
         if not rgba[3].any():
             raise InputError(f"{self.image} vanishes at this size. Raise overlay.scale.")
         edits: paired.Edits = {
-            "edited": Stamp(rgba, self.place),
-            "control": NeutralPatch(rgba, self.place),
+            "edited": Stamp(rgba, self.place, own_area(stamp)),
+            "control": NeutralPatch(rgba, self.place, own_area(stamp)),
         }
 
         def find() -> Finding:

@@ -78,7 +78,8 @@ def gallery(proof: Proof, model: Classifier, data: ImageSet, run: Run, prefix: s
 def stamp(proof: Proof, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
     """A file for users, and all that it takes to find the mark again."""
     mark = proof.candidate.mark
-    return {**as_file(name, found_stamp(mark.rgba, mark.place, shape)), **mark.arrays(prefix)}
+    png = found_stamp(mark.rgba, mark.places, mark.place is not None, shape)
+    return {**as_file(name, png), **mark.arrays(prefix)}
 
 
 def _levels(images: Tensor) -> NDArray[np.uint8]:

@@ -23,6 +23,7 @@ from cuecheck.models.labels import check_class_count
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
 
+_FEW_TO_CHOOSE_BY = 100
 _HELD_OUT = 0.15
 
 
@@ -92,6 +93,8 @@ def checked(splits: Splits, run: Run) -> Splits:
         if len(np.unique(train.table["label"][held])) > 1:
             train, val = train.select(np.sort(rest)), train.select(np.sort(held))
             notes.append(f"With no --val, {len(val):,} training images are set aside, by unit.")
+            if len(val) < _FEW_TO_CHOOSE_BY:
+                notes.append("So few can seldom support a recommendation. Give more with --val.")
         else:
             notes.append("There are too few images to set any aside, so nothing is recommended.")
     return Splits(train, val, ready["test"], tuple(warnings), tuple(notes))
