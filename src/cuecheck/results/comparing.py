@@ -113,6 +113,11 @@ def _notes(
         f"The {probe} probe is left out, since it has no result for {listing(names)}."
         for probe, names in matrix.left_out.items()
     ]
+    if len(tested) > 1 and "artefacts" in tested[baseline][0].probes_with(["relies"]):
+        notes.append(
+            "Each model is searched for artefacts afresh, and one that pulls weakly may be missed "
+            "and count as 0. To measure that very mark, audit with its stamp as overlay.image."
+        )
     searched = (audit.results.get("frequency") for seeds in tested.values() for audit in seeds)
     if any(result and "suspects" in result.details for result in searched):
         notes.append(
