@@ -26,7 +26,7 @@ _DOMINOES = ("mnist-cifar", "adversarial", "mnist-cifar-twin")
 EXPERIMENTS = {
     "rates": Experiment(_each("rates.py", map(str, range(9000, 9009)))),
     "remedy-matrix": Experiment(
-        {f"{cue}-{seed}": f"remedy_matrix.py {cue} {seed}" for seed in (9100,) for cue in CUES}
+        {f"{cue}-{seed}": f"remedy_matrix.py {cue} {seed}" for seed in (9100, 9101) for cue in CUES}
     ),
     "two-cues": Experiment({"main": "remedies.py background-swap lle auto"}),
     "simplicity": Experiment(_each("simplicity_published.py", _SLABS + _DOMINOES)),
