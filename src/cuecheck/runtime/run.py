@@ -128,8 +128,9 @@ class Run(Engine):
         with closing(pieces(missing[self.team.rank :: self.team.size])) as own:
             try:
                 results = self.shared(topic, len(missing), lambda _: next(own))
-                for span, arrays in zip(missing, results, strict=True):
-                    found[span.start] = arrays
+                for span, result in zip(missing, results, strict=True):
+                    # A small tensor that stayed would pin the heap where a whole batch had lain.
+                    found[span.start] = arrays = {name: a.copy() for name, a in result.items()}
                     if self.team.rank == 0:
                         store.add(span, arrays)
             finally:
