@@ -41,7 +41,8 @@ def _of(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline
     elif (
         verdict == "inconclusive" and not result.cannot_clear and (needed := _images_needed(result))
     ):
-        detail += f" About {needed:,} more {audit.noun}s would settle it."
+        each = " a class" if result.details.get("too_small") else ""
+        detail += f" About {needed:,} more {audit.noun}s{each} would settle it."
     return [Headline(verdict, text, detail.strip())]
 
 
