@@ -34,12 +34,12 @@ EXPERIMENTS = {
     "artefact-remedy": Experiment({"main": "artefacts.py --mitigate 0"}),
     "screening": Experiment({"main": "screening.py"}),
     "audit-speed": Experiment({"main": "audit_speed.py default"}),
-    "thorough-speed": Experiment({"main": "audit_speed.py thorough"}),
     "growth-images": Experiment({"main": "growth.py images"}),
     "growth-classes": Experiment({"main": "growth.py classes"}),
     "limits": Experiment({"main": "limits.py"}),
     "faults": Experiment(
         {
+            "one": "faults.py --only audit search --presses 2",
             "training": "faults.py --only training --presses 3",
             "two": "faults.py --only audit search --processes 2 --kills 5 --presses 3",
         }

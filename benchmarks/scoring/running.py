@@ -58,7 +58,7 @@ def measure(command, file):
         ) as process:
             for line in process.stdout:
                 print(line, end="", flush=True)
-                printed.append(line.rstrip())
+                printed.append(line.rstrip().replace(output, "OUTPUT"))
         if process.returncode:
             return False
         found = collected(Path(output).glob("*.json"))
