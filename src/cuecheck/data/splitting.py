@@ -23,12 +23,18 @@ def scramble(ids: NDArray[Any], seed: int) -> NDArray[np.uint64]:
     return np.asarray(mixed ^ (mixed >> np.uint64(31)))
 
 
+def turns(table: Table, rows: Index, seed: int) -> Index:
+    """Each of `rows`' place in a seeded order of its own class."""
+    draw, labels = scramble(table["id"][rows], seed), table["label"][rows]
+    order, turn = np.lexsort((draw, labels)), np.empty(len(rows), np.int64)
+    turn[order] = np.arange(len(rows)) - np.searchsorted(labels[order], labels[order])
+    return turn
+
+
 def balanced_sample(table: Table, rows: Index, count: int, seed: int) -> Index:
     """Up to `count` of `rows`, taking one from each class in turn."""
-    draw, labels = scramble(table["id"][rows], seed), table["label"][rows]
-    order = np.lexsort((draw, labels))
-    turn = np.arange(len(rows)) - np.searchsorted(labels[order], labels[order])
-    return rows[order[np.lexsort((draw[order], turn))[:count]]]
+    keys = table["label"][rows], scramble(table["id"][rows], seed), turns(table, rows, seed)
+    return rows[np.lexsort(keys)[:count]]
 
 
 def split_by_unit(table: Table, quotas: dict[int, int], seed: int) -> tuple[Index, Index]:

@@ -12,7 +12,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted, duration
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import scramble
+from cuecheck.data.splitting import scramble, turns
 from cuecheck.evidence.binding import bind
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.record import Cost
@@ -51,14 +51,13 @@ class Budget:
     def fit(self, data: ImageSet, workloads: Workloads, asked: set[str]) -> Fitted:
         """Probes that were `asked` for by name are never dropped."""
         enough = min(len(data), _ENOUGH, _ENOUGH_A_CLASS * int(np.count_nonzero(self.sizes)))
-        plans = {len(data): _costs(workloads(data))}
-        every = list(plans[len(data)])
-        for count in _ladder(len(data), enough):
-            if count < len(data) and len(data) + sum(plans[len(data)].values()) > self.passes:
-                try:
-                    plans[count] = _costs(workloads(self._sample(data, count)))
-                except InputError:  # too few for a probe that was asked for
-                    break
+        every = _costs(workloads(data))
+        plans, whole = {len(data): every}, len(data) + sum(every.values())
+        for count in _ladder(len(data), enough)[1:] if whole > self.passes else ():
+            try:
+                plans[count] = _costs(workloads(self._sample(data, count)))
+            except InputError:  # too few for a probe that was asked for
+                break
 
         kept, least = set(every), min(count for count in plans if count >= enough)
 
@@ -76,7 +75,7 @@ class Budget:
             )
         reason = (
             f"It does not fit {self.flag}. With every probe, {counted(len(data), 'image')} would "
-            f"take about {self._time(len(data) + sum(plans[len(data)].values()))}."
+            f"take about {self._time(whole)}."
         )
         dropped = {name: reason for name in every if name not in kept & plans[count].keys()}
         sample = self._sample(data, count)
@@ -91,13 +90,10 @@ class Budget:
         """The same share of every class, but for a floor that keeps rare ones testable."""
         if count >= len(data):
             return data
-        labels = data.table["label"]
-        order = np.lexsort((scramble(data.table["id"], self.seed), labels))
-        turn = np.arange(len(data)) - np.searchsorted(labels[order], labels[order])
+        labels, turn = data.table["label"], turns(data.table, np.arange(len(data)), self.seed)
         floor = np.clip(count // (2 * np.count_nonzero(self.sizes)), 1, _ENOUGH_A_CLASS)
-        place = np.where(turn < floor, turn - floor, (turn + 0.5) / self.sizes[labels[order]])
-        ties = scramble(labels[order], self.seed)
-        return data.select(np.sort(order[np.lexsort((ties, place))[:count]]))
+        place = np.where(turn < floor, turn - floor, (turn + 0.5) / self.sizes[labels])
+        return data.select(np.sort(np.lexsort((scramble(labels, self.seed), place))[:count]))
 
     def _warnings(self, cuts: list[str], sample: ImageSet, sampled: bool) -> list[str]:
         taken, more = np.bincount(sample.table["label"], minlength=len(self.sizes)), ""
