@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from cuecheck.cli.audit import apply_gate, audit, show
+from cuecheck.cli.audit import audit, show
 from cuecheck.cli.cache import cache
 from cuecheck.cli.compare import compare, finish, report_comparison
 from cuecheck.cli.export import export
 from cuecheck.cli.flags import NoImages
+from cuecheck.cli.gate import apply_gate, gate
 from cuecheck.cli.make import make
 from cuecheck.cli.mitigate import mitigate
 from cuecheck.cli.scan import scan
@@ -71,7 +72,6 @@ def report(
     if report_comparison(folder, fail_on or (), as_json):
         return
     with working():
-        from cuecheck.cli.options import gate
         from cuecheck.workflows.saved import redraw
 
         stopping = gate(fail_on or ())

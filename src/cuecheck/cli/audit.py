@@ -1,7 +1,6 @@
 """The `audit` command."""
 
 import sys
-from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cuecheck.cli import flags
+from cuecheck.cli.gate import FailOn, apply_gate, gate
 from cuecheck.cli.shared import (
-    GATE_TRIPPED,
     PROBE_FAILED,
     Device,
     Json,
@@ -24,16 +23,9 @@ from cuecheck.core.errors import InputError
 
 if TYPE_CHECKING:
     from cuecheck.cli.options import AuditOptions
-    from cuecheck.results.record import AuditRecord, Results
+    from cuecheck.results.record import AuditRecord
     from cuecheck.results.scan import ScanRecord
     from cuecheck.runtime.run import Run
-
-FailOn = Annotated[
-    list[str] | None,
-    option(
-        "Results", "Exit with 1 on this verdict: relies, or inconclusive too.", metavar="VERDICT"
-    ),
-]
 
 
 def audit(
@@ -48,7 +40,7 @@ def audit(
     allow: flags.Allow = None,
     budget: Annotated[
         float | None,
-        option("Probes", "Plan to fit this time: fewer images, then probes.", metavar="MINUTES"),
+        option("Probes", "Plan to fit this time, with fewer images.", metavar="MINUTES"),
     ] = None,
     thorough: flags.Thorough = False,
     config: flags.Config = None,
@@ -86,7 +78,7 @@ def audit(
 ) -> None:
     """Which cues does this model rely on?"""
     with working(joining=processes != 1):
-        from cuecheck.cli.options import AuditOptions, gate, gather
+        from cuecheck.cli.options import AuditOptions, gather
 
         options = gather(
             AuditOptions, {name: context.params[name] for name in AuditOptions.model_fields}, config
@@ -126,12 +118,6 @@ def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "Audit
     if images is None:
         return audit_vectors(options.classifier(model), data, request, run, options.batch_size)
     return run_audit(options.classifier(model), images, request, run)
-
-
-def apply_gate(record: "Results", verdicts: Collection[str]) -> None:
-    if tripped := record.probes_with(verdicts):
-        print(f"The gate is tripped by: {', '.join(tripped)}.", file=sys.stderr)
-        raise typer.Exit(GATE_TRIPPED)
 
 
 def show(record: "AuditRecord | ScanRecord", folder: Path, as_json: bool) -> None:

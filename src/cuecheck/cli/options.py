@@ -1,14 +1,14 @@
 """The options of `audit`, `scan` and `mitigate`, from the command line and from `plan.toml`."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cuecheck.cli.plan_file import TABLES, pairs, read_plan
-from cuecheck.core.errors import InputError, choices
+from cuecheck.core.errors import InputError
 
 if TYPE_CHECKING:
     from cuecheck.models.classifier import Classifier
@@ -25,7 +25,6 @@ _OF_THE_RUN = {
     "fail_on",
     "processes",
 }
-_GATES = ("relies", "inconclusive")
 
 Result = TypeVar("Result")
 
@@ -124,14 +123,6 @@ class AuditOptions(SharedOptions):
             else:
                 words += [flag] if value is True else [flag, str(value)]
         return words
-
-
-def gate(fail_on: Iterable[str]) -> set[str]:
-    """The verdicts that --fail-on stands for. A gate on doubt also stops certain reliance."""
-    verdicts = {word.strip() for entry in fail_on for word in entry.split(",")}
-    for word in verdicts - set(_GATES):
-        raise InputError(f"An audit has no verdict '{word}' for --fail-on. {choices(word, _GATES)}")
-    return verdicts and verdicts | {"relies"}
 
 
 Options = TypeVar("Options", bound=CommonOptions)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from cuecheck.cli import flags
-from cuecheck.cli.audit import FailOn, apply_gate, show
+from cuecheck.cli.audit import show
+from cuecheck.cli.gate import FailOn, apply_gate, gate
 from cuecheck.cli.shared import PROBE_FAILED, Json, Overwrite, Quiet, Seed, option, working
 
 
@@ -42,7 +43,7 @@ def scan(
 ) -> None:
     """Which shortcuts does this data offer? Needs no model."""
     with working():
-        from cuecheck.cli.options import ScanOptions, gate, gather
+        from cuecheck.cli.options import ScanOptions, gather
         from cuecheck.workflows.scan import scan as run_scan
 
         given = {name: context.params[name] for name in ScanOptions.model_fields}

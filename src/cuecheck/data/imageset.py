@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 ATTRIBUTE, MASK, MASK_DIGEST = "attribute:", "mask:", "mask digest:"
 SPLIT, UNIT_NAME = "split", "unit name"  # columns of text, where all splits are listed together
+_EDITS = "edits"
 
 MaskMaker = Callable[[Table, InputSpec], "Tensor"]  # boolean [N, 1, H, W] for some rows
 
@@ -60,6 +61,7 @@ class ImageSet(ABC):
         self.attribute_values: dict[str, tuple[str, ...]] = {}  # what the codes stand for
         self.trained_on: ImageSet | None = None  # the training images, where a caller knows them
         self._makers: dict[str, MaskMaker] = {}
+        self._edits: tuple[Callable[[Batch], Batch], ...] = ()
 
     def __len__(self) -> int:
         return self.table.row_count
@@ -86,15 +88,25 @@ class ImageSet(ABC):
         kept = {name: self.table[name] for name in self.table if not name.startswith(MASK_DIGEST)}
         return self.with_table(Table(kept))
 
+    def edited(self, edit: Callable[[Batch], Batch], key: str) -> Self:
+        """A set whose images pass through `edit` as they load. `key` identifies the edit."""
+        keys = np.full(len(self), fingerprint(key, self.table.get(_EDITS, np.array([]))[:1]))
+        changed = self.with_table(self.table.with_columns(**{_EDITS: keys}))
+        changed._edits = (*self._edits, edit)
+        return changed
+
     def load(self, rows: Rows, spec: InputSpec) -> Batch:
         part = self.table.select(rows)
-        return Batch(
+        batch = Batch(
             ids=_tensor(part["id"]),
             images=self._pixels(part, spec),
             labels=_tensor(part["label"]),
             attributes={n: _tensor(part[ATTRIBUTE + n]) for n in _named(part, ATTRIBUTE)},
             masks={name: self._marked(part, spec, name) for name in _named(part, MASK_DIGEST)},
         )
+        for edit in self._edits:
+            batch = edit(batch)
+        return batch
 
     def select(self, rows: Rows) -> Self:
         return self.with_table(self.table.select(rows))
@@ -108,7 +120,8 @@ class ImageSet(ABC):
     def fingerprint(self) -> str:
         """Changes with any pixel, label, unit or carried mask, but not when the folder moves."""
         masks = [MASK_DIGEST + name for name in _named(self.table, MASK_DIGEST)]
-        return fingerprint([self.table[name] for name in ("id", "label", "unit", "digest", *masks)])
+        names = "id", "label", "unit", "digest", *masks, *[_EDITS] * bool(self._edits)
+        return fingerprint([self.table[name] for name in names])
 
     def _marked(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
         maker = self._makers.get(name)
