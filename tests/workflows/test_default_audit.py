@@ -11,7 +11,6 @@ import torch
 
 import cuecheck
 from cuecheck.data.imageset import TensorImages
-from cuecheck.interventions import watermark
 
 import helpers
 import scenes
@@ -197,13 +196,16 @@ def test_pull_is_the_rise_among_other_classes(scene_folder):
     assert values(found)["clean_auroc"] == 1
 
 
-def test_without_the_font_the_strokes_are_called_a_stand_in(scene_folder, monkeypatch):
-    monkeypatch.setattr(watermark, "system_font", lambda: None)
-    done = audit(scene_folder, "--probe", "watermark")
-    found = cuecheck.load_audit("cuecheck-audit").results["watermark"]
-    assert found.details == {"font": "stand-in strokes", "stand_in": True}
-    page = Path("cuecheck-audit/report.html").read_text("utf-8")
-    assert all("stand-in" in text and "fonts-noto-cjk" in text for text in (done.stderr, page))
+def test_an_audit_saved_without_the_font_still_calls_its_strokes_a_stand_in():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/audit-v1-every-probe", "saved")
+    saved = Path("saved/audit.json")
+    command("report", "saved")
+    assert "stand-in" not in Path("saved/report.html").read_text("utf-8").split('id="watermark"')[1]
+    record = json.loads(saved.read_text("utf-8"))
+    record["results"]["watermark"]["details"] = {"font": "stand-in strokes", "stand_in": True}
+    saved.write_text(json.dumps(record), "utf-8")
+    command("report", "saved")
+    assert "strokes were a stand-in for the text" in Path("saved/report.html").read_text("utf-8")
 
 
 def test_texture_tells_a_local_reader_from_one_that_needs_the_layout(scene_folder):

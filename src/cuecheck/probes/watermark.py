@@ -11,13 +11,7 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
 from cuecheck.evidence.pictures import examples
-from cuecheck.interventions.watermark import (
-    HOW_TO_GET_THE_FONT,
-    STAND_IN,
-    Ink,
-    Watermark,
-    watermark_ink,
-)
+from cuecheck.interventions.watermark import Ink, Watermark, watermark_ink
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import carton_output
 from cuecheck.plugins import Job, Planned, register
@@ -28,7 +22,7 @@ from cuecheck.stats.measures import MeanRise
 from cuecheck.stats.rules import Rule
 
 
-@register("watermark", revision=1)
+@register("watermark", revision=2)
 @dataclass(frozen=True)
 class WatermarkProbe(Planned):
     """Writes ImageNet-W's translucent text across every image.
@@ -43,21 +37,16 @@ class WatermarkProbe(Planned):
     ] = 0.02
     font: Annotated[
         Path | None,
-        Field(description="A font with Chinese glyphs. Default: the system's Noto Serif CJK."),
+        Field(description="A font with Chinese glyphs. Default: Noto Serif CJK, built in."),
     ] = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         ink, font = watermark_ink(model.spec.shape, self.font)
-        stand_in = (
-            "No Noto Serif CJK font was found, so glyph-like strokes are a stand-in for the text, "
-            f"and the figures are not ImageNet-W's. {HOW_TO_GET_THE_FONT}"
-        )
         return Job(
             self,
             Cost(forward_images=2 * len(data)),
             partial(self._find, model, data, run, ink, font),
             inputs={"ink": fingerprint(ink)},
-            notes=[stand_in] if font == STAND_IN else [],
         )
 
     def _find(self, model: Classifier, data: ImageSet, run: Run, ink: Ink, font: str) -> Finding:
@@ -75,5 +64,5 @@ class WatermarkProbe(Planned):
             rule=Rule(above={"excess": self.tolerance}),
             per_class=paired.marked_pulls(table, model.outputs, self.tolerance),
             exhibits=examples(model, data, run, {"clean": None, **edits}),
-            details={"font": font, "stand_in": font == STAND_IN},
+            details={"font": font},
         )

@@ -16,7 +16,7 @@ from cuecheck.treatments.cues import Treatment
 from cuecheck.treatments.ensemble import fit_ensemble
 
 
-@register("lle", revision=1)
+@register("lle", revision=2)
 @dataclass(frozen=True)
 class LastLayerEnsemble:
     """Fits a head for each kind of edit and one for none, and a router that mixes them."""

@@ -18,7 +18,7 @@ from cuecheck.treatments.redrawing import Redrawing
 _FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a few labels can
 
 
-@register("watermark-aug", revision=1)
+@register("watermark-aug", revision=2)
 @dataclass(frozen=True)
 class WatermarkAug(Redrawing):
     """Writes random characters on images, at a random size, opacity and height."""
@@ -27,7 +27,7 @@ class WatermarkAug(Redrawing):
         float, Field(gt=0, le=1, description="The share of images that are edited.")
     ] = 0.5
     font: Annotated[
-        Path | None, Field(description="Default: watermark.font, else the system's.")
+        Path | None, Field(description="Default: watermark.font, else the one built in.")
     ] = None
     target: Annotated[
         Literal["labels", "model"],

@@ -40,9 +40,9 @@ def _strongest_pulls(audit: AuditRecord, result: ProbeResult) -> str:
 
 def _watermark(audit: AuditRecord, result: ProbeResult) -> Sentences:
     found = result.estimates
-    remarks = (
-        " The text is a stand-in, drawn without its font." if result.details["stand_in"] else ""
-    )
+    remarks = ""
+    if result.details.get("stand_in"):  # only in audits saved before the font was built in
+        remarks = " The font was missing, so made-up strokes were a stand-in for the text."
     cost_clear = result.rule is not None and result.rule.verdict(result.judged) == "clear"
     if cost_clear and result.verdict == "inconclusive":
         remarks += " Its cost is within the tolerance, but the pull to some class is unsettled."
