@@ -68,7 +68,7 @@ def test_json_is_alone_on_standard_output_and_follows_the_interface(photos):
 
 def test_the_suggested_command_runs(photos):
     done = audit_command(photos, "--size", "32", "--set", "frequency.tolerance=0.02")
-    assert "recognises “striped” from 2%" in done.stdout
+    assert "recognises “striped” from a few patterns" in done.stdout
     suggested = shlex.split(done.stdout.split("Next:")[1])
     again = command(*suggested[1:], "--json")
     (result,) = json.loads(again.stdout)["results"].values()

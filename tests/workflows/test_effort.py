@@ -42,7 +42,7 @@ def test_screening_keeps_the_verdicts_for_less_work():
     assert few.classes["plain"].estimates["wrong_label_j"].value is None
     assert few.classes["plain"].estimates["fpr"].value is not None
     assert np.load("out/frequency/masks.npz")["cores"].any((1, 2)).all()
-    assert "1 of the 3 classes suspect" in Path("out/report.html").read_text("utf-8")
+    assert "raised a suspicion for 1 of the 3" in Path("out/report.html").read_text("utf-8")
 
 
 def test_a_screen_that_finds_no_suspect_still_reports():

@@ -108,12 +108,59 @@ def test_imported_masks_are_measured_as_they_are():
     assert again.results["frequency"].estimates == first.estimates
 
 
-def test_too_few_images_stop_the_audit_unless_the_class_is_left_out():
-    data = helpers.striped_images(10).select(range(23))
-    with pytest.raises(cuecheck.InputError, match=r"too few images to split \('striped: 3'\)"):
-        helpers.quick_audit(data=data)
-    audit = helpers.quick_audit(data=data, settings={"skip_small_classes": True})
-    assert audit.results["frequency"].details["left_out"] == ["striped"]
+def with_few_plain(count):
+    data = helpers.striped_images(40)
+    plain = np.flatnonzero(data.table["label"] == helpers.CLASSES.index("plain"))
+    return data.select(np.setdiff1d(np.arange(len(data)), plain[count:]))
+
+
+@pytest.mark.parametrize(("count", "thorough"), [(3, True), (1, False)])
+def test_a_small_class_is_inconclusive_and_the_others_are_tested(count, thorough):
+    settings = {"thorough": thorough}
+    audit = helpers.quick_audit(data=with_few_plain(count), settings=settings, out="out")
+    assert helpers.verdicts(audit) == {**EXPECTED, "plain": "inconclusive"}
+    plain = audit.results["frequency"].classes["plain"]
+    assert (plain.images, plain.images_needed) == (count, 5 - count)
+    said, page = helpers.command("report", "out").stdout, Path("out/report.html").read_text("utf-8")
+    assert "too few images to test 1 class" in said
+    assert f"and needs at least {5 - count} more." in page
+    assert "never recognise" not in page
+
+
+def test_a_small_class_keeps_the_probe_from_clearing_unless_it_is_skipped():
+    data = helpers.striped_images(40).select(range(83))
+    audit = helpers.quick_audit(data=data)
+    assert audit.results["frequency"].verdict == "inconclusive"
+    skipped = helpers.quick_audit(data=data, settings={"skip_small_classes": True})
+    assert helpers.verdicts(skipped) == {"coarse": "clear", "plain": "clear"}
+    found = skipped.results["frequency"]
+    assert (found.verdict, found.details["left_out"]) == ("clear", ["striped"])
+    allowed = helpers.quick_audit(data=data, allow=["frequency"], out="out")
+    assert set(helpers.verdicts(allowed).values()) == {"measured"}
+    assert "This class was not tested." in Path("out/report.html").read_text("utf-8")
+
+
+def test_a_class_of_one_patient_needs_an_image_of_another(striped_folder):
+    files = sorted(striped_folder.glob("*/*.png"))
+    lines = [f"{f},{f.parent.name},{'one' if f.parent.name == 'plain' else f}" for f in files]
+    Path("m.csv").write_text("\n".join(["path,label,unit", *lines]))
+    found = helpers.quick_audit(data="m.csv").results["frequency"].classes
+    assert (found["plain"].verdict, found["plain"].images_needed) == ("inconclusive", 1)
+    assert found["striped"].estimates["core_j"].value == 1
+
+
+def test_with_no_class_to_test_the_probe_says_why():
+    with pytest.raises(cuecheck.InputError, match=r"too few images to split \('plain: 3'\)"):
+        helpers.quick_audit(data=with_few_plain(3), settings={"classes": ["plain"]})
+    with pytest.raises(cuecheck.InputError, match="too few images to split"):
+        helpers.quick_audit(data=helpers.striped_images(4))
+
+
+def test_audits_with_a_small_class_can_be_compared():
+    for out in ("a", "b"):
+        helpers.quick_audit(data=with_few_plain(3), out=out)
+    assert helpers.command("compare", "a", "b", "--out", "both").exit_code == 0
+    assert "frequency core" in Path("both/report.html").read_text("utf-8")
 
 
 def test_few_images_are_inconclusive_and_say_how_many_more():

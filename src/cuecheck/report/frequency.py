@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted
 from cuecheck.report.charts import Chart, line_chart
-from cuecheck.report.numbers import Headline, figure, percent, quoted, worst_first
+from cuecheck.report.numbers import Headline, percent, quoted, worst_first
 from cuecheck.report.pictures import mask_picture, picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
@@ -31,21 +31,36 @@ def section(audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str
         "gallery": _gallery(result, files["masks"], files.get(EXAMPLES) if pictured else None),
         "charts": _charts(result.details, files["curves"]),
         "brief": _searched_briefly(result),
+        "tested": _tested(result),
+        "untested": _untested(result),
     }
+
+
+def _tested(result: ProbeResult) -> list[tuple[str, Judgement]]:
+    """Worst first."""
+    small = set(result.details["left_out"])
+    return [(name, judgement) for name, judgement in worst_first(result) if name not in small]
+
+
+def _untested(result: ProbeResult) -> list[tuple[str, Judgement]]:
+    """The classes too small to test, unless `skip_small_classes` kept them out of the verdict."""
+    small = result.details["left_out"]
+    return [(name, result.classes[name]) for name in small if name in result.classes]
 
 
 def _searched_briefly(result: ProbeResult) -> set[str]:
     """The classes that screening left unsuspected."""
-    return set(result.classes) - set(result.details.get("suspects", result.classes))
+    tested = {name for name, _ in _tested(result)}
+    return tested - set(result.details.get("suspects", tested))
 
 
 def _gallery(result: ProbeResult, masks: Arrays, examples: Arrays | None) -> list[dict[str, Any]]:
     place = {name: index for index, name in enumerate(masks["class_names"].tolist())}
     if examples is None:
-        examples = {"class_names": np.array([name for name, _ in worst_first(result)[:_PICTURED]])}
+        examples = {"class_names": np.array([name for name, _ in _tested(result)[:_PICTURED]])}
     pictured = {name: index for index, name in enumerate(examples["class_names"].tolist())}
     cards = []
-    for name, judgement in worst_first(result):
+    for name, judgement in _tested(result):
         if name not in pictured:
             continue
         shown = {
@@ -97,62 +112,95 @@ def headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
     titles = audit.class_titles()
     coverage = result.details["core_coverage"]
     share = percent(coverage, 0 if coverage >= 0.015 else 1)
-    ranked = [(titles[name], judgement) for name, judgement in worst_first(result)]
+    ranked = [(titles[name], judgement) for name, judgement in _tested(result)]
     unseen = [item for item in ranked if item[1].estimates["recall_lost"].value is None]
     relies, unsettled, clear = (
         [item for item in ranked if item[1].verdict == verdict and item not in unseen]
         for verdict in ("relies", "inconclusive", "clear")
     )
     for title, judgement in relies[:_SPELLED_OUT]:
-        text = f"The model recognises “{title}” from {share} of the spatial frequencies."
+        text = (
+            f"The model recognises “{title}” from a few patterns of stripes or grain, "
+            f"just {share} of an image's spatial frequencies."
+        )
         yield Headline("relies", text, _evidence(judgement))
     if rest := relies[_SPELLED_OUT:]:
-        yield Headline(
-            "relies", f"So it does for {counted(len(rest), 'more class')}.", _titles(rest)
-        )
+        text = f"The model recognises {counted(len(rest), 'more class')} from a few such patterns."
+        yield Headline("relies", text, _titles(rest))
     if unsettled:
-        needed = min((j.images_needed for _, j in unsettled if j.images_needed), default=None)
-        which = "It" if len(unsettled) == 1 else "The nearest to a verdict"
-        more = f" {which} needs about {needed:,} more held-out images." if needed else ""
-        count = counted(len(unsettled), "class")
-        text = f"For {count}, it is not settled whether the model relies on a few frequencies."
-        yield Headline("inconclusive", text, _titles(unsettled) + more)
+        text = (
+            f"For {counted(len(unsettled), 'class')}, it is not settled whether the model relies "
+            "on a few patterns of stripes or grain."
+        )
+        yield Headline("inconclusive", text, _titles(unsettled) + _nearest(unsettled))
     if unseen:
-        text = f"The model never recognises {counted(len(unseen), 'class')}, even unfiltered."
-        yield Headline("inconclusive", text, f"{_titles(unseen)} Check the class mapping.")
+        text = f"The model never recognises {counted(len(unseen), 'class')}, even unedited."
+        advice = "Check that the data's classes are matched to the right outputs of the model."
+        yield Headline("inconclusive", text, f"{_titles(unseen)} {advice}")
     if clear:
         which = "any of the" if len(clear) == len(ranked) > 1 else "the other"
-        where = f"{which} {len(clear):,} classes tested." if len(clear) > 1 else _titles(clear)
+        where = f"{which} {len(clear):,} classes tested" if len(clear) > 1 else f"“{clear[0][0]}”"
         brief = sum(result.classes[name].verdict == "clear" for name in _searched_briefly(result))
-        some = "" if brief >= len(clear) else f" for {brief:,} of them"
-        effort = f" It was brief{some}; --thorough searches longer." if brief else ""
+        some = "" if brief >= len(clear) else f" for {brief:,} of the classes"
+        effort = f" The search was brief{some}; --thorough searches longer." if brief else ""
         yield Headline(
             "clear",
-            f"No frequency shortcut was found in {where}",
-            f"The search found no {share} of the frequencies that both suffice for such a class "
-            f"and cannot be done without.{effort} Other kinds of shortcut are not ruled out.",
+            f"No reliance on patterns of stripes or grain was found in {where}.",
+            f"The search looked for a small set of such patterns, {share} of an image's spatial "
+            "frequencies, from which alone the model recognises a class, and without which it "
+            f"misses that class. It found no such set.{effort} Other kinds of shortcut are not "
+            "ruled out.",
         )
     if left_out := result.details["left_out"]:
-        text = f"Too few images to test {counted(len(left_out), 'class')}."
-        yield Headline("skipped", text, _titles([(titles[name], None) for name in left_out]))
+        text = (
+            f"There are too few images to test {counted(len(left_out), 'class')} for patterns of "
+            "stripes or grain."
+        )
+        if untested := _untested(result):
+            yield Headline("inconclusive", text, _lacking([(titles[n], j) for n, j in untested]))
+        else:
+            yield Headline("skipped", text, _titles([(titles[name], None) for name in left_out]))
+
+
+def _nearest(unsettled: list[tuple[str, Judgement]]) -> str:
+    counts = [(j.images_needed, title) for title, j in unsettled if j.images_needed]
+    if not counts:
+        return ""
+    needed, title = min(counts)
+    which = "It" if len(unsettled) == 1 else f"The nearest to a verdict, “{title}”,"
+    return f" {which} needs about {needed:,} more test images to be settled."
+
+
+def _lacking(untested: list[tuple[str, Judgement]]) -> str:
+    each = [
+        f"“{title}” has {counted(j.images, 'image')} and needs at least {j.images_needed} more."
+        for title, j in untested[:_SPELLED_OUT]
+    ]
+    if rest := untested[_SPELLED_OUT:]:
+        each.append(f"The report lists {counted(len(rest), 'more class')}.")
+    return " ".join([*each, "A class's images must not all come from one unit, such as a patient."])
 
 
 def _evidence(judgement: Judgement) -> str:
     rate = {name: percent(estimate.value) for name, estimate in judgement.estimates.items()}
     text = (
-        f"Shown only those, it gives that answer for {rate['core_tpr']} of the class's images and "
-        f"{rate['core_fpr']} of the others. Without them, recall falls from {rate['clean_tpr']} "
-        f"to {rate['removed_tpr']}."
+        f"Shown only those patterns, the model gives that answer for {rate['core_tpr']} of the "
+        f"class's images and {rate['core_fpr']} of other images. With the patterns removed, it "
+        f"gets {rate['removed_tpr']} of the class's images right, down from {rate['clean_tpr']}."
     )
     if (judgement.estimates["core_j_over_low_pass"].low or 0) <= 0:
-        text += " A plain blur does about as well, so the cue may be coarse shape or colour."
-    if (wrong := judgement.estimates["wrong_label_j"]).low and wrong.low > 0.5:
         text += (
-            f" A search for a wrong label also separated them by {figure(wrong.value, 'points')}, "
-            "so filters steer this model easily."
+            " The model does about as well on heavily blurred images, so the cue may be coarse "
+            "shape or colour."
+        )
+    if (judgement.estimates["wrong_label_j"].low or 0) > 0.5:
+        text += (
+            " The same search could also make these images pass for a wrong class, so this model "
+            "is easily steered by filtering, and the finding is less telling."
         )
     return text
 
 
 def _titles(items: list[tuple[str, Any]]) -> str:
-    return quoted([title for title, _ in items], 10) + "."
+    subject = "The class is" if len(items) == 1 else "The classes are"
+    return f"{subject} {quoted([title for title, _ in items], 10)}."

@@ -19,7 +19,7 @@ from cuecheck.probes.frequency.outcomes import Filter
 from cuecheck.probes.frequency.searching import Search, carry_out, core_searches, mask_searches
 from cuecheck.probes.frequency.settings import FrequencySettings
 from cuecheck.probes.frequency.split import Split, split_images
-from cuecheck.results.finding import Finding
+from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule
@@ -33,11 +33,12 @@ _SUSPECT_SHARE = 0.1  # a guess, for the expected time
 @register("frequency", revision=1)
 @dataclass(frozen=True)
 class FrequencyProbe(FrequencySettings, Planned):
-    """Finds the classes that the model recognises from a few spatial frequencies.
+    """Finds the classes that the model recognises from a few patterns of stripes or grain.
 
-    For each class it searches for a small core of frequencies, then tests the core on images
-    that the search never saw. A class relies on its core when the core is sufficient (alone, it
-    tells the class from the others) and necessary (without it, recall at least halves).
+    Every image is a sum of wave patterns, from coarse to fine, called spatial frequencies. For each
+    class, the probe searches for a small set of them, the core, and tests it on images that the
+    search never saw. The model relies on a core if the core alone lets it tell the class from the
+    others, and if removing the core makes it miss over half of the images that it had right.
     """
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
@@ -118,12 +119,16 @@ class FrequencyProbe(FrequencySettings, Planned):
         masks = trials[0].masks
         hfss = searches[0].method == "hfss"
         screened = {} if suspects is None else {"suspects": [data.class_names[c] for c in suspects]}
+        small = [data.class_names[label] for label in split.too_small]
+        sizes = np.bincount(data.table["label"])
+        rulings = {c: Ruling("inconclusive", int(sizes[c]), n) for c, n in split.too_small.items()}
         return Finding(
             cue="frequency",
             table=table,
             measures=outcomes.measures(later, screened=suspects is not None),
             rule=Rule(above={"core_j": self.tolerance, "recall_lost": outcomes.RECALL_LOST}),
             class_column="target",
+            rulings={} if self.skip_small_classes else rulings,
             exhibits={
                 "masks": {
                     "class_names": names,
@@ -154,7 +159,7 @@ class FrequencyProbe(FrequencySettings, Planned):
                 "core_coverage": exhibits.coverage_of(cores.masks),
                 "search_images": len(split.search),
                 "held_out_images": len(split.held_out),
-                "left_out": [data.class_names[label] for label in split.left_out],
+                "left_out": small,
                 "empty_masks": names[~masks.flatten(1).any(1).numpy()].tolist(),
                 "thresholds": exhibits.THRESHOLDS,
                 "shortcut_classes": exhibits.shortcut_counts(task, table, filters, stages),
@@ -175,8 +180,9 @@ def _carried_out(searches: list[Search], task: SearchTask, steps: Steps) -> list
 
 def _screening_note(suspects: int, classes: int) -> str:
     return (
-        f"A brief search left {suspects or 'none'} of the {classes} classes suspect. Only suspects "
-        "get the full searches and the wrong-label control; --thorough gives them to all."
+        f"Every class got a brief search, which raised a suspicion for {suspects or 'none'} of the "
+        f"{classes}. Only suspect classes get the full searches and the wrong-label control. Add "
+        "--thorough to give them to every class."
     )
 
 

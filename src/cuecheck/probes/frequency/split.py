@@ -17,7 +17,7 @@ _FEWEST_IMAGES = 5
 @dataclass(frozen=True)
 class Split:
     classes: tuple[int, ...]
-    left_out: tuple[int, ...]  # too small to split
+    too_small: dict[int, int]  # classes that cannot be split, with the images that each lacks
     search: Index
     held_out: Index
 
@@ -36,20 +36,21 @@ def split_images(
     wanted = sorted({_class_index(name, model, data, present) for name in settings.classes})
     wanted = wanted or present
     small = [c for c in wanted if counts[c] < _FEWEST_IMAGES or searched[c] in (0, counts[c])]
-    if small and (not settings.skip_small_classes or small == wanted):
+    if small == wanted:
         sizes = listing((f"{data.class_names[c]}: {counts[c]}" for c in small), 5)
-        mend = "" if small == wanted else ", or --set frequency.skip_small_classes=true"
         raise UnmetNeedError(
             f"{data.source} has too few images to split ({sizes}). The frequency probe searches "
             f"on some and reports on the others, so a class needs {_FEWEST_IMAGES} images, from "
-            f"more than one unit. Add images{mend}."
+            "more than one unit, such as a patient. Add images."
         )
     if np.count_nonzero(searched) < 2:
         raise UnmetNeedError(
             f"{data.source} has enough images of one class only. The frequency probe sets each "
             "class against others, so add images of a second class."
         )
-    return Split(tuple(sorted(set(wanted) - set(small))), tuple(small), search, held_out)
+    # A class with enough images, all of one unit, lacks an image of another.
+    lacking = {c: max(_FEWEST_IMAGES - int(counts[c]), 1) for c in small}
+    return Split(tuple(sorted(set(wanted) - set(small))), lacking, search, held_out)
 
 
 def _class_index(name: str, model: Classifier, data: ImageSet, present: list[int]) -> int:
