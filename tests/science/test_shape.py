@@ -24,7 +24,7 @@ def test_auto_finds_the_texture_shortcut_and_stylises_it_away():
         quiet=True,
     )
     assert comparison.rows["auto"].training.edits == ["texture"]
-    assert "moves the model towards shape" in Path("fixes/report.html").read_text("utf-8")
+    assert "more by shape than the baseline" in Path("fixes/report.html").read_text("utf-8")
     plain, fixed = (cuecheck.load_audit(f"fixes/audits/{name}").results for name in ("erm", "auto"))
     assert plain["cue-conflict"].estimates["shape_bias"].high < 0.2
     assert fixed["cue-conflict"].estimates["shape_bias"].low > 0.6

@@ -38,13 +38,40 @@ def test_a_figure_is_written_with_its_unit(unit, written, tolerance):
     assert numbers.bound(0.03, unit) == tolerance
 
 
+@pytest.mark.parametrize(
+    ("loss", "said"),
+    [
+        ((0.25, 0.2, 0.3), "lowers accuracy by 25.0 points (20.0 to 30.0)"),
+        ((-0.25, -0.3, -0.2), "raises accuracy by 25.0 points (20.0 to 30.0)"),
+        (
+            (-0.014, -0.033, 0.005),
+            "leaves accuracy about the same (between 0.5 points lower and 3.3 higher)",
+        ),
+        (
+            (0.25, -0.02, 0.48),
+            "seems to lower accuracy by 25.0 points (between 48.0 points lower and 2.0 higher)",
+        ),
+        ((None, None, None), "has an unknown effect on accuracy"),
+    ],
+)
+def test_a_cost_gives_its_direction_in_words(loss, said):
+    value, low, high = loss
+    assert numbers.cost(Estimate(value=value, low=low, high=high)) == said
+
+
+def test_a_search_that_found_nothing_says_what_it_looked_for():
+    audit = saved("audit-v1-every-probe")
+    (clear,) = frequency.headlines(audit, audit.results["frequency"])
+    assert re.match(r"The search looked for .* 2% .* It found no such set\.", clear.detail)
+
+
 def test_a_scan_writes_a_figure_alike_in_its_summary_and_its_table():
     page = render_scan(saved("scan-v1"))
-    summarised = re.findall(r"Balanced accuracy is (\S+),", page)
+    summarised = re.findall(r"a simple classifier labels (\S+) of the images", page)
     assert summarised == re.findall(r'All classes at once.*?"gauge"><div><b>(.*?)<', page)
     assert summarised[:2] == ["66.5%", "67.3%"]
     # The interval of its class c is above the tolerance, and only the control keeps it open.
-    assert "Shuffled labels do about as well." in section(page, "attributes")
+    assert "The score is about as high with shuffled labels" in section(page, "attributes")
 
 
 def test_samples_and_brief_searches_are_named_where_their_figures_stand():
@@ -54,7 +81,7 @@ def test_samples_and_brief_searches_are_named_where_their_figures_stand():
     assert rows == ["Border only", "Centre only"]
     brief = re.findall(r"<td>(\w+)<small>brief search", section(page, "frequency"))
     assert set(brief) == {"coarse", "plain"}
-    assert "It was brief; --thorough" in page
+    assert "The search was brief; --thorough" in page
     assert not re.search("a sample of|brief search", render(saved("audit-v1-every-probe")))
 
 

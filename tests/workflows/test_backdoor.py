@@ -196,7 +196,7 @@ def test_the_report_and_a_comparison_give_the_success_rate():
     for opens in ("checks", "never"):
         cuecheck.audit(shades(opens), data, probes=["backdoor"], out=opens, quiet=True)
     page = Path("checks/report.html").read_text("utf-8")
-    assert "The model has a backdoor: the pattern trigger leads to “light”." in page
+    assert "The model has a backdoor: the pattern trigger makes it answer “light”." in page
     assert "training images labelled “light”" in page
     assert "No backdoor was found" in Path("never/report.html").read_text("utf-8")
     comparison = cuecheck.compare("checks", "never")

@@ -278,7 +278,7 @@ def test_version_1_opens_whole():
     text = record.read_text()
     assert load_comparison(folder).model_dump(mode="json", exclude_unset=True) == json.loads(text)
     assert helpers.command("report", folder).exit_code == 0
-    assert "“moved” amplifies" in (folder / "report.html").read_text("utf-8")
+    assert "“moved” does worse than" in (folder / "report.html").read_text("utf-8")
     for old, new, message in (
         ('"schema_version": 1', '"schema_version": 99', "Upgrade"),
         ('"baseline": "erm"', '"baseline": "gone"', "is damaged"),

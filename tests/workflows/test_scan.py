@@ -120,7 +120,7 @@ def test_the_command_finds_leaks_and_attributes(leaky, monkeypatch):
     assert (done.exit_code, len(decoded)) == (1, 92)
     page = Path("cuecheck-scan/report.html").read_text("utf-8")
     for text in (done.stdout, page):
-        assert "need not be one that a model uses" in text
+        assert "A model may or may not use it" in text
         assert "JPEG quality 70 in 100% of its images and 0% of others" in text
         assert f"cuecheck audit MODEL {leaky} --split test --probe groups" in text
     stored = json.loads(Path("cuecheck-scan/audit.json").read_text())

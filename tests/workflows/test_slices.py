@@ -113,7 +113,7 @@ def test_a_slice_that_the_mark_harms_is_shown_and_exported_but_not_flagged(manif
     assert [entry[key]["value"] for key in ("gap", "dip", "lack", "pull")] == [1, 1, 0, 0]
     assert (found.verdict, entry["harmed"]) == ("inconclusive", True)
     page = Path("out/report.html").read_text()
-    assert "Something unusual harms part of “b”" in page
+    assert "makes the model fail on some images of “b”" in page
     assert page.count('alt="b, in slice') == 6
     assert len(rows_of("out/slices/audited.csv")) == 320
     assert "group-dro" in next_step(made).command

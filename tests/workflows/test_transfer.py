@@ -77,7 +77,7 @@ def test_an_ensemble_starts_a_new_task_and_two_runs_are_compared(scene_folder):
     )
     assert balanced.recall_change["malignant"].low > 0.1
     for text in (done.stdout, Path("both/report.html").read_text("utf-8")):
-        for shown in ("recall of malignant", f"{balanced.auroc.value:.3f}", "a higher recall"):
+        for shown in ("recall of malignant", f"{balanced.auroc.value:.3f}", "a higher accuracy"):
             assert shown in text
 
     # Folders from a release without these fields still belong to their commands.

@@ -32,10 +32,11 @@ _MEND = "The robust accuracy is then too high. Try attacks.autoattack=true."
 @register("attacks", revision=1)
 @dataclass(frozen=True)
 class AttacksProbe(Planned):
-    """Changes every pixel by at most ε, in the direction that harms the model most.
+    """Changes every pixel slightly, by at most ε, in the direction that harms the model most.
 
-    FGSM takes one step and PGD many. The control is random noise of the same size. An image counts
-    as robust only if the model also has it right unchanged.
+    The FGSM attack does this in one step, and the PGD attack in many. The control is random noise
+    of the same strength. An image counts as withstanding an attack only if the model also gets it
+    right unchanged.
     """
 
     needs: ClassVar[frozenset[Need]] = frozenset({Need.GRADIENTS})
@@ -55,7 +56,7 @@ class AttacksProbe(Planned):
         # Most models fall within a few steps, and PGD then stops.
         steps = len(part) * (1 + min(self.steps, 4))
         workload = Cost(forward_images=steps + 3 * len(part), backward_images=steps)
-        notes = [f"Attacks {len(part):,} of {len(data):,} images; attacks.images sets that."]
+        notes = [f"It attacks {len(part):,} of {len(data):,} images, as set by attacks.images."]
         find = partial(self._find, model, data, part, run)
         return Job(self, workload, find, notes=notes if len(part) < len(data) else [])
 

@@ -41,10 +41,11 @@ class _Baseline:
 @register("corruptions", revision=1)
 @dataclass(frozen=True)
 class CorruptionsProbe(Planned):
-    """Applies the common corruptions of Hendrycks and Dietterich, each at five severities.
+    """Degrades the images with noise, blur, weather and digital faults, each at five severities.
 
-    The control is the same images uncorrupted. mCE divides each corruption's error by a baseline
-    model's before averaging, so that no one corruption dominates; below 1 beats the baseline.
+    These are the common corruptions of Hendrycks and Dietterich, and the control is the same images
+    unchanged. The mean corruption error (mCE) divides the error under each corruption by a baseline
+    model's error, and averages those ratios. A value below 1 beats the baseline.
     """
 
     quick: ClassVar[bool] = False
@@ -70,7 +71,7 @@ class CorruptionsProbe(Planned):
         notes += [text for name, text in corruptions.STAND_INS.items() if name in names]
         if len(part) < len(data):
             notes.append(
-                f"Uses {len(part):,} of {len(data):,} images; corruptions.images sets that."
+                f"It uses {len(part):,} of {len(data):,} images, as set by corruptions.images."
             )
         baseline = self._baseline(model, part, names, notes)
         return Job(

@@ -34,8 +34,9 @@ _RECOGNISED = f"files named like Geirhos' dog10-bird2.png, or a {TEXTURE_LABEL} 
 class CueConflictProbe(Planned):
     """Shows images with one class's shape and another's texture, and counts which wins.
 
-    Shape bias is the share of shape answers among the answers that name either. The control is the
-    images whose shape and texture agree, which a model that can read such images gets right.
+    Among the answers that name either class, the share that name the shape's class is the shape
+    bias. Images whose shape and texture agree are the control: they show whether the model can read
+    such pictures at all.
     """
 
     images: Annotated[

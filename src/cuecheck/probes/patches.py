@@ -34,10 +34,10 @@ _CELLS = 28  # a heat map's step is the image's side over this: 1 pixel at 32, a
 @register("patches", revision=1)
 @dataclass(frozen=True)
 class PatchesProbe(Planned):
-    """For a BagNet: heat maps of what each small patch says about the class.
+    """Maps what each small patch of an image says about the class, for a BagNet model.
 
-    Its logits are the mean of its patches' logits, so the maps show the evidence itself. Accuracy
-    from one patch tells how far local texture gives the class away.
+    A BagNet scores every patch and averages the scores, so the maps show exactly the evidence that
+    it uses. Its accuracy from a single patch shows how far local texture gives the class away.
     """
 
     specialised: ClassVar[bool] = True

@@ -34,8 +34,8 @@ _CONDITIONS = ("same", "random", "removed", "region_only")
 class RegionProbe(Planned):
     """Swaps a named region, such as a co-occurring object, between images.
 
-    Taking it from an image of the same class is the control. The model relies on the region if it
-    is less accurate when the region comes from a random class.
+    As a control, each image gets the region from another image of its own class. The model relies
+    on the region if it is less accurate when the region comes from a random class instead.
     """
 
     names: Annotated[

@@ -35,10 +35,11 @@ _PICTURED = 4
 @register(_NAME, revision=1)
 @dataclass(frozen=True)
 class ShapeDimensionsProbe(OutsideStyles, Planned):
-    """Estimates how many of the model's last features encode shape, and how many texture.
+    """Estimates how many of the model's last features respond to shape, and how many to texture.
 
-    Each image is redrawn in several textures. Features that agree on one image under two textures
-    follow shape; those that agree on two classes' images under one texture follow texture.
+    Each image is redrawn in several textures. A feature responds to shape if it stays the same when
+    one image is given two textures. It responds to texture if it stays the same when images of two
+    classes are given one texture.
     """
 
     quick: ClassVar[bool] = False

@@ -29,8 +29,9 @@ _GRIDS = (2, 4, 8)
 class TextureProbe(Planned):
     """Shows the model texture without shape, and shape without texture.
 
-    Shuffled patches keep texture and break outlines. Edges and silhouettes do the reverse. The
-    control shuffles single pixels, which leaves only the colours.
+    Cutting an image into patches and shuffling them keeps its texture but breaks its outlines.
+    Drawings of edges and silhouettes keep the outlines but remove the texture. The control shuffles
+    single pixels, which leaves only the colours.
     """
 
     thorough: Thorough = None

@@ -11,6 +11,7 @@ from cuecheck.stats.changes import verdict_of
 from cuecheck.stats.intervals import Estimate
 
 _HEADLINED_CLASSES = 3
+_AUROC = "AUROC, a score for ranking one class above the other"
 _DIRECTIONS = {"amplified": "better", "reduced": "worse"}  # for a score, higher is better
 
 
@@ -57,8 +58,8 @@ def left_out(comparison: ComparisonRecord, most_classes: int) -> str:
     if shown == count:
         return ""
     return (
-        f"These are the {shown} of {count:,} classes with the lowest recall in any row; "
-        "comparison.json has all."
+        f"These are the {shown} of {count:,} classes with the lowest recall for any model; "
+        "comparison.json has them all."
     )
 
 
@@ -75,8 +76,8 @@ def _shown(comparison: ComparisonRecord, most: int) -> list[str]:
 def score_headlines(comparison: ComparisonRecord) -> list[Headline]:
     """Where classes are unequal, the changes that accuracy would hide."""
     few = rare(comparison.class_images)[:_HEADLINED_CLASSES]
-    watched = [("AUROC", score) for score in _auroc(comparison) if few]
-    watched += [(f"recall of the rare class {quoted([c])}", _recall(comparison, c)) for c in few]
+    watched = [(_AUROC, score) for score in _auroc(comparison) if few]
+    watched += [(f"accuracy on the rare class {quoted([c])}", _recall(comparison, c)) for c in few]
     found, baseline = [], comparison.baseline
     for what, score in watched:
         for direction, word in (("worse", "lower"), ("better", "higher")):

@@ -35,13 +35,18 @@ def print_comparison(comparison: ComparisonRecord, report_path: Path) -> None:
     out.line()
     _print_scores(out, comparison)
     out.line(
-        f"Gaps in points on {counted(comparison.images, 'image')}, and their ratios to "
-        f"{comparison.baseline}'s."
+        "What each cue costs each model, in percentage points on "
+        f"{counted(comparison.images, 'image')}. Smaller is better, and ×0.50 means half of "
+        f"what it costs {comparison.baseline}."
     )
     _print_matrix(out, comparison)
-    out.line("^ amplified   v reduced   = unchanged   ? inconclusive", "dim")
+    out.line(
+        "^ amplified: costs more   v reduced: costs less   = unchanged   ? inconclusive", "dim"
+    )
     if any(cell.trained_on_edit for r in comparison.rows.values() for cell in r.measures.values()):
-        out.line("* trained on this probe's own edit", "dim")
+        out.line(
+            "* This model trained on the edit that the test uses, which may flatter it.", "dim"
+        )
     out.line()
     for headline in words.headlines(comparison):
         line = f"{headline.verdict:<13}{headline.text} {headline.detail}"
@@ -58,7 +63,10 @@ def _print_scores(out: _Printer, comparison: ComparisonRecord) -> None:
     if not (shown := scores(comparison, _CLASSES)):
         return
     baseline = comparison.baseline
-    out.line(f"On unedited images, with 95% intervals and paired changes from {baseline}.")
+    out.line(
+        "How well each model does on unedited images, with 95% intervals. Each change is from "
+        f"{baseline}, on the same images."
+    )
     lines = [(name, change) for name in shown[0].values for change in (False, True)]
     lines.remove((baseline, True))
     names = [out.text("  change", "dim") if change else out.text(name) for name, change in lines]

@@ -31,11 +31,11 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
     found = [
         Headline("recommended", f"{quoted([chosen])} is recommended.", comparison.reason)
         if chosen
-        else Headline("none", "No row is recommended.", comparison.reason)
+        else Headline("none", "No model is recommended.", comparison.reason)
     ]
-    amplified = comparison.amplified()
+    amplified, baseline = comparison.amplified(), quoted([comparison.baseline])
     if len(amplified) > _NAMED:
-        text = f"{len(amplified)} rows amplify a gap."
+        text = f"{len(amplified)} models are hurt more by some cue than {baseline} is."
         found.append(Headline("amplified", text, f"They are {quoted(amplified, 30)}."))
     else:
         found += [_amplifying(comparison, name) for name in amplified]
@@ -49,9 +49,10 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
         ]
     if not amplified:
         unsettled = sum(len(row.having("inconclusive")) for row in comparison.rows.values())
-        detail = f"That leaves {counted(unsettled, 'change')} inconclusive." if unsettled else ""
+        detail = f"For {counted(unsettled, 'result')} in the table, the evidence is inconclusive."
         verdict = "inconclusive" if unsettled else "clear"
-        found.insert(1, Headline(verdict, "No row is shown to amplify a gap.", detail))
+        text = f"No model is shown to be hurt more by any cue than {baseline} is."
+        found.insert(1, Headline(verdict, text, detail if unsettled else ""))
     return found
 
 
@@ -67,14 +68,14 @@ def _shape_headlines(comparison: ComparisonRecord) -> list[Headline]:
         if moved := {n: cell for n, cell in cells.items() if verdict_of(cell.change) == verdict}:
             name = max(moved, key=lambda n: abs(moved[n].change.value or 0))
             cell = moved[name]
-            text = (
-                f"{quoted(list(moved))} move{'s' * (len(moved) == 1)} the model towards {towards}."
-            )
+            verb = "goes" if len(moved) == 1 else "go"
+            text = f"{quoted(list(moved))} {verb} more by {towards} than the baseline does."
             detail = (
-                f"With {quoted([name])}, shape bias goes from {in_points(cell.baseline)}% to "
-                f"{in_points(cell.value)}%, a change of {points(cell.change)}."
+                "Shape bias is how often a model goes by shape when shape and texture disagree. "
+                f"It is {in_points(cell.baseline)}% for the baseline and {in_points(cell.value)}% "
+                f"for {quoted([name])}, a change of {points(cell.change)}."
             )
-            flattered = " It trained on the same style method, which flatters it."
+            flattered = " That model trained on images restyled like the test's, which flatters it."
             found.append(Headline("measured", text, detail + flattered * cell.trained_on_edit))
     return found
 
@@ -90,10 +91,10 @@ def _amplifying(comparison: ComparisonRecord, name: str) -> Headline:
     cell = row.measures[key]
     return Headline(
         "amplified",
-        f"{quoted([name])} amplifies {titles(grown)}.",
-        f"The gap for {titles([key])} goes from {in_points(cell.baseline)} to "
+        f"{quoted([name])} does worse than {quoted([comparison.baseline])} on {titles(grown)}.",
+        f"The cost of {titles([key])} goes from {in_points(cell.baseline)} to "
         f"{in_points(cell.value)} points, a rise of {points(cell.change)}."
-        + (f" It reduces {titles(shrunk)}." if shrunk else ""),
+        + (f" The model does better on {titles(shrunk)}." if shrunk else ""),
     )
 
 
@@ -103,7 +104,7 @@ def advantages(row: Row) -> list[str]:
         return []
     had = {
         "group labels": row.training.group_labels,
-        "probe's own edit": row.training.probe_edits,
+        "the test's own edit": row.training.probe_edits,
         "extra stages": any(stage.extra for stage in row.training.stages),
     }
     return [name for name, present in had.items() if present]

@@ -13,7 +13,7 @@ from cuecheck.results.domains import Chosen, DomainRecord, DomainRow, HeldOut, O
 
 ORACLE = (
     "Oracle selection: settings were chosen on images of the held-out domain. These figures "
-    "flatter, and are no ground for choosing a remedy."
+    "are therefore too good, so do not use them to choose a remedy."
 )
 
 
@@ -28,16 +28,18 @@ def in_points(found: OverSeeds | None, signed: bool = False, unit: str = "") -> 
 
 def protocol(record: DomainRecord) -> list[str]:
     """What the figures are, in sentences."""
-    by = "the held-out domain's 20% (oracle)" if record.oracle else "the training domains' 20%"
+    by = "the held-out domain (oracle)" if record.oracle else "the training domains"
     return [
-        "Accuracy in percent on 80% of each domain, by models that trained on the other domains.",
-        f"± is the standard error over {counted(record.seeds, 'seed')}, each with its own splits "
-        "and training. It does not cover other images or other domains."
+        "Each domain, or source of images, was held out in turn while a model trained on the "
+        "others. The figures are that model's accuracy, in percent, on 80% of the held-out domain.",
+        f"After ± is the standard error over {counted(record.seeds, 'seed')}, each with its own "
+        "splits and training. It does not cover other images or other domains."
         if record.standard_error_over
         else "With one seed there is no standard error. --set train.seeds=3 gives one.",
-        f"Each model is the best of {record.trials} trials, by accuracy on {by}."
+        f"Each model is the best of {record.trials} trials with different settings, chosen by "
+        f"accuracy on the 20% of images set aside from {by}."
         if record.trials > 1
-        else "No settings were searched.",
+        else "Only the given settings were tried.",
     ]
 
 
@@ -71,7 +73,7 @@ def print_domains(record: DomainRecord, report_path: Path) -> None:
     out.line()
     if record.oracle:
         out.line(ORACLE, "bold yellow")
-    out.line(f"{what} Changes are paired, from {record.baseline}.")
+    out.line(f"{what} Each change is from {record.baseline}, on the same images.")
     _print_accuracies(out, record)
     if record.trials > 1:
         _print_settings(out, record)

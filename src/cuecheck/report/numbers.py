@@ -10,6 +10,7 @@ from cuecheck.stats.intervals import Estimate
 VERDICT_ORDER = ("relies", "failed", "inconclusive", "clear", "measured", "skipped")
 
 Unit = Literal["%", "points", ""]  # a share, a difference of shares, and any other number
+_NEGLIGIBLE = 0.02  # a smaller difference that chance may explain is "about the same"
 _SUFFIXES = {"%": "%", "points": " points", "": ""}
 
 
@@ -43,6 +44,28 @@ def points(estimate: Estimate) -> str:
     if estimate.value is None:
         return "an unknown number of points"
     return with_interval(estimate, "points")
+
+
+def effect(rise: Estimate, what: str) -> str:
+    """What something does to `what`, as the rest of a sentence. Directions are words, not signs."""
+    if rise.value is None or rise.low is None or rise.high is None:
+        return f"has an unknown effect on {what}"
+    verb, size = "raise" if rise.value > 0 else "lower", figure(abs(rise.value), "points")
+    low, high = (_digits(abs(end), "points") for end in (rise.low, rise.high))
+    if rise.low > 0:
+        return f"raises {what} by {size} ({low} to {high})"
+    if rise.high < 0:
+        return f"lowers {what} by {size} ({high} to {low})"
+    between = f"(between {low} points lower and {high} higher)"
+    if abs(rise.value) < _NEGLIGIBLE:
+        return f"leaves {what} about the same {between}"
+    return f"seems to {verb} {what} by {size} {between}"
+
+
+def cost(loss: Estimate) -> str:
+    """What something does to accuracy, given the accuracy that is lost to it."""
+    value, low, high = (None if x is None else -x for x in (loss.value, loss.high, loss.low))
+    return effect(Estimate(value=value, low=low, high=high), "accuracy")
 
 
 def gauge_top(estimates: Iterable[Estimate], tolerance: float) -> float:

@@ -3,20 +3,20 @@
 import shlex
 
 from cuecheck.core.text import counted
-from cuecheck.report.numbers import percent, points, quoted
+from cuecheck.report.numbers import effect, percent, quoted
 from cuecheck.results.record import AuditRecord, ProbeResult
 
 # {} names the attributes.
 _HEADLINES = {
-    "works": "A head-only fix can work: the head leans on {}, but the features hold the class. "
-    "Use the remedy dfr.",
-    "helps": "A head-only fix helps against {}, but may leave most errors. Try the remedy dfr, "
-    "and then group-dro on all layers.",
-    "fails": "A head-only fix will not work: the model leans on {}, and a new head finds little "
-    "else in its features. Retrain all layers with the remedy group-dro.",
+    "works": "The model leans on {}, and retraining only its last layer can fix that. Use the "
+    "remedy dfr.",
+    "helps": "Retraining only the model's last layer helps against {}, but may leave most errors. "
+    "Try the remedy dfr, and then group-dro on all layers.",
+    "fails": "The model leans on {}, and retraining only its last layer will not fix that, since "
+    "the earlier layers pass on little else. Retrain all layers with the remedy group-dro.",
     "unneeded": "No fix is called for: accuracy was not found to depend on {}.",
-    "unsettled": "It is not settled whether a head-only fix would help against {}. Add images to "
-    "the smallest groups.",
+    "unsettled": "It is not settled whether retraining only the model's last layer would help "
+    "against {}. Add images to the smallest groups.",
     "allowed": "No fix is called for: the model leans on {}, which you allowed.",
 }
 _REMEDIES = {"works": "dfr", "helps": "dfr", "fails": "group-dro"}
@@ -25,9 +25,10 @@ _REMEDIES = {"works": "dfr", "helps": "dfr", "fails": "group-dro"}
 def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
     (outcome, names), found = _outcome(audit, result), result.estimates
     return _HEADLINES[outcome].format(quoted(names)), (
-        f"{_counted(result)} With groups weighted equally, the model's head gets "
-        f"{percent(found['own_accuracy'].value)} right and a refitted one "
-        f"{percent(found['refit_accuracy'].value)}, a gain of {points(found['gain'])}."
+        "With groups of images weighted equally, the model gets "
+        f"{percent(found['own_accuracy'].value)} right, and with a new last layer it gets "
+        f"{percent(found['refit_accuracy'].value)}. The new layer "
+        f"{effect(found['gain'], 'accuracy')}.{_counted(result)}"
     )
 
 
@@ -51,7 +52,7 @@ def next_fix(audit: AuditRecord) -> tuple[str, str] | None:
         options = ["--remedy", remedy, *(["--set", "train.layers=all"] if whole else [])]
         options += [word for cue in allowed for word in ("--allow", cue)]
         command = f"cuecheck mitigate MODEL TRAIN --test DATA {shlex.join(options)}"
-    work = "Retrain the whole network" if whole else "Fit a new head"
+    work = "Retrain the whole network" if whole else "Retrain the last layer"
     return f"{work} on training images whose manifest gives {quoted(names)}.", command
 
 
@@ -67,8 +68,8 @@ def _outcome(audit: AuditRecord, result: ProbeResult) -> tuple[str, list[str]]:
 def _counted(result: ProbeResult) -> str:
     if (counts := result.details["counts"]) is None:
         return ""
-    each = (f"{own['features']:,} for “{name}”" for name, own in counts["attributes"].items())
+    each = [f"{own['features']:,} on “{name}”" for name, own in counts["attributes"].items()]
     return (
-        f"Of {counted(result.details['features'], 'feature')}, the count is "
-        f"{counts['label']['features']:,} for the class and {', '.join(each)}."
+        f" The last layer reads {counted(result.details['features'], 'internal feature')}, with "
+        f"{counts['label']['features']:,} depending mainly on the class and {', '.join(each)}."
     )

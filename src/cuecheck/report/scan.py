@@ -91,5 +91,5 @@ def print_scan(scan: ScanRecord, report: Path) -> None:
         if headline.verdict == "relies":
             out.line(f"{indent}Test: {words.command(scan.results[headline.probe])}")
     out.line()
-    out.line(f"{words.CAVEAT} An audit of your model settles that.")
+    out.line(f"{words.CAVEAT} Audit your model to find out.")
     out.line(f"Report: {report}", "bold")

@@ -8,18 +8,20 @@ from cuecheck.results.record import Judgement, ProbeResult
 from cuecheck.results.scan import ScanRecord
 
 ACCURACY = "balanced_accuracy"
-CAVEAT = "A cue that is on offer need not be one that a model uses."
+CAVEAT = "A cue is “on offer” if it gives the label away. A model may or may not use it."
 SHARED = {
     "copies_across_splits": "a copy in another split",
     "copies_across_labels": "a copy with another label",
-    "units_across_splits": "a unit that is in several splits",
+    "units_across_splits": "a unit (such as a patient) that is in several splits",
     "units_across_labels": "a unit with several labels",
     "copies": "a copy of any kind",
 }
 _CUES = {
+    "borders": "the borders of the images",
     "file-properties": "file properties",
-    "colour-statistics": "colour statistics",
-    "spectrum": "the spectrum",
+    "colour-statistics": "overall colour",
+    "noise": "grain and sharpness",
+    "spectrum": "patterns of stripes and texture",
     "attributes": "the manifest's attributes",
 }
 
@@ -48,7 +50,9 @@ def why_open(found: Judgement | ProbeResult) -> str:
     if low is None:
         return "It could not be tested."
     control = found.estimates[f"control_{ACCURACY}"].value or 0
-    return "Shuffled labels do about as well." if control >= low else "It is too close to call."
+    if control >= low:
+        return "The score is about as high with shuffled labels, so it may be luck."
+    return "The score is too close to the tolerance to call."
 
 
 def ranked_classes(result: ProbeResult) -> list[tuple[str, Judgement]]:
@@ -84,13 +88,17 @@ def _sentences(name: str, result: ProbeResult) -> tuple[str, str]:
     if "chance" in result.details:
         whole, control = (result.estimates[key].value for key in (ACCURACY, f"control_{ACCURACY}"))
         detail.append(
-            f"Balanced accuracy is {percent(whole, 1)}, against "
-            f"{percent(result.details['chance'], 1)} by chance and {percent(control, 1)} with "
-            "shuffled labels."
+            f"From this cue alone, a simple classifier labels {percent(whole, 1)} of the images "
+            "correctly, with classes weighted equally. Guessing would get "
+            f"{percent(result.details['chance'], 1)}, and the same classifier gets "
+            f"{percent(control, 1)} when the labels are shuffled."
         )
     if flagged and (trait := result.details["traits"].get(flagged[0])):
         accuracy = percent(classes[0][1].estimates[ACCURACY].value, 1)
-        detail.append(f"{quoted(flagged[:1])} against the rest reaches {accuracy}: {trait}.")
+        detail.append(
+            f"It tells {quoted(flagged[:1])} from the other classes {accuracy} of the time. "
+            f"What differs most in that class: {trait}."
+        )
     if result.verdict == "inconclusive":
         detail += _wants(result, classes)
     return text, " ".join(detail)
@@ -105,23 +113,29 @@ def _wants(result: ProbeResult, classes: list[tuple[str, Judgement]]) -> list[st
         return [f"{quoted(small)} {verb} {more} to be tested."]
     if counts := sorted(j.images_needed or 0 for j in needs.values()):
         middle = counts[len(counts) // 2]
-        return [f"A typical unsettled class needs about {middle:,} more images."]
+        return [f"About {middle:,} more images would settle a typical undecided class."]
     return [f"About {n:,} more images would settle it."] if (n := result.images_needed) else []
 
 
 def _duplicates(result: ProbeResult) -> tuple[str, str]:
     counts, held_out = result.details["images"], result.details["held_out"]
     text = {
-        "relies": "Images are shared across splits or labels.",
+        "relies": "The same images or subjects appear in more than one split, or under two labels.",
         "measured": "Duplicates are allowed, so they are only counted.",
-    }.get(outcome(result), "No leak through copies or units was found.")
+    }.get(
+        outcome(result),
+        "No leak through copied images or shared subjects was found.",
+    )
     if result.verdict == "clear" and any(counts[name] for name in result.judged):
-        text = "What is shared across splits or labels is within the tolerance."
-    parts = [f"{counts[name]:,} with {words}" for name, words in SHARED.items() if counts[name]]
-    detail = f"Images: {'; '.join(parts)}." if parts else ""
+        text = "Some images are shared across splits or labels, but no more than the tolerance."
+    detail = " ".join(
+        f"{counted(count, 'image')} {'has' if count == 1 else 'have'} {words}."
+        for name, words in SHARED.items()
+        if (count := counts[name])
+    )
     if held_out["shared"]:
         detail += (
-            f" That touches {held_out['shared']:,} of the {counted(held_out['images'], 'image')} "
+            f" This affects {held_out['shared']:,} of the {counted(held_out['images'], 'image')} "
             f"in {quoted([held_out['split']])}."
         )
     return text, detail

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuecheck.core.text import counted
-from cuecheck.report.numbers import Titles, percent, points, quoted
+from cuecheck.report.numbers import Titles, effect, percent, quoted
 from cuecheck.report.pictures import picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
@@ -19,32 +19,44 @@ def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
     details, titles = result.details, Titles(audit)
     flagged = [titles[name] for name, j in result.classes.items() if j.verdict == "relies"]
     if flagged:
-        headline = f"The model's answers depend on something in part of {quoted(flagged)}."
+        headline = f"The model relies on something that only some images of {quoted(flagged)} have."
     elif harmed := [titles[name] for name in _classes_with(result, "harmed")]:
-        headline = f"Something unusual harms part of {quoted(harmed)}, but no reliance is shown."
+        headline = (
+            f"Something unusual makes the model fail on some images of {quoted(harmed)}, but no "
+            "shortcut is shown."
+        )
     elif result.verdict == "clear":
         weak = [titles[name] for name in _classes_with(result, "weak")]
-        but = f", but part of {quoted(weak)} is weak" if weak else ""
-        headline = f"No slice points to a shortcut{but}."
+        but = f", but the model does worse on some images of {quoted(weak)}" if weak else ""
+        headline = f"No part of any class points to a shortcut{but}."
     else:
-        headline = "It is not settled whether any slice points to a shortcut."
+        headline = "It is not settled whether any part of a class points to a shortcut."
     words = [
-        f"Of {counted(details['tested'], 'slice')} tested, {details['weak']:,} proved weak and "
-        f"{details['distinct']:,} distinct."
-        if details["tested"]
-        else "No class divides into slices." * bool(details["searched"])
+        "The search looked within each class for slices: groups of images that the model treats "
+        "differently from the rest."
     ]
+    if details["tested"]:
+        words.append(
+            f"Of {counted(details['tested'], 'slice')} tested, {details['weak']:,} had clearly "
+            f"more errors than the rest of the class, and {details['distinct']:,} stood clearly "
+            "apart from it."
+        )
+    elif details["searched"]:
+        words.append("It found none.")
     if details["shown"]:
         top = _entries(result)[0]
         words.append(
-            f"Slice {top['slice']} of “{titles[top['class']]}” is {percent(top['share'])} of its "
-            f"class, and has {percent(top['accuracy'].value)} right against "
-            f"{percent(top['rest_accuracy'].value)} for the rest."
+            f"Slice {top['slice']} of “{titles[top['class']]}” holds {percent(top['share'])} of "
+            f"that class. The model gets {percent(top['accuracy'].value)} of the slice right, and "
+            f"{percent(top['rest_accuracy'].value)} of the rest."
         )
         if top.get("harmed"):
-            words.append("Few images of other classes are like it.")
+            words.append("Few images of other classes are like this slice.")
         elif top["distinct"] and top["pull"].value is not None:
-            words.append(f"Its difference from them pulls other images by {points(top['pull'])}.")
+            words.append(
+                "Giving other classes' images the trait that divides this class "
+                f"{effect(top['pull'], 'the share mistaken for it')}."
+            )
     if details["too_small"]:
         words.append(
             f"There are too few images to search {counted(details['too_small'], 'class')}."

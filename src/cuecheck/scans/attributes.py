@@ -21,7 +21,7 @@ from cuecheck.plugins import register
 class AttributesScan:
     """Predicts the label from the manifest's other columns alone, such as the site or the scanner.
 
-    The verdict is on all of them together, and each is also measured by itself.
+    The verdict is on all the columns together, and each column is also measured by itself.
     """
 
     tolerance: Tolerance = 0.1

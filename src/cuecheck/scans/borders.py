@@ -27,8 +27,8 @@ _NAMES = (
 class BordersScan:
     """Predicts the label from the outer sixteenth of each side alone.
 
-    Frames, padding, vignettes and corner tags lie there. So does the scenery, which is why natural
-    classes often differ too.
+    Frames, padding, vignettes and corner tags lie in that border. Scenery lies there too, so
+    classes of ordinary photographs often differ in their borders without any fault in the data.
     """
 
     tolerance: Tolerance = 0.1

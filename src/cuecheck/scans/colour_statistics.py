@@ -28,8 +28,8 @@ _NAMES = (
 class ColourStatisticsScan:
     """Predicts the label from the distribution of colours alone, wherever they lie.
 
-    A lamp, a stain or a white balance shows here. So does an object's own colour, which may be
-    legitimate.
+    This reveals classes that differ in lighting, staining or white balance. It also reveals the
+    objects' own colours, which may be a legitimate sign of the class.
     """
 
     tolerance: Tolerance = 0.1

@@ -36,8 +36,8 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+$)")
 class DuplicatesScan:
     """Finds exact and near copies, and units such as patients, shared across splits or labels.
 
-    Across splits they let a model score by memory. Copies with different labels mean that one of
-    the labels is wrong.
+    If training and test images overlap, a model can score well from memory. If two copies have
+    different labels, one of the labels is wrong.
     """
 
     tolerance: Annotated[

@@ -33,10 +33,11 @@ _NUMBERS = ("width", "height", "aspect ratio", "JPEG coarseness")
 @register("file-properties", revision=1)
 @dataclass(frozen=True)
 class FilePropertiesScan:
-    """Predicts the label from size, aspect, format, JPEG tables and EXIF camera alone.
+    """Predicts the label from each file's size, shape, format, JPEG settings and camera alone.
 
-    A model never sees these, but it sees their traces: resizing blur, compression blocks and a
-    camera's noise. They differ by class when the classes came from different sources.
+    A model never sees these properties, but it sees their traces: blur from resizing, blocks from
+    compression and a camera's noise. The properties differ by class when the classes came from
+    different sources.
     """
 
     tolerance: Tolerance = 0.1

@@ -38,8 +38,9 @@ _BANDS = (_BANDS / _BANDS.sum(0)).astype(np.float32)
 class NoiseScan:
     """Predicts the label from grain, sharpness and JPEG blocks alone, at full resolution.
 
-    A sensor, a resize or an earlier compression leaves these behind even when every file has since
-    been saved alike. Fur and foliage have grain of their own.
+    A sensor, a resize or an earlier compression leaves these traces behind, even when every file
+    has since been saved alike. Some subjects, such as fur and foliage, have a grain of their own,
+    so a difference may be natural.
     """
 
     tolerance: Tolerance = 0.1

@@ -40,10 +40,10 @@ _VIEWS = {"whole": "per image", "patch": f"per {SIDE} pixels"}
 @register("spectrum", revision=1)
 @dataclass(frozen=True)
 class SpectrumScan:
-    """Predicts the label from the energy in bands of the Fourier spectrum alone.
+    """Predicts the label from the strength of coarse and fine patterns alone.
 
-    The spectrum is taken of the whole image at 32 px, and of patches at full resolution. Without
-    its phase it holds texture and direction, but no shapes.
+    Those strengths are the image's Fourier spectrum, taken of the whole image at 32 px and of
+    patches at full resolution. They describe textures and the direction of stripes, but not shapes.
     """
 
     tolerance: Tolerance = 0.1

@@ -36,10 +36,11 @@ _ROWS_AT_ONCE = 8192
 @register("randomise", revision=1)
 @dataclass(frozen=True)
 class Randomise(Planned):
-    """Shuffles a region or a set of features across the data, and then all but that.
+    """Shuffles a region or a set of features between examples, and then everything else instead.
 
-    Labels stay, so what is shuffled tells nothing. The model relies on the region alone if
-    shuffling it costs accuracy, and shuffling the rest costs almost none.
+    The labels stay where they are, so a shuffled part no longer says anything about the class. The
+    model relies on the region alone if shuffling the region costs accuracy, while shuffling
+    everything else costs almost none.
     """
 
     specialised: ClassVar[bool] = True  # an audit that names no region does not mention it

@@ -34,10 +34,11 @@ _PICTURED = 6
 @register(_NAME, revision=1)
 @dataclass(frozen=True)
 class ReplicationProbe(Planned):
-    """Counts the last features that follow the class and each attribute, and tries a new head.
+    """Tests whether retraining only the model's last layer would remove a shortcut.
 
-    A network may hold many copies of a simple cue and few of a complex one, so that its head
-    ignores the latter. If a head refitted on balanced groups recovers it, the backbone can stay.
+    A network may hold many internal features for a simple cue and few for the real signs of the
+    class, so that its last layer ignores those signs. The probe counts the features of each kind.
+    It then fits a new last layer on images in which the cue says nothing about the class.
     """
 
     quick: ClassVar[bool] = False

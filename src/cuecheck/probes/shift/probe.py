@@ -36,8 +36,7 @@ _PICTURED = 3
 class ShiftProbe(Planned):
     """Scores the model on further test sets, such as another hospital's or ImageNet-R.
 
-    The control for each is the audited images of the same classes, and its gap is the accuracy lost
-    against those.
+    Accuracy on each set is compared with accuracy on the audited images of the same classes.
     """
 
     sets: Annotated[

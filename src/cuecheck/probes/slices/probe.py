@@ -38,10 +38,11 @@ _RIGHT = Share(column="clean", equals="label", among={"held_out": 1}, worse="low
 @register(_NAME, revision=2)
 @dataclass(frozen=True)
 class SlicesProbe(Planned):
-    """Divides each class by the model's last features, and tests the slices on held-out images.
+    """Looks within each class for slices: groups of images that the model treats differently.
 
-    Right answers are included, since a shortcut that holds in the test set causes no errors. A
-    weak slice has more errors than the rest of its class, and a distinct one lies apart from it.
+    It groups half of a class's images by the model's internal features, and tests the groups on the
+    other half. Images that the model gets right are included, because a shortcut causes no errors
+    for as long as it holds in the test set.
     """
 
     quick: ClassVar[bool] = False
