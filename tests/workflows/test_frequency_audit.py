@@ -122,8 +122,7 @@ def test_a_small_class_is_inconclusive_and_the_others_are_tested(count, thorough
     plain = audit.results["frequency"].classes["plain"]
     assert (plain.images, plain.images_needed) == (count, 5 - count)
     said, page = helpers.command("report", "out").stdout, Path("out/report.html").read_text("utf-8")
-    assert "too few images to test 1 class" in said
-    assert f"and needs at least {5 - count} more." in page
+    assert all(f"“plain” needs at least {5 - count} more images" in text for text in (said, page))
     assert "never recognise" not in page
 
 

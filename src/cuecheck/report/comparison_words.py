@@ -88,12 +88,13 @@ def _amplifying(comparison: ComparisonRecord, name: str) -> Headline:
 
     grown, shrunk = row.having("amplified"), row.having("reduced")
     key = max(grown, key=lambda key: row.measures[key].change.value or 0)
-    cell = row.measures[key]
+    cell, meaning = row.measures[key], comparison.columns[key].meaning
     return Headline(
         "amplified",
         f"{quoted([name])} does worse than {quoted([comparison.baseline])} on {titles(grown)}.",
         f"The cost of {titles([key])} goes from {in_points(cell.baseline)} to "
-        f"{in_points(cell.value)} points, a rise of {points(cell.change)}."
+        f"{in_points(cell.value)} points, a rise of {points(cell.change)}. "
+        f"What that measures: {meaning[:1].lower()}{meaning[1:]}"
         + (f" The model does better on {titles(shrunk)}." if shrunk else ""),
     )
 

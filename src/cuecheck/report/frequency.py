@@ -151,15 +151,11 @@ def headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
             f"misses that class. It found no such set.{effort} Other kinds of shortcut are not "
             "ruled out.",
         )
-    if left_out := result.details["left_out"]:
-        text = (
-            f"There are too few images to test {counted(len(left_out), 'class')} for patterns of "
-            "stripes or grain."
-        )
-        if untested := _untested(result):
-            yield Headline("inconclusive", text, _lacking([(titles[n], j) for n, j in untested]))
-        else:
-            yield Headline("skipped", text, _titles([(titles[name], None) for name in left_out]))
+    if untested := _untested(result):
+        yield _too_small([(titles[name], judgement) for name, judgement in untested])
+    elif left_out := result.details["left_out"]:
+        text = f"There are too few images to test {counted(len(left_out), 'class')}."
+        yield Headline("skipped", text, _titles([(titles[name], None) for name in left_out]))
 
 
 def _nearest(unsettled: list[tuple[str, Judgement]]) -> str:
@@ -171,14 +167,16 @@ def _nearest(unsettled: list[tuple[str, Judgement]]) -> str:
     return f" {which} needs about {needed:,} more test images to be settled."
 
 
-def _lacking(untested: list[tuple[str, Judgement]]) -> str:
-    each = [
-        f"“{title}” has {counted(j.images, 'image')} and needs at least {j.images_needed} more."
-        for title, j in untested[:_SPELLED_OUT]
-    ]
-    if rest := untested[_SPELLED_OUT:]:
-        each.append(f"The report lists {counted(len(rest), 'more class')}.")
-    return " ".join([*each, "A class's images must not all come from one unit, such as a patient."])
+def _too_small(untested: list[tuple[str, Judgement]]) -> Headline:
+    more = counted(sum(j.images_needed or 0 for _, j in untested), "more image")
+    one = len(untested) == 1
+    text = (
+        f"{quoted([title for title, _ in untested])} {'needs' if one else 'need'} at least {more}"
+        f"{'' if one else ' in all'} to be tested for patterns of stripes or grain."
+    )
+    sizes = [f"“{t}” has {counted(j.images, 'image')}." for t, j in untested[:_SPELLED_OUT]]
+    rule = "A class's images must also come from more than one unit, such as a patient."
+    return Headline("inconclusive", text, " ".join([*sizes, rule]))
 
 
 def _evidence(judgement: Judgement) -> str:
