@@ -88,6 +88,10 @@ class ImageSet(ABC):
         kept = {name: self.table[name] for name in self.table if not name.startswith(MASK_DIGEST)}
         return self.with_table(Table(kept))
 
+    @property
+    def is_edited(self) -> bool:
+        return bool(self._edits)
+
     def edited(self, edit: Callable[[Batch], Batch], key: str) -> Self:
         """A set whose images pass through `edit` as they load. `key` identifies the edit."""
         keys = np.full(len(self), fingerprint(key, self.table.get(_EDITS, np.array([]))[:1]))
