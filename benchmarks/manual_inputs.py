@@ -155,13 +155,13 @@ def exported():
 
 
 def scans():
-    """12-bit arrays under DICOM's suffix, for `read_dicom` to read."""
+    """12-bit arrays, for a loader to read."""
     rows, random = ["path,label"], np.random.default_rng(0)
     STORE.mkdir(parents=True, exist_ok=True)
     for index in range(4):
-        with (STORE / f"{index}.dcm").open("wb") as file:
+        with (STORE / f"{index}.npy").open("wb") as file:
             np.save(file, random.integers(4096, size=(32, 32), dtype=np.uint16))
-        rows.append(f"{STORE / f'{index}.dcm'},{CLASSES[index % 2]}")
+        rows.append(f"{STORE / f'{index}.npy'},{CLASSES[index % 2]}")
     return written("scans.csv", "\n".join(rows))
 
 
@@ -258,7 +258,7 @@ VARIABLES = {
     "test": lambda: cuecheck.load_images(manifests() / "test.csv"),
     "dataset_dict": dataset_dict,
     "pets": lambda: dataset_dict("photo", "breed"),
-    "read_dicom": lambda: np.load,
+    "numpy": lambda: np,
     "predict": lambda: lambda pixels: pixels.mean((2, 3)),
     "images": lambda: torch.rand(4, 3, 32, 32),
     "masks": lambda: boxes(60, 160),

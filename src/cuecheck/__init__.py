@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from cuecheck.core.errors import InputError
+from cuecheck.core.python_terms import advising_python
 from cuecheck.core.version import __version__
 
 if TYPE_CHECKING:
@@ -65,4 +66,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'cuecheck' has no attribute '{name}'")
-        return getattr(importlib.import_module(f"cuecheck.{_HOMES[name]}"), name)
+        found = getattr(importlib.import_module(f"cuecheck.{_HOMES[name]}"), name)
+        if not isinstance(found, type):
+            found = advising_python(found)
+            found.__module__ = __name__  # where pickle looks for it
+        return globals().setdefault(name, found)

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.errors import InputError, listing
+from cuecheck.core.python_terms import advising_python
 from cuecheck.core.spec import InputSpec, SizeLike, parse_size
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
@@ -112,6 +113,7 @@ class RandomScene(_Transform):
     redraws every region that the donors have.
     """
 
+    @advising_python
     def __init__(
         self,
         donors: ImageSet,
@@ -127,8 +129,11 @@ class RandomScene(_Transform):
         self.needed = [OBJECT] * background + list(regions)
         for name in self.needed or [OBJECT]:
             if name not in donors.mask_names:
+                column = "mask" if name == OBJECT else f"mask_{name}"
+                others = f" It has {listing(donors.mask_names)}." if donors.mask_names else ""
                 raise InputError(
-                    f"{donors.source} has no {name} masks. {choices(name, donors.mask_names)}"
+                    f"{donors.source} has no {name} masks.{others} Give donors from "
+                    f'cuecheck.load_images("manifest.csv"), whose column {column} names them.'
                 )
         donors, spec = (
             check_images(donors, False, run.cache, run.progress)[0],

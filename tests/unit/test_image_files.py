@@ -47,13 +47,15 @@ def png(width, height, bits=8, kind=0, rows=b""):
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm", "jp2"])
 def test_deep_images_share_one_scale_and_are_never_stretched(suffix):
     names = [grey(f"{value}.{suffix}", value, np.uint16) for value in (1000, 4095)]
-    assert colours(data := checked(*names))[:, 0] == pytest.approx([1000 / 65535, 4095 / 65535])
-    assert "reach only 6.2% of white. For 12-bit data, add --value-range 0,4095" in data.notes[0]
+    with pytest.raises(InputError, match=r"reach 6\.2% of white.*0,4095"):
+        checked(*names)
+    data = checked(*names, grey(f"bright.{suffix}", 52428, np.uint16))
+    assert colours(data)[:, 0] == pytest.approx([1000 / 65535, 4095 / 65535, 0.8])
 
     stated = checked(*names, grey("plain.png", 51, np.uint8), value_range="0,4095")
     assert colours(stated)[:, 0] == pytest.approx([1000 / 4095, 1, 0.2])
     assert stated.notes == ("In images deeper than 8 bits, 0 is black and 4095 is white.",)
-    assert stated.select([0, 1]).fingerprint() != data.fingerprint()
+    assert stated.select([0, 1]).fingerprint() != data.select([0, 1]).fingerprint()
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.int32])

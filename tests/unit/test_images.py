@@ -79,7 +79,7 @@ def test_any_label_survives_a_manifest(labels, separator):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,y\na,b\n", "no column 'path'; it has 'file', 'y'.*--column path=NAME"),
+        ("f,y\na,b\n", """no column 'path'; it has 'f', 'y'.*columns={"path": NAME}"""),
         ("path,label\na,x\nb,y\n./a,y\n", "lists a on lines 2 and 4"),
         ("path,label\na,x\nb,\n", "line 3: the label is empty"),
         ("path,label\na,x,y\n", "line 2: 3 values under 2 headings"),
@@ -208,8 +208,8 @@ def ages(*more):
 
 
 def test_a_continuous_attribute_is_put_in_bins():
-    data = manifest(ages(39.9, 40, 59, 60, "", "NA"), columns={"attribute": "Age:40:60"})
-    assert values(data, "age")[:7] == ["<40", "40-60", "40-60", ">=60", "", "NA", ">=60"]
+    data = manifest(ages(39.9, 40, 59, 60, "n/a", "NaN"), columns={"attribute": "Age:40:60"})
+    assert values(data, "age")[:7] == ["<40", "40-60", "40-60", ">=60", "", "", ">=60"]
     assert manifest(ages()).attribute_values == {}
 
 
@@ -229,9 +229,34 @@ def test_bad_bins(first, asked, message):
         manifest(ages(first), columns={"attribute": asked})
 
 
-def test_values_that_look_alike_are_noted():
-    data = manifest("path,label,sex\na,x,male\nb,x,Male\nc,y,female\n")
-    assert data.notes == ("In sex, 'Male' and 'male' look alike but are kept apart.",)
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("red Red red blue", "red red red blue"),
+        ("sea_lion SEA_LION. sea_lion ox", "sea_lion sea_lion sea_lion ox"),
+        ("1 1.0 -1 01", "1 1 -1 01"),
+        ("M m M F", "M M M F"),
+        ("A a A a", "A a A a"),
+        ("NA EU None A+ A-", "NA EU None A+ A-"),
+    ],
+)
+def test_a_stray_spelling_makes_no_class_or_group(written, read):
+    cells = enumerate(written.split())
+    data = manifest("path,label,site\n" + "".join(f"{n},{cell},{cell}\n" for n, cell in cells))
+    assert [label for _, label in rows(data)] == values(data, "site") == read.split()
+    assert len(data.notes) == 2 * (written != read)
+
+
+def test_among_many_classes_two_may_differ_only_in_case():
+    names = [*map("class {}".format, range(30)), "Cardigan", "cardigan"] * 3 + ["Class 7"]
+    data = manifest("path,label\n" + "".join(f"{n},{name}\n" for n, name in enumerate(names)))
+    assert set(data.class_names) == set(names[:-1])
+
+
+def test_words_for_no_value_are_missing():
+    data = manifest("path,label,site,grade,unit\na,x,n,1,NA\nb,x,N/A,NA,NA\nc,x,s,2,null\n")
+    assert (values(data, "site"), values(data, "grade")) == (["n", "", "s"], ["1", "", "2"])
+    assert len(set(data.table["unit"])) == 3
 
 
 def test_another_source_takes_the_roles_that_apply():

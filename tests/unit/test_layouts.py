@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from cuecheck import InputError, load_images
+from cuecheck.data.layouts import celeba
 from cuecheck.data.loading import load_beside, training_images
 
 import helpers
@@ -157,11 +158,19 @@ def test_celeba(copy):
         assert labels(load_beside(Path(source), data, "train")) == ["not Blond_Hair"]
 
 
+def test_all_of_celeba_needs_its_splits(monkeypatch):
+    write("list_attr_celeba.txt", FACES)
+    monkeypatch.setattr(celeba, "_TRAINING", 2)
+    with pytest.raises(InputError, match="lists training and test images"):
+        load_images(".", columns=HAIR)
+    assert len(load_images(".", columns=HAIR, split="all")) == 3
+
+
 def test_celeba_says_what_it_lacks():
     write("list_attr_celeba.txt", FACES)
     data = load_images(".", columns=HAIR)
     assert (len(data), data.attribute_values) == (3, {})
-    assert "training images are included" in data.notes[1]
+    assert "every row is used" in data.notes[1]
     assert "--column attribute=Male" in data.notes[2]
     with pytest.raises(InputError, match="no list_eval_partition file for --split test"):
         load_images(".", columns=HAIR, split="test")
@@ -265,6 +274,16 @@ def test_isic_2020_and_ham10000():
     )
 
 
+@pytest.mark.parametrize("table", ["h/HAM10000_metadata", "h/HAM10000_metadata.csv"])
+def test_ham10000_as_dataverse_and_kaggle_publish_it(table):
+    write(table, "lesion_id,image_id,dx\nL,A,nv\nL,B,mel\n")
+    write("h/hmnist_8_8_L.csv", "pixel0000,label\n7,4\n")
+    images = ["h/HAM10000_images_part_1/A.jpg", "h/HAM10000_images_part_2/B.jpg"]
+    touch(*images, *(image.replace("HAM", "ham") for image in images))
+    for data in (load_images("h"), load_images(table)):
+        assert (files(data), labels(data), units(data)) == (images, ["nv", "mel"], [0, 0])
+
+
 @pytest.mark.parametrize(
     ("text", "more", "message"),
     [
@@ -286,7 +305,7 @@ def test_bad_isic(text, more, message):
 def test_a_table_with_paths_added_is_a_plain_manifest():
     write("m.csv", "lesion_id,image_id,dx,dx_type,path\nL,A,nv,histo,a.jpg\nL,B,mel,follow,b.jpg\n")
     data = load_images("m.csv", columns={"label": "dx"})
-    assert (files(data), data.notes) == (["a.jpg", "b.jpg"], ())
+    assert (files(data), data.notes) == (["a.jpg", "b.jpg"], ("Each lesion_id is a unit.",))
     assert values(data, "dx_type") == ["histo", "follow"]
 
 

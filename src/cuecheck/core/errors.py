@@ -25,7 +25,8 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 def choices(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
-    names = list(known)
+    if not (names := list(known)):
+        return "There are none to choose from."
     near = difflib.get_close_matches(typed, names, n=1, cutoff=0.75)
     return f"Did you mean '{near[0]}'?" if near else f"Choose from {listing(names, 16)}."
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -98,10 +98,10 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
         np.savez_compressed(file, allow_pickle=False, **arrays)
 
 
-def read_arrays(path: Path) -> Arrays:
+def read_arrays(path: Path, names: Iterable[str] | None = None) -> Arrays:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return dict(archive)
+            return {name: archive[name] for name in (archive if names is None else names)}
     except Exception as error:  # damage shows as nearly any error of zipfile, zlib or NumPy
         raise InputError(
             f"{path} cannot be read as an .npz file ({brief(error)}). "
@@ -109,9 +109,9 @@ def read_arrays(path: Path) -> Arrays:
         ) from error
 
 
-def as_text(file: Any, errors: str = "strict") -> TextIO:
+def as_text(file: Any) -> TextIO:
     """A buffered binary file as UTF-8, or as the UTF-16 of Excel and PowerShell."""
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
 
 
 def read_text(path: Path) -> str:

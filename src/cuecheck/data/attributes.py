@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import re
-import unicodedata
 from collections.abc import Sequence
 
 from cuecheck.core.errors import InputError
@@ -32,16 +31,6 @@ def read_attribute(sheet: Sheet, asked: str) -> tuple[str, list[str]]:
     return heading, values
 
 
-def look_alikes(name: str, values: Sequence[str]) -> list[str]:
-    """A note, if one group seems to be split between two spellings."""
-    first: dict[str, str] = {}
-    for value in sorted(set(values)):
-        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
-        if value and first.setdefault(plain, value) != value:
-            return [f"In {name}, '{first[plain]}' and '{value}' look alike but are kept apart."]
-    return []
-
-
 def _binned(sheet: Sheet, heading: str, written: list[str]) -> list[str]:
     edges = [edge for edge in map(number, written) if edge is not None]
     if len(edges) < len(written) or edges != sorted(set(edges)):
@@ -58,6 +47,6 @@ def _binned(sheet: Sheet, heading: str, written: list[str]) -> list[str]:
             raise sheet.error(
                 row, f"{heading} is '{text}', which fits no bin. Write a number such as 42.5."
             )
-        # A word such as NA or unknown stays a value of its own.
-        binned.append(text if value is None else names[bisect.bisect_right(edges, value)])
+        # A word such as NaN or unknown is a missing number.
+        binned.append("" if value is None else names[bisect.bisect_right(edges, value)])
     return binned

@@ -19,7 +19,7 @@ from cuecheck.results.record import SkippedImage
 
 READ_TWICE = 16  # of each block, where the user's code decodes
 _GROUPS_SHOWN = 20
-_DIM = 4095 / 65535
+_DIM = 16383 / 65535  # the white of 14 bits
 
 
 def stamp(file: Path) -> list[object]:
@@ -41,8 +41,7 @@ def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
             twice = data.runs_users_code and place < READ_TWICE
             if twice and data.digest(path, data.picture(path, draft=True)) != digest:
                 raise data.unsteady(path)
-            peak = max(np.asarray(p).max() for p in picture.planes) if picture.deep else np.nan
-            rows.append((digest, *picture.size, float(peak), ""))
+            rows.append((digest, *picture.size, picture.peak, ""))
         except UnreadableError as error:
             rows.append(("", 0, 0, np.nan, printable(str(error))))
     names = "digest", "width", "height", "peak", "problem"
@@ -50,14 +49,18 @@ def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
 
 
 def darkness(data: ListedImages, peaks: NDArray[Any]) -> tuple[str, ...]:
-    """A note, if 12-bit data seems to be stored in 16 bits."""
+    """A note of how bright the deep images get. Fewer bits that are stored in 16 are refused."""
     deep = peaks[np.isfinite(peaks)]
-    if data.decoder.value_range or not len(deep) or deep.max() > _DIM + 1e-6:
+    if data.decoder.value_range or not len(deep):
         return ()
-    return (
-        f"The {counted(len(deep), 'image')} deeper than 8 bits reach only {deep.max():.1%} of "
-        "white. For 12-bit data, add --value-range 0,4095.",
-    )
+    found = f"the {counted(len(deep), 'image')} deeper than 8 bits reach {deep.max():.1%} of white"
+    if deep.max() <= _DIM + 1e-6:
+        raise InputError(
+            f"In {data.source}, {found}, so the model would see them nearly black. State black and "
+            "white, as in --value-range 0,4095 for 12 bits. If the model was trained on them as "
+            "dark as they are, state the whole range: 0,65535, or 0,1 for floats."
+        )
+    return (f"At their brightest, {found}.",)
 
 
 def losses(data: ListedImages, lost: NDArray[np.bool_]) -> tuple[str, ...]:

@@ -116,7 +116,8 @@ def list_dataset(source: object, request: Request, decoder: Decoder) -> ListedIm
     request = dataclasses.replace(request, named={**named, "label": held.label})
     cells = {**held.cells, "path": held.names}
     sheet = Sheet(Path(name), list(range(len(held.names))), cells, noun="item")
-    listed = list_manifest(Manifest(sheet, held.root or Path()), request)
+    orders = {held.label: held.order}
+    listed = list_manifest(Manifest(sheet, held.root or Path(), orders=orders), request)
     if "box" in listed.table:
         raise InputError(f"{name} has boxes, which are read only from manifests. Give masks.")
     images = listed if held.root else DatasetImages(listed, held)

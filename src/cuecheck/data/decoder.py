@@ -3,6 +3,7 @@
 import math
 import re
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from PIL import Image
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
-from cuecheck.data import decode
+from cuecheck.data import decode, dicom
 from cuecheck.data.arrays import as_array, planes_of
 from cuecheck.data.decode import MOST_PIXELS, UnreadableError, ValueRange
 
@@ -36,6 +37,14 @@ class Picture:
     size: tuple[int, int]  # upright width and height, even of a draft
     content: bytes | None = None  # of the file, where that alone decides the pixels
     value_range: ValueRange | None = None
+    filled: float | None = None  # of its scale, where the planes do not show it; NaN if it is known
+
+    @property
+    def peak(self) -> float:
+        """The brightest value of a deep image whose white is only assumed, and otherwise NaN."""
+        if self.filled is not None:
+            return self.filled
+        return float(max(np.asarray(p).max() for p in self.planes)) if self.deep else math.nan
 
     @property
     def deep(self) -> bool:
@@ -102,6 +111,8 @@ class Decoder:
 
     def read(self, path: Path, draft: bool = False) -> Picture:
         """A `draft` proves that the file decodes, and may hold fewer pixels."""
+        if self.loader is None and dicom.is_dicom(path):
+            return self._dicom(path)
         if self.loader is None:
             return self.take(decode.content_of(path, self.max_pixels), draft)
         decode.size_of(path)
@@ -126,10 +137,15 @@ class Decoder:
         return Picture(stored, [image], size or image.size, content, self.value_range)
 
     def geometry(self, path: Path) -> decode.Geometry:
-        if self.loader is None:
+        if self.loader is None and not dicom.is_dicom(path):
             return decode.geometry(path, self.max_pixels)
         picture = self.read(path)
         return picture.size, decode.geometry_of(picture.stored)[1]
+
+    def _dicom(self, path: Path) -> Picture:
+        values, filled = dicom.shown(path, self.value_range, self.max_pixels)
+        planes = planes_of(values, None)
+        return Picture(planes[0], planes, planes[0].size, filled=filled)
 
 
 def _parse_range(given: str | Sequence[float] | None) -> ValueRange | None:
@@ -152,8 +168,11 @@ def _named_loader(name: str) -> Loader:
     file, _, function = name.rpartition(":")
     if not file.endswith(".py"):
         raise InputError(f"--loader {name} names no function. Write it as FILE.py:FUNCTION.")
+    script = Path(file).expanduser()
+    if script.is_file() and (folder := str(script.resolve().parent)) not in sys.path:
+        sys.path.insert(0, folder)  # as for a script, so that it finds the files beside it
     try:
-        loader: Loader | None = runpy.run_path(str(Path(file).expanduser())).get(function)
+        loader: Loader | None = runpy.run_path(str(script)).get(function)
     except Exception as error:
         raise InputError(f"{file} cannot be run ({brief(error)}). Mend it.") from error
     if not callable(loader):

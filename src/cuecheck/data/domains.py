@@ -12,7 +12,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.text import counted
 from cuecheck.data.decoder import Decoder
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet
-from cuecheck.data.loading import Source, load_dataset, load_origin, origin_of
+from cuecheck.data.loading import Source, as_files, load_dataset, load_origin, origin_of
 from cuecheck.data.request import DOMAIN, Request, parse_mask_values
 from cuecheck.data.splitting import Index
 from cuecheck.data.table_files import table_named
@@ -78,7 +78,7 @@ def load_domains(
     files = [file for file in made if file] if made[0] else [path]
     origins = [origin_of(file, None, roles, root, decoder) for file in files]
     sets = [load_origin(origin, parse_mask_values(mask_values), domains=True) for origin in origins]
-    images = sets[0] if len(sets) == 1 else _pooled(path, sets)
+    images = sets[0] if len(sets) == 1 else _pooled(path, list(map(as_files, sets)))
     return Domains(images, Request.of(None, roles).heading(DOMAIN))
 
 

@@ -18,6 +18,7 @@ from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Rows, Table
+from cuecheck.data import dicom
 from cuecheck.data.arrays import ScaleError
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.decode import UnreadableError, as_floats, read_levels
@@ -148,6 +149,12 @@ class ImageSet(ABC):
         raise KeyError(name)
 
 
+def unit_ids(units: Sequence[str], ids: Sequence[int]) -> NDArray[np.int64]:
+    """An image without a unit is its own."""
+    known = {unit: derive_seed("unit", unit) for unit in set(units) if unit}
+    return np.array([known.get(unit, own) for unit, own in zip(units, ids, strict=True)], np.int64)
+
+
 def _tensor(values: NDArray[Any]) -> Tensor:
     import torch  # only here, so that a scan lists images without it
 
@@ -236,14 +243,10 @@ class FileImages(ListedImages):
     ) -> None:
         class_names, label_codes = np.unique([printable(x) for x in labels], return_inverse=True)
         ids = [derive_seed(path) for path in paths]
-        unit_ids = [
-            derive_seed("unit", unit) if unit else image_id
-            for unit, image_id in zip(units or [""] * len(ids), ids, strict=True)
-        ]
         columns = {
             "id": np.array(ids, dtype=np.int64),
             "label": label_codes.astype(np.int64),
-            "unit": np.array(unit_ids, dtype=np.int64),
+            "unit": unit_ids(units or [""] * len(ids), ids),
             "path": np.array(paths, dtype=object),
         }
         if boxes is not None:
@@ -265,7 +268,7 @@ class FileImages(ListedImages):
         return self.decoder.read(self.root / path, draft)
 
     def _levels(self, rows: Table, row: int, spec: InputSpec) -> NDArray[Any]:
-        if self.decoder == Decoder():
+        if self.decoder == Decoder() and not dicom.may_be_dicom(rows["path"][row]):
             return read_levels(self.root / rows["path"][row], spec)
         return super()._levels(rows, row, spec)
 

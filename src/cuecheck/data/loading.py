@@ -8,14 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from cuecheck.core.errors import InputError
+from cuecheck.core.errors import InputError, listing
+from cuecheck.data.array_files import image_arrays, list_arrays
 from cuecheck.data.datasets import list_dataset
 from cuecheck.data.decoder import Decoder, Loader
 from cuecheck.data.folders import read_domain_folders, read_folders
 from cuecheck.data.imageset import FileImages, ImageSet, ListedImages, Origin
-from cuecheck.data.layouts import urbancars
+from cuecheck.data.layouts import beside, urbancars
 from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
 from cuecheck.data.manifest import list_manifest, read_manifest
+from cuecheck.data.patients import with_patients
 from cuecheck.data.request import Request, parse_mask_values, split_role
 from cuecheck.data.table_files import is_table
 from cuecheck.data.vectors import refuse_vectors
@@ -44,7 +46,7 @@ def load_images(
     max_pixels: int | None = None,
     loader: Loader | str | None = None,
 ) -> ImageSet:
-    """List the images of class folders, a manifest, a published layout or a dataset.
+    """List the images of class folders, a manifest, a published layout, arrays or a dataset.
 
     `split` picks the rows of a manifest's split column, or a folder of that name. `columns`
     says which heading plays a role, as in `{"path": "file", "label": "breed"}`. `mask_values`
@@ -105,7 +107,7 @@ def load_beside(source: Source, like: ImageSet, split: str | None = None) -> Ima
 
 def training_images(data: ImageSet) -> ImageSet | None:
     """The training images that plainly belong with `data`, which is held out from them."""
-    if not isinstance(data, FileImages) or data.origin is None:
+    if not isinstance(data, ListedImages) or data.origin is None:
         return None
     origin = data.origin
     if origin.split is not None and split_role(origin.split) == "train":
@@ -135,15 +137,16 @@ def _training_sources(origin: Origin) -> Iterator[tuple[Path, bool]]:
                 yield twin, True
 
 
-def _nested(one: FileImages, other: FileImages) -> bool:
-    same_root = one.root.resolve() == other.root.resolve()
+def _nested(one: ListedImages, other: ListedImages) -> bool:
+    roots = {d.root.resolve() if isinstance(d, FileImages) else d.source for d in (one, other)}
+    same_root = len(roots) == 1
     paths, others = set(one.table["path"]), set(other.table["path"])
     return same_root and (paths <= others or others <= paths)
 
 
 def load_origin(
     origin: Origin, mask_values: tuple[int, ...], lenient: bool = False, domains: bool = False
-) -> FileImages:
+) -> ListedImages:
     request = dataclasses.replace(request_of(origin, lenient), domains=domains)
     images = list_source(origin.path, request)
     images.origin, images.decoder, images.mask_values = origin, origin.decoder, mask_values
@@ -156,8 +159,20 @@ def request_of(origin: Origin, lenient: bool = False) -> Request:
     return dataclasses.replace(request, root=origin.root, any_file=bool(origin.decoder.loader))
 
 
-def list_source(path: Path, request: Request) -> FileImages:
+def as_files(images: ListedImages) -> FileImages:
+    """For a part of a source that is made of folders and tables."""
+    assert isinstance(images, FileImages)
+    return images
+
+
+def list_source(path: Path, request: Request) -> ListedImages:
+    if image_arrays(path):
+        return list_arrays(path, request)
     refuse_vectors(path)
+    return with_patients(_list_files(path, request), request)
+
+
+def _list_files(path: Path, request: Request) -> FileImages:
     if path.is_dir():
         if layout := layout_of_folder(path, request):
             return list_manifest(layout, request)
@@ -166,10 +181,13 @@ def list_source(path: Path, request: Request) -> FileImages:
             raise InputError(f"{path} is a folder, so {option} has no meaning. Name the manifest.")
         if request.domains:
             return read_domain_folders(path, request.any_file)
-        return read_folders(path, request.split, request.lenient, request.any_file)
+        images = read_folders(path, request.split, request.lenient, request.any_file)
+        if tables := listing(table.name for table in beside.tables_in(path, request)):
+            images.notes += (f"The folders are the classes. To use {tables}, name it as DATA.",)
+        return images
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder of class folders, or a manifest.")
-    if not is_table(path):
+    if path.suffix and not is_table(path):
         raise InputError(
             f"{path} is neither a folder nor a manifest: .csv, .tsv, .jsonl or .parquet. "
             "Unpack an archive first, and save a spreadsheet as CSV."

@@ -1,7 +1,6 @@
 """A table with a row for each image."""
 
 import os
-import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,13 +11,16 @@ import numpy as np
 
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
-from cuecheck.data.attributes import is_categorical, look_alikes, read_attribute
+from cuecheck.data import roles
+from cuecheck.data.attributes import is_categorical, read_attribute
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
+from cuecheck.data.locating import Locator, posix
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
-from cuecheck.data.sheet import Sheet, peek, read_sheet, tidy
+from cuecheck.data.sheet import NESTED, Sheet, tidy
+from cuecheck.data.spelling import blanked, missing_words, one_spelling
 from cuecheck.data.stimuli import TEXTURE_LABEL
-from cuecheck.data.typed_tables import NESTED
+from cuecheck.data.tables import read_sheet
 
 _SPOILT = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")
 _SEVERAL = re.compile(r"\s*[|;,]\s*")
@@ -37,16 +39,53 @@ class Manifest:
     notes: tuple[str, ...] = ()
 
 
-def read_manifest(path: Path, request: Request) -> Manifest:
-    if request.lenient:
-        request = request.within(peek(path, {"path", "label", *request.headings()}))
-    roles = [role for role in ("path", "label", *request.named) if role != "box"]
-    sheet = read_sheet(path, {role: request.heading(role) for role in roles})
-    root, first = request.root, _posix(sheet.cells[request.heading("path")][0])
+def read_manifest(path: Path, request: Request, label_needed: bool = True) -> Manifest:
+    """The sheet gains the files' paths and the labels under the headings that `request` expects."""
+    sheet = read_sheet(path, roles.HEADINGS | request.headings())
+    cells, request = sheet.cells, request.within(sheet.cells)
+    if (key := roles.path_heading(cells, request)) is None:
+        raise roles.no_column(sheet, "path", request.heading("path"))
+    _check_single_values(sheet, key, "path")
+    headings, label = roles.label_headings(sheet, request), request.heading("label")
+    notes, orders = [], {}
+    if len(headings) > 1:
+        labels = roles.one_hot(sheet, headings)
+        orders[label] = tuple(sheet.spelling[heading] for heading in headings)
+        notes.append("The column marked 1 is the label.")
+    elif headings:
+        labels = cells[headings[0]]
+        notes += [f"The column {headings[0]} is the label."] * (headings[0] != label)
+    elif label_needed:
+        raise roles.no_column(sheet, "label", label)
+    if headings:
+        for heading in set(headings) - {label}:
+            del cells[heading]
+        cells[label] = labels
+
+    root = request.root or path.parent
+    files = (locator := Locator(root, request.any_file)).images(sheet, key)
     # A root that was given for other data need not be this manifest's.
-    if root is None or (request.lenient and not os.path.exists(root / first)):  # noqa: PTH110
-        return Manifest(sheet, path.parent)
-    return Manifest(sheet, root, notes=(f"Paths are taken from {printable(root)}.",))
+    if request.root and request.lenient and not os.path.exists(root / files[0]):  # noqa: PTH110
+        files = (locator := Locator(root := path.parent, request.any_file)).images(sheet, key)
+    elif request.root:
+        notes.insert(0, f"Paths are taken from {printable(root)}.")
+    if key not in request.headings():
+        del cells[key]
+    cells[request.heading("path")] = files
+    free = [heading for heading in cells if heading not in request.headings()]
+    for heading in mask_headings(sheet, request, free).values():
+        cells[heading] = blanked(sheet.column(heading), of_names=True)
+        cells[heading] = locator.masks(sheet, heading, files)
+    return Manifest(sheet, root, orders=orders, notes=(*notes, *map(printable, locator.notes)))
+
+
+def has_labels(path: Path, request: Request) -> bool:
+    """A competition's test table has none."""
+    try:
+        sheet = read_sheet(path, roles.HEADINGS | request.headings())
+    except InputError:
+        return True  # reading it as a manifest will say what is wrong
+    return bool(roles.label_headings(sheet, request))
 
 
 def list_manifest(manifest: Manifest, request: Request) -> FileImages:
@@ -54,32 +93,34 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     request = request.within(sheet.cells)
     for role in request.named.keys() - {"box"}:
         sheet.column(request.named[role])
-    files = [_posix(file) for file in sheet.filled(request.heading("path"), "path")]
-    labels = sheet.filled(request.heading("label"), "label")
-    here = _posix(str(manifest.root.absolute())) + "/"
+    files = [posix(file) for file in sheet.filled(request.heading("path"), "path")]
+    here = posix(str(manifest.root.absolute())) + "/"
     sheet.rows_by([file.removeprefix(here) for file in files])
-    _check_single_labels(sheet, labels)
-    for role in ("label", "unit"):
-        _check_unspoilt(sheet, request.heading(role), role)
+    order = manifest.orders.get(request.heading("label"), ())
+    labels, respelled = _labels(sheet, request.heading("label"), order)
+    unit = roles.unit_heading(sheet, request)
+    units = None if unit is None else _units(sheet, unit)
 
     # A column called `mask` is no mask once it is given another role.
     free = [heading for heading in sheet.cells if heading not in request.headings()]
     masks = mask_headings(sheet, request, free)
     boxes = read_boxes(sheet, box_headings(sheet, request, free))
     attributes = dict(read_attribute(sheet, asked) for asked in request.attributes) or {
-        heading: sheet.cells[heading] for heading in _default_attributes(manifest, request)
+        heading: sheet.cells[heading]
+        for heading in _default_attributes(manifest, request)
+        if heading != unit
     }
+    for name, values in attributes.items():
+        attributes[name], changed = one_spelling(name, blanked(values))
+        respelled += changed
     if request.domains:
-        attributes[request.heading(DOMAIN)] = _domains(sheet, request.heading(DOMAIN))
+        attributes[request.heading(DOMAIN)] = one_spelling(DOMAIN, _domains(sheet, request))[0]
     kept, notes = _rows_of_split(manifest, request)
 
     def rows(values: list[str]) -> list[str]:
         return [values[row] for row in kept]
 
     mask_files = {name: rows(sheet.cells[heading]) for name, heading in masks.items()}
-    units = sheet.cells.get(request.heading("unit"))
-    # A column with a gap is saved as 17.0, which is the 17 of another split's file.
-    units = units and [unit[:-2] if re.fullmatch(r"\d+\.0", unit) else unit for unit in units]
     images = FileImages(
         source=sheet.path,
         root=manifest.root,
@@ -87,7 +128,7 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
         labels=rows(labels),
         units=None if units is None else rows(units),
         attributes={name: rows(values) for name, values in attributes.items()},
-        masks={name: list(map(_posix, paths)) for name, paths in mask_files.items() if any(paths)},
+        masks={name: list(map(posix, paths)) for name, paths in mask_files.items() if any(paths)},
         boxes=None if boxes is None else boxes[kept],
     )
     if request.pooled:
@@ -95,14 +136,52 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
         splits = map(tidy, sheet.cells.get(request.heading("split"), blank))
         names = {SPLIT: rows(list(splits)), UNIT_NAME: rows(units or blank)}
         images.table = images.table.with_columns(**{k: np.array(v) for k, v in names.items()})
-    images.class_order = manifest.orders.get(request.heading("label"), ())
-    if images.class_order:
-        order = listing(images.class_order, 16)
-        notes = (f"Outputs are taken in the order {order}, unless the model names them.", *notes)
-    groups = {"the labels": images.class_names, **images.attribute_values}
-    doubts = [note for name, values in groups.items() for note in look_alikes(name, values)]
-    images.notes = (*manifest.notes, *notes, *doubts)
+    if order:
+        named = listing(order, 16)
+        notes = (f"Outputs are taken in the order {named}, unless the model names them.", *notes)
+    if unit not in (None, request.heading("unit")):
+        notes += (f"Each {unit} is a unit.",)
+    images.class_order, images.notes = order, (*manifest.notes, *notes, *respelled)
     return images
+
+
+def _labels(sheet: Sheet, heading: str, order: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
+    """With a note of any that are spelled anew. Classes that have an `order` are as declared."""
+    labels = sheet.filled(heading, "label")
+    _check_single_values(sheet, heading, "label")
+    _check_single_labels(sheet, labels)
+    _check_unspoilt(sheet, heading, "label")
+    if order:
+        return labels, ()
+    counts = Counter(labels)
+    for word in sorted(words := missing_words(labels)):
+        if all(counts[word] < count for name, count in counts.items() if name not in words):
+            raise sheet.error(
+                labels.index(word),
+                f"the label is '{word}', which stands for none. Fill it in, or remove the row.",
+            )
+    return one_spelling("the labels", labels)
+
+
+def _units(sheet: Sheet, heading: str) -> list[str]:
+    _check_unspoilt(sheet, heading, "unit")
+    # A column with a gap is saved as 17.0, which is the 17 of another split's file.
+    units = [u[:-2] if re.fullmatch(r"\d+\.0", u) else u for u in sheet.cells[heading]]
+    units, usual = blanked(units, of_names=True), dict[str, str]()
+    return [usual.setdefault(unit.casefold(), unit) for unit in units]
+
+
+def _check_single_values(sheet: Sheet, heading: str, role: str) -> None:
+    if NESTED in (values := sheet.cells[heading]):
+        mend = {
+            "label": "Multi-label data is not supported.",
+            "path": "Load a file that holds its images as a Hugging Face dataset.",
+        }[role]
+        raise sheet.error(values.index(NESTED), f"the {role} is not a single value. {mend}")
+    for row in (row for row, value in enumerate(values) if "\n" in value):
+        raise sheet.error(
+            row, f"the {role} runs over several lines. Check for a quote that is never closed."
+        )
 
 
 def _check_single_labels(sheet: Sheet, labels: list[str]) -> None:
@@ -129,17 +208,13 @@ def _check_unspoilt(sheet: Sheet, heading: str, role: str) -> None:
         )
 
 
-def _domains(sheet: Sheet, heading: str) -> list[str]:
-    if heading not in sheet.cells:
+def _domains(sheet: Sheet, request: Request) -> list[str]:
+    if (heading := request.heading(DOMAIN)) not in sheet.cells:
         raise InputError(
             f"{sheet.path} has no column '{heading}'. Name the one that holds each image's domain "
             f"with --column domain=NAME. It has {listing(sheet.cells, 16)}."
         )
     return sheet.filled(heading, DOMAIN)
-
-
-def _posix(file: str) -> str:
-    return file and posixpath.normpath(file.replace("\\", "/"))
 
 
 def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
@@ -172,7 +247,7 @@ def _rows_of_split(manifest: Manifest, request: Request) -> tuple[list[int], tup
         return every_row, (f"Pooled from the splits {listing(known)}.",) * (len(known) > 1)
     if request.pooled and split is None:
         return every_row, ()
-    if len(known) <= 1 and (split is None or request.lenient):
+    if len(known) <= 1 and (split is None or request.lenient or tidy(split) == "all"):
         return every_row, ()
     if split is None:
         # Mixing in training images would flatter every number.

@@ -12,12 +12,14 @@ import numpy as np
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
 from cuecheck.data.attributes import is_categorical
-from cuecheck.data.folders import contents
 from cuecheck.data.imageset import ATTRIBUTE, SPLIT, UNIT_NAME, FileImages, ListedImages, Origin
-from cuecheck.data.loading import list_source, request_of
+from cuecheck.data.layouts import beside
+from cuecheck.data.listing import contents
+from cuecheck.data.loading import as_files, list_source, request_of
+from cuecheck.data.manifest import has_labels
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
-from cuecheck.data.sheet import peek, tidy
-from cuecheck.data.table_files import is_table
+from cuecheck.data.sheet import tidy
+from cuecheck.data.spelling import one_spelling
 
 ALL = "all"
 
@@ -98,14 +100,13 @@ def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple
     """The manifests or else the folders that are named as splits, and a note of other folders."""
     if not path.is_dir():
         return {}, ()
-    folders, files = contents(path)
-    needed = {request.heading("path"), request.heading("label")}
+    folders, tables = contents(path)[0], beside.tables_in(path, request)
+    if any(map(beside.is_metadata, tables)):
+        return {}, ()
     manifests = {
         name: file
-        for file in files
-        if (name := tidy(file.name.partition(".")[0])) in SPLIT_NAMES
-        and is_table(file)
-        and needed <= peek(file, needed)
+        for file in tables
+        if (name := tidy(file.name.partition(".")[0])) in SPLIT_NAMES and has_labels(file, request)
     }
     if len(manifests) > 1:
         return manifests, ()
@@ -113,7 +114,9 @@ def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple
         return _split_sources(folders[0], request)
     named = {tidy(folder.name): folder for folder in folders if tidy(folder.name) in SPLIT_NAMES}
     # A split that holds no class folders belongs to a published layout, or is a class itself.
-    if len(named) < 2 or not any(contents(folder)[0] for folder in named.values()):
+    if len(named) < 2 or not any(
+        contents(folder)[0] or beside.tables_in(folder, request) for folder in named.values()
+    ):
         return {}, ()
     if any(inner.name.startswith("obj-") for f in named.values() for inner in contents(f)[0]):
         return {}, ()  # UrbanCars, whose folders are groups
@@ -121,8 +124,8 @@ def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple
     return named, (f"Left out {listing(others)}, not named as splits.",) if others else ()
 
 
-def _joined(source: Path, parts: Mapping[str, FileImages], request: Request) -> FileImages:
-    sets = list(parts.values())
+def _joined(source: Path, parts: Mapping[str, ListedImages], request: Request) -> FileImages:
+    sets = [as_files(one) for one in parts.values()]
     root = Path(os.path.commonpath([one.root.absolute() for one in sets]))
     paths: list[str] = []
     for one in sets:
@@ -134,17 +137,22 @@ def _joined(source: Path, parts: Mapping[str, FileImages], request: Request) -> 
         name: [value for one in sets for value in values_of(one, name)]
         for name in dict.fromkeys(name for one in sets for name in one.attribute_values)
     }
+    labels = [one.class_names[label] for one in sets for label in one.table["label"].tolist()]
+    labels, respelled = one_spelling("the labels", labels)
+    for name, values in attributes.items():
+        attributes[name], changed = one_spelling(name, values)
+        respelled += changed
     images = FileImages(
         source,
         root,
         paths,
-        [one.class_names[label] for one in sets for label in one.table["label"].tolist()],
+        labels,
         units.tolist(),
         {name: v for name, v in attributes.items() if request.attributes or is_categorical(v)},
     )
     splits = np.repeat(list(parts), [len(one) for one in sets])
     images.table = images.table.with_columns(**{SPLIT: splits, UNIT_NAME: units})
-    images.notes = tuple(dict.fromkeys(note for one in sets for note in one.notes))
+    images.notes = tuple(dict.fromkeys(note for one in sets for note in one.notes)) + respelled
     return images
 
 

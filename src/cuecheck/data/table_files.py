@@ -3,10 +3,8 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import as_text
@@ -14,14 +12,12 @@ from cuecheck.core.files import as_text
 MOST_ROWS = 2_000_000
 MOST_BYTES = 500_000_000  # unpacked
 MOST_CELLS = 100_000_000
-HEADER_WITHIN = 20  # rows, to pass over a title
 
 _LONGEST_LINE = 1_000_000  # characters
 _SEPARATED = (".csv", ".tsv", ".tab", ".txt")
 _JSON_LINES = (".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _FORMULA = re.compile(r"[=@]|[-+](?![0-9]+(\.[0-9]+)?\Z)")
-_EMPTY_LINES = re.compile(r"\n\n+")
 _AS_UTF8 = "Save it as UTF-8; Excel calls that 'CSV UTF-8'."
 _SMALLER = "Use a sample of its rows, or fewer columns."
 
@@ -32,6 +28,9 @@ def neutral(cell: str) -> str:
 
 
 def is_table(path: Path) -> bool:
+    """Whether a file is named like a table. HAM10000's is published without a suffix."""
+    if not path.suffix:
+        return bool(re.search("metadata|labels|annotations", path.name, re.IGNORECASE))
     return _unpacked_name(path).endswith(_SEPARATED) or is_json_lines(path) or is_parquet(path)
 
 
@@ -62,12 +61,23 @@ def check_size(path: Path, rows: int = 0, cells: int = 0, size: int = 0) -> None
             raise InputError(f"{path} holds more than the limit of {most:,} {what}. {_SMALLER}")
 
 
-@contextmanager
-def opened(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+def lines_of(path: Path) -> Iterator[str]:
+    """The lines of a text file, which is refused as soon as it passes a limit."""
+    opener, size = gzip.open if path.suffix.lower() == ".gz" else open, 0
     try:
-        with opener(path, "rb") as file, as_text(file, errors) as text:
-            yield text
+        check_size(path, size=path.stat().st_size)
+        with opener(path, "rb") as file, as_text(file) as text:
+            while line := text.readline(_LONGEST_LINE):
+                if (size := size + len(line)) > MOST_BYTES:
+                    check_size(path, size=size)
+                if "\0" in line:
+                    raise InputError(f"{path} is not UTF-8 text, but binary. {_AS_UTF8}")
+                if len(line) == _LONGEST_LINE:
+                    raise InputError(
+                        f"{path} has a line of over {_LONGEST_LINE:,} characters. "
+                        "Give each image a line of its own, without its pixels."
+                    )
+                yield line
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. {_AS_UTF8}") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -76,33 +86,3 @@ def opened(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
         ) from error
     except OSError as error:
         raise InputError(f"{path} cannot be opened: {error.strerror}. Check the path.") from error
-
-
-def count_lines(path: Path) -> int:
-    """Holds a little of the file at a time, so one that is past a limit is refused cheaply."""
-    lines = size = 0
-    with opened(path) as file:
-        check_size(path, size=path.stat().st_size)
-        while part := file.read(_LONGEST_LINE):
-            ends = _EMPTY_LINES.sub("\n", part).count("\n")
-            lines, size = lines + ends, size + len(part.encode())
-            check_size(path, rows=lines - HEADER_WITHIN, size=size)
-            if "\0" in part:
-                raise InputError(f"{path} is not UTF-8 text, but binary. {_AS_UTF8}")
-            if not ends and len(part) == _LONGEST_LINE:
-                raise InputError(
-                    f"{path} has a line of over {_LONGEST_LINE:,} characters. "
-                    "Give each image a line of its own, without its pixels."
-                )
-    return lines
-
-
-def check_rows(path: Path, lines: int, rows: Iterable[object]) -> None:
-    """So near the limit, only a count of the rows themselves tells. None of them is kept."""
-    if lines >= MOST_ROWS:
-        check_size(path, rows=sum(1 for _ in rows))
-
-
-def lines_of(path: Path) -> Iterator[str]:
-    with opened(path) as file:
-        yield from file

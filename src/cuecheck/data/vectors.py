@@ -14,6 +14,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays, printable, read_arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import Table
+from cuecheck.data.array_files import image_arrays
 from cuecheck.data.splitting import Index
 
 FORMAT_VERSION = 1
@@ -76,7 +77,7 @@ def is_vector_file(source: object) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     path = Path(source).expanduser()
-    return path.suffix.casefold() == ".npz" and not path.is_dir()
+    return path.suffix.casefold() == ".npz" and not path.is_dir() and not image_arrays(path)
 
 
 def refuse_vectors(path: Path) -> None:

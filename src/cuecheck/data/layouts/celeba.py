@@ -2,17 +2,19 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.layouts.common import SPLIT_CODES, above, look_in
 from cuecheck.data.manifest import Manifest
-from cuecheck.data.request import Request
-from cuecheck.data.sheet import Sheet, peek, read_sheet, sheet_of
-from cuecheck.data.table_files import count_lines, is_table, lines_of
-from cuecheck.data.typed_tables import Row
+from cuecheck.data.request import Request, split_role
+from cuecheck.data.sheet import Sheet
+from cuecheck.data.table_files import is_table, lines_of
+from cuecheck.data.tables import Row, peek, read_sheet, sheet_of
 
 _ID = "image_id"
+_TRAINING = 162_770  # images, so a longer table holds those of several splits
 _IMAGES = "img_align_celeba"
 HEADINGS = frozenset({_ID, "5_o_clock_shadow", "blond_hair"})
 
@@ -46,13 +48,18 @@ def read(path: Path, request: Request) -> Manifest:
     if partition := _find(folders, "list_eval_partition"):
         cells["split"] = _joined(sheet, partition, "partition", SPLIT_CODES)
         notes.append(f"Splits 0, 1 and 2 of {partition.name} are train, val and test.")
-    elif request.split is not None and not request.lenient and "split" not in request.named:
-        raise InputError(
-            f"{path} has no list_eval_partition file for --split {request.split}. "
-            "Put that file beside it, or leave --split out."
-        )
-    else:
-        notes.append("No list_eval_partition file was found, so training images are included.")
+    elif "split" not in request.named and not (request.lenient or request.pooled):
+        if request.split is None and len(names) > _TRAINING and not request.domains:
+            raise InputError(
+                f"{path} lists training and test images, and has no list_eval_partition file to "
+                "part them. Put that file beside it, or use every row with --split all."
+            )
+        if split_role(request.split or "all") != "all":
+            raise InputError(
+                f"{path} has no list_eval_partition file for --split {request.split}. "
+                "Put that file beside it, or leave --split out."
+            )
+        notes.append("No list_eval_partition file was found, so every row is used.")
     if identities := _find(folders, "identity_celeba"):
         cells["unit"] = _joined(sheet, identities, "identity")
         notes.append(f"Each person in {identities.name} is a unit.")
@@ -68,29 +75,28 @@ def _stem(path: Path) -> str:
 
 def _read_attributes(path: Path, only: set[str]) -> Sheet:
     if _ID in peek(path, {_ID}):
-        return read_sheet(path, {"path": _ID}, only)
+        return read_sheet(path, {_ID}, only)
     rows = _spaced_rows(path)
-    _, header = next(rows, (0, []))
+    line, header = next(rows, (0, []))
     if len(header) == 1 and header[0].isdigit():  # the count, which subsets seldom keep true
-        _, header = next(rows, (0, []))
+        line, header = next(rows, (0, []))
     if not header or "." in header[0] or any("," in word or ";" in word for word in header):
         raise InputError(
             f"{path} does not start with the names of CelebA's attributes. "
             f"Restore its headings; in a CSV file the first is {_ID}."
         )
     header = header if header[0].casefold() == _ID else [_ID, *header]
-    return sheet_of(path, header, _of_width(path, rows, len(header)), only=only)
+    return sheet_of(path, header, partial(_of_width, path, len(header), line), only)
 
 
 def _spaced_rows(path: Path) -> Iterator[Row]:
-    count_lines(path)
     lines = enumerate(lines_of(path), 1)
     return ((number, words) for number, line in lines if (words := line.split()))
 
 
-def _of_width(path: Path, rows: Iterator[Row], width: int) -> Iterator[Row]:
+def _of_width(path: Path, width: int, below: int = 0) -> Iterator[Row]:
     """Between spaces, one missing value would shift all that follow it."""
-    for line, words in rows:
+    for line, words in (row for row in _spaced_rows(path) if row[0] > below):
         if len(words) != width:
             raise InputError(
                 f"{path}, line {line}: {len(words)} values where {width} are due. "
@@ -103,11 +109,11 @@ def _joined(
     sheet: Sheet, path: Path, heading: str, codes: Mapping[int, str] | None = None
 ) -> list[str]:
     if _ID in peek(path, {_ID}):
-        other = read_sheet(path, {"path": _ID})
+        other = read_sheet(path, {_ID})
         if len(rest := [name for name in other.cells if name != _ID]) == 1:
             heading = rest[0]
     else:
-        other = sheet_of(path, [_ID, heading], _of_width(path, _spaced_rows(path), 2))
+        other = sheet_of(path, [_ID, heading], partial(_of_width, path, 2))
     values = other.column(heading) if codes is None else other.decoded(heading, codes)
     rows = other.rows_by(other.cells[_ID])
     for name in sheet.cells[_ID]:

@@ -1,16 +1,17 @@
 """ISIC's challenges of 2017 to 2020, and HAM10000: tables that name images by their stem."""
 
-import re
 from pathlib import Path
 
-from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.data import roles
 from cuecheck.data.attributes import is_categorical
 from cuecheck.data.decode import IMAGE_SUFFIXES
+from cuecheck.data.layouts.common import split_of
 from cuecheck.data.layouts.isic_files import Found, find_files
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.regions import is_region
-from cuecheck.data.request import SPLIT_NAMES, Request, split_role
-from cuecheck.data.sheet import Sheet, peek, read_sheet
+from cuecheck.data.request import Request
+from cuecheck.data.sheet import Sheet
+from cuecheck.data.tables import peek, read_sheet
 
 IDS = ("image", "image_id", "image_name")
 _ONE_HOT = frozenset({"mel", "nv", "bcc", "ak", "akiec", "bkl", "df", "vasc", "scc", "unk"})
@@ -19,11 +20,12 @@ _OF_2020 = frozenset({"image_name", "patient_id", "target"})
 _OF_HAM = frozenset({"image_id", "lesion_id", "dx"})
 HEADINGS = frozenset(IDS) | _ONE_HOT | _OF_2017 | _OF_2020 | _OF_HAM
 _SYNONYMS = {
-    "unit": ("patient_id", "lesion_id"),
     "site": ("anatom_site_general", "anatom_site_general_challenge", "localization"),
     "age": ("age_approx", "age_approximate"),
 }
-_METADATA = frozenset({"sex", *(name for names in _SYNONYMS.values() for name in names)})
+_METADATA = frozenset(
+    {"sex", "patient_id", "lesion_id", *(name for names in _SYNONYMS.values() for name in names)}
+)
 
 
 def recognises(headings: set[str]) -> bool:
@@ -31,29 +33,10 @@ def recognises(headings: set[str]) -> bool:
     return (one_hot and bool(headings & set(IDS))) or headings >= _OF_2020 or headings >= _OF_HAM
 
 
-def choose(folder: Path, tables: list[Path], split: str | None) -> Path:
-    """ISIC has a table for each split, and says which in the file's name."""
-    splits = sorted({name for table in tables if (name := _split_of(table))})
-    if len(splits) > 1:
-        if split is None or split_role(split) == "all":
-            raise InputError(
-                f"{folder} holds the splits {listing(splits)}, in a table each. "
-                "Choose one with --split NAME, or name its table."
-            )
-        tables = [table for table in tables if _split_of(table) == split_role(split)]
-        if not tables:
-            raise InputError(f"{folder} has no table for --split {split}. {choices(split, splits)}")
-    if len(tables) > 1:
-        names = listing(table.relative_to(folder) for table in tables)
-        raise InputError(f"{folder} holds the tables {names}. Name the one to use.")
-    return tables[0]
-
-
 def read(path: Path, request: Request) -> Manifest:
     headings = peek(path, HEADINGS)
     key = next(name for name in IDS if name in headings)
-    marks = sorted(headings & HEADINGS - {key})
-    sheet = read_sheet(path, {"path": key} | {mark: mark for mark in marks})
+    sheet = read_sheet(path, HEADINGS)
     cells, names = sheet.cells, sheet.filled(key, "image's name")
     stems = [_stem(name) for name in names]
     sheet.rows_by(stems)
@@ -79,11 +62,9 @@ def read(path: Path, request: Request) -> Manifest:
         source = next((s for s in synonyms if any(cells.get(s, ()))), None)
         if source and name not in cells:
             cells[name] = cells[source]
-            if name == "unit" and "unit" not in named:
-                notes.append(f"Each {source} is a unit.")
-    if "unit" not in cells and "unit" not in named:
+    if "unit" not in named and not roles.unit_heading(sheet, request):
         notes.append("No table names the lesions or patients, so images count as unrelated.")
-    if split := _split_of(path):
+    if split := split_of(path):
         cells.setdefault("split", [split] * len(stems))
     attributes = [name for name in ("sex", "site") if is_categorical(cells.get(name, ()))]
     return Manifest(sheet, root, attributes, {"label": order}, notes=(*notes,))
@@ -92,11 +73,6 @@ def read(path: Path, request: Request) -> Manifest:
 def _stem(name: str) -> str:
     file = Path(name.replace("\\", "/"))
     return file.stem if file.suffix.lower() in IMAGE_SUFFIXES else file.name
-
-
-def _split_of(table: Path) -> str | None:
-    words = re.findall("[a-z]+", table.name.casefold())
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
 
 
 def _labels(sheet: Sheet) -> tuple[list[str], tuple[str, ...], str]:
@@ -110,17 +86,7 @@ def _labels(sheet: Sheet) -> tuple[list[str], tuple[str, ...], str]:
         return labels, ("benign", "malignant"), "target 0 is benign and 1 malignant"
 
     classes = [sheet.spelling[heading] for heading in headings]
-    columns = [sheet.decoded(heading, {0: "0", 1: "1"}) for heading in headings]
-    labels = []
-    for row, marks in enumerate(zip(*columns, strict=True)):
-        hot = [name for name, mark in zip(classes, marks, strict=True) if mark == "1"]
-        if len(hot) > 1 or not (hot or of_2017):
-            raise sheet.error(
-                row,
-                f"{listing(hot) or 'no class'} {'are' if hot else 'is'} marked 1. "
-                "Mark exactly one class, or remove the row.",
-            )
-        labels.append(hot[0] if hot else "nevus")
+    labels = roles.one_hot(sheet, headings, "nevus" if of_2017 else "")
     if of_2017:
         return labels, (*classes, "nevus"), "a row with neither class marked is nevus"
     # UNK has no training rows, so most models have no output for it.
@@ -138,7 +104,7 @@ def _join_metadata(sheet: Sheet, stems: list[str], found: Found) -> list[str]:
         news = sorted(headings & _METADATA - sheet.cells.keys())
         if key is None or not news:
             continue
-        other = read_sheet(table, {"path": key} | {name: name for name in news})
+        other = read_sheet(table, {*IDS, *_METADATA})
         keys = [_stem(name) for name in other.cells[key]]
         if not (shared := len(set(keys) & set(stems))):
             continue

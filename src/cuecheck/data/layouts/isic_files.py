@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.data import dicom
 from cuecheck.data.layouts.common import above, files_under, is_part, look_in
+from cuecheck.data.locating import distinct
 from cuecheck.data.sheet import Sheet
 from cuecheck.data.table_files import is_table
 
 _DEPTH = 4
 _MASK = "_segmentation"
-# Without DICOM, in which the 2020 images come a second time.
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", *dicom.SUFFIXES)
 _OF_MASKS = re.compile("ground_?truth|segmentation|mask", re.IGNORECASE)
 _OF_METADATA = re.compile("metadata|lesiongroupings", re.IGNORECASE)
 
@@ -52,12 +53,14 @@ class Found:
         return [self._only(stem + _MASK) for stem in stems]
 
     def _only(self, stem: str) -> str:
-        files = self.by_stem.get(stem, [])
+        found = [os.path.relpath(file, self.home) for file in self.by_stem.get(stem, [])]
+        # The images of 2020 come a second time as DICOM.
+        files = distinct(self.home, [f for f in found if not dicom.may_be_dicom(f)] or found)
         if len(files) > 1:
             raise InputError(
                 f"{stem} could be any of {listing(files)}. Keep one, and move the others away."
             )
-        return Path(os.path.relpath(files[0], self.home)).as_posix() if files else ""
+        return Path(files[0]).as_posix() if files else ""
 
 
 def find_files(folder: Path, stems: list[str]) -> Found:

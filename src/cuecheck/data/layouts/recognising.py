@@ -1,16 +1,16 @@
-"""Telling which published layout a table or a folder is, if any."""
+"""Telling which published layout a table or a folder is, or which table describes a folder."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.decode import IMAGE_SUFFIXES
-from cuecheck.data.layouts import celeba, isic, urbancars, waterbirds
-from cuecheck.data.layouts.common import files_under, is_part, look_in
+from cuecheck.data.layouts import beside, celeba, isic, urbancars, waterbirds
+from cuecheck.data.layouts.common import choose_table, files_under, is_part, look_in
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import peek
 from cuecheck.data.table_files import is_table
+from cuecheck.data.tables import peek
 
 Reader = Callable[[Path, Request], Manifest]
 _NAMES = ("img_filename", *isic.IDS)  # the headings under which layouts name their images
@@ -34,20 +34,21 @@ def layout_of_table(path: Path, request: Request) -> Manifest | None:
 def layout_of_folder(folder: Path, request: Request) -> Manifest | None:
     if cars := urbancars.read(folder, request):
         return cars
-    if _has_class_folders(folder):
-        return None
+    files = () if _has_class_folders(folder) else files_under(folder, 2, _may_hold_tables)
     readers = {
         file: reader
-        for file in files_under(folder, 2, _may_hold_tables)
+        for file in files
         if _may_be_published(file) and (reader := _reader(file, peek(file, _HEADINGS)))
     }
     if not readers:
+        if manifest := beside.read(folder, request):
+            return manifest
         inner = look_in(folder)[0]  # a lone folder may be a wrapper, as archives unpack
         wrapped = len(inner) == 1 and not inner[0].is_symlink()
         return layout_of_folder(inner[0], request) if wrapped else None
     tables = list(readers)
     if set(readers.values()) == {isic.read}:
-        tables = [isic.choose(folder, tables, request.split)]
+        tables = [choose_table(folder, tables, request.split)]
     elif len({(table.parent, table.name.partition(".")[0]) for table in tables}) > 1:
         # One name with several endings is one table in several forms.
         names = listing(table.relative_to(folder) for table in tables)

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, listing
-from cuecheck.data.folders import contents
 from cuecheck.data.layouts.common import look_in
+from cuecheck.data.listing import contents
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import SPLIT_NAMES, Request, split_role
 from cuecheck.data.sheet import Sheet

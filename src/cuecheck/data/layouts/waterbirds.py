@@ -7,10 +7,9 @@ from cuecheck.data.layouts.common import SPLIT_CODES
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.regions import is_region
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import read_sheet
+from cuecheck.data.tables import read_sheet
 
-_REQUIRED = {"path": "img_filename", "label": "y", "split": "split", "attribute": "place"}
-HEADINGS = frozenset(_REQUIRED.values())
+HEADINGS = frozenset({"img_filename", "y", "split", "place"})
 _BIRDS = ("landbird", "waterbird")
 _PLACES = ("land", "water")
 
@@ -20,7 +19,7 @@ def recognises(headings: set[str]) -> bool:
 
 
 def read(path: Path, request: Request) -> Manifest:
-    sheet = read_sheet(path, _REQUIRED)
+    sheet = read_sheet(path, HEADINGS)
     cells = sheet.cells
     added = [
         heading

@@ -15,9 +15,9 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
-from cuecheck.data.folders import images_under
 from cuecheck.data.imageset import FileImages, ImageSet
 from cuecheck.data.kept import KeptPixels
+from cuecheck.data.listing import names_under
 from cuecheck.interventions.style.procedural import texture
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
@@ -81,7 +81,7 @@ def _pictures(folder: Path, run: Run) -> ImageSet:
     mend = "Name a folder of paintings or textures, or leave it out for drawn ones."
     if not folder.is_dir():
         raise InputError(f"The style folder {folder} is not a folder. {mend}")
-    paths = [file.relative_to(folder).as_posix() for file in images_under(folder, set())]
+    paths = list(names_under(folder, strict=True))
     if not paths:
         raise InputError(f"The style folder {folder} holds no images. {mend}")
     listed = FileImages(folder, folder, paths, ["style"] * len(paths))
