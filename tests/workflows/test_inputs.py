@@ -26,9 +26,9 @@ from helpers import command
 NAMES = ("-ve <blink>AC/DC", "=R&D [left]'\"\x1b[2J 猫")
 
 
-def items(counts, **fields):
+def items(counts, seed=0, **fields):
     """Dark and light images in turn at two sites. A later call draws the same ones."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     return [
         {
             "image": (random.integers(0, 60, (32, 32, 3)) + 190 * label).astype(np.uint8),
@@ -100,7 +100,7 @@ def test_a_dictionary_of_datasets_gives_all_three_splits():
 
 @pytest.mark.parametrize(("counts", "batch_size"), [((2, 1), 16), ((9, 8), 16), ((12, 1), 2)])
 def test_training_takes_awkward_sizes(counts, batch_size):
-    comparison = mitigated(items(counts), batch_size, val=items((1, 1)), test=items((3, 2)))
+    comparison = mitigated(items(counts), batch_size, val=items((1, 1), 1), test=items((3, 2), 2))
     assert (comparison.images, set(comparison.rows)) == (5, {"erm", "group-dro"})
 
 
@@ -242,7 +242,7 @@ def test_users_text_stays_text_in_every_output():
             "label": label[item["label"]],
             f"@{tag}": f"+{item['site']}{tag}",
             "split": "test" if number % 3 else "train",
-            "unit": f"={number % 40}",
+            "unit": f"={number % 39 or 1}",
         }
         for number, item in enumerate(items((40, 40)))
     ]

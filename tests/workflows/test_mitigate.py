@@ -88,7 +88,7 @@ def test_one_manifest_gives_all_three_splits(folder):
     assert "200 to train on, 80 to choose by, 160 to test on" in done.stderr
 
 
-def test_shared_images_and_patients_are_reported_before_training(folder):
+def test_images_and_patients_of_the_test_set_are_not_trained_on(folder):
     shutil.copy(folder / "train" / "1.png", folder / "test" / "9.png")
     for name in ("train", "test"):
         header, *rows = scenes.read_rows(folder / f"{name}.csv")
@@ -97,7 +97,8 @@ def test_shared_images_and_patients_are_reported_before_training(folder):
     early = quick(folder, "--remedy", "erm").stderr.split("Training erm")[0]
     for text in (early, " ".join(cuecheck.load_comparison("cuecheck-fixes").warnings)):
         assert "1 image shared between the training and test sets" in text
-        assert "1 patient or other unit shared" in text
+        assert "leaves out the 2 images of 1 patient or other unit shared" in text
+    assert "169 to train on, 29 to choose by" in early  # of 200
 
 
 @pytest.mark.parametrize(

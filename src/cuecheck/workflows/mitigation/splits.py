@@ -1,8 +1,7 @@
 """Training, validation and test images, and what they have in common."""
 
-import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,11 +48,10 @@ def find_splits(
     `reading` holds further options of `load_images`.
     """
     reading |= {"columns": columns, "mask_values": mask_values}
-    own = {"train": train} if isinstance(train, ImageSet) else _own_splits(train, reading)
+    given = {name: other for name, other in {"val": val, "test": test}.items() if other is not None}
+    own = {"train": train} if isinstance(train, ImageSet) else _own_splits(train, reading, given)
     train = own["train"]
-    for split, other in {"val": val, "test": test}.items():
-        if other is not None:
-            own[split] = load_beside(other, train, split)
+    own |= {split: load_beside(other, train, split) for split, other in given.items()}
     if "test" not in own:
         raise InputError(
             f"{train.source} has no test split. Name the test images with --test DATA."
@@ -61,9 +59,11 @@ def find_splits(
     return Splits(train, own.get("val"), own["test"])
 
 
-def _own_splits(source: Any, reading: Mapping[str, Any]) -> dict[str, ImageSet]:
+def _own_splits(
+    source: Any, reading: Mapping[str, Any], given: Collection[str]
+) -> dict[str, ImageSet]:
     own = {}
-    for split in ("train", "val", "test"):
+    for split in (name for name in ("train", "val", "test") if name not in given):
         if not isinstance(source, str | os.PathLike):
             if find_split(split, map(str, splits_of(source))):
                 own[split] = load_images(source, split=split, **reading)
@@ -76,16 +76,27 @@ def _own_splits(source: Any, reading: Mapping[str, Any]) -> dict[str, ImageSet]:
 
 
 def checked(splits: Splits, run: Run) -> Splits:
-    """Every file read once, validation images set aside if need be, and overlaps reported."""
+    """Every file read once, validation images set aside if need be, and overlaps removed."""
     sets = {"training": splits.train, "validation": splits.val, "test": splits.test}
     ready, warnings, notes = {}, [], []
     for name, data in sets.items():
         if data is not None:
             ready[name], left_out = readable(data, f"{name} ", run)
             warnings += left_out
-    for (first, one), (second, other) in itertools.combinations(ready.items(), 2):
-        warnings += _shared(first, one, second, other)
-    train, val = ready["training"], ready.get("validation")
+    train, val, test = ready["training"], ready.get("validation"), ready["test"]
+    if val is not None:
+        val, removed = _apart(val, "validation", test, "test")
+        warnings += removed
+        if len(np.unique(val.table["label"])) < min(len(np.unique(test.table["label"])), 2):
+            val = None
+    if set(train.table["digest"]) == set(test.table["digest"]):
+        warnings.append("The test images are the training images, which flatters every figure.")
+    else:
+        for name, other in (("test", test), ("validation", val)):
+            if other is not None:
+                train, removed = _apart(before := train, "training", other, name)
+                _check_no_class_lost(before, train, name)
+                warnings += removed
     if val is None:
         labels, counts = np.unique(train.table["label"], return_counts=True)
         quotas = dict(zip(labels.tolist(), (_HELD_OUT * counts).astype(int).tolist(), strict=True))
@@ -97,7 +108,7 @@ def checked(splits: Splits, run: Run) -> Splits:
                 notes.append("So few can seldom support a recommendation. Give more with --val.")
         else:
             notes.append("There are too few images to set any aside, so nothing is recommended.")
-    return Splits(train, val, ready["test"], tuple(warnings), tuple(notes))
+    return Splits(train, val, test, tuple(warnings), tuple(notes))
 
 
 def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
@@ -108,19 +119,33 @@ def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
     return data, [f"Left out {count}.{FILES}{listing(files)}."] if skipped else []
 
 
-def _shared(first: str, one: ImageSet, second: str, other: ImageSet) -> list[str]:
-    warnings, between = [], f"between the {first} and {second} sets, which flatters every figure"
-    if (copies := np.isin(other.table["digest"], one.table["digest"])).any():
-        paths = other.table["path"][copies] if "path" in other.table else ()
-        files = f"{FILES}{listing(map(printable, paths), 3)}." if len(paths) else ""
-        warnings.append(
-            f"{counted(int(copies.sum()), 'image')} shared {between}. Remove the copies from "
-            f"one.{files}"
-        )
+def _apart(one: ImageSet, first: str, other: ImageSet, second: str) -> tuple[ImageSet, list[str]]:
+    """`one` without the images and the units that `other` holds, and warnings that count them."""
+    copies = np.isin(one.table["digest"], other.table["digest"])
     # An image without a unit is its own, and may merely share a file name.
-    named = [d.table["unit"][d.table["unit"] != d.table["id"]] for d in (one, other)]
-    if len(units := np.intersect1d(*named)):
+    units = np.intersect1d(
+        *(d.table["unit"][d.table["unit"] != d.table["id"]] for d in (one, other))
+    )
+    related = np.isin(one.table["unit"], units)
+    warnings, between = [], f"shared between the {first} and {second} sets"
+    if copies.any():
+        paths = one.table["path"][copies] if "path" in one.table else ()
+        files = f"{FILES}{listing(map(printable, paths), 3)}." if len(paths) else ""
+        count = counted(int(copies.sum()), "image")
+        warnings.append(f"The {first} set leaves out {count} {between}.{files}")
+    if len(units):
         warnings.append(
-            f"{counted(len(units), 'patient or other unit')} shared {between}. Split by unit."
+            f"The {first} set leaves out the {counted(int(related.sum()), 'image')} of "
+            f"{counted(len(units), 'patient or other unit')} {between}."
         )
-    return warnings
+    return (one.select(~(copies | related)) if warnings else one), warnings
+
+
+def _check_no_class_lost(before: ImageSet, after: ImageSet, second: str) -> None:
+    if len(lost := np.setdiff1d(before.table["label"], after.table["label"])):
+        raise InputError(
+            f"In {before.source}, every training image of "
+            f"{listing(before.class_names[label] for label in lost)} is also in the {second} set, "
+            "or is of a patient or other unit that is. Split the images so that each unit is in "
+            "one set."
+        )
