@@ -75,6 +75,12 @@ def test_onnx_of_any_batch_layout_and_type_gives_the_logits(options, tolerance):
     torch.testing.assert_close(found, LOGITS.log_softmax(1), atol=tolerance, rtol=0)
 
 
+def test_onnx_with_one_channel_is_given_grey():
+    model = load_model(write_onnx(("n", 1, 32, 36), weights=WEIGHTS[:1]))
+    luma = IMAGES[:, :, 1, 2] @ torch.tensor([[0.299], [0.587], [0.114]])
+    torch.testing.assert_close(model(IMAGES), luma * torch.from_numpy(WEIGHTS[:1]))
+
+
 def test_onnx_takes_a_stated_size_normalisation_and_output():
     file = write_onnx(("n", 3, "h", "w"), outputs=("p", "z"))
     model = load_model(file, size=40, mean=0.5, std=0.25, arguments={"output": "z"})
@@ -88,7 +94,8 @@ def test_onnx_takes_a_stated_size_normalisation_and_output():
     [
         ({"outputs": ("p", "z")}, {}, "outputs 'p', 'z'.*--model-arg output=NAME"),
         ({"outputs": ("top",)}, {}, "gives no scores"),
-        ({"shape": ("n", 1, 32, 32), "weights": WEIGHTS[:1]}, {}, r"\[N, 1, 32, 32\].*grey"),
+        ({"shape": ("n", 2, 32, 32), "weights": WEIGHTS[:2]}, {}, r"\[N, 2, 32, 32\].*or one"),
+        ({"shape": ("n", 1, 32, 32), "weights": WEIGHTS[:1]}, {"channels": "bgr"}, "one grey"),
         ({"shape": ("n", 3, 16, 16)}, {}, "the least that can be audited is 28x28"),
         ({"kind": "INT32"}, {}, r"takes tensor\(int32\)"),
         ({"kind": "UINT8"}, {"mean": 0.5}, "Leave --mean and --std out"),

@@ -94,7 +94,7 @@ def test_version_1_gives_the_logits_that_it_gave_and_a_later_one_is_refused():
     images = torch.linspace(0, 1, 3072).view(1, 3, 32, 32)
     assert model(images)[0].tolist() == pytest.approx(expected, abs=1e-5)
     assert (model.remedied.remedy, model.class_names) == ("lle", ("dark", "light"))
-    for text, message in (('{"format_version": 2}', "Upgrade"), ("{", "damaged record")):
+    for text, message in (('{"format_version": 3}', "Upgrade"), ("{", "damaged record")):
         onnx.helper.set_model_props(changed := onnx.load(file), {"cuecheck": text})
         onnx.save(changed, "m.onnx")
         with pytest.raises(cuecheck.InputError, match=message):

@@ -96,7 +96,7 @@ def test_a_search_resumes_from_its_last_step(search, monkeypatch):
         audited("second")
     stop_after = None
     np.testing.assert_equal(audited("second"), expected)
-    assert sum(images) - needed <= 120 + 50  # the preflight's sample, and one step
+    assert sum(images) - needed <= 120 + 32 + 50  # the preflight, the cache's check, and a step
 
 
 def test_a_pass_is_saved_by_the_clock_and_not_only_by_the_block(monkeypatch):

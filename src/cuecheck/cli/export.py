@@ -18,6 +18,9 @@ def export(
     weights: flags.Weights = None,
     size: flags.Size = None,
     crop: flags.Crop = None,
+    resize: flags.Resize = None,
+    interpolation: flags.Interpolation = None,
+    channels: flags.Channels = None,
     mean: flags.Mean = None,
     std: flags.Std = None,
     classes: flags.Classes = None,
@@ -38,7 +41,7 @@ def export(
     lines = [
         *classifier.notes,
         *([] if classifier.class_names else ["It has no class names; --classes gives them."]),
-        f"Input: {classifier.spec.describe()}. The graph applies the mean and std itself.",
+        f"Input: {classifier.spec.describe()}. The graph takes RGB, and normalises it itself.",
         f"Wrote {file}. Its logits are within {difference:.1g} of the model's.",
     ]
     for line in lines:

@@ -35,6 +35,11 @@ Config = Annotated[Path | None, option("Probes", "These options in a TOML file."
 Weights = Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")]
 Size = Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")]
 Crop = Annotated[float | None, option("Model", "Central share kept; 1 is everything.")]
+Resize = Annotated[
+    int | None, option("Model", "Scale the short side to this, then crop.", metavar="PIXELS")
+]
+Interpolation = Annotated[str | None, option("Model", "nearest, bilinear, bicubic or lanczos.")]
+Channels = Annotated[str | None, option("Model", "What the network takes: rgb, bgr or grey.")]
 Mean = Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")]
 Std = Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")]
 Classes = Annotated[Path | None, option("Model", "Class names in output order.")]

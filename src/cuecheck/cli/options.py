@@ -63,6 +63,9 @@ class SharedOptions(CommonOptions):
     weights: Path | None = None
     size: str | None = None
     crop: float | None = None
+    resize: int | None = None
+    interpolation: str | None = None
+    channels: str | None = None
     mean: str | None = None
     std: str | None = None
     classes: Path | None = None
@@ -82,7 +85,12 @@ class SharedOptions(CommonOptions):
         started = place.size if (place := torchrun.place()) else 1
         names = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
         processes = started if self.processes is None else self.processes
-        return launch(work, processes, **self.model_dump(include=names))
+        options = self.model_dump(include=names)
+        return launch(work, processes, keep_pixels=self.keeps_pixels(), **options)
+
+    def keeps_pixels(self) -> bool:
+        """Whether the cache may hold pictures."""
+        return False
 
     def reading(self) -> dict[str, Any]:
         """The options of `load_images`."""
@@ -93,6 +101,7 @@ class SharedOptions(CommonOptions):
         from cuecheck.models.loading import load_model
 
         names = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
+        names |= {"resize", "interpolation", "channels"}
         return load_model(model, arguments=self.model_arg, **self.model_dump(include=names))
 
 
@@ -102,6 +111,9 @@ class MitigateOptions(SharedOptions):
     val: Path | None = None
     test: Path | None = None
     leave_one_domain_out: bool = False
+
+    def keeps_pixels(self) -> bool:
+        return not self.no_images  # stylised copies are slow to draw, and too many for memory
 
 
 class AuditOptions(SharedOptions):

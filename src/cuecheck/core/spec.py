@@ -2,12 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from pydantic import model_serializer
 
 from cuecheck.core.errors import InputError, choices
 
 SMALLEST_SIDE = 28
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+CHANNELS = ("rgb", "bgr", "grey")
+
+_FIRST_FIELDS = 6  # all that version 1 of the saved formats knows
+_WIDEST_CROP = 4
 
 SizeLike = int | str | Sequence[int]
 ColourLike = float | str | Sequence[float]
@@ -19,7 +26,7 @@ class InputSpec:
     """Resize to `size / crop`, then take the central `size` (height, width).
 
     `squash` stretches the image to that shape; otherwise it is scaled until it covers it.
-    `size` is None only until the images have settled it.
+    A `crop` over 1 adds a black margin. `size` is None only until the images have settled it.
     """
 
     size: tuple[int, int] | None = None
@@ -28,6 +35,11 @@ class InputSpec:
     interpolation: str = "bilinear"
     mean: Colour = (0.0, 0.0, 0.0)
     std: Colour = (1.0, 1.0, 1.0)
+    channels: str = "rgb"  # what the network takes; `mean` and `std` are in RGB order regardless
+    resize: int | None = None  # the short side, where `size / crop` cannot say it; not if `squash`
+    pad: bool = False  # scale until it fits inside, on a ground of `mean`; not if `squash`
+    round_sides: bool = False  # a side that keeps the aspect is otherwise rounded down
+    round_offsets: bool = True  # as torchvision centres a crop; transformers rounds down
 
     def __post_init__(self) -> None:
         if self.size is not None and min(self.size) < SMALLEST_SIDE:
@@ -35,11 +47,7 @@ class InputSpec:
                 f"An input of {self.size[0]}x{self.size[1]} is too small to audit. "
                 f"Use a --size of at least {SMALLEST_SIDE}."
             )
-        if not 0.1 <= self.crop <= 1:
-            raise InputError(
-                f"--crop {self.crop:g} is not a fraction from 0.1 to 1. "
-                "Use 0.875 for 224 of 256 pixels, or 1 for the whole image."
-            )
+        check_crop(self.crop, _WIDEST_CROP)
         if min(self.std) <= 0:
             raise InputError(f"--std must be above zero, not {self.std}. Use 1 for no scaling.")
         if max(self.mean) > 1 or min(self.std) > 10:
@@ -52,6 +60,10 @@ class InputSpec:
                 f"Unknown interpolation '{self.interpolation}'. "
                 + choices(self.interpolation, INTERPOLATIONS)
             )
+        if self.channels not in CHANNELS:
+            raise InputError(
+                f"--channels {self.channels} is unknown. {choices(self.channels, CHANNELS)}"
+            )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -59,12 +71,55 @@ class InputSpec:
             raise InputError("The model does not state its input size. Give one with --size.")
         return self.size
 
+    @property
+    def needs_version_2(self) -> bool:
+        """Whether a reader of version 1 of the saved formats would take it for another."""
+        return len(self.stated()) > _FIRST_FIELDS or self.crop > 1
+
+    @model_serializer
+    def stated(self) -> dict[str, Any]:
+        """Its fields, less the later ones that change nothing, so old records and hashes fit."""
+        idle = {f.name for f in fields(self)[_FIRST_FIELDS:] if getattr(self, f.name) == f.default}
+        return {name: value for name, value in asdict(self).items() if name not in idle}
+
+    def framing(self) -> dict[str, Any]:
+        """For a cache key: all that settles the pixels before they are normalised."""
+        colours = {"std", "channels"} | (set() if self.pad else {"mean"})
+        return {name: value for name, value in asdict(self).items() if name not in colours}
+
+    def cropping(self, crop: float, squash: bool) -> "InputSpec":
+        """Framed by these alone, as torchvision would."""
+        kept = self.interpolation, self.mean, self.std, self.channels
+        return InputSpec(self.size, crop, squash, *kept)
+
+    def scaling_to(self, side: int, squash: bool = False) -> "InputSpec":
+        """With the short side scaled to exactly `side` before the centre is taken."""
+        short = min(self.shape)
+        crop = short / side
+        if math.floor(short / crop) < side:
+            crop = math.nextafter(crop, 0)
+        oblong = short != max(self.shape) and not squash
+        return replace(self.cropping(crop, squash), resize=side if oblong else None)
+
     def describe(self) -> str:
         height, width = self.shape
         framing = "stretched" if self.squash else "scaled with its aspect kept"
         part = "whole image" if self.crop == 1 and self.squash else f"central {self.crop:.1%}"
+        if not self.squash and self.resize:
+            part = f"centre of a short side of {self.resize}"
+        if self.crop > 1 or (self.pad and not self.squash):
+            framing += " and padded"
         mean, std = (",".join(f"{v:.4g}" for v in colour) for colour in (self.mean, self.std))
-        return f"{height}x{width}, {part}, {framing}, {self.interpolation}; mean {mean}; std {std}"
+        text = f"{height}x{width}, {part}, {framing}, {self.interpolation}; mean {mean}; std {std}"
+        return text + {"rgb": "", "bgr": "; fed as BGR", "grey": "; fed as grey"}[self.channels]
+
+
+def check_crop(crop: float, most: float = 1) -> None:
+    if not 0.1 <= crop <= most:
+        raise InputError(
+            f"--crop {crop:g} is not a fraction from 0.1 to 1. "
+            "Use 0.875 for 224 of 256 pixels, or 1 for the whole image."
+        )
 
 
 def parse_size(size: SizeLike) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import math
 import re
 import stat
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from cuecheck.core.framing import levels as levels
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.guards import strictly
 
@@ -31,7 +31,6 @@ _SIGNATURES = {  # by offset and bytes
     (0, b"version https://git-lfs"): "a Git LFS pointer, whose image has not been pulled",
 }
 _HEADER_FIRST = 2**24  # bytes, above which a file must pass by its header before it is read
-_MOST_ENLARGED = 64  # times the crop's area, above which only the crop is resized
 _DEEP_COLOUR = "cuecheck deep colour"
 _BITS, _PHOTOMETRIC = 258, 262  # TIFF tags
 
@@ -97,30 +96,6 @@ def _orientation(image: Image.Image) -> int:
 
 def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:
     return as_floats(levels(image, spec))
-
-
-def levels(image: Image.Image, spec: InputSpec) -> NDArray[Any]:
-    return resized(image, spec, Image.Resampling[spec.interpolation.upper()])
-
-
-def resized(image: Image.Image, spec: InputSpec, resampling: Image.Resampling) -> NDArray[Any]:
-    """Resize and crop, rounding as timm and torchvision do."""
-    height, width = spec.shape
-    tall, wide = math.floor(height / spec.crop), math.floor(width / spec.crop)
-    if not spec.squash:
-        if image.height * wide > image.width * tall:
-            tall = int(wide * image.height / image.width)
-        else:
-            wide = int(tall * image.width / image.height)
-    top, left = round((tall - height) / 2), round((wide - width) / 2)
-    if tall * wide * spec.crop**2 > _MOST_ENLARGED * height * width:  # a sliver would fill memory
-        x, y = image.width / wide, image.height / tall
-        right, bottom = min((left + width) * x, image.width), min((top + height) * y, image.height)
-        box = left * x, top * y, right, bottom
-        return np.asarray(image.resize((width, height), resampling, box))
-    if (wide, tall) != image.size:
-        image = image.resize((wide, tall), resampling)
-    return np.asarray(image)[top : top + height, left : left + width]
 
 
 def size_of(path: Path) -> int:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.core.framing import resized
 from cuecheck.core.spec import InputSpec
 from cuecheck.data import decode
 from cuecheck.data.decode import UnreadableError
@@ -84,7 +85,7 @@ def box_mask(
 
 
 def _framed(mask: Image.Image, spec: InputSpec) -> Marked:
-    return decode.resized(mask.convert("L"), spec, Image.Resampling.NEAREST) > 0
+    return resized(mask.convert("L"), spec, Image.Resampling.NEAREST) > 0
 
 
 def _fits(mask: tuple[int, int], image: tuple[int, int]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from cuecheck.core.errors import InputError
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.stimuli import conflicts
+from cuecheck.evidence import ordering
 from cuecheck.models import imagenet
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import Matching, Vocabulary, check_class_count, match_classes
@@ -39,7 +40,7 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
     check_class_count(model.outputs, model.source)
     stimuli = conflicts(data)
     if stimuli and stimuli.shape_sources and model.spec.crop != 1 and not model.crop_is_stated:
-        model = model.variant(spec=dataclasses.replace(model.spec, crop=1.0, squash=True))
+        model = model.variant(spec=model.spec.cropping(1.0, squash=True))
         model.notes += ("Cue-conflict stimuli are shown whole, as their protocol asks.",)
     model, matching = _matched(model, data, stimuli is not None)
     model.vocabulary = matching.vocabulary
@@ -98,7 +99,11 @@ def _matched(model: Classifier, data: ImageSet, stimuli: bool) -> tuple[Classifi
     unnamed = model.class_names in ((), tuple(str(output) for output in range(model.outputs)))
     if unnamed and len(order) == model.outputs and set(labels) <= set(order):
         return model, Matching(tuple(map(order.index, labels)), "the layout's order", None)
-    return model, match_classes(labels, model.vocabulary, model.outputs, data.source)
+    matching = match_classes(labels, model.vocabulary, model.outputs, data.source)
+    if matching.vocabulary is None and not stimuli:
+        matching, notes = ordering.settled(model, data, matching)
+        model.notes += tuple(notes)
+    return model, matching
 
 
 def common_size(model: Classifier, data: ImageSet) -> tuple[int, int]:

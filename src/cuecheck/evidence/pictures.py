@@ -27,23 +27,24 @@ def examples(
     rows = balanced_sample(data.table, np.arange(len(data)), count, run.seed_for("examples"))
     part, names = data.select(rows), np.array(data.class_names)
 
-    def draw() -> Arrays:
-        batch = part.load(range(len(part)), model.spec).to(run.device)
-        images = torch.stack([run.edited(batch, edit).images for edit in edits.values()])
+    batch = part.load(range(len(part)), model.spec).to(run.device)
+    images = torch.stack([run.edited(batch, edit).images for edit in edits.values()])
+
+    def answered() -> Arrays:
         logits = run.logits(model, images.flatten(0, 1))
         answers = outcomes(logits, batch.labels.repeat(len(edits)), among)["prediction"]
-        pixels = (images.clamp(0, 1).movedim(2, -1) * 255).round().byte()
-        return {"images": pixels.cpu().numpy(), "answers": answers.reshape(len(edits), -1)}
+        return {"answers": answers.reshape(len(edits), -1)}
 
-    drawn = run.remember(
-        model, ("examples", part.fingerprint(), run.identities(edits), among), draw
-    )
+    # The pictures are drawn afresh each time, so that none lies in the cache.
+    key = "examples", part.fingerprint(), run.identities(edits), among
+    answers = run.remember(model, key, answered)["answers"]
+    pixels = (images.clamp(0, 1).movedim(2, -1) * 255).round().byte()
     return {
         EXAMPLES: {
             "conditions": np.array(list(edits)),
-            "images": drawn["images"],
+            "images": pixels.cpu().numpy(),
             "labels": names[part.table["label"]],
-            "answers": names[drawn["answers"]],
+            "answers": names[answers],
         }
     }
 

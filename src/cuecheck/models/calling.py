@@ -1,11 +1,12 @@
 """Calling a user's module: in eval mode, and for its scores alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.models.outputs import candidates, parts_of, place_of_scores
 
 
 @contextmanager
@@ -21,37 +22,27 @@ def evaluating(module: nn.Module, unless: bool = False) -> Iterator[None]:
             part.training = True
 
 
-def class_scores(output: object, count: int, source: str) -> Tensor:
-    """The [N, classes] tensor in whatever the module returned."""
-    if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else list(output.values())
-    output = getattr(output, "logits", output)
-    parts = output if isinstance(output, tuple | list) else [output]
-    if count == 1:  # a closing squeeze() drops the batch axis too
-        parts = [p.reshape(1, -1) if isinstance(p, Tensor) and p.ndim < 2 else p for p in parts]
-    found = [
-        part.reshape(count, -1)
-        for part in parts
-        if isinstance(part, Tensor)
-        and part.is_floating_point()
-        and part.shape[:1] == (count,)
-        and all(side == 1 for side in part.shape[2:])
-    ]
-    if len(found) != 1:
+def class_scores(output: object, count: int, source: str, place: int | None = None) -> Tensor:
+    """The [N, classes] tensor in whatever the module returned; of several, the one at `place`."""
+    found = candidates(output, count)
+    if len(found) == 1:
+        return found[0]
+    if not found or (place is None and (place := place_of_scores(found)) is None):
+        parts = parts_of(output)
         shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in parts]
         raise InputError(
             f"{source} returns {listing(shapes)} for {count} images, so its logits cannot be "
             "told. Wrap it in a module that returns one [images, classes] tensor."
         )
-    return found[0]
+    return found[place]
 
 
 class Scores(nn.Module):
     """`module`, returning one [N, outputs] tensor."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, place: int | None = None) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.place = module, place
 
     def forward(self, images: Tensor) -> Tensor:
-        return class_scores(self.module(images), images.shape[0], "the model")
+        return class_scores(self.module(images), images.shape[0], "the model", self.place)

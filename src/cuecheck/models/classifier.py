@@ -12,17 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cuecheck.core.errors import InputError, listing
+from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
-from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, parse_colour, parse_size
+from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
 from cuecheck.models.calling import class_scores, evaluating
 from cuecheck.models.labels import Vocabulary, vocabulary_of
+from cuecheck.models.outputs import candidates, place_of_scores
+from cuecheck.models.overrides import override
+from cuecheck.models.preprocessing import network_input
 from cuecheck.models.sealed import Function, Sealed
 from cuecheck.models.stages import find_stages
-from cuecheck.models.traits import Traits, traits_of
+from cuecheck.models.traits import Squashing, Traits, traits_of, unsquashed
 from cuecheck.results.record import TrainingRecord
 
-__all__ = ["Classifier", "Pooling", "class_scores", "evaluating", "override"]
+__all__ = ["Classifier", "Pooling", "class_scores", "evaluating"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ class Classifier(nn.Module):
     `class_names` are in output order; without them, outputs follow the data's class names,
     sorted. `size` is a side or (height, width); without it, the images' own size is used.
     `mean` and `std` normalise inside, so leave them out if the module does that itself.
-    `crop` is the central fraction kept at load, and 1 keeps the whole image.
+    `crop` is the central fraction kept at load, and 1 keeps the whole image. Or `resize` scales
+    the short side to that, before the centre is taken. `channels` is what the module takes: `rgb`,
+    `bgr` or `grey`. One that takes only grey is recognised when it first runs.
 
     The module runs in eval mode and is never changed. Inputs are not clamped, since frequency
     filters overshoot [0, 1].
@@ -59,7 +64,10 @@ class Classifier(nn.Module):
         size: SizeLike | None = None,
         mean: ColourLike = 0.0,
         std: ColourLike = 1.0,
-        crop: float = 1.0,
+        crop: float | None = None,
+        resize: int | None = None,
+        interpolation: str | None = None,
+        channels: str | None = None,
     ) -> None:
         super().__init__()
         if not callable(module) or isinstance(module, type):
@@ -72,8 +80,11 @@ class Classifier(nn.Module):
         self.source = str(getattr(module, "__name__", type(module).__name__))
         self.notes: tuple[str, ...] = ()
         self.vocabulary = None if class_names is None else vocabulary_of(class_names, "class_names")
-        self.spec = override(InputSpec(), size=size, mean=mean, std=std, crop=crop)
-        self.crop_is_stated = crop != 1  # by the user, as against a model's own config
+        self.spec = override(InputSpec(), size, mean, std, crop, resize, interpolation, channels)
+        # By the user, as against a model's own config.
+        self.crop_is_stated = crop not in (None, 1) or resize is not None
+        self.channels_are_stated = channels is not None
+        self.scores_place: int | None = None  # among several outputs
         self.recipe: tuple[str, Mapping[str, Any]] | None = None  # the MODEL and its arguments
         self.remedied: TrainingRecord | None = None
         self.untrained = False
@@ -84,6 +95,7 @@ class Classifier(nn.Module):
         self._kept_outputs: list[int] | None = None
         self._full_vocabulary: Vocabulary | None = None
         self._traits: Traits | None = None
+        self._planes = 3  # that the module takes
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -105,16 +117,21 @@ class Classifier(nn.Module):
     def offers(self) -> frozenset[Need]:
         return self._inspected().offers
 
+    @property
+    def grey(self) -> bool:
+        """Whether the network is given no colour."""
+        self._inspected()
+        return self.spec.channels == "grey"
+
+    @property
+    def squashing(self) -> Squashing | None:
+        """The module's closing step, which is undone."""
+        return self._inspected().squashing
+
     def forward(self, images: Tensor) -> Tensor:
         self.require_head()
         traits = self._inspected(images)
-        scores = self._scores(images)
-        if traits.probabilities:
-            tiny = torch.finfo(scores.dtype).tiny
-            if scores.shape[1] == 1:
-                scores = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
-            else:
-                scores = scores.clamp_min(tiny).log()
+        scores = unsquashed(self._scores(images), traits.squashing)
         if scores.shape[1] == 1:
             scores = functional.pad(scores, (1, 0))
         if self._pooling:
@@ -128,6 +145,14 @@ class Classifier(nn.Module):
             raise InputError(
                 f"{self.source} is a backbone with no trained head, so it predicts no classes. "
                 "Fit one with: cuecheck mitigate MODEL TRAIN --test DATA --remedy erm"
+            )
+
+    def require_python(self, purpose: str) -> None:
+        """TorchScript hides its layers from hooks, and from the tracer that saves and exports."""
+        if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
+            raise InputError(
+                f"{self.source} is TorchScript, which can be audited but not {purpose}. Build "
+                "the network in Python, and pass the scripted one's state_dict() with --weights."
             )
 
     def asked_about(self, names: Sequence[str]) -> Self:
@@ -183,6 +208,11 @@ class Classifier(nn.Module):
         held = next(self.module.parameters(), torch.empty(0))
         return torch.cat(pictures).to(held.device)
 
+    def network_input(self, images: Tensor) -> Tensor:
+        """What the module is given for these pixels."""
+        self._inspected(images)
+        return network_input(images, self.spec, self._planes)
+
     def behaviour(self) -> Tensor:
         """Logits that tell apart models with the same weights, also outside [0, 1]."""
         images = self.fixed_input()
@@ -197,16 +227,19 @@ class Classifier(nn.Module):
 
         Each is called once and returns [N, C, H, W]. A model with no such parts has no stages.
         """
+        self._inspected()
         with torch.inference_mode(False), evaluating(self):
             return find_stages(self.module, self._scores, self.fixed_input())
 
-    def _scores(self, images: Tensor) -> Tensor:
-        mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
-        inputs = (images - mean) / std
+    def _output(self, images: Tensor) -> object:
+        inputs = network_input(images, self.spec, self._planes)
         held = next(self.module.parameters(), inputs)
         with evaluating(self.module, unless=self.training):
-            output = self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
-        return class_scores(output, images.shape[0], self.source).float()
+            return self.module(inputs.to(held.dtype) if held.is_floating_point() else inputs)
+
+    def _scores(self, images: Tensor) -> Tensor:
+        output = self._output(images)
+        return class_scores(output, images.shape[0], self.source, self.scores_place).float()
 
     def _inspected(self, like: Tensor | None = None) -> Traits:
         if self._traits is None:
@@ -219,8 +252,15 @@ class Classifier(nn.Module):
         return self._traits
 
     def _inspect(self, shape: Sequence[int] | None) -> Traits:
-        sealed = isinstance(self.module, Sealed)
-        traits = traits_of(self._scores, self.fixed_input(shape), self.source, sealed)
+        images = self.fixed_input(shape)
+        self._settle_channels(images)
+        sealed, raw = isinstance(self.module, Sealed), getattr(self.module, "unsquashed", False)
+        try:
+            traits = traits_of(self._scores, images, self.source, sealed, raw is True)
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._failure(images, error) from error
         names, renamed = self.class_names, self._kept_outputs or self._pooling
         if names and not renamed and len(names) != traits.outputs:
             raise InputError(
@@ -230,21 +270,45 @@ class Classifier(nn.Module):
             )
         return traits
 
+    def _settle_channels(self, images: Tensor) -> None:
+        """Colour unless that fails. Grey goes in one plane, or else repeated in three."""
+        given, errors = self.spec, []
+        ways = [(given.channels, 3)]
+        even = len(set(given.mean)) == len(set(given.std)) == 1
+        if given.channels == "grey":
+            ways.insert(0 if even else 1, ("grey", 1))
+        elif given.channels == "rgb" and not self.channels_are_stated:
+            ways.append(("grey", 1))
+        for channels, self._planes in ways:
+            self.spec = replace(given, channels=channels)
+            try:
+                self._find_scores(images)
+            except Exception as error:
+                errors.append(error)
+                continue
+            if self._planes == 1 and not even:
+                raise InputError(
+                    f"{self.source} takes one grey channel, but has a mean or std for three. "
+                    "Give the one --mean and the one --std that it was trained with."
+                )
+            return
+        self.spec = given
+        told = [error for error in errors if isinstance(error, InputError)]
+        raise told[-1] if told else self._failure(images, errors[0]) from errors[0]
 
-def override(
-    spec: InputSpec,
-    *,
-    size: SizeLike | None = None,
-    mean: ColourLike | None = None,
-    std: ColourLike | None = None,
-    crop: float | None = None,
-) -> InputSpec:
-    """`spec` with what the user stated."""
-    return replace(
-        spec,
-        size=spec.size if size is None else parse_size(size),
-        mean=spec.mean if mean is None else parse_colour(mean, "--mean"),
-        std=spec.std if std is None else parse_colour(std, "--std"),
-        crop=spec.crop if crop is None else float(crop),
-        squash=spec.squash if crop is None else crop == 1,
-    )
+    def _find_scores(self, images: Tensor) -> None:
+        with torch.no_grad():
+            output = self._output(images)
+        found = candidates(output, len(images))
+        if len(found) > 1 and self.scores_place is None:
+            with torch.enable_grad(), suppress(Exception):  # some models cannot be differentiated
+                found = candidates(self._output(images.clone().requires_grad_()), len(images))
+            self.scores_place = place_of_scores(found, len(self.class_names))
+        class_scores(output, len(images), self.source, self.scores_place)
+
+    def _failure(self, images: Tensor, error: Exception) -> InputError:
+        kind = "grey" if self.spec.channels == "grey" else self.spec.channels.upper()
+        return InputError(
+            f"{self.source} fails on {kind} images of {images.shape[2]}x{images.shape[3]} "
+            f"({brief(error)}). Give its input size with --size, and check --channels."
+        )

@@ -85,13 +85,13 @@ def from_clip(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what a folder without one gives
         raise InputError(f"clip:{name} has no tokenizer. Save it there with save_pretrained.")
-    return Built(
+    built = Built(
         ZeroShot(clip.eval(), torch.eye(2, clip.config.projection_dim, dtype=clip.dtype)),
-        huggingface.preprocessing(name),
         notes=[f"Zero-shot, from the prompt {listing(prompts, 3)}"],
         zero_shot=Prompter(clip, tokenizer, prompts),
         has_weights=True,
     )
+    return huggingface.with_preprocessing(built, [name])
 
 
 def _in_words(names: Sequence[str]) -> list[str]:

@@ -84,6 +84,8 @@ class _Tap(nn.Module):
 class Body(nn.Module):
     """What goes into a module's head, whatever follows it. It holds none of the head's weights."""
 
+    unsquashed = True  # features stay as they are, even after a sigmoid
+
     def __init__(self, module: nn.Module, path: str) -> None:
         super().__init__()
         self.module, self.path = replaced(module, path, _Tap(module.get_submodule(path))), path

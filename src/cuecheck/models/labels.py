@@ -81,11 +81,11 @@ def _in_order(names: Mapping[Any, Any]) -> list[Any]:
         if list(names) != sorted(names):
             raise ValueError("its wnids are not sorted, so their order is in doubt")
         return [[wnid, name] for wnid, name in names.items()]
-    named = all(_index(key) is not None for key in names) and not all(
+    named = all(as_number(key) is not None for key in names) and not all(
         isinstance(value, Integral) for value in names.values()
     )
     pairs = names.items() if named else ((index, name) for name, index in names.items())
-    by_index = {_index(index): name for index, name in pairs}
+    by_index = {as_number(index): name for index, name in pairs}
     for index in range(len(names)):
         if index not in by_index:
             raise ValueError(f"no name has the number {index}")
@@ -101,7 +101,7 @@ def _spellings(entry: Any) -> tuple[str, ...]:
     return tuple(map(str, parts))
 
 
-def _index(label: object) -> int | None:
+def as_number(label: object) -> int | None:
     """A table with an empty cell turns 1 into 1.0."""
     found = re.fullmatch(r"([0-9]{1,9})(\.0+)?", str(label).strip())
     return int(found[1]) if found else None
@@ -114,13 +114,13 @@ def match_classes(
     wnids = all(WNID.fullmatch(label) for label in labels)
     if vocabulary is None and wnids and outputs in (1000, 1001):
         vocabulary = imagenet_vocabulary(outputs)
-    indices = [index for label in labels if (index := _index(label)) is not None]
+    indices = [index for label in labels if (index := as_number(label)) is not None]
     by_index = len(indices) == len(labels) and max(indices) < outputs
 
     if vocabulary is not None:
         found = _look_up(labels, vocabulary)
         if _is_numeric(vocabulary):  # 01 and 1.0 are the class that is called 1
-            plain = _look_up([str(_index(label)) for label in labels], vocabulary)
+            plain = _look_up([str(as_number(label)) for label in labels], vocabulary)
             found = [hit or other for hit, other in zip(found, plain, strict=True)]
         if all(found) or not by_index or (any(found) and _is_numeric(vocabulary)):
             matched = _single_outputs(labels, found, vocabulary, source)

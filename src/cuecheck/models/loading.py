@@ -13,12 +13,13 @@ from cuecheck.core.files import printable
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
 from cuecheck.models import saved, sources
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
-from cuecheck.models.classifier import Classifier, override
+from cuecheck.models.classifier import Classifier
 from cuecheck.models.clip import from_clip
 from cuecheck.models.huggingface import from_transformers
 from cuecheck.models.kinds import Kind, kind_of
 from cuecheck.models.labels import Vocabulary, read_class_list, vocabulary_of
 from cuecheck.models.onnx_files import from_onnx
+from cuecheck.models.overrides import override
 from cuecheck.models.programs import from_program
 
 _LIBRARIES = {
@@ -37,6 +38,9 @@ def load_model(
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
     size: SizeLike | None = None,
     crop: float | None = None,
+    resize: int | None = None,
+    interpolation: str | None = None,
+    channels: str | None = None,
     mean: ColourLike | None = None,
     std: ColourLike | None = None,
     arguments: Mapping[str, Any] | None = None,
@@ -46,16 +50,18 @@ def load_model(
     """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `clip:NAME`, `builtin:NAME`,
     `FILE.py:FUNCTION`, `FILE.onnx`, `FILE.pt2` or a folder that `mitigate` saved.
 
-    `classes` (a file or the names, in output order), `size`, `crop`, `mean` and `std` override
-    what the model carries. `arguments` go to its constructor. `ema` takes the averaged weights
-    of a checkpoint that has both; `trust` allows a file that can run code as it loads.
+    `classes` (a file or the names, in output order) overrides what the model carries, and so do
+    the options from `size` to `std`, which are those of `Classifier`. `arguments` go to its
+    constructor. `ema` takes the averaged weights of a checkpoint that has both; `trust` allows a
+    file that can run code as it loads.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             "load_model takes a name. Wrap a module or function with cuecheck.Classifier."
         )
     source = printable(os.fspath(model))
-    override(InputSpec(), size=size, mean=mean, std=std, crop=crop)  # fail before any download
+    stated = size, mean, std, crop, resize, interpolation, channels
+    override(InputSpec(), *stated)  # fail before any download
     if isinstance(classes, str | os.PathLike):
         vocabulary: Vocabulary | None = read_class_list(Path(classes).expanduser())
     else:
@@ -64,6 +70,8 @@ def load_model(
     exported = path.suffix.lower() in (".onnx", ".pt2")
     if weights is not None and exported:
         raise InputError(f"{source} holds its own weights. Leave --weights out.")
+    if arguments and path.is_dir():
+        raise InputError(f"{source} is built as its model.json says. Leave --model-arg out.")
     if weights is not None:
         checkpoint = read_checkpoint(Path(weights).expanduser(), ema=ema, trust=trust)
     elif ema:
@@ -97,28 +105,51 @@ def load_model(
         _take(checkpoint, built, classifier.module, source, names_given=vocabulary is not None)
     if arguments:
         built.notes.append(f"Built with {', '.join(f'{k}={v!r}' for k, v in arguments.items())}.")
-    if built.spec and built.spec.crop < 1 and checkpoint and crop is None:
+    framed, normalised = (crop, resize) != (None, None), mean is not None or std is not None
+    _require_preprocessing(built, source, framed, normalised)
+    if built.spec and built.spec.crop < 1 and checkpoint and not framed:
         built.notes.append(
             "The crop is the library's. If training kept whole images, add --crop 1."
         )
-    spec = override(built.spec or InputSpec(), size=size, mean=mean, std=std, crop=crop)
+    carried = built.spec or InputSpec(built.port.size if built.port else None)
+    spec = override(carried, *stated)
+    if resize is not None and size is None and carried.size is None:
+        built.notes.append(f"No --size was given, so the central {resize}x{resize} is taken.")
     if built.port:
-        spec = built.port.settled(spec, source)
+        spec = built.port.settled(spec, source, channels is not None)
     whole_numbers = built.port is not None and built.port.dtype == torch.uint8
-    if built.spec is None and mean is None and std is None and not whole_numbers:
+    if built.spec is None and not normalised and not whole_numbers:
         built.notes.append("No --mean or --std was given, so pixels go in as they are, 0 to 1.")
     classifier = classifier.variant(spec=spec).eval()
     if vocabulary:
         classifier = classifier.asked_about(vocabulary.names)
     classifier.vocabulary, classifier.headless = vocabulary or built.vocabulary, built.headless
     classifier.source, classifier.notes = source, tuple(built.notes)
-    classifier.crop_is_stated |= crop is not None
+    classifier.crop_is_stated |= framed
+    classifier.channels_are_stated |= channels is not None
     classifier.files = tuple(
         Path(p).expanduser().resolve()
         for p in (model, weights)
         if p and Path(p).expanduser().exists()
     )
     return classifier
+
+
+def _require_preprocessing(
+    built: sources.Built, source: str, framed: bool, normalised: bool
+) -> None:
+    """The model's own, unless the user has stated what takes its place."""
+    if built.mismatch and not framed:
+        raise InputError(
+            f"{source} cannot be given its images as it expects: its own preprocessing "
+            f"{built.mismatch}. State a framing yourself, with --size and --resize or --crop."
+        )
+    # A backbone's new head is fitted to whatever it is given.
+    if built.lost_preprocessing and not (normalised or built.headless):
+        raise InputError(
+            f"{source} has no image processor, so its normalisation is not known. Save the "
+            "processor there with save_pretrained, or give --mean and --std."
+        )
 
 
 def _take(

@@ -22,7 +22,7 @@ from cuecheck.models.sealed import Sealed
 from cuecheck.models.sources import Arguments, Built
 from cuecheck.results.record import TrainingRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "cuecheck"
 
 _TYPES = {
@@ -35,9 +35,9 @@ _SILENT = 4  # ONNX Runtime would print each error as well as raise it
 
 
 class Metadata(BaseModel):
-    """The graph takes pixels from 0 to 1, and applies `preprocessing`'s mean and std itself."""
+    """The graph takes RGB from 0 to 1, and applies the mean, std and channels itself."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int
     preprocessing: InputSpec
     classes: Vocabulary | None
     training: TrainingRecord | None
@@ -58,6 +58,7 @@ class OnnxNetwork(Sealed):
     def __init__(self, path: Path, port: Port, output: str, inside: InputSpec | None) -> None:
         super().__init__()
         self.path, self.port, self.output, self.inside = path, port, output, inside
+        self.unsquashed = inside is not None  # `export` wrote logits
         self.sessions: dict[int, Any] = {}  # by process, since a fork copies none of its threads
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,7 +68,7 @@ class OnnxNetwork(Sealed):
         pixels = images.detach().cpu()
         if self.inside:  # `Classifier` has normalised, as the graph will again
             mean, std = pixels.new_tensor([self.inside.mean, self.inside.std])[..., None, None]
-            pixels = pixels * std + mean
+            pixels = (pixels.flip(1) if self.inside.channels == "bgr" else pixels) * std + mean
         return self.port.through(self._run, pixels).to(images.device)
 
     def _run(self, batch: Tensor) -> Tensor:

@@ -21,9 +21,10 @@ class Port:
     size: tuple[int, int] | None
     channels_last: bool
     dtype: torch.dtype
+    grey: bool = False
 
     def through(self, graph: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        """`graph`'s scores for any number of [N, 3, H, W] images."""
+        """`graph`'s scores for any number of [N, C, H, W] images."""
         if self.dtype == torch.uint8:
             images = (images * 255).round().clamp(0, 255)
         if self.channels_last:
@@ -37,8 +38,10 @@ class Port:
             scores.append(graph(torch.cat([part, padding]))[: len(part)])
         return torch.cat(scores)
 
-    def settled(self, spec: InputSpec, source: str) -> InputSpec:
-        """`spec` at the graph's own size."""
+    def settled(self, spec: InputSpec, source: str, channels_are_stated: bool) -> InputSpec:
+        """`spec` at the graph's own size, and with its channels."""
+        if self.grey and channels_are_stated and spec.channels != "grey":
+            raise InputError(f"{source} takes one grey channel. Leave --channels out.")
         if self.size and spec.size not in (None, self.size):
             raise InputError(
                 f"{source} takes only images of {self.size[0]}x{self.size[1]}. Leave --size out."
@@ -48,7 +51,8 @@ class Port:
                 f"{source} takes whole numbers from 0 to 255, and normalises them itself. "
                 "Leave --mean and --std out."
             )
-        return replace(spec, size=self.size or spec.size)
+        channels = "grey" if self.grey else spec.channels
+        return replace(spec, size=self.size or spec.size, channels=channels)
 
     def notes(self) -> list[str]:
         notes = []
@@ -74,12 +78,14 @@ def port_of(
     """`shape` has None for a free axis, and `batches` bounds a free first one."""
     if layout is not None and (layout := str(layout).lower()) not in _LAYOUTS:
         raise InputError(f"There is no layout '{layout}'. {choices(layout, _LAYOUTS)}")
-    last = len(shape) == 4 and (layout == "nhwc" if layout else shape[1] != 3 == shape[3])
-    if len(shape) != 4 or shape[3 if last else 1] not in (3, None):
+    last = len(shape) == 4 and (
+        layout == "nhwc" if layout else shape[1] not in (1, 3) and shape[3] in (1, 3)
+    )
+    if len(shape) != 4 or (planes := shape[3 if last else 1]) not in (1, 3, None):
         shown = ", ".join("N" if side is None else str(side) for side in shape)
         raise InputError(
-            f"{path} takes [{shown}], which is not a batch of RGB images. Export it for "
-            "[N, 3, H, W] or [N, H, W, 3]; a model for grey images needs a wrapper."
+            f"{path} takes [{shown}], which is not a batch of images. Export it for "
+            "[N, C, H, W] or [N, H, W, C], with three channels or one."
         )
     height, width = shape[1:3] if last else shape[2:]
     if min(height or SMALLEST_SIDE, width or SMALLEST_SIDE) < SMALLEST_SIDE:
@@ -88,7 +94,8 @@ def port_of(
             f"{SMALLEST_SIDE}x{SMALLEST_SIDE}. Export it for larger ones."
         )
     fewest, most = (shape[0], shape[0]) if shape[0] else batches
-    return Port(fewest, most, (height, width) if height and width else None, last, dtype)
+    size = (height, width) if height and width else None
+    return Port(fewest, most, size, last, dtype, grey=planes == 1)
 
 
 def check_arguments(source: object, arguments: Mapping[str, Any], known: Sequence[str]) -> None:

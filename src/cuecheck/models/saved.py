@@ -22,7 +22,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import Vocabulary
 from cuecheck.results.record import TrainingRecord
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 DESCRIPTION, WEIGHTS, CONSTANTS = "model.json", "model.safetensors", "constants.safetensors"
 
 _RESTORE = "Restore it, or repeat the command that wrote it."
@@ -46,7 +46,7 @@ class Head(BaseModel):
 
 
 class Description(BaseModel):
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int
     # By a library's name; from `graph`; or only by running the user's code.
     built_from: Literal["name", "graph", "code"]
     model: str | None  # the MODEL that it started from; None for a module given in Python
@@ -114,6 +114,7 @@ def _descriptions(
             routed=routed,
         )
     plain = Description(
+        schema_version=SCHEMA_VERSION if model.spec.needs_version_2 else 1,
         built_from="code",
         model=name and printable(name),
         arguments=dict(arguments),
@@ -124,8 +125,8 @@ def _descriptions(
     )
 
     def traced() -> tuple[Description, dict[str, Tensor]]:
-        part = heads.Body(model.module, path) if path else Scores(model.module)
-        steps, constants = graph.trace(part, model.fixed_input())
+        part = heads.Body(model.module, path) if path else Scores(model.module, model.scores_place)
+        steps, constants = graph.trace(part, model.network_input(model.fixed_input()))
         return plain.model_copy(update={"built_from": "graph", "graph": steps}), constants
 
     def named() -> tuple[Description, dict[str, Tensor]]:

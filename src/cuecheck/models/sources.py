@@ -21,6 +21,7 @@ from cuecheck.models.builtin import BUILTIN
 from cuecheck.models.checkpoints import Checkpoint
 from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
 from cuecheck.models.port import Port
+from cuecheck.models.preprocessing import matched
 from cuecheck.models.sealed import Function
 from cuecheck.results.record import TrainingRecord
 
@@ -38,6 +39,8 @@ class Built:
     has_weights: bool = False  # the checkpoint's, so that they are not loaded again
     port: Port | None = None
     training: TrainingRecord | None = None
+    mismatch: str = ""  # how its own preprocessing differs from `spec`, after "its preprocessing"
+    lost_preprocessing: bool = False  # its kind has one, but its files do not
 
 
 @contextmanager
@@ -94,22 +97,37 @@ def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
             module.reset_classifier(classes)
     else:
         _require_pretrained_head(f"timm:{name}", checkpoint, arguments)
-    config = timm.data.resolve_model_data_config(module)
-    spec = InputSpec(
-        size=parse_size(arguments.get("img_size", config["input_size"][1:])),
-        crop=min(config["crop_pct"], 1.0),
-        squash=config["crop_mode"] == "squash",
-        interpolation=config["interpolation"],
-        mean=parse_colour(config["mean"], "mean"),
-        std=parse_colour(config["std"], "std"),
-    )
+    spec, mismatch = _timm_preprocessing(module, arguments)
     vocabulary = None
     if checkpoint is None and not headless:
         if names := module.pretrained_cfg.get("label_names"):
             vocabulary = Vocabulary(tuple(map(str, names)))
         elif subset := timm.data.infer_imagenet_subset(module):
             vocabulary = imagenet_vocabulary(module.num_classes, subset)
-    return Built(module, spec, vocabulary, headless=headless and checkpoint is None)
+    headless = headless and checkpoint is None
+    return Built(module, spec, vocabulary, headless=headless, mismatch=mismatch)
+
+
+def _timm_preprocessing(module: nn.Module, arguments: Arguments) -> tuple[InputSpec, str]:
+    import timm
+
+    config = timm.data.resolve_model_data_config(module)
+    size = parse_size(arguments.get("img_size", config["input_size"][1:]))
+    grey, squash = len(config["mean"]) == 1, config["crop_mode"] == "squash"
+    spec = InputSpec(
+        size=size,
+        crop=config["crop_pct"],
+        squash=squash,
+        interpolation=config["interpolation"],
+        mean=parse_colour(config["mean"], "mean"),
+        std=parse_colour(config["std"], "std"),
+        channels="grey" if grey and config["input_size"][0] == 1 else "rgb",
+        pad=config["crop_mode"] == "border",
+        round_sides=size[0] != size[1] and not squash,
+    )
+    own = timm.data.create_transform(**{**config, "input_size": (3, *size)})
+    mode = "L" if spec.channels == "grey" else "RGB"
+    return matched(lambda picture: own(picture.convert(mode)), [spec])
 
 
 def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
@@ -139,16 +157,16 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Argume
     preset = weights.transforms()
     spec = InputSpec(
         size=parse_size(preset.crop_size),
-        crop=preset.crop_size[0] / preset.resize_size[0],
-        squash=False,
         interpolation=preset.interpolation.value,
         mean=parse_colour(preset.mean, "mean"),
         std=parse_colour(preset.std, "std"),
     )
+    spec, mismatch = matched(preset, [spec.scaling_to(preset.resize_size[0])])
     module = _with_head_of(checkpoint, build, options)
     if checkpoint and options.get("aux_logits"):
         _resize_auxiliary_heads(module, checkpoint)
-    return Built(module, spec, None if checkpoint else imagenet_vocabulary(), notes)
+    vocabulary = None if checkpoint else imagenet_vocabulary()
+    return Built(module, spec, vocabulary, notes, mismatch=mismatch)
 
 
 def _resize_auxiliary_heads(module: nn.Module, checkpoint: Checkpoint) -> None:
@@ -167,12 +185,12 @@ def from_file(
     name = f"cuecheck_model_{fingerprint(str(path.resolve()))[:12]}"
     found = importlib.util.spec_from_file_location(name, path)
     assert found is not None
-    assert found.loader is not None
     script = sys.modules[name] = importlib.util.module_from_spec(found)
     folder = str(path.resolve().parent)
     if folder not in sys.path:
         sys.path.insert(0, folder)  # as for a script, so that it finds the files beside it
-    found.loader.exec_module(script)
+    # Not by its loader, whose bytecode misses an edit that keeps the length within one second.
+    exec(compile(path.read_bytes(), path.absolute(), "exec", dont_inherit=True), vars(script))
     if not callable(build := getattr(script, function, None)):
         own = [n for n, v in vars(script).items() if getattr(v, "__module__", None) == name]
         raise InputError(f"{path} has no function '{function}'. {choices(function, own)}")

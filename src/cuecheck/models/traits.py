@@ -1,44 +1,52 @@
 """What running a module on a few pictures reveals, and the faults that it shows."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from cuecheck.core.errors import InputError, brief
+from cuecheck.core.errors import InputError
 from cuecheck.core.need import Need
+from cuecheck.models.outputs import LINEAR, last_step
 
 Scorer = Callable[[Tensor], Tensor]  # pixels to [N, outputs], as the module gives them
+Squashing = Literal["softmax", "sigmoid"]
 
 
 @dataclass(frozen=True)
 class Traits:
     outputs: int
-    probabilities: bool
+    squashing: Squashing | None  # the closing step that has to be undone
     offers: frozenset[Need]
 
 
-def traits_of(scorer: Scorer, images: Tensor, source: str, sealed: bool) -> Traits:
-    """A `sealed` module cannot be put in eval mode, so it is checked for being there."""
+def traits_of(scorer: Scorer, images: Tensor, source: str, sealed: bool, raw: bool) -> Traits:
+    """A `sealed` module cannot be put in eval mode, so it is checked for being there.
+
+    The outputs of a `raw` one are known not to be probabilities.
+    """
     scores = _steady_scores(scorer, images, source, sealed)
-    offers = frozenset({Need.GRADIENTS} if _has_gradients(scorer, images[:2]) else ())
-    return Traits(max(scores.shape[1], 2), _are_probabilities(scorer, scores, images), offers)
+    step, gradients = _backward(scorer, images[:2])
+    squashing = None if raw else _squashing(scorer, scores, images, step)
+    offers = frozenset({Need.GRADIENTS} if gradients else ())
+    return Traits(max(scores.shape[1], 2), squashing, offers)
+
+
+def unsquashed(scores: Tensor, squashing: Squashing | None) -> Tensor:
+    if squashing is None:
+        return scores
+    tiny = torch.finfo(scores.dtype).tiny
+    logits = scores.clamp_min(tiny).log()
+    return logits - (1 - scores).clamp_min(tiny).log() if squashing == "sigmoid" else logits
 
 
 def _steady_scores(scorer: Scorer, images: Tensor, source: str, sealed: bool) -> Tensor:
-    try:
-        with torch.no_grad():
-            scores, again = scorer(images), scorer(images)
-            apart = scorer(images[:2]) if sealed else scores[:2]
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{source} fails on RGB images of {images.shape[2]}x{images.shape[3]} "
-            f"({brief(error)}). Give its input size with --size; a model for grey images "
-            "needs a wrapper that takes three channels."
-        ) from error
+    with torch.no_grad():
+        scores, again = scorer(images), scorer(images)
+        apart = scorer(images[:2]) if sealed else scores[:2]
     if not scores.isfinite().all():
         raise InputError(
             f"{source} gives NaN or infinite scores. Check its weights, --mean and --std."
@@ -56,25 +64,35 @@ def _steady_scores(scorer: Scorer, images: Tensor, source: str, sealed: bool) ->
     return scores
 
 
-def _are_probabilities(scorer: Scorer, scores: Tensor, images: Tensor) -> bool:
-    if not ((scores >= 0) & (scores <= 1)).all():
-        return False
-    if scores.shape[1] > 1:
-        return bool(((scores.sum(1) - 1).abs() < 1e-2).all())
-    # One logit may fall in [0, 1] by chance; only a sigmoid stays there on wild input.
-    with torch.no_grad():
-        wild = scorer(torch.cat([images * 100, images * -100, (images - 0.5) * 100]))
-    return not ((wild < 0) | (wild > 1)).any()
+def _squashing(scorer: Scorer, scores: Tensor, images: Tensor, step: str) -> Squashing | None:
+    if step == "Sigmoid":
+        return "sigmoid"
+    several = scores.shape[1] > 1
+    whole = next((n for n in (1, 100) if several and _sum_to(scores, n)), None)  # or percentages
+    if step in LINEAR or scores.min() < 0 or (scores.max() > 1 and not whole):
+        return None
+    # Logits may fall in [0, 1] by chance, and sigmoids may sum to one. Not so on wild input.
+    with torch.no_grad(), suppress(Exception):  # a model may refuse such pixels
+        wild = scorer(torch.cat([images * 100, images * -100, (images - 0.5) * 100, images / 9]))
+        scores = torch.cat([scores, wild[wild.isfinite().all(1)]])
+    if whole and _sum_to(scores, whole):
+        return "softmax"
+    return "sigmoid" if scores.min() >= 0 and scores.max() <= 1 else None
 
 
-def _has_gradients(scorer: Scorer, images: Tensor) -> bool:
-    images = images.clone().requires_grad_()
+def _sum_to(scores: Tensor, whole: int) -> bool:
+    return bool(((scores.sum(1) / whole - 1).abs() < 1e-2).all())
+
+
+def _backward(scorer: Scorer, images: Tensor) -> tuple[str, bool]:
+    """The last step to the scores, and whether gradients reach the pixels."""
+    images, step = images.clone().requires_grad_(), ""
     try:
         with torch.enable_grad():
+            step = last_step(scores := scorer(images))
             # Uneven weights, since one output may be constant, as is a softmax's sum.
-            scores = scorer(images)
             weights = torch.arange(scores.shape[1], device=scores.device).cos()
             (gradient,) = torch.autograd.grad((scores * weights).sum(), images)
     except Exception:  # whatever stops a backward pass, the model can still be audited
-        return False
-    return bool(gradient.isfinite().all() and gradient.any())
+        return step, False
+    return step, bool(gradient.isfinite().all() and gradient.any())

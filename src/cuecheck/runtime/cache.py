@@ -36,9 +36,12 @@ def code_fingerprint() -> str:
 class Cache:
     """Losing an entry costs time and nothing else, so no fault here stops a run."""
 
-    def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Path | None, warn: Callable[[str], None], keep_pixels: bool = False
+    ) -> None:
         """With no folder, entries last only as long as this object."""
         self._folder, self._warn = folder, warn
+        self.takes_pixels = keep_pixels or folder is None
         self._limit = cache_folder.size_limit() if folder else 0
         self._room = 0.0  # bytes that may be written before the folder is measured again
         self._warned = False
@@ -65,11 +68,14 @@ class Cache:
             self._held[key] = arrays
             return
         arrays = {name: np.asarray(values) for name, values in arrays.items()}
+        if not self.takes_pixels and any(map(_are_pixels, arrays.values())):
+            return
         small = sum(values.nbytes for values in arrays.values()) <= _COMPRESSED_BYTES
         save = np.savez_compressed if small else np.savez
         checked = {**arrays, _CHECKSUM: np.array(fingerprint(key, arrays))}
         try:
-            with atomic(cache_folder.path_of(self._folder, key)) as file:
+            with atomic(cache_folder.private_path(self._folder, key)) as file:
+                cache_folder.keep_private(Path(file.name), 0o600)
                 save(file, allow_pickle=False, **checked)
                 size = file.tell()
                 if size > (1 - _SLACK) * self._limit:
@@ -106,6 +112,11 @@ class Cache:
             self._warn(
                 f"The cache in {self._folder} {cause}, so this run cannot be resumed. {mend}"
             )
+
+
+def _are_pixels(values: np.ndarray) -> bool:
+    """Whoever keeps pictures keeps them as bytes, with their three channels first or last."""
+    return values.dtype == np.uint8 and values.ndim >= 3 and 3 in values.shape[-3::2]
 
 
 class _TooLargeError(Exception):

@@ -54,6 +54,21 @@ def path_of(folder: Path, key: str) -> Path:
     return folder / "v1" / key[:2] / f"{key}{_SUFFIX}"
 
 
+def private_path(folder: Path, key: str) -> Path:
+    """`path_of`, in folders that only their owner can open, with whatever they held before."""
+    path = path_of(folder, key)
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # one that was there may hold other things
+    for own in (path.parents[1], path.parent):
+        own.mkdir(0o700, exist_ok=True)
+        keep_private(own, 0o700)
+    return path
+
+
+def keep_private(path: Path, mode: int) -> None:
+    if os.name == "posix" and path.stat().st_mode & 0o077:
+        path.chmod(mode)
+
+
 def entries(folder: Path) -> list[Entry]:
     """Least recently used first."""
     ours_alone = folder == user_cache_path("cuecheck")

@@ -20,6 +20,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import carton_output
 from cuecheck.results.record import Cost
 from cuecheck.runtime import devices, memory, tuning
+from cuecheck.runtime.identity import identity_of
 from cuecheck.runtime.ledger import Ledger, Spent
 from cuecheck.runtime.progress import Progress
 from cuecheck.runtime.team import Team
@@ -38,6 +39,7 @@ class _Prepared:
     weights: str  # with the preprocessing: the part that is alike on every machine
     batch_size: int
     carton: int | None
+    generation: str | None = None  # of its cache entries, once that has been looked up
     clean: dict[str, Arrays] = dataclasses.field(default_factory=dict)  # by the data's fingerprint
 
 
@@ -71,9 +73,7 @@ class Engine:
                 model, model.fixed_input() if images is None else images, self.device, autocast
             )
             name = fingerprint(
-                tuning.cache_identity(model),
-                model.behaviour().numpy(),
-                dataclasses.asdict(model.spec),
+                identity_of(model),
                 [tuned.description, self.precision, self.device.type, str(torch.__version__)],
             )
             weights = self.team.link and fingerprint(
@@ -176,6 +176,11 @@ class Engine:
                 if count == 1 or not memory.ran_out(error):
                     raise
                 prepared.batch_size = count // 2
+                if self._batch_size:
+                    self.progress.warn(
+                        f"Memory ran out at {count} images, so batches now hold {count // 2}, "
+                        f"not the {self._batch_size} of --batch-size."
+                    )
                 continue
             start += count
             self.ledger.spend(count, 0)

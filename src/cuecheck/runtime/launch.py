@@ -38,11 +38,15 @@ _CAUSES = {
 }
 
 
-def launch(work: Callable[[Run], Result], processes: int = 1, **options: Any) -> Result:
+def launch(
+    work: Callable[[Run], Result], processes: int = 1, *, keep_pixels: bool = False, **options: Any
+) -> Result:
     """`work(Run(**options))` in each process, of which the caller's is the first.
 
     Unless they are forked, `work` is pickled. Under torchrun, they are the ones that it started.
+    The cache is given no picture unless `keep_pixels`, so that `--no-images` holds by default.
     """
+    options["keep_pixels"] = keep_pixels
     if isinstance(processes, bool) or not isinstance(processes, int) or processes < 1:
         raise InputError(f"--processes must be a whole number from 1, not {processes}.")
     if processes == 1:

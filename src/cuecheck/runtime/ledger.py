@@ -38,6 +38,16 @@ class Ledger:
         return np.array([seconds, self._forward, self._backward])
 
     @contextmanager
+    def unbilled(self) -> Iterator[None]:
+        """For a check that only a repeated run makes, so that both report the same cost."""
+        counts = self._forward, self._backward, self.own_images
+        try:
+            with self._progress.paused():
+                yield
+        finally:
+            self._forward, self._backward, self.own_images = counts
+
+    @contextmanager
     def meter(self) -> Iterator[Cost]:
         cost, start = Cost(), self.reading()
         try:

@@ -1,5 +1,7 @@
 """The one service that executes: passes over images, their division, and the cache."""
 
+import math
+import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,10 +19,12 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.interventions.base import Intervention, identity, seeds_from
 from cuecheck.models.classifier import Classifier
+from cuecheck.runtime import identity as identifying
 from cuecheck.runtime import loading
 from cuecheck.runtime.cache import Cache, code_fingerprint
 from cuecheck.runtime.cache_folder import default_folder
 from cuecheck.runtime.engine import Engine, NotFiniteError
+from cuecheck.runtime.ledger import Spent
 from cuecheck.runtime.outcomes import outcomes
 from cuecheck.runtime.resuming import COST, Stretches, Waypoints
 from cuecheck.runtime.team import Team
@@ -28,6 +32,11 @@ from cuecheck.runtime.team import Team
 __all__ = ["NotFiniteError", "Run"]
 
 _BLOCK_PIXELS = 224 * 224 * 128  # the most of a pass that one cache entry holds
+_CHECKED_CLEAN, _CHECKED_EDITED = 32, 8  # recalled images that are scored again
+_TOLERANCE = {"exact": 1e-3, "rough": 5e-2}  # in a probability
+
+Work = Callable[[Index, Batch], Arrays]
+Pieces = Callable[[Sequence[range]], Generator[Arrays]]
 
 
 class Run(Engine):
@@ -44,12 +53,14 @@ class Run(Engine):
         quiet: bool = False,
         skip_unreadable: bool = False,
         team: Team | None = None,
+        keep_pixels: bool = True,
     ) -> None:
+        """Without `keep_pixels`, no result that holds pixels reaches the cache's folder."""
         super().__init__(device, precision, batch_size, quiet, team or Team())
         self.seed = seed
         self.skip_unreadable = skip_unreadable
         folder = default_folder() if cache is True else cache or None
-        self.cache = Cache(folder, self.progress.warn)
+        self.cache = Cache(folder, self.progress.warn, keep_pixels)
 
     @contextmanager
     def skipping_unreadable(self, skip: bool = True) -> Iterator[None]:
@@ -83,33 +94,51 @@ class Run(Engine):
         """All of a small set at once."""
         return torch.cat([batch.images for _, batch in self.batches(data, spec)])
 
-    def map(
-        self,
-        model: Classifier,
-        data: ImageSet,
-        work: Callable[[Index, Batch], Arrays],
-        key: object,
-    ) -> Arrays:
+    def map(self, model: Classifier, data: ImageSet, work: Work, key: object) -> Arrays:
         """Join `work(rows, batch)` over one pass. `key` names all else that it depends on.
 
         Processes take whole batches, so `work` sees the same ones however many there are.
         """
+        return self._mapped(model, data, work, key, checked=0)
+
+    def _mapped(
+        self, model: Classifier, data: ImageSet, work: Work, key: object, checked: int
+    ) -> Arrays:
+        """Up to `checked` recalled rows of outcomes are compared with fresh ones."""
 
         def pieces(spans: Sequence[range]) -> Generator[Arrays]:
             parts = [np.arange(span.start, span.stop) for span in spans]
             for rows, batch in self._loaded(data, model.spec, parts):
                 yield work(rows, batch)
 
+        def still_hold(found: dict[int, Arrays]) -> bool:
+            counts = {start: len(next(iter(found[start].values()))) for start in sorted(found)}
+            rows = np.concatenate([start + np.arange(count) for start, count in counts.items()])
+            recalled = joined([found[start] for start in counts])
+            exact = self.device.type == "cpu" and self.precision == "fp32"
+            for places in chunks(identifying.spread(len(rows), checked), size):
+                try:
+                    fresh = work(rows[places], data.load(rows[places], model.spec).to(self.device))
+                except Exception:  # the fresh pass will say why
+                    return False
+                kept = {column: recalled[column][places] for column in fresh}
+                if not identifying.agree(fresh, kept, _TOLERANCE["exact" if exact else "rough"]):
+                    return False
+            return True
+
         block = max(_BLOCK_PIXELS // (model.spec.shape[0] * model.spec.shape[1]), 1)
         key, size = (key, data.fingerprint()), self.batch_size(model.spec)
-        return self.in_pieces(model, key, len(data), pieces, size=size, block=block)
+        if self._batch_size:  # no batch crosses the end of a block
+            block = -(-block // size) * size
+        check = still_hold if checked else None
+        return self._in_pieces(model, key, len(data), pieces, size, block, check)
 
     def in_pieces(
         self,
         model: Classifier,
         key: object,
         count: int,
-        pieces: Callable[[Sequence[range]], Generator[Arrays]],
+        pieces: Pieces,
         *,
         size: int,
         block: int,
@@ -119,11 +148,35 @@ class Run(Engine):
         `pieces` yields a result for each span that it is given, of up to `size` places. No span
         or cache entry crosses a multiple of `block`.
         """
+        return self._in_pieces(model, key, count, pieces, size, block, None)
+
+    def _in_pieces(
+        self,
+        model: Classifier,
+        key: object,
+        count: int,
+        pieces: Pieces,
+        size: int,
+        block: int,
+        still_hold: Callable[[dict[int, Arrays]], bool] | None,
+    ) -> Arrays:
         name, topic = self._names(model, key)
         store = Stretches(self.cache, name, self.ledger, count, block)
-        found, missing = self.team.lead((topic, count, size), lambda: store.recalled(size))
-        for arrays in found.values():
-            self.ledger.credit(arrays.pop(COST))
+
+        def recall() -> tuple[dict[int, Arrays], list[range], list[Spent]]:
+            nonlocal store
+            found, missing = store.recalled(size)
+            costs = [arrays.pop(COST) for arrays in found.values()]
+            with self.ledger.unbilled():
+                if not (found and still_hold) or still_hold(found):
+                    return found, missing, costs
+            self._disown(model)
+            store = Stretches(self.cache, self._names(model, key)[0], self.ledger, count, block)
+            return {}, store.recalled(size)[1], []
+
+        found, missing, costs = self.team.lead((topic, count, size), recall)
+        for cost in costs:
+            self.ledger.credit(cost)
         store.restart_clock()
         with closing(pieces(missing[self.team.rank :: self.team.size])) as own:
             try:
@@ -131,11 +184,16 @@ class Run(Engine):
                 for span, result in zip(missing, results, strict=True):
                     # A small tensor that stayed would pin the heap where a whole batch had lain.
                     found[span.start] = arrays = {name: a.copy() for name, a in result.items()}
-                    if self.team.rank == 0:
+                    if self.team.rank == 0 and self._may_keep(model, arrays):
                         store.add(span, arrays)
             finally:
                 store.save()
         return joined([found[start] for start in sorted(found)])
+
+    def _may_keep(self, model: Classifier, arrays: Arrays) -> bool:
+        """A number for every pixel is taken for the picture, as a linear model's features are."""
+        pixels = math.prod(model.spec.shape) * (1 if model.grey else 3)
+        return self.cache.takes_pixels or all(a[:1].size != pixels for a in arrays.values())
 
     def predict(
         self, model: Classifier, data: ImageSet, edit: Intervention | None = None
@@ -180,7 +238,8 @@ class Run(Engine):
 
         key = "predict", self.identities(edits), among, carton
         results: dict[str, Arrays] = {name: {} for name in edits}
-        for column, values in self.map(model, data, work, key).items():
+        checked = _CHECKED_EDITED if any(edits.values()) else _CHECKED_CLEAN
+        for column, values in self._mapped(model, data, work, key, checked).items():
             field, _, name = column.partition(" ")
             results[name][field] = values
         return results
@@ -225,4 +284,16 @@ class Run(Engine):
         """In this process's cache, and among processes."""
         self.prepare(model)
         prepared, key = self._prepared[model], fingerprint(code_fingerprint(), key)
-        return fingerprint(prepared.identity, key), prepared.weights + key
+        if prepared.generation is None:
+            noted = self.cache.get(fingerprint(prepared.identity, "generation"))
+            prepared.generation = str(noted["name"]) if noted else ""
+        return fingerprint(prepared.identity, prepared.generation, key), prepared.weights + key
+
+    def _disown(self, model: Classifier) -> None:
+        """The model has changed unseen, so none of its entries is used again, by any run."""
+        prepared = self._prepared[model]
+        prepared.generation = name = uuid.uuid4().hex
+        self.cache.put(fingerprint(prepared.identity, "generation"), {"name": np.array(name)})
+        self.progress.say(
+            f"{model.source} no longer gives its cached answers, so they are dropped."
+        )

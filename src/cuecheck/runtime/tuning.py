@@ -18,6 +18,7 @@ from cuecheck.models.sealed import Sealed
 from cuecheck.runtime import memory
 from cuecheck.runtime.folding import fold_batch_norms
 from cuecheck.runtime.inplace import with_in_place_operations
+from cuecheck.runtime.makeup import tensor_fingerprint
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -70,6 +71,7 @@ def _tune(
         raise InputError(f"{model.source} gives NaN or infinite scores. Check --mean and --std.")
     if isinstance(model.module, Sealed):
         described = f"plain, by {model.module.runner}"
+        described += ", which sets the precision" if autocast else ""
         return Tuned(model.variant(), torch.contiguous_format, False, described)
     images = images.to(device)
     tolerance = _TOLERANCE["exact" if device.type == home.type == "cpu" else "gpu"]
@@ -113,23 +115,9 @@ def weights_fingerprint(model: Classifier) -> str:
     return _tensors_fingerprint(module)
 
 
-def cache_identity(model: Classifier) -> str:
-    """A function may have changed in ways that nothing shows, so it never meets old results."""
-    nonce = model.module.nonce if isinstance(model.module, Sealed) else ""
-    return weights_fingerprint(model) + nonce
-
-
 def _tensors_fingerprint(module: nn.Module) -> str:
     tensors = itertools.chain(module.named_parameters(), module.named_buffers())
-    return fingerprint(
-        [
-            (
-                name,
-                fingerprint(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()),
-            )
-            for name, tensor in tensors
-        ]
-    )
+    return fingerprint([(name, tensor_fingerprint(tensor)) for name, tensor in tensors])
 
 
 def _copy(model: Classifier) -> Classifier:

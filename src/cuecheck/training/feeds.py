@@ -17,6 +17,7 @@ from cuecheck.data.splitting import Index, chunks
 from cuecheck.interventions.base import Intervention, identity, seeds_from
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime import loading
+from cuecheck.runtime.identity import witnessed
 from cuecheck.runtime.run import Run
 
 _HELD_PIXELS = 40_000_000  # half a gigabyte
@@ -91,7 +92,7 @@ class FeatureFeed(Feed):
         self, data: ImageSet, body: Classifier, run: Run, edits: Sequence[Intervention], copies: int
     ) -> None:
         super().__init__(data, body.spec, run)
-        self._body = body
+        self._body, self._witnessed = body, witnessed(body, data)
         with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
             self.plain = self._features(data.without_masks(), None, 0)
             self._edited = {
@@ -111,7 +112,8 @@ class FeatureFeed(Feed):
             )
             return {"features": self.run.logits(self._body, images).cpu().numpy()}
 
-        found = self.run.map(self._body, data, work, ("features", edit and identity(edit), seed))
+        key = "features", self._witnessed, edit and identity(edit), seed
+        found = self.run.map(self._body, data, work, key)
         return torch.from_numpy(found["features"]).to(self.device)
 
     def encoded(self, images: Tensor) -> Tensor:

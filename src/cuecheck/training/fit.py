@@ -15,6 +15,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.interventions.base import identity
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.cache import code_fingerprint
+from cuecheck.runtime.identity import identity_of, witnessed
 from cuecheck.runtime.run import Run
 from cuecheck.runtime.tuning import weights_fingerprint
 from cuecheck.training import checkpoints
@@ -62,7 +63,7 @@ def fit(
         trainee = Trainee(model, objective, schedule, run)
         name = key and fingerprint(
             [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
-            [weights_fingerprint(model), model.behaviour().numpy(), dataclasses.asdict(model.spec)],
+            [identity_of(model), witnessed(model, train)],
             [
                 train,
                 selecting and validation_key(selecting, schedule),

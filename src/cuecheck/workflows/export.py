@@ -12,7 +12,13 @@ from cuecheck.core.errors import InputError, brief
 from cuecheck.core.version import __version__
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
-from cuecheck.models.onnx_files import METADATA_KEY, Metadata, OnnxNetwork, onnx_library
+from cuecheck.models.onnx_files import (
+    FORMAT_VERSION,
+    METADATA_KEY,
+    Metadata,
+    OnnxNetwork,
+    onnx_library,
+)
 from cuecheck.models.sources import hushed
 from cuecheck.workflows.audit import as_classifier
 
@@ -66,6 +72,7 @@ def check_target(file: str | os.PathLike[str], overwrite: bool) -> Path:
 
 def _exportable(model: Classifier) -> Classifier:
     model.require_head()
+    model.require_python("exported")
     if isinstance(model.module, OnnxNetwork):
         raise InputError(f"{model.source} is an ONNX file already. Use it as it is.")
     if model.spec.size is None:
@@ -75,6 +82,7 @@ def _exportable(model: Classifier) -> Classifier:
             f"{model.source} has over 2 GB of weights, which one ONNX file cannot hold. "
             "Use torch.onnx.export, which writes them beside it."
         )
+    model.behaviour()  # which settles its channels
     plain = model.variant(module=copy.deepcopy(model.module).cpu().float(), spec=model.spec).eval()
     plain.behaviour()  # what a first call finds out cannot be traced
     return plain
@@ -103,7 +111,12 @@ def _converted(model: Classifier) -> Any:
     for node in proto.graph.node:
         node.ClearField("metadata_props")  # stack traces, with the paths of the user's files
     proto.producer_name, proto.producer_version = "cuecheck", __version__
-    record = Metadata(preprocessing=model.spec, classes=model.vocabulary, training=model.remedied)
+    record = Metadata(
+        format_version=FORMAT_VERSION if model.spec.needs_version_2 else 1,
+        preprocessing=model.spec,
+        classes=model.vocabulary,
+        training=model.remedied,
+    )
     proto.metadata_props.add(key=METADATA_KEY, value=record.model_dump_json())
     return proto
 

@@ -52,6 +52,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
             f"{model.source} can be audited, but not trained. Give the PyTorch network itself, "
             "by its library's name with --weights, or as FILE.py:FUNCTION."
         )
+    model.require_python("trained")
     model = model.asked_about(splits.train.class_order or splits.train.class_names)
     stated, backbone = model.vocabulary, model.headless
     if backbone or model.untrained:  # any class names are for the head that it is about to get
@@ -166,8 +167,9 @@ def _with_new_head(
         inputs, bias = (old.in_features, old.bias is not None) if old else (model.outputs, True)
         head = nn.Linear(inputs, len(names), bias).to(next((old or model).parameters()))
     fitted = heads.with_head(model, path, head, names) if path else None
-    if fitted is None or heads.find_head(fitted) is None:  # a closing sigmoid would squash it
-        body = heads.Body(model.module, path) if path else Scores(model.module)
+    # A closing sigmoid would saturate on logits that were trained for a softmax.
+    if fitted is None or model.squashing == "sigmoid" or heads.find_head(fitted) is None:
+        body = heads.Body(model.module, path) if path else Scores(model.module, model.scores_place)
         fitted = model.variant(
             module=nn.Sequential(OrderedDict(body=body, head=head)), spec=model.spec
         )
