@@ -164,9 +164,10 @@ def test_a_table_beside_class_folders_adds_patients_and_may_not_contradict_them(
     assert (rows(data), len(set(data.table["unit"]))) == (found, 2)
     write("d/info.csv", "file,label\na.png,cat\nc.png,dog\n")
     assert rows(load_images("d")) == found
-    write("d/info.csv", "file,label\na.png,in\nb.png,out\nc.png,in\n")
-    with pytest.raises(InputError, match=r"info\.csv labels their images in another way"):
-        load_images("d")
+    for second in ("out", "in"):  # as when each folder is a patient's, and not a class
+        write("d/info.csv", f"file,label\na.png,in\nb.png,{second}\nc.png,in\n")
+        with pytest.raises(InputError, match=r"info\.csv labels their images in another way"):
+            load_images("d")
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,14 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
 from cuecheck.data import decode
+from cuecheck.data.batch import OBJECT
 from cuecheck.data.folders import read_folders
+from cuecheck.data.imageset import MASK
 from cuecheck.data.masks import read_mask
 from cuecheck.runtime.progress import Progress
 
-_MASK = "_mask"
 _HOW_TO_CUT = (
-    f"Make it transparent around the object, or put a black and white NAME{_MASK}.png beside it."
+    "Make it transparent around the object, or put a black and white NAME_mask.png beside it."
 )
 
 
@@ -50,16 +51,15 @@ def read_library(folder: Path, cut: bool, progress: Progress) -> Library:
             "Give a folder with two class folders."
         )
     files = [data.root.absolute() / path for path in data.table["path"]]
-    masks = {file.with_suffix(""): file for file in files if file.stem.endswith(_MASK)}
+    named = data.table.get(MASK + OBJECT, np.full(len(data), ""))
+    masks = [data.root.absolute() / mask if mask else None for mask in named]
     items: dict[str, list[Item]] = {kind: [] for kind in data.class_names}
     seen: dict[str, tuple[str, Path]] = {}
     digests = []
     with progress.task(f"Checking {folder.name}", len(files)):
-        for file, label in zip(files, data.table["label"], strict=True):
+        for file, mask, label in zip(files, masks, data.table["label"], strict=True):
             progress.advance(1)
-            if file.stem.endswith(_MASK):
-                continue
-            kind, item = data.class_names[label], Item(file, masks.get(_mask_stem(file)))
+            kind, item = data.class_names[label], Item(file, mask)
             (_cut_out if cut else _picture)(item)
             digest = _digest(file)
             digests.append([kind, digest, item.mask and _digest(item.mask)])
@@ -105,10 +105,6 @@ def load_cut_outs(items: Sequence[Item], side: int) -> Tensor:
         fitted = cut.resize((width, height), Image.Resampling.BILINEAR)
         square[top : top + height, left : left + width] = np.asarray(fitted) / 255
     return torch.from_numpy(squares).permute(0, 3, 1, 2)
-
-
-def _mask_stem(file: Path) -> Path:
-    return file.with_name(file.stem + _MASK)
 
 
 def _digest(file: Path) -> str:

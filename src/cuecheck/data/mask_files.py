@@ -82,9 +82,12 @@ def _refuse_unnamed(root: Path, kinds: list[list[str]], depth: int) -> None:
         parts = held[0].split("/")
         twins[(*parts[:-1][:depth], _stem(parts[-1]))].append(held)
     for group in (group for group in twins.values() if len(group) > 1):
-        looks = [_look_like_masks(root, held) for held in group[:_MOST_TWINS]]
-        if any(looks) and not all(looks):
-            raise _doubt(root, group[looks.index(True)][0])
+        votes = [
+            {_looks_like_mask(root / file, False) for file in held[:_SAMPLED]}
+            for held in group[:_MOST_TWINS]
+        ]
+        if {True} in votes and {False} in votes:
+            raise _doubt(root, group[votes.index({True})][0])
 
 
 def _doubt(root: Path, file: str) -> InputError:
@@ -110,7 +113,7 @@ def _place(folder: str) -> str:
     return "/".join(p for p in parts if not (_FOLDER.fullmatch(p) or _OF_IMAGES.fullmatch(p)))
 
 
-def _look_like_masks(root: Path, files: Sequence[str], if_unreadable: bool = False) -> bool:
+def _look_like_masks(root: Path, files: Sequence[str], if_unreadable: bool) -> bool:
     return all(_looks_like_mask(root / file, if_unreadable) for file in files[:_SAMPLED])
 
 

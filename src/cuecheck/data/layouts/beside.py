@@ -3,7 +3,6 @@
 import dataclasses
 import posixpath
 import re
-from collections import defaultdict
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, listing
@@ -12,6 +11,7 @@ from cuecheck.data.layouts.common import choose_table, look_in, split_of
 from cuecheck.data.listing import names_under
 from cuecheck.data.manifest import Manifest, read_manifest
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
+from cuecheck.data.spelling import folded
 from cuecheck.data.table_files import is_table
 from cuecheck.data.tables import peek
 
@@ -82,10 +82,9 @@ def _manifest(
     homes, labels = _homes(paths), cells.get(request.heading("label"))
     classes = sorted({home for home in homes if home and not _STORE.search(home)})
     if labels is not None:
-        held = defaultdict(set)
-        for home, label in zip(homes, labels, strict=True):
-            held[home].add(label.casefold())
-        mixed = any(len(found) > 1 for found in held.values())
+        pairs = set(zip(homes, map(folded, labels), strict=True))
+        # The table agrees with the folders if each has one label, and each label one folder.
+        mixed = any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True))
         if is_own or request.named or not _has_classes(folder, request):
             return manifest
         if mixed and len(classes) > 1:

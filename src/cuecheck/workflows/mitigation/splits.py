@@ -78,7 +78,7 @@ def _own_splits(
 def checked(splits: Splits, run: Run) -> Splits:
     """Every file read once, validation images set aside if need be, and overlaps removed."""
     sets = {"training": splits.train, "validation": splits.val, "test": splits.test}
-    ready, warnings, notes = {}, [], []
+    ready, warnings, notes = {}, [], list(splits.train.notes)
     for name, data in sets.items():
         if data is not None:
             ready[name], left_out = readable(data, f"{name} ", run)
