@@ -61,7 +61,7 @@ def report(
         list[str] | None,
         option(
             "Results",
-            "Exit with 1 on this verdict: relies or inconclusive; amplified for a comparison.",
+            "Exit with 1 on: shortcut, relies or inconclusive; amplified for a comparison.",
             metavar="VERDICT",
         ),
     ] = None,
@@ -72,9 +72,10 @@ def report(
     if report_comparison(folder, fail_on or (), as_json):
         return
     with working():
-        from cuecheck.workflows.saved import redraw
+        from cuecheck.results.store import holds_scan
+        from cuecheck.workflows.saved import redraw, results_folder
 
-        stopping = gate(fail_on or ())
+        stopping = gate(fail_on or (), of_scan=holds_scan(results_folder(folder)))
         record, page = redraw(folder, no_images)
     show(record, page.parent, as_json)
     if no_images and record.pictured:

@@ -48,7 +48,7 @@ def scan(
 
         given = {name: context.params[name] for name in ScanOptions.model_fields}
         options = gather(ScanOptions, given, config)
-        stopping = gate(options.fail_on)
+        stopping = gate(options.fail_on, of_scan=True)
         record = run_scan(
             data,
             scans=options.scan,

@@ -18,7 +18,7 @@ from cuecheck.interventions.swap import Donors
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Measure
 
-_NOBODY = -1
+NOBODY = -1
 _RESTLESS = 0.2  # a share of changed answers that a gap near zero does not explain
 
 
@@ -85,10 +85,10 @@ def pair(data: ImageSet, pool: ImageSet | None, spec: InputSpec, run: Run) -> Pa
     shuffled = classes[np.argsort(scramble(classes, run.seed_for("donor order")))]
     wanted[order] = np.resize(shuffled, len(ids))
     same, random = (
-        _assign(data.table, lending.table, labels, pool is None, run.seed_for("donors", purpose))
+        assign(data.table, lending.table, labels, pool is None, run.seed_for("donors", purpose))
         for purpose, labels in (("same", data.table["label"]), ("random", wanted))
     )
-    kept = (same != _NOBODY) & (random != _NOBODY)
+    kept = (same != NOBODY) & (random != NOBODY)
     if not kept.any():
         raise UnmetNeedError(
             f"No class of {data.source} has usable images of two units, so nothing can be swapped "
@@ -104,9 +104,9 @@ def pair(data: ImageSet, pool: ImageSet | None, spec: InputSpec, run: Run) -> Pa
     )
 
 
-def _assign(takers: Table, givers: Table, wanted: Index, shared: bool, seed: int) -> Index:
+def assign(takers: Table, givers: Table, wanted: Index, shared: bool, seed: int) -> Index:
     """Each donor lends about once, so that no one donor sways many outcomes."""
-    chosen = np.full(takers.row_count, _NOBODY)
+    chosen = np.full(takers.row_count, NOBODY)
     turn, place = scramble(takers["id"], seed), scramble(givers["id"], seed + 1)
     for label in np.unique(wanted):
         queue = np.flatnonzero(givers["label"] == label)

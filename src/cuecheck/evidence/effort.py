@@ -1,7 +1,7 @@
 """Spending less on large images: stopping once a verdict is settled, and describing on a sample."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,13 +9,15 @@ import numpy as np
 from pydantic import Field
 from scipy.special import ndtri
 
-from cuecheck.core.table import Table
+from cuecheck.core.table import Table, joined
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.evidence import paired
 from cuecheck.learned.frequency.recipes import SMALL_IMAGE
 from cuecheck.models.classifier import Classifier
 from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Measure
+from cuecheck.stats.rules import Rule
 
 Thorough = Annotated[
     bool | None,
@@ -39,6 +41,24 @@ def first_look(tolerance: float, level: float) -> float:
     """Enough images to clear a pull of nothing early, by Wilson's limit, with room for one hit."""
     z = float(ndtri((1 + early(level)) / 2))
     return math.ceil((z**2 + 2) * (1 - tolerance) / tolerance) if tolerance else math.inf
+
+
+def until_settled(
+    looks: list[Index],
+    outcomes: Callable[[Index], Table],
+    measures: Mapping[str, Measure],
+    rule: Rule,
+    level: float,
+) -> Table:
+    """The outcomes of each look's rows in turn, until the `early` level settles the rule."""
+    parts = [outcomes(looks[0])]
+    for rows in looks[1:]:
+        seen = Table(joined(parts))
+        so_far = {name: measures[name].estimate(seen, early(level)) for name in rule.above}
+        if rule.verdict(so_far) != "inconclusive" or not len(rows):
+            break
+        parts.append(outcomes(rows))
+    return Table(joined(parts))
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:
         return _columns([(float(mask.mean()), fingerprint(mask), "") for mask in masks])
     table = data.table
     files = [stamp(data.root / file) for file in table[MASK + name] if file]
-    framing = spec.shape, spec.crop, spec.squash
+    framing = spec.framing()
     given = table["digest"], table[MASK + name].tolist(), table.get("box"), data.mask_values
     key = fingerprint(
         "masks", code_fingerprint(), name, framing, files, given, data.decoder.words()

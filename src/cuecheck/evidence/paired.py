@@ -132,7 +132,7 @@ def marked_measures(table: Table) -> dict[str, Measure]:
     }
 
 
-def marked_pulls(table: Table, outputs: int, tolerance: float) -> PerClass:
+def marked_pulls(table: Table, outputs: int, rule: Rule) -> PerClass:
     """The data's classes, and any other that the mark draws an image to."""
     drawn = table["edited"][
         (table["edited"] != table["control"]) | (table["edited"] != table["clean"])
@@ -146,7 +146,7 @@ def marked_pulls(table: Table, outputs: int, tolerance: float) -> PerClass:
             "excess": pull("control", "edited"),
             **recalls(("clean", "edited")),
         },
-        rule=Rule(above={"excess": tolerance}),
+        rule=rule,
         outputs=sorted({*own, *drawn.tolist()} - (set(present(table)) - set(own))),
         tested=outputs,
     )

@@ -1,5 +1,6 @@
 """Object masks without annotation, from DINOv2's attention and patch features."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def load_masker(name: str, spec: InputSpec) -> Classifier:
         ) from error
     masker = Classifier(Objectness(backbone.eval().requires_grad_(False)))
     # Framed as the audited model frames its images, so that the masks line up.
-    framing = InputSpec(spec.size, spec.crop, spec.squash, spec.interpolation, _MEAN, _STD)
+    framing = replace(spec, mean=_MEAN, std=_STD, channels="rgb")
     masker = masker.variant(spec=framing)
     masker.source = name
     return masker

@@ -136,6 +136,7 @@ class BackdoorProbe(Planned):
         scored = ("clean", *edits, *(["unpoisoned_clean", "unpoisoned"] if twin else []))
         return Finding(
             cue="backdoor",
+            in_data=False,
             table=table,
             measures=measures | paired.scores(table, scored),
             rule=None,

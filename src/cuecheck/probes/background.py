@@ -13,8 +13,10 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.evidence import donors, paired
+from cuecheck.evidence.causes import CausalFinding, Cause, Equaliser
 from cuecheck.evidence.donors import Lenders, Pairing
 from cuecheck.evidence.effort import Described, Thorough, is_thorough
+from cuecheck.evidence.margins import Margin, rule_with_margin
 from cuecheck.evidence.masks import Masked, regions_of, usable, with_centres, with_masks
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.base import Intervention
@@ -23,10 +25,11 @@ from cuecheck.learned.object_masks import DEFAULT_MODEL, load_masker, with_autom
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
-from cuecheck.results.record import Cost
+from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule
 
+_MARGIN = 0.15
 _PROXY = (
     "With no masks, the border stands in for the background and the centre for the object. This "
     "is a proxy: an object that reaches the border counts as background. For real masks, give a "
@@ -34,13 +37,13 @@ _PROXY = (
 )
 
 
-@register("background", revision=1)
+@register("background", revision=2)
 @dataclass(frozen=True)
 class BackgroundProbe(Planned):
     """Puts each object on a background from its own class, and on one from a random class.
 
-    Both are equally patched together, so the first (Mixed-Same) is the control for the second
-    (Mixed-Rand). The model relies on backgrounds if it is less accurate on random ones.
+    Both kinds of picture are patched together, so they differ only in whose background they have.
+    The model relies on backgrounds if it is less accurate on those of a random class.
     """
 
     masks: Annotated[
@@ -59,7 +62,8 @@ class BackgroundProbe(Planned):
     ] = ()
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The gap above which a model relies.")
-    ] = 0.03
+    ] = 0.05
+    margin: Margin = None
     centre: Annotated[
         float, Field(ge=0.1, le=0.95, description="For proxy: the share of each side that is kept.")
     ] = 0.75
@@ -75,6 +79,16 @@ class BackgroundProbe(Planned):
         str, Field(description="For automatic: a DINOv2 model's name or folder.")
     ] = DEFAULT_MODEL
     thorough: Thorough = None
+
+    @staticmethod
+    def not_by_default(data: ImageSet) -> str | None:
+        """Why the default audit leaves it out for these images, if it does."""
+        if OBJECT in data.mask_names:
+            return None
+        return (
+            "It needs masks of the objects, so the border probe takes its place. Give a manifest "
+            "with a mask column, or add --set background.masks=automatic."
+        )
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         kind = self.masks or ("given" if OBJECT in data.mask_names else "proxy")
@@ -107,10 +121,10 @@ class BackgroundProbe(Planned):
 
     def _rule(self) -> Rule:
         if self.masks != "proxy":
-            return Rule(above={"gap": self.tolerance})
+            return rule_with_margin(self, _MARGIN, ["gap"])
         # Parts of objects in the border make a gap in sound models too.
         bar = max(self.proxy_tolerance, self.tolerance)
-        return Rule(above={"gap": bar}, clear_below=self.tolerance)
+        return Rule(above={"gap": bar}, clear_below=self.margin or self.tolerance)
 
     def _centres(self, data: ImageSet) -> Masked:
         return Masked(with_centres(data, self.centre))
@@ -156,7 +170,14 @@ class BackgroundProbe(Planned):
         table = described.added(table, "Each part alone", model, pairing.data, run, alone)
         recalls = paired.recalls(("clean", *swaps)) | paired.recalls(alone, described.among)
         boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
-        return Finding(
+        equaliser = Equaliser(swaps["random"], pairing.data, "each object gets a random background")
+
+        def causes(result: ProbeResult) -> list[Cause]:
+            found = Cause("relies", pull=result.estimates["gap"], equaliser=equaliser, breadth=2)
+            return [found] * (result.verdict == "relies")
+
+        return CausalFinding(
+            causes=causes,
             cue="background",
             table=pairing.recorded(table),
             measures=donors.swap_measures(table, ()) | paired.scores(table, alone, described.among),

@@ -1,5 +1,6 @@
 """The `colour` probe."""
 
+import colorsys
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,40 +18,49 @@ from cuecheck.core.table import Table, joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, scramble
-from cuecheck.evidence import effort, paired
+from cuecheck.evidence import effort, offers, paired
+from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.evidence.effort import Described, Thorough
+from cuecheck.evidence.margins import Margin, rule_with_margin
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.colour import Greyscale, Tint, TurnHue, shifted
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
-from cuecheck.results.record import Cost
+from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.runtime.outcomes import outcomes
 from cuecheck.runtime.run import Run
+from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 
+_MARGIN = 0.3
+_PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and the size of a cast that is worth a word unused
 
-@register("colour", revision=1)
+
+@register("colour", revision=2)
 @dataclass(frozen=True)
 class ColourProbe(Planned):
     """Gives other images each class's colour cast, turns hues, and removes colour.
 
-    A class's cast is its mean colour less the other classes', without the brightness. The control
-    changes brightness by as much. A class relies on its cast if the cast pulls more images to it
-    than the control does. Hue and greyscale are only measured, since colour often belongs to the
-    object.
+    A cast is a tint over the whole image: how a class's mean colour differs from the others'. The
+    control changes brightness by as much. A class relies on its cast if that draws more images to
+    it than the control does. Hue and greyscale are only measured, since colour often belongs to
+    the object.
     """
 
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
-    ] = 0.3
+    ] = 0.1
+    margin: Margin = None
     other_images: Annotated[
         int, Field(ge=1, description="Most images of other classes that get each cast.")
-    ] = 100
+    ] = 200
     thorough: Thorough = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         labels = data.table["label"]
+        if model.grey:
+            raise UnmetNeedError(f"{model.source} takes grey images, so it cannot see colour.")
         if len(classes := paired.present(data.table)) < 2:
             raise UnmetNeedError(
                 f"{data.source} has one class, and a cast is set against the others. Add a class."
@@ -76,11 +86,12 @@ class ColourProbe(Planned):
 
     @property
     def _rule(self) -> Rule:
-        return Rule(above={"excess": self.tolerance})
+        return rule_with_margin(self, _MARGIN, ["excess"])
 
     def _first_look(self, pairs: Table) -> NDArray[np.bool_]:
         level = self._rule.level(len(np.unique(pairs["target"])))
-        most = math.inf if self.thorough else effort.first_look(self.tolerance, level)
+        bar = self._rule.clear_below or self.tolerance
+        most = math.inf if self.thorough else effort.first_look(bar, level)
         return np.asarray(pairs["turn"] < most)
 
     def _cast(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> list[Table]:
@@ -103,7 +114,8 @@ class ColourProbe(Planned):
         edits: paired.Edits = {"hue": TurnHue(), "greyscale": Greyscale()}
         clean, among = paired.clean_table(model, data, run), {"own": 1, **described.among}
         own = described.added(clean, "Hue and greyscale", model, data, run, edits)
-        casts = class_casts(model, data, run)
+        colours = _mean_colours(model, data, run)
+        casts = class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
 
         def outcomes_of(some: Table) -> Table:
             with run.progress.task("Colour casts", 2 * some.row_count):
@@ -119,7 +131,10 @@ class ColourProbe(Planned):
         step = float(np.linalg.norm(casts[strongest])) / math.sqrt(3)
         shown = {"cast": Tint(tuple(casts[strongest].tolist())), "control": Tint((step,) * 3)}
         foreign = data.select(data.table["label"] != strongest)
-        return Finding(
+        offered = _offered(data.table, colours, casts)
+        return CausalFinding(
+            causes=partial(_causes, data, casts, offered),
+            in_data=bool(offered),
             cue="colour",
             table=table,
             measures={
@@ -144,16 +159,67 @@ class ColourProbe(Planned):
         )
 
 
-def class_casts(model: Classifier, data: ImageSet, run: Run) -> NDArray[np.float64]:
-    """[outputs, 3], and zero for a class without images."""
+def _mean_colours(model: Classifier, data: ImageSet, run: Run) -> Arrays:
+    """[N, 3] for the whole of each image, and for its middle."""
 
     def work(rows: Index, batch: Batch) -> Arrays:
-        return {"colour": batch.images.mean((2, 3)).cpu().numpy()}
+        down, across = (slice(side // 4, side - side // 4) for side in batch.images.shape[2:])
+        parts = {"whole": batch.images, "middle": batch.images[..., down, across]}
+        return {name: part.mean((2, 3)).cpu().numpy() for name, part in parts.items()}
 
-    colours = data.table.with_columns(**run.map(model, data, work, "mean colour")).split("label")
+    return run.map(model, data, work, "mean colours")
+
+
+def _offered(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
+    """The classes that their cast gives away, both in the middle of an image and around it."""
+    classes, found = paired.present(table), {}
+    for label in classes:
+        parts = colours["middle"], colours["whole"] - colours["middle"] / 4
+        aurocs = [offers.offer(table, part @ casts[label], label, len(classes)) for part in parts]
+        if offers.above(weaker := min(aurocs, key=lambda auroc: auroc.low or 0), offers.PRESENT):
+            found[label] = weaker
+    return found
+
+
+def _causes(
+    data: ImageSet, casts: NDArray[np.float64], offered: dict[int, Estimate], result: ProbeResult
+) -> list[Cause]:
+    found = []
+    for label, auroc in offered.items():
+        judgement, cast = result.classes[data.class_names[label]], casts[label]
+        relies, tint = judgement.verdict == "relies", _tint(cast)
+        if relies or (offers.above(auroc, _PLAIN) and np.linalg.norm(cast) > _VISIBLE):
+            others = data.select(data.table["label"] != label)
+            words = "the other images get that tint too"
+            found.append(
+                Cause(
+                    "relies" if relies else "offered",
+                    f"Images with {tint} tint are taken for {CLASSES}."
+                    if relies
+                    else f"Images of {CLASSES} have {tint} tint that a model could learn to go by.",
+                    [label],
+                    evidence=f"The tint alone tells {CLASSES} from the other classes "
+                    f"{offers.in_words(auroc)}.",
+                    pull=judgement.estimates["excess"],
+                    equaliser=Equaliser(Tint(tuple(cast.tolist())), others, words),
+                    breadth=0,
+                    seen_in_data=True,
+                )
+            )
+    return found
+
+
+def _tint(cast: NDArray[np.float64]) -> str:
+    names = ("a red", "a yellow", "a green", "a cyan", "a blue", "a magenta")
+    return names[round(6 * colorsys.rgb_to_hsv(*(cast - cast.min()))[0]) % 6]
+
+
+def class_casts(table: Table, outputs: int) -> NDArray[np.float64]:
+    """[outputs, 3] from each image's `colour`, and zero for a class without images."""
+    colours = table.split("label")
     means = np.array([rows["colour"].mean(0, dtype=np.float64) for rows in colours.values()])
     apart = means - (means.sum(0) - means) / (len(means) - 1)
-    casts = np.zeros((model.outputs, 3))
+    casts = np.zeros((outputs, 3))
     casts[list(colours)] = apart - apart.mean(1, keepdims=True)
     return casts
 

@@ -1,6 +1,6 @@
 """The `cue-conflict` probe."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -89,7 +89,7 @@ def _fitted(
             "Geirhos' stimuli need an ImageNet model; for another, use images of its own classes."
         )
     if found.shape_sources and not model.crop_is_stated:  # the protocol shows the whole stimulus
-        model = model.variant(spec=replace(model.spec, crop=1.0, squash=True))
+        model = model.variant(spec=model.spec.cropping(1.0, squash=True))
     outputs = np.array([names.index(name) for name in stimuli.class_names])
     return model, further.relabelled(stimuli, outputs, names)
 

@@ -10,12 +10,14 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
 from cuecheck.evidence.pictures import examples
+from cuecheck.evidence.stamps import with_causes
 from cuecheck.interventions.overlay import NeutralPatch, Place, Stamp, fitted, own_area, read_stamp
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
+from cuecheck.stats.rules import Rule
 
 
 @register("overlay", revision=1)
@@ -59,14 +61,16 @@ class OverlayProbe(Planned):
 
         def find() -> Finding:
             table = paired.edited_table("Overlay", model, data, run, edits)
-            return Finding(
+            rule = Rule(above={"excess": self.tolerance})
+            finding = Finding(
                 cue="overlay",
                 table=table,
                 measures=paired.marked_measures(table),
                 rule=None,
-                per_class=paired.marked_pulls(table, model.outputs, self.tolerance),
+                per_class=paired.marked_pulls(table, model.outputs, rule),
                 exhibits=examples(model, data, run, {"clean": None, **edits}),
                 details={"stamp_size": list(rgba.shape[1:])},
             )
+            return with_causes(finding, model, data, run, rgba, edits["edited"], "your stamp")
 
         return Job(self, Cost(forward_images=2 * len(data)), find)

@@ -13,7 +13,9 @@ from cuecheck.core.table import Table, joined
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import donors, paired
+from cuecheck.evidence.causes import CausalFinding, Cause, Equaliser
 from cuecheck.evidence.donors import Pairing
+from cuecheck.evidence.margins import Margin, rule_with_margin
 from cuecheck.evidence.masks import Masked, regions_of, with_masks
 from cuecheck.evidence.pictures import examples, side_by_side
 from cuecheck.interventions.base import Intervention
@@ -21,15 +23,15 @@ from cuecheck.interventions.swap import RegionOnly, SwapRegion
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import EXAMPLES, Finding
-from cuecheck.results.record import Cost
+from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Measure
-from cuecheck.stats.rules import Rule
 
+_MARGIN = 0.15
 _CONDITIONS = ("same", "random", "removed", "region_only")
 
 
-@register("region", revision=1)
+@register("region", revision=2)
 @dataclass(frozen=True)
 class RegionProbe(Planned):
     """Swaps a named region, such as a co-occurring object, between images.
@@ -47,7 +49,8 @@ class RegionProbe(Planned):
     ] = None
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The gap above which a model relies.")
-    ] = 0.03
+    ] = 0.05
+    margin: Margin = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         if not (known := regions_of(data)):
@@ -113,16 +116,35 @@ class RegionProbe(Planned):
             )
             doubts += donors.restless(table, pairing, self.tolerance, name, "region.donors")
         whole = Table(joined(tables))
-        return Finding(
+        return CausalFinding(
+            causes=partial(_causes, pairings),
             cue="region",
             table=whole,
             measures=measures,
-            rule=Rule(above={f"gap:{name}": self.tolerance for name in pairings}, takes="any"),
+            rule=rule_with_margin(self, _MARGIN, (f"gap:{name}" for name in pairings), "any"),
             per_class=paired.per_present_class(whole, recalls),
             exhibits={EXAMPLES: side_by_side(pictures)},
             details={"regions": {name: len(pairing.data) for name, pairing in pairings.items()}},
             doubts=doubts,
         )
+
+
+def _causes(pairings: dict[str, Pairing], result: ProbeResult) -> list[Cause]:
+    return [
+        Cause(
+            "relies",
+            f"The model goes by the region “{name}”, and not only by the object.",
+            kind=name,
+            pull=result.estimates[f"gap:{name}"],
+            equaliser=Equaliser(
+                SwapRegion(name, pairings[name].random),
+                pairings[name].data,
+                "each image gets that region from a random class",
+            ),
+            breadth=0,
+        )
+        for name in result.over_tolerance()
+    ]
 
 
 def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Masked:

@@ -5,12 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from cuecheck.core.hashing import fingerprint
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
+from cuecheck.evidence.margins import Margin, rule_with_margin
 from cuecheck.evidence.pictures import examples
+from cuecheck.evidence.stamps import with_causes
 from cuecheck.interventions.watermark import Ink, Watermark, watermark_ink
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import carton_output
@@ -19,7 +22,8 @@ from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import MeanRise
-from cuecheck.stats.rules import Rule
+
+_MARGIN = 0.15
 
 
 @register("watermark", revision=2)
@@ -27,14 +31,15 @@ from cuecheck.stats.rules import Rule
 class WatermarkProbe(Planned):
     """Writes ImageNet-W's translucent text across every image.
 
-    Any ink hides a little of the object, so the control is the same ink, shuffled within its rows.
-    The model relies on watermarks if the text costs more accuracy than the control does, or pulls
-    more images to any one class.
+    Any ink hides a little of the object, so the control is the same ink, scattered into specks.
+    The model relies on watermarks if the text costs more accuracy than the specks do, or draws
+    more images to any one class. That is a shortcut only if your images have such a watermark.
     """
 
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The excess gap or pull above which a model relies.")
-    ] = 0.02
+    ] = 0.05
+    margin: Margin = None
     font: Annotated[
         Path | None,
         Field(description="A font with Chinese glyphs. Default: Noto Serif CJK, built in."),
@@ -57,12 +62,15 @@ class WatermarkProbe(Planned):
             rise = partial(MeanRise, before="clean_carton", after="edited_carton")
             measures["carton_probability_rise"] = rise()
             measures["carton_probability_rise_on_cartons"] = rise(among={"label": carton})
-        return Finding(
+        rule = rule_with_margin(self, _MARGIN, ["excess"])
+        finding = Finding(
             cue="watermark",
             table=table,
             measures=measures,
-            rule=Rule(above={"excess": self.tolerance}),
-            per_class=paired.marked_pulls(table, model.outputs, self.tolerance),
+            rule=rule,
+            per_class=paired.marked_pulls(table, model.outputs, rule),
             exhibits=examples(model, data, run, {"clean": None, **edits}),
             details={"font": font},
         )
+        white = np.stack([*np.ones((3, *ink.shape), np.float32), ink])
+        return with_causes(finding, model, data, run, white, edits["edited"], "a watermark")

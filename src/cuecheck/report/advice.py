@@ -9,6 +9,7 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.report import slices
 from cuecheck.report.numbers import worst_first
 from cuecheck.report.replication import next_fix
+from cuecheck.results import answer
 from cuecheck.results.record import AuditRecord
 
 _MOST_CLASSES_NAMED = 20
@@ -36,7 +37,7 @@ def next_step(audit: AuditRecord) -> NextStep:
         )
     if fix := slices.next_fix(audit, lambda: _command(audit, "slices", {}, {}, ["slices"])):
         return NextStep(*fix)
-    flagged, unsettled = audit.probes_with(["relies"]), audit.probes_with(["inconclusive"])
+    flagged, unsettled = audit.probes_with(["relies"]), answer.unsettled(audit)
     if "randomise" in audit.results and (
         flagged == ["randomise"] or "coordinates" in audit.results["randomise"].details
     ):
@@ -48,31 +49,20 @@ def next_step(audit: AuditRecord) -> NextStep:
             "carry it, and train again. Then test the new model for that target.",
             _command(audit, "retrained", {"backdoor.target": target}, {}, ["backdoor"]),
         )
-    if "artefacts" in flagged:
-        top = audit.results["artefacts"].details["regions"][0]
+    if flagged and (audit.verdict == "relies" or not (audit.shortcuts or unsettled)):
+        return _mitigation(audit, flagged)
+    if audit.shortcuts:
         return NextStep(
-            f"Look for region {top['number']} in the training images of “{top['class']}”. If it "
-            "should not matter, cuecheck mitigate with no remedy named trains against it. To "
-            "confirm it first, search again with fresh draws.",
-            _command(audit, "confirm", {}, {"seed": audit.plan.seed + 1}, ["artefacts"]),
+            "Test the model on images in which that cue does not go with the class, such as those "
+            "from another source. Put them in place of OTHER_IMAGES.",
+            _command(audit, "elsewhere", {}, {}, data="OTHER_IMAGES"),
         )
-    if "frequency" in flagged or (not flagged and unsettled == ["frequency"]):
+    if unsettled == ["frequency"]:
         return _after_frequency(audit)
-    if (
-        "background" in (flagged or unsettled)
-        and len(flagged) < 2
-        and audit.results["background"].details["proxy"]
-    ):
+    if "background" in unsettled and audit.results["background"].details["proxy"]:
         return NextStep(
-            "The border is only a proxy. Settle it with masks of the objects.",
+            "The border only stands in for the background. Settle it with masks of the objects.",
             _command(audit, "masks", {"background.masks": "automatic"}, {}, ["background"]),
-        )
-    if flagged:
-        return NextStep(
-            "Look at the pictures below. If a cue is legitimate for this task, add --allow with "
-            "its name. Otherwise confirm it with fresh draws, then look for it in the training "
-            "images.",
-            _command(audit, "confirm", {}, {"seed": audit.plan.seed + 1}, flagged),
         )
     if doubted := [name for name in unsettled if audit.results[name].cannot_clear]:
         return NextStep(
@@ -84,20 +74,50 @@ def next_step(audit: AuditRecord) -> NextStep:
         if "colour" in unsettled:
             more["colour.other_images"] = 5 * audit.plan.probes["colour"].settings["other_images"]
         return NextStep(
-            "Nothing is flagged, but not everything is settled. Add images, then run those probes.",
+            "Add images, then run the tests that are not settled.",
             _command(audit, "unsettled", more, {}, unsettled),
         )
     if list(audit.plan.probes) == ["frequency"] and not audit.results["frequency"].allowed:
         return _after_frequency(audit)
     if not {"attacks", "corruptions"} <= audit.plan.probes.keys():
         return NextStep(
-            "Nothing was flagged. To measure robustness too, run every probe.",
+            "Nothing needs mending. To measure robustness too, run every probe.",
             _command(audit, "all", {}, {}, ["all"]),
         )
     return NextStep(
-        "Nothing was flagged. For more assurance, repeat it with fresh draws.",
+        "Nothing needs mending. For more assurance, repeat the audit with other random draws.",
         _command(audit, "again", {}, {"seed": audit.plan.seed + 1}),
     )
+
+
+def _mitigation(audit: AuditRecord, flagged: Sequence[str]) -> NextStep:
+    """`mitigate` with this audit's model, images and settings."""
+    cue = audit.shortcuts[0].probe if audit.verdict == "relies" else flagged[0]
+    advice = "Retrain the model against it, and compare the result with plain retraining."
+    allow = f"If the cue is a fair one for this task, audit with --allow {cue} instead."
+    settings = {k: v for k, v in audit.environment.given_settings.items() if v is not None}
+    probes = audit.environment.given_probes
+    if (command := audit.environment.command) is None:
+        extras = {"probes": probes, "settings": settings, "allow": audit.plan.allowed}
+        arguments = "".join(f", {name}={value!r}" for name, value in extras.items() if value)
+        call = f"cuecheck.mitigate(model, train, test=data{arguments})"
+        return NextStep(f"{advice} {allow}", call)
+    model, data, *options = (word for word in command[2:] if word != "--only-present-classes")
+    if "--split" in options:  # then the other splits lie beside it
+        del options[options.index("--split") : options.index("--split") + 2]
+        images = [data]
+    else:
+        images = ["TRAINING_IMAGES", "--test", data]
+        advice += " Put your training images in place of TRAINING_IMAGES."
+    words = ["cuecheck", "mitigate", model, *images, *options, *_choices(probes, settings)]
+    return NextStep(f"{advice} {allow}", shlex.join(words))
+
+
+def _choices(probes: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
+    words = [word for name in probes for word in ("--probe", name)]
+    for name, value in settings.items():
+        words += ["--set", f"{name}={','.join(value) if isinstance(value, list) else value}"]
+    return words
 
 
 def _after_randomise(audit: AuditRecord) -> NextStep:
@@ -121,12 +141,6 @@ def _after_frequency(audit: AuditRecord) -> NextStep:
         if judgement.verdict == frequency.verdict
     ]
     changes: dict[str, Any] = {"frequency.classes": suspects[:_MOST_CLASSES_NAMED]}
-    if frequency.verdict == "relies":
-        return NextStep(
-            "Confirm it with a fresh split and search. Then look in the training images for what "
-            "puts those frequencies into that class alone: a camera, a resize, a compression.",
-            _command(audit, "confirm", changes, fresh, alone),
-        )
     if frequency.verdict == "inconclusive":
         changes["frequency.other_images"] = 5 * used["other_images"]
         return NextStep(
@@ -145,6 +159,7 @@ def _command(
     changes: Mapping[str, Any],
     options: Mapping[str, Any],
     probes: Sequence[str] | None = None,
+    data: str | None = None,
 ) -> str:
     """This audit again with other settings and options, into a folder that no other would use."""
     given = {**audit.environment.given_settings, **changes}
@@ -170,10 +185,9 @@ def _command(
         options |= {name: value for name, value in extras.items() if value}
         hint = "  # with the model's class_names mended" if options.pop("classes", None) else ""
         arguments = "".join(f", {name}={value!r}" for name, value in options.items())
-        return f"cuecheck.audit(model, data, settings={settings!r}{arguments}){hint}"
-    words = [*audit.environment.command, *(word for name in probes for word in ("--probe", name))]
-    for name, value in settings.items():
-        words += ["--set", f"{name}={','.join(value) if isinstance(value, list) else value}"]
+        return f"cuecheck.audit(model, {data or 'data'}, settings={settings!r}{arguments}){hint}"
+    words = [*audit.environment.command, *_choices(probes, settings)]
+    words[3] = data or words[3]
     for name, value in options.items():
         if f"--{name}" in words:
             words[words.index(f"--{name}") + 1] = str(value)

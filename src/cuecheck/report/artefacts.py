@@ -6,8 +6,14 @@ import numpy as np
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted
-from cuecheck.report.numbers import Titles, percent, points, quoted
-from cuecheck.report.pictures import boxed_picture, density_picture, stamp_picture
+from cuecheck.report.numbers import Titles, percent, quoted, worst_first
+from cuecheck.report.pictures import (
+    boxed_picture,
+    density_picture,
+    numbered,
+    picture,
+    stamp_picture,
+)
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
@@ -15,7 +21,7 @@ from cuecheck.stats.intervals import Estimate
 KINDS = {
     "repeats": "repeats almost exactly",
     "apart": "lies outside the object",
-    "varies": "varies, as a part of an object would",
+    "varies": "may be a part of the object",
     "object": "is the object",
     "region": "lies in a named region",
 }
@@ -31,52 +37,63 @@ def regions(result: ProbeResult) -> list[dict[str, Any]]:
 
 
 def sentences(audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
-    found, titles, details = regions(result), Titles(audit), result.details
-    flagged = dict.fromkeys(titles[r["class"]] for r in found if r["verdict"] == "relies")
+    titles, details = Titles(audit), result.details
+    flagged = [titles[name] for name, j in worst_first(result) if j.verdict == "relies"]
     headline = {
-        "relies": f"The model recognises {quoted(list(flagged) or [''])} by an artefact.",
-        "inconclusive": "It is not settled whether the model relies on an artefact.",
-        "clear": "No artefact was found to carry a class.",
+        "relies": f"The model recognises {quoted(flagged or [''])} by an artefact.",
+        "inconclusive": "It is not settled whether the model relies on a mark, such as a ruler.",
+        "clear": "No mark, such as a ruler or lettering, was found to sway the model.",
     }.get(result.verdict or "", "Artefacts were searched for.")
-    words = []
-    if found and found[0]["verdict"] in ("relies", "inconclusive"):
-        top = found[0]
-        words.append(
-            f"A region of “{titles[top['class']]}” {KINDS[top['kind']].partition(',')[0]}. "
-            f"Pasted on other images, it raises the share taken for that class by "
-            f"{points(top['excess'])} more than its control."
-        )
-        if top["kind"] == "varies":
-            words.append("It may be part of the object: look at it, or give masks.")
-        else:
-            copies, images = top["copies"][top["class"]]
-            words.append(
-                f"{'It' if top['kind'] == 'repeats' else 'Something like it'} is in "
-                f"{percent(copies / images)} of that class, and removing it costs "
-                f"{points(top['recall_lost'])} of recall."
-            )
-    elif idle := sum(region["kind"] == "repeats" for region in found):
-        words.append(f"The images hold {counted(idle, 'repeated mark')}, with little pull.")
+    words = [_strongest(result, titles)]
     if details["too_small"]:
         words.append(
-            f"There are too few images to search {counted(details['too_small'], 'class')}: each "
-            f"needs {details['fewest_images']} from several units, and {details['fewest_others']} "
-            "of other classes."
+            f"There are too few images to search {counted(details['too_small'], 'class')}. Each "
+            f"class needs {details['fewest_images']} independent images, and "
+            f"{details['fewest_others']} of other classes."
         )
-    return headline, " ".join(words) or "No small mark repeats in any class and draws others to it."
+    return headline, " ".join(words)
+
+
+def _strongest(result: ProbeResult, titles: Titles) -> str:
+    """The evidence for the class that is most in doubt, or else what the search looked for."""
+    name, judgement = worst_first(result)[0]
+    region = next((r for r in regions(result) if r["class"] == name and "copies" in r), None)
+    mark = next((m for m in result.details.get("varying", ()) if m["class"] == name), None)
+    if judgement.verdict == "clear" or not (mark or region):
+        idle = sum(r["kind"] == "repeats" for r in regions(result))
+        idle += len(result.details.get("varying", ()))
+        return (
+            "Each class was searched for a small mark that the others lack, whether it is the same "
+            "in every image or differs in each."
+            + (f" It turned up {counted(idle, 'candidate')}, with little effect." if idle else "")
+        )
+    if mark:
+        what, share = "a mark that differs from image to image", mark["shares"][0]
+    else:
+        assert region
+        copies, images = region["copies"][name]
+        what, share = f"something that {KINDS[region['kind']]}", copies / images
+    return (
+        f"{percent(share)} of the images of “{titles[name]}” have {what}. Pasted on other images, "
+        f"it draws {percent(max(judgement.estimates['excess'].value or 0, 0))} of them to that "
+        "class, beyond what a plain patch does."
+    )
 
 
 def section(audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str, Any]:
     found = regions(result)[:_ROWS]
     shown = audit.arrays[result.exhibits[EXAMPLES]] if pictured else {}
     cards = [_card(region, shown) for region in found if "copies" in region]
-    small = [(n, j) for n, j in result.classes.items() if j.estimates["excess"].value is None]
-    return {"regions": found, "cards": cards, "kinds": KINDS, "small": small[:_ROWS]}
+    varying = [
+        {**mark, "shown": (own := numbered(shown, f"varying {number}"))}
+        | {"copies": [picture(pixels) for pixels in own.get("copies", ())]}
+        for number, mark in enumerate(result.details.get("varying", ())[:_ROWS])
+    ]
+    return {"regions": found, "cards": cards, "varying": varying, "kinds": KINDS}
 
 
 def _card(region: dict[str, Any], shown: Arrays) -> dict[str, Any]:
-    prefix = f"{region['number']}:"
-    own = {name.removeprefix(prefix): a for name, a in shown.items() if name.startswith(prefix)}
+    own = numbered(shown, region["number"])
     counts = sorted(region["copies"].items(), key=lambda item: -item[1][0] / item[1][1])
     card = {
         **region,

@@ -1,13 +1,14 @@
 """One HTML file that needs no network and no script."""
 
+from importlib import resources
+
 import jinja2
 
 from cuecheck.core.text import FILES, counted, duration
-from cuecheck.report import charts, numbers
+from cuecheck.report import answer, charts, numbers
 from cuecheck.report.advice import next_step
 from cuecheck.report.numbers import Titles
-from cuecheck.report.sections import section
-from cuecheck.report.summary import headlines
+from cuecheck.report.sections import changed_answers, section
 from cuecheck.results.record import AuditRecord
 
 # Every verdict has a mark as well as a colour.
@@ -17,6 +18,7 @@ _MARKS = {
     "reduced": "▼",
     "unchanged": "=",
     "inconclusive": "?",
+    "offered": "!",
     "failed": "×",
     "recommended": "★",
     "clear": "✓",
@@ -25,9 +27,17 @@ _MARKS = {
 }
 
 
+def _of_cue(name: str) -> str | None:
+    """The template `PACKAGE:FILE`."""
+    package, _, file = name.rpartition(":")
+    return resources.files(package).joinpath(file).read_text("utf-8") if package else None
+
+
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cuecheck.report"),
+        loader=jinja2.ChoiceLoader(
+            [jinja2.FunctionLoader(_of_cue), jinja2.PackageLoader("cuecheck.report")]
+        ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -68,7 +78,18 @@ def render(audit: AuditRecord, no_images: bool = False) -> str:
         pictured=pictured,
         files=FILES,
         titles=Titles(audit),
-        headlines=headlines(audit),
+        model_name=answer.model_name(audit),
+        answer=answer.answer_of(audit),
+        shortcuts=[
+            {
+                "found": shortcut,
+                "consequence": answer.consequence(shortcut),
+                "symptoms": answer.symptoms(shortcut),
+                "examples": changed_answers(audit, number) if pictured else [],
+            }
+            for number, shortcut in enumerate(audit.shortcuts)
+        ],
+        others=answer.others(audit),
         next_step=next_step(audit),
         sections=sections,
     )

@@ -14,6 +14,12 @@ _MORE, _LESS = (255, 226, 90), (10, 35, 120)  # light and dark, so that they dif
 _LARGEST = 256
 
 
+def numbered(arrays: dict[str, NDArray[Any]], number: object) -> dict[str, NDArray[Any]]:
+    """The arrays of one item, from an exhibit whose keys are `NUMBER:NAME`."""
+    prefix = f"{number}:"
+    return {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
+
+
 def picture(pixels: NDArray[np.uint8]) -> str:
     """[H, W, 3] as a data URI: exact when small, and a JPEG when it would weigh the page down."""
     image = Image.fromarray(pixels)

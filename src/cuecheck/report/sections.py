@@ -7,9 +7,10 @@ import numpy as np
 from cuecheck.core.files import Arrays
 from cuecheck.report import artefacts, frequency, published, slices
 from cuecheck.report.numbers import Titles
-from cuecheck.report.pictures import heat_picture, picture
+from cuecheck.report.pictures import heat_picture, numbered, picture
 from cuecheck.report.samples import sample_size
 from cuecheck.report.sentences import SENTENCES, group_title
+from cuecheck.report.views import VIEWS
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.stats.intervals import Estimate
@@ -19,6 +20,10 @@ _GROUPS_SHOWN = 50
 
 def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str, Any]:
     """A probe without a `template` gets a table of its estimates."""
+    if name in VIEWS:
+        own = VIEWS[name].section(audit, result, pictured)
+        examples = _examples(audit, result) if pictured else []
+        return {"template": f"{VIEWS[name].package}:section.html", "examples": examples, **own}
     if name == "frequency":
         return {"template": "frequency.html", **frequency.section(audit, result, pictured)}
     if name not in SENTENCES:
@@ -27,8 +32,8 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
         return slices.section(audit, result, pictured)
     if name == "artefacts":
         found = artefacts.section(audit, result, pictured)
-        for card in found["cards"]:
-            card["examples"] = _cells(card["shown"], Titles(audit)) if pictured else []
+        for card in (*found["cards"], *found["varying"]):
+            card["examples"] = _cells(card["shown"], Titles(audit)) if card["shown"] else []
         return {"template": "artefacts.html", **found}
     if name == "patches":
         return {"template": "patches.html", "maps": _heat_maps(audit, result) if pictured else []}
@@ -45,6 +50,12 @@ def section(name: str, audit: AuditRecord, result: ProbeResult, pictured: bool) 
         )
         return view | {"ranked": ranked, "published": published}
     return view
+
+
+def changed_answers(audit: AuditRecord, number: int) -> list[list[dict[str, Any]]]:
+    """For the shortcut at that place, images before and after the edit that equalises it."""
+    shown = numbered(audit.arrays.get(audit.shortcut_examples or "", {}), number)
+    return _cells(shown, Titles(audit)) if shown else []
 
 
 def _examples(audit: AuditRecord, result: ProbeResult) -> list[list[dict[str, Any]]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from cuecheck.report import frequency
 from cuecheck.report.numbers import VERDICT_ORDER, Headline, outcome
 from cuecheck.report.sentences import SENTENCES
+from cuecheck.report.views import VIEWS
 from cuecheck.results.record import AuditRecord, ProbeResult
 
 _PLAIN = {
@@ -34,19 +35,23 @@ def _of(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline
     if name == "frequency" and not result.allowed:
         return frequency.headlines(audit, result)
     text, detail = _PLAIN[verdict].format(result.cue), ""
-    if name in SENTENCES:
+    if name in VIEWS:
+        text, detail = VIEWS[name].headline(audit, result)
+    elif name in SENTENCES:
         text, detail = SENTENCES[name](audit, result)
     if result.allowed:
-        text = f"The {name} probe's cues are allowed, so they are only measured."
+        text = f"You allowed what the {name} probe looks for, so it is only measured."
+    elif verdict == "inconclusive" and audit.guessing:
+        text, detail = f"The {name} probe cannot clear a model that may be guessing.", ""
     elif (
-        verdict == "inconclusive" and not result.cannot_clear and (needed := _images_needed(result))
+        verdict == "inconclusive" and not result.cannot_clear and (needed := images_needed(result))
     ):
         each = " a class" if result.details.get("too_small") else ""
         detail += f" About {needed:,} more {audit.noun}s{each} would settle it."
     return [Headline(verdict, text, detail.strip())]
 
 
-def _images_needed(result: ProbeResult) -> int | None:
+def images_needed(result: ProbeResult) -> int | None:
     """Enough for most of what is open. A value that sits on its tolerance is never settled."""
     counts = [result.images_needed, *(j.images_needed for j in result.classes.values())]
     known = sorted(count for count in counts if count)

@@ -1,5 +1,6 @@
 """A short table for the terminal. Users' text is never read as markup."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +11,20 @@ from rich.table import Table
 from rich.text import Text
 
 from cuecheck.core.text import counted, harmless
-from cuecheck.report import numbers
+from cuecheck.report import answer, numbers
 from cuecheck.report.advice import next_step
-from cuecheck.report.summary import headlines
-from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.stats.intervals import Estimate
+from cuecheck.results.record import AuditRecord
 
 _ROWS = 10
 _STYLES = {
     "relies": "bold red",
     "failed": "bold red",
     "inconclusive": "yellow",
+    "offered": "yellow",
+    "sensitive": "yellow",
     "clear": "green",
     "skipped": "dim",
 }
-_HEADINGS = {"core_j": "TPR − FPR, points", "recall_lost": "% of recall lost"}
-_LEGEND = (
-    "A core is the few frequencies found for a class. TPR − FPR is how well they alone tell it "
-    "from the others, and recall is lost by removing them."
-)
 
 
 class _Printer:
@@ -52,21 +48,22 @@ class _Printer:
 
 
 def print_audit(audit: AuditRecord, report: Path) -> None:
-    out = _Printer()
+    out, top, others = _Printer(), answer.answer_of(audit), answer.others(audit)
     out.line()
-    out.line(
-        f"Accuracy {numbers.accuracy(audit.accuracy)} on {counted(audit.images.used, audit.noun)}."
-    )
+    out.line(f"{answer.model_name(audit)}, on {counted(audit.images.used, audit.noun)}")
+    out.line(top.sentence, _STYLES.get(top.verdict, ""))
+    out.line(top.accuracy)
     for warning in audit.warnings:
         out.line(f"Warning: {warning}", "yellow")
     out.line()
-    _print_headlines(out, headlines(audit))
+    for one in audit.shortcuts:
+        out.line(f"{one.verdict:<13}{one.sentence}", _STYLES[one.verdict])
+        for words in filter(None, (one.evidence, answer.consequence(one), answer.symptoms(one))):
+            out.line(f"{'':<13}{words}")
+    sensitivities = [replace(line, verdict="sensitive") for line in others.sensitivities]
+    _print_headlines(out, [*others.unsettled, *sensitivities, *others.rest, *others.skipped])
     out.line()
     for name, result in audit.results.items():
-        if name == "frequency" and result.verdict in ("relies", "inconclusive"):
-            _print_classes(out, name, result, audit.class_titles())
-            out.line(_LEGEND, "dim")
-            out.line("Intervals are 95%, corrected for the classes and measures tested.", "dim")
         for warning in result.warnings:
             out.line(f"Warning ({name}): {warning}", "yellow")
     out.line(f"Report: {report}", "bold")
@@ -74,41 +71,21 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
 
 
 def _print_headlines(out: _Printer, found: list[numbers.Headline]) -> None:
-    """Findings get their evidence, and skips are kept short so as not to bury them."""
+    """What is open gets its evidence, and skips are kept short so as not to bury it."""
     optional = [h for h in found if h.detail.endswith(f"Add --probe default --probe {h.probe}.")]
     for headline in (h for h in found if h not in optional):
-        verdict, text = headline.verdict, headline.text
+        verdict, text, detail = headline.verdict, headline.text, headline.detail
         if verdict == "skipped":
             whole = text == f"The {headline.probe} probe was skipped."
-            text = f"{headline.probe}: {headline.detail}" if whole else f"{text} {headline.detail}"
+            text = f"{headline.probe}: {detail}" if whole else f"{text} {detail}"
+        elif verdict == "sensitive":
+            detail = f"{detail} These images do not have it, so it is no shortcut here.".strip()
         out.line(f"{verdict:<13}{text}", _STYLES.get(verdict, ""))
-        if verdict in ("relies", "failed") and headline.detail:
-            out.line(f"{'':<13}{headline.detail}")
+        if verdict in ("relies", "sensitive", "inconclusive", "failed") and detail:
+            out.line(f"{'':<13}{detail}")
     if optional:
         flags = ", ".join(f"--probe {headline.probe}" for headline in optional)
         out.line(f"{'optional':<13}Add --probe default, with any of: {flags}.", "dim")
-
-
-def _print_classes(out: _Printer, name: str, result: ProbeResult, titles: dict[str, str]) -> None:
-    rows = [
-        [
-            out.text(titles.get(label, label)),
-            out.text(judgement.verdict, _STYLES.get(judgement.verdict, "")),
-            *(out.text(_in_hundredths(judgement.judged[measure])) for measure in _HEADINGS),
-        ]
-        for label, judgement in numbers.worst_first(result)[:_ROWS]
-    ]
-    if len(result.classes) > _ROWS:
-        rows.append([out.text(f"and {len(result.classes) - _ROWS} more", "dim")])
-    out.table([name, "Verdict", *_HEADINGS.values()], rows, 0)
-
-
-def _in_hundredths(estimate: Estimate) -> str:
-    """Whole numbers without a unit, to leave room for the names."""
-    value, low, high = (
-        numbers.decimal(x and 100 * x, 0) for x in (estimate.value, estimate.low, estimate.high)
-    )
-    return value if estimate.value is None else f"{value} ({low} to {high})"
 
 
 def print_catalogue(catalogue: dict[str, Any]) -> None:

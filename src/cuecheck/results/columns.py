@@ -69,7 +69,7 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
             if probe == "randomise":
                 subject = result.details["region"]
             plain = f"{probe} {measure}", f"The measure {measure} of the {probe} probe."
-            title, meaning = plain
+            title, meaning = result.compared.get(measure, plain)
             if words := _WORDS.get((probe, kind)):
                 title, meaning = (text.format(subject) for text in words)
             excused = result.allowed or subject in audit.plan.allowed
@@ -92,7 +92,9 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
 
 def _chosen(probe: str, result: ProbeResult) -> Iterator[tuple[str, bool]]:
     """Each measure's name, and whether it is read at the worst class."""
-    if probe == "groups":
+    if result.compared:
+        yield from ((name, True) for name in result.compared)
+    elif probe == "groups":
         for name in result.details["attributes"]:
             gap = result.estimates.get(f"gap:{name}")
             known = gap is not None and gap.value is not None

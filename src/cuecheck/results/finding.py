@@ -55,6 +55,9 @@ class Finding:
     class_names: Sequence[str] = ()  # of the table's labels, if they are not the audited data's
     judged_on_others: bool = False  # a class is settled by more images of the other classes
     rulings: Mapping[int, Ruling] = field(default_factory=dict)  # a class here needs no rows
+    in_data: bool = True  # False if the images lack the cue, so that using it is a sensitivity
+    # The measures that a comparison reads at the worst class, each with a title and its meaning.
+    compared: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
 def judge(
@@ -79,6 +82,8 @@ def judge(
         warnings=[*finding.doubts, *finding.warnings],
         cannot_clear=bool(finding.doubts),
         allowed=excused,
+        in_data=finding.in_data,
+        compared=dict(finding.compared),
     )
     verdicts: list[Verdict] = []
     rules = 2 if rule and class_rule else 1  # which share the 5% between them

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
@@ -60,6 +60,7 @@ class TrainingRecord(BaseModel):
 
 class ModelRecord(BaseModel):
     source: str
+    weights: str | None = None  # the name of their file, where `source` does not say
     fingerprint: str  # of the weights
     signature: list[float]  # of the outputs on a fixed input, which flags can change
     outputs: int
@@ -163,6 +164,8 @@ class ProbeResult(BaseModel):
     warnings: list[str] = Field(default_factory=list)
     allowed: bool = False
     cannot_clear: bool = False  # a warning says why finding nothing would prove nothing
+    in_data: bool = True  # False if the images lack the cue, so that using it is a sensitivity
+    compared: dict[str, tuple[str, str]] = Field(default_factory=dict)  # see `Finding.compared`
 
     def over_tolerance(self) -> list[str]:
         """The NAME of each measure `KIND:NAME` that is flagged, in the whole set or in a class."""
@@ -182,6 +185,40 @@ class ProbeResult(BaseModel):
     @property
     def class_rule(self) -> Rule | None:
         return self.per_class.rule if self.per_class else self.rule if self.class_column else None
+
+
+class Shortcut(BaseModel):
+    """A cause: a cue that is in the data and gives the label away."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    probe: str = Field(description="The probe that found it.")
+    kind: str | None = Field(None, description="Which of that probe's cues it is, such as blur.")
+    class_name: str | None = Field(
+        None, alias="class", description="Its class, or None if it concerns several."
+    )
+    verdict: Literal["relies", "offered"] = Field(
+        description="Whether the model was shown to use it, or only the data to offer it."
+    )
+    sentence: str = Field(description="The finding in plain words.")
+    evidence: str = Field("", description="How plainly it gives the label away, in words.")
+    pull: Estimate = Field(
+        Estimate(), description="The share of other images that it draws over, beyond a control."
+    )
+    accuracy_without: Estimate = Field(
+        Estimate(), description="Balanced accuracy once it no longer predicts the label."
+    )
+    symptoms: list[str] = Field(
+        default_factory=list, description="The probes whose findings go once it is equalised."
+    )
+    change: str = Field("", description="The edit that equalises it, in words.")
+    edited: int = Field(0, description="The images that were given that edit.")
+    changed: int = Field(0, description="Those of them whose answer changed.")
+
+    @property
+    def key(self) -> str:
+        """Its name in `images.csv` and in metrics, such as `capture.blur.melanoma`."""
+        return ".".join(filter(None, (self.probe, self.kind, self.class_name)))
 
 
 class Results(BaseModel):
@@ -221,6 +258,9 @@ class AuditRecord(Results):
     """All that an audit's reports read."""
 
     schema_version: int = SCHEMA_VERSION
+    verdict: Literal["relies", "inconclusive", "clear"] | None = None  # the first release has none
+    shortcuts: list[Shortcut] = Field(default_factory=list)  # gravest first
+    guessing: bool | None = None  # whether accuracy cannot be told from guessing
     accuracy: Estimate
     balanced_accuracy: Estimate
     images: Images
@@ -231,6 +271,14 @@ class AuditRecord(Results):
     environment: Environment
     table: str = "tables/clean.npz"
     pictured: bool = True  # whether any of the images are saved with it
+    shortcut_table: str | None = None  # which images have each shortcut, and turn on it
+    shortcut_examples: str | None = None  # pictures of answers that changed
+
+    def array_files(self) -> list[str]:
+        return [
+            *super().array_files(),
+            *filter(None, (self.shortcut_table, self.shortcut_examples)),
+        ]
 
     @property
     def noun(self) -> str:

@@ -12,13 +12,18 @@ Verdict = Literal["relies", "clear", "inconclusive", "measured"]
 
 
 class Rule(BaseModel):
-    """A model relies on the cue when all, or any, of the measures lie above their tolerance."""
+    """A model relies on the cue when all, or any, of the measures lie above their tolerance.
+
+    Otherwise it is clear when they lie below `clear_below`, which by default is the tolerance too.
+    A higher bar is an equivalence margin: an effect between the two may get either verdict, so
+    that ordinary test sets settle. A lower bar leaves such an effect unsettled.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     above: dict[str, float]
     takes: Literal["all", "any"] = "all"
-    clear_below: float | None = None  # a lower bar for `clear`; between the two, nothing is settled
+    clear_below: float | None = None
 
     def without(self, names: Collection[str]) -> "Rule | None":
         """Leaves out each measure `KIND:NAME` of those names."""
@@ -39,29 +44,22 @@ class Rule(BaseModel):
             return "relies" if any(over) else "clear" if all(under) else "inconclusive"
         if any(estimate.value is None for estimate, _ in judged):
             return "inconclusive"  # a class that is never recognised must not pass as clear
-        return "clear" if any(under) else "relies" if all(over) else "inconclusive"
+        return "relies" if all(over) else "clear" if any(under) else "inconclusive"
 
     def images_needed(self, estimates: Mapping[str, Estimate], images: int) -> int | None:
         """About how many more images would settle it, if the values stay where they are."""
-        to_clear, to_flag = [], []
+        to_clear, to_flag = [], []  # for each measure, how many times the images that would take
         for name, tolerance in self.above.items():
-            estimate = estimates[name]
-            if estimate.value is None or estimate.low is None or estimate.high is None:
+            value, low, high = (estimate := estimates[name]).value, estimate.low, estimate.high
+            if value is None or low is None or high is None:
                 return None
-            if self._floor(tolerance) <= estimate.value < tolerance:
-                return None
-            distance = estimate.value - (
-                tolerance if estimate.value > tolerance else self._floor(tolerance)
-            )
-            if distance > 0:
-                to_flag.append(((estimate.value - estimate.low) / distance) ** 2)
-            else:
-                reach = estimate.high - estimate.value
-                to_clear.append((reach / distance) ** 2 if distance else math.inf)
+            over, under = value - tolerance, self._floor(tolerance) - value
+            to_flag.append(((value - low) / over) ** 2 if over > 0 else math.inf)
+            to_clear.append(((high - value) / under) ** 2 if under > 0 else math.inf)
         if self.takes == "any":
-            growth = min(to_flag) if to_flag else max(to_clear)
+            growth = min(*to_flag, max(to_clear))
         else:  # one low measure clears a class, while flagging it takes them all
-            growth = min(to_clear) if to_clear else max(to_flag)
+            growth = min(*to_clear, max(to_flag))
         if growth > 1000:
             return None
         more = max(images * (growth - 1), 1)

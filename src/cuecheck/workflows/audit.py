@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,19 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import Source, as_images
 from cuecheck.data.vectors import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
+from cuecheck.evidence.causes import Cause
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import check_class_count
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Job, Planned, Probe
-from cuecheck.results.finding import EXAMPLES, FILE, judge
+from cuecheck.results import answer
+from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
 from cuecheck.runtime.launch import launch
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import NotFiniteError, Run
 from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.workflows.answering import causes_of, give_answer
 from cuecheck.workflows.budget import Budget, Fitted
 from cuecheck.workflows.environment import environment
 from cuecheck.workflows.request import Request
@@ -64,7 +68,7 @@ def audit(
     `processes` share the work, and change no number.
 
     Above 64 px, probes stop once their verdict is settled, unless `thorough`. A `budget`, in
-    minutes, plans the audit to fit it, with fewer images and then fewer probes.
+    minutes, plans the audit to fit it, by taking fewer images.
 
     An .npz file as `data` holds vectors, which only the `randomise` probe takes.
     """
@@ -119,7 +123,7 @@ def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
 
 def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> None:
     """Raises what `run_audit` would before it computes anything."""
-    _jobs(bind(model, data, request.only_present_classes), request, run, {})
+    _jobs(bind(model, data, request.only_present_classes), request, run)
 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
@@ -130,18 +134,18 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     budget = Budget(request.budget, model, data, run) if request.budget else None
     data = budget.worth_reading if budget else data
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
-    fitted = Fitted(data, {}, [])
+    fitted = Fitted(data, [])
     if budget:
-        fitted = budget.fit(data, partial(_workloads, model, request, run), request.asked)
+        fitted = budget.fit(data, partial(_workloads, model, request, run))
     bound = bind(model, fitted.data, request.only_present_classes)
-    jobs, results = _jobs(bound, request, run, fitted.dropped)
+    jobs, results = _jobs(bound, request, run)
     plans = {
         name: discovery.plan_of(request.plugins[name], job.probe, job.inputs)
         for name, job in jobs.items()
     }
     plan = Plan(seed=run.seed, precision=run.precision, probes=plans, allowed=allowed)
     if request.out and not request.overwrite:
-        saved.check_unclaimed(request.out, bound.subject, plan)
+        saved.check_unclaimed(request.out, bound.subject, plan, request.given)
 
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
     left_out += fitted.warnings
@@ -159,17 +163,24 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         ) from error
 
     arrays: dict[str, Arrays] = {}
+    causes: dict[str, Sequence[Cause]] = {}
+    guessing = not bound.conflicting and answer.is_guessing(clean, bound.model.outputs)
     for name, job in jobs.items():
-        results[name] = _measure(name, job, bound, run, allowed, arrays, request.no_images)
+        results[name], causes[name] = _measure(
+            name, job, bound, run, allowed, arrays, request.no_images
+        )
         results[name].description = discovery.description(request.plugins[name])
+        if guessing:
+            answer.withhold_clear(results[name])
     tuned = run.prepare(bound.model)
     record = Audit(
+        guessing=guessing,
         accuracy=preflight.ACCURACY.estimate(clean),
         balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
         images=Images(used=len(bound.data), skipped=skipped),
         pictured=not request.no_images,
         results=dict(sorted(results.items())),
-        warnings=preflight.warnings_for(clean, bound) + left_out,
+        warnings=preflight.warnings_for(clean, bound, guessing) + left_out,
         subject=bound.subject,
         plan=plan,
         environment=environment(
@@ -178,6 +189,13 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     )
     names = np.array(bound.data.class_names)
     record.arrays.update({**arrays, record.table: {**_storable(clean), "class_names": names}})
+    record.subject.model.weights = printable(model.files[0].name) if model.files else None
+
+    def remeasure(name: str, images: ImageSet) -> tuple[Finding, ProbeResult]:
+        job = _job(name, jobs[name].probe, replace(bound, data=images), run)
+        return _judged(name, job, bound, allowed)
+
+    give_answer(record, causes, bound, run, remeasure)
     run.team.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
@@ -185,21 +203,23 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
 
 
 def _workloads(model: Classifier, request: Request, run: Run, data: ImageSet) -> dict[str, Cost]:
-    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run, {})
+    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run)
     return {name: job.workload for name, job in jobs.items()}
 
 
 def _jobs(
-    bound: Bound, request: Request, run: Run, dropped: Mapping[str, str]
+    bound: Bound, request: Request, run: Run
 ) -> tuple[dict[str, Job], dict[str, ProbeResult]]:
     """An unmet need is an error for a probe that was asked for, and otherwise a recorded skip."""
     jobs = {}
     reasons = {
         name: f"{why}, so the default audit leaves it out. Add --probe default --probe {name}."
         for name, why in request.left_out.items()
-    } | dict(dropped)
+    }
     for name, probe in request.built.items():
-        if name in dropped:
+        unfit = getattr(probe, "not_by_default", lambda _: None)(bound.data)
+        if unfit and request.by_default(name):
+            reasons[name] = unfit
             continue
         try:
             jobs[name] = _job(name, probe, bound, run)
@@ -238,6 +258,14 @@ def _storable(table: Table) -> Arrays:
     }
 
 
+def _judged(
+    name: str, job: Job, bound: Bound, allowed: Sequence[str]
+) -> tuple[Finding, ProbeResult]:
+    finding = job.measure()
+    excused = [*allowed, finding.cue] if name in allowed else allowed
+    return finding, judge(finding, finding.class_names or bound.data.class_names, excused)
+
+
 def _measure(
     name: str,
     job: Job,
@@ -246,18 +274,20 @@ def _measure(
     allowed: Sequence[str],
     arrays: dict[str, Arrays],
     no_images: bool,
-) -> ProbeResult:
+) -> tuple[ProbeResult, Sequence[Cause]]:
     """Adds the probe's table and exhibits to `arrays`."""
     with run.meter() as cost:
         try:
             with run.team.agreeing():
-                finding = job.measure()
-                excused = [*allowed, finding.cue] if name in allowed else allowed
-                result = judge(finding, finding.class_names or bound.data.class_names, excused)
+                try:
+                    finding, result = _judged(name, job, bound, allowed)
+                except UnmetNeedError as error:  # which only the images themselves could show
+                    return ProbeResult(status="skipped", reason=printable(str(error))), ()
+                causes = causes_of(finding, result)
         except Exception as error:  # one probe's crash must not cost the others their results
             failed = ProbeResult(status="failed", reason=printable(brief(error)))
             failed.cost = cost  # filled in as the meter closes
-            return failed
+            return failed, ()
     result.cost, result.table = cost, f"tables/{name}.npz"
     result.exhibits = {
         exhibit: f"{name}/{exhibit}.npz"
@@ -269,4 +299,4 @@ def _measure(
     result.notes = [printable(note) for note in (*job.notes, *result.notes)]
     arrays[result.table] = _storable(finding.table)
     arrays.update({file: finding.exhibits[exhibit] for exhibit, file in result.exhibits.items()})
-    return result
+    return result, causes

@@ -1,4 +1,4 @@
-"""Fitting an audit into a given time: fewer images first, then fewer probes."""
+"""Fitting an audit into a given time, by taking fewer images. No probe is ever left out."""
 
 import math
 import time
@@ -22,7 +22,7 @@ from cuecheck.workflows.preflight import passes
 
 _PLANNED_SHARE = 0.85  # the rest is for start-up, statistics and the report
 _EDIT_SECONDS = 1.5e-7  # to decode and edit a pixel, which is most of a small model's time
-_ENOUGH_A_CLASS, _ENOUGH = 30, 500  # below both, a probe is given up before any more images
+_ENOUGH_A_CLASS = 30
 _FEWEST = 50
 
 Workloads = Callable[[ImageSet], Mapping[str, Cost]]
@@ -31,7 +31,6 @@ Workloads = Callable[[ImageSet], Mapping[str, Cost]]
 @dataclass(frozen=True)
 class Fitted:
     data: ImageSet
-    dropped: Mapping[str, str]  # why, for each probe
     warnings: list[str]
 
 
@@ -48,40 +47,27 @@ class Budget:
         # No more than could go through the model twice, so that the rest is never decoded.
         self.worth_reading = self._sample(data, max(int(self.passes / 2), _FEWEST))
 
-    def fit(self, data: ImageSet, workloads: Workloads, asked: set[str]) -> Fitted:
-        """Probes that were `asked` for by name are never dropped."""
-        enough = min(len(data), _ENOUGH, _ENOUGH_A_CLASS * int(np.count_nonzero(self.sizes)))
-        every = _costs(workloads(data))
-        plans, whole = {len(data): every}, len(data) + sum(every.values())
-        for count in _ladder(len(data), enough)[1:] if whole > self.passes else ():
+    def fit(self, data: ImageSet, workloads: Workloads) -> Fitted:
+        """The largest sample that fits, of those on which every probe can still run."""
+        every, costs = workloads(data), {}
+        for count in _ladder(len(data)):
+            sample = self._sample(data, count)
             try:
-                plans[count] = _costs(workloads(self._sample(data, count)))
+                planned = every if sample is data else workloads(sample)
             except InputError:  # too few for a probe that was asked for
                 break
-
-        kept, least = set(every), min(count for count in plans if count >= enough)
-
-        def cost(count: int) -> float:
-            return count + sum(work for name, work in plans[count].items() if name in kept)
-
-        for name in sorted(plans[least].keys() - asked, key=lambda n: (-plans[least][n], n)):
-            if cost(least) > self.passes and len(kept & plans[least].keys()) > 1:
-                kept.remove(name)
-        if (count := next((n for n in plans if cost(n) <= self.passes), 0)) == 0:
-            raise InputError(
-                f"{self.flag} is too short: {listing(sorted(kept)) or 'accuracy'} on "
-                f"{counted(min(plans), 'image')} would take about {self._time(cost(min(plans)))}. "
-                "Raise it, or ask for fewer probes."
-            )
-        reason = (
-            f"It does not fit {self.flag}. With every probe, {counted(len(data), 'image')} would "
-            f"take about {self._time(whole)}."
+            if every.keys() - planned.keys():
+                break
+            costs[count] = count + sum(map(passes, planned.values()))
+            if costs[count] <= self.passes:
+                whole = sample is data and len(self.worth_reading) == self.sizes.sum()
+                return Fitted(sample, [] if whole else self._warnings(sample))
+        least = min(costs, key=costs.__getitem__)
+        raise InputError(
+            f"{self.flag} is too short: {listing(sorted(every), 12) or 'accuracy'} on "
+            f"{counted(least, 'image')} would take about {self._time(costs[least])}. "
+            "Raise it, or name fewer probes with --probe."
         )
-        dropped = {name: reason for name in every if name not in kept & plans[count].keys()}
-        sample = self._sample(data, count)
-        cuts = [f"left out {listing(dropped)}"] if dropped else []
-        sampled = count < len(data) or len(self.worth_reading) < self.sizes.sum()
-        return Fitted(sample, dropped, self._warnings(cuts, sample, sampled))
 
     def _time(self, cost: float) -> str:
         return duration(cost * self.pace / _PLANNED_SHARE)
@@ -95,25 +81,20 @@ class Budget:
         place = np.where(turn < floor, turn - floor, (turn + 0.5) / self.sizes[labels])
         return data.select(np.sort(np.lexsort((scramble(labels, self.seed), place))[:count]))
 
-    def _warnings(self, cuts: list[str], sample: ImageSet, sampled: bool) -> list[str]:
+    def _warnings(self, sample: ImageSet) -> list[str]:
         taken, more = np.bincount(sample.table["label"], minlength=len(self.sizes)), ""
-        if sampled:
-            cuts = [*cuts, f"took a random {len(sample):,} of the {self.sizes.sum():,} images"]
-            if absent := int(np.count_nonzero(self.sizes) - np.count_nonzero(taken)):
-                more = f" That leaves {counted(absent, 'class')} with none."
-            elif (taken > self.sizes * len(sample) / self.sizes.sum() + 1).any():
-                more = " Rare classes got more than their share, so go by balanced accuracy."
-        return [f"To fit {self.flag}, this audit {', and '.join(cuts)}.{more}"] if cuts else []
+        if absent := int(np.count_nonzero(self.sizes) - np.count_nonzero(taken)):
+            more = f" That leaves {counted(absent, 'class')} with none."
+        elif (taken > self.sizes * len(sample) / self.sizes.sum() + 1).any():
+            more = " Rare classes got more than their share, so go by balanced accuracy."
+        took = f"took a random {len(sample):,} of the {self.sizes.sum():,} images"
+        return [f"To fit {self.flag}, this audit {took}.{more}"]
 
 
-def _costs(workloads: Mapping[str, Cost]) -> dict[str, float]:
-    return {name: passes(cost) for name, cost in workloads.items()}
-
-
-def _ladder(most: int, enough: int) -> list[int]:
+def _ladder(most: int) -> list[int]:
     """In coarse steps, so that a slightly different pace seldom gives another sample."""
     steps = int(3 * math.log2(max(most / _FEWEST, 1)))
-    return sorted({enough, *(round(most / 2 ** (n / 3)) for n in range(steps + 1))}, reverse=True)
+    return [round(most / 2 ** (n / 3)) for n in range(steps + 1)]
 
 
 def _pace(model: Classifier, run: Run) -> float:

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from cuecheck.core import entry_points
 from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.files import printable
+from cuecheck.cues import CUES
 from cuecheck.plugins import REGISTRIES, REGISTRY, Plugin
 from cuecheck.results.record import ProbePlan
 
@@ -24,6 +25,9 @@ PACKAGES = {"probe": "probes", "scan": "scans", "remedy": "remedies", "benchmark
 
 def plugins(kind: str) -> dict[str, Plugin]:
     _import_package(PACKAGES[kind])
+    if kind in ("probe", "remedy"):
+        for module in (module for cue in CUES for module in cue.modules):
+            importlib.import_module(module)
     if kind == "remedy":  # it runs audits, so it lives among the workflows
         importlib.import_module("cuecheck.workflows.mitigation.auto")
     _import_entry_points()

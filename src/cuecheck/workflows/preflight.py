@@ -13,6 +13,7 @@ from cuecheck.core.text import counted, duration
 from cuecheck.data.splitting import balanced_sample
 from cuecheck.evidence.binding import Bound
 from cuecheck.plugins import Job
+from cuecheck.results import answer
 from cuecheck.results.record import Cost, Subject
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share
@@ -77,29 +78,29 @@ def passes(cost: Cost) -> float:
     return cost.forward_images + _BACKWARD_COST * cost.backward_images
 
 
-def warnings_for(table: Table, bound: Bound) -> list[str]:
+def warnings_for(table: Table, bound: Bound, guessing: bool = False) -> list[str]:
     # Most models answer a cue conflict by its texture, so low accuracy there is no fault.
-    return [] if bound.conflicting else accuracy_warnings(table, bound.model.outputs)
+    return [] if bound.conflicting else accuracy_warnings(table, bound.model.outputs, guessing)
 
 
-def accuracy_warnings(table: Table, outputs: int) -> list[str]:
+def accuracy_warnings(table: Table, outputs: int, guessing: bool = False) -> list[str]:
     """`table` holds each image's `label`, `prediction` and `unit`."""
     accuracy = BALANCED_ACCURACY.estimate(table).value or 0.0
-    chance = 1 / outputs
+    chance = answer.chance(table, outputs)
     reordered = _best_reordered_accuracy(table["label"], table["prediction"])
     misordered = (
         "The outputs seem to be in another order than the classes: "
         f"reordered, {reordered:.0%} would be right. "
         "List the model's classes in its own order with --classes."
     )
-    if accuracy < chance + 0.1 * (1 - chance):
-        causes = (
-            "Likely causes: the class order (--classes), the normalisation (--mean, --std), "
-            "the input size (--size, --crop), or untrained weights (--weights)."
-        )
+    if guessing or accuracy < chance + 0.1 * (1 - chance):
+        causes = answer.GUESSING_CAUSES
         advice = f"{misordered} {causes}" if reordered > accuracy + 0.3 else causes
+        how = "near or below"
+        if accuracy >= chance + 0.1 * (1 - chance):
+            how, advice = "which so few images cannot tell from", f"Add images. {advice}"
         return [
-            f"Accuracy is {accuracy:.1%}, near or below chance ({chance:.1%}), so the findings "
+            f"Accuracy is {accuracy:.1%}, {how} chance ({chance:.1%}), so the findings "
             f"say little about the model. {advice}"
         ]
     return [f"Accuracy is {accuracy:.1%}. {misordered}"] if reordered > accuracy + 0.15 else []

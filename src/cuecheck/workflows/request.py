@@ -12,6 +12,7 @@ from cuecheck.plugins import Probe
 from cuecheck.workflows import discovery, saved
 
 DEFAULT, ALL = "default", "all"
+_BARS = {"tolerance", "margin"}
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Request:
                     f"There is no probe '{name}'. {choices(name, [*known, DEFAULT, ALL])}"
                 )
         # A tolerance may stand in a shared plan, but any other setting asks for its probe.
-        self.asked = {*named, *(name for name in settings if settings[name].keys() - {"tolerance"})}
+        self.asked = {*named, *(name for name in settings if settings[name].keys() - _BARS)}
         suite = not named or DEFAULT in named or ALL in named
         self.plugins = {
             name: plugin
@@ -73,6 +74,10 @@ class Request:
             saved.check_writable(self.out)
         self.be_thorough(self.built if self.thorough else ())
 
+    def by_default(self, name: str) -> bool:
+        """Whether the probe is here only because the default audit has it."""
+        return not {name, ALL} & {*self.asked, *(probe for probe, _ in self.given)}
+
     def be_thorough(self, names: Collection[str]) -> None:
         """In those probes, unless their own setting says otherwise."""
         for name, probe in self.built.items():
@@ -93,4 +98,5 @@ class Request:
                     f"{choices(cue, known.values())}"
                 )
         wanted = {discovery.spelled(cue) for cue in typed}
+        wanted |= {n for n, p in self.built.items() if wanted & {*getattr(p, "allowed_by", ())}}
         return sorted({cue for cue in cues if discovery.spelled(cue) in wanted})

@@ -3,22 +3,29 @@
 import html
 import os
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+import cuecheck.cues  # noqa: F401, since it tells the reports how to show its cues
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, write_text
 from cuecheck.report import scan_words
+from cuecheck.report.answer import answer_of, model_name
+from cuecheck.report.markdown import summary
 from cuecheck.report.page import render
 from cuecheck.report.scan import render_scan
-from cuecheck.report.summary import headlines
-from cuecheck.results import store
-from cuecheck.results.record import AuditRecord, Plan, ProbePlan, Subject
+from cuecheck.results import per_image, store
+from cuecheck.results.record import AuditRecord, Plan, Subject
 from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
 
+if TYPE_CHECKING:
+    import pandas
+
 REPORT_FILE = "report.html"
-_LATER_DEFAULTS = {"artefacts"}
+SUMMARY_FILE, IMAGES_FILE = "summary.md", "images.csv"
 _MEND = "Choose another --out, or add --overwrite to replace it."
 
 
@@ -26,14 +33,24 @@ class Audit(AuditRecord):
     """The record of an audit, with the fields of `audit.json`. It draws itself in a notebook."""
 
     def __repr__(self) -> str:
-        return (
-            f"<Audit of {self.subject.model.source}: {' '.join(h.text for h in headlines(self))}>"
-        )
+        return f"<Audit of {model_name(self)}: {answer_of(self).sentence}>"
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
         return framed(render(self))
+
+    def metrics(self) -> dict[str, float]:
+        """The figures as one flat dictionary, as MLflow's and Weights & Biases' loggers take."""
+        return per_image.metrics(self)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """`images.csv`: each image's answer, and whether it has and turns on each shortcut."""
+        import pandas
+
+        columns = per_image.image_columns(self)
+        flags = {name: "boolean" for name in columns if name.startswith(("has:", "turns_on:"))}
+        return pandas.DataFrame(columns).astype(flags)
 
 
 class Scan(ScanRecord):
@@ -49,8 +66,15 @@ class Scan(ScanRecord):
         return framed(render_scan(self))
 
 
-def _page(record: Audit | Scan, no_images: bool = False) -> str:
-    return render_scan(record, no_images) if isinstance(record, Scan) else render(record, no_images)
+def _write_pages(record: Audit | Scan, folder: Path, no_images: bool = False) -> None:
+    """All that is drawn from the record."""
+    if isinstance(record, Scan):
+        write_text(folder / REPORT_FILE, render_scan(record, no_images))
+        return
+    write_text(folder / REPORT_FILE, render(record, no_images))
+    if record.verdict:  # beside an older audit, files of these names would be the user's own
+        write_text(folder / SUMMARY_FILE, summary(record))
+        write_text(folder / IMAGES_FILE, per_image.images_csv(record))
 
 
 def framed(page: str) -> str:
@@ -61,7 +85,7 @@ def framed(page: str) -> str:
 
 def load_audit(folder: str | os.PathLike[str]) -> Audit | Scan:
     """Open the audit or the scan saved in `folder`, by this or any earlier release."""
-    path = _folder(folder)
+    path = results_folder(folder)
     return store.load(path, Scan) if store.holds_scan(path) else store.load(path, Audit)
 
 
@@ -74,9 +98,9 @@ def _earlier(folder: Path) -> Audit | Scan:
 
 def redraw(folder: Path, no_images: bool = False) -> tuple[Audit | Scan, Path]:
     audit = load_audit(folder)
-    report = _folder(folder) / REPORT_FILE
+    report = results_folder(folder) / REPORT_FILE
     try:
-        write_text(report, _page(audit, no_images))
+        _write_pages(audit, report.parent, no_images)
     except OSError as error:
         raise unwritable(report.parent, error) from error
     return audit, report
@@ -94,12 +118,17 @@ def save(audit: Audit | Scan, folder: Path, overwrite: bool) -> bool:
     try:
         with all_or_nothing():
             store.save(audit, folder)
-            write_text(folder / REPORT_FILE, _page(audit))
-        for name in set(earlier.files()) - set(audit.files()):
+            _write_pages(audit, folder)
+        for name in _own_files(earlier) - _own_files(audit):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise unwritable(folder, error) from error
     return True
+
+
+def _own_files(record: Audit | Scan) -> set[str]:
+    answered = isinstance(record, Audit) and record.verdict
+    return {*record.files(), REPORT_FILE, *((SUMMARY_FILE, IMAGES_FILE) if answered else ())}
 
 
 def check_writable(folder: Path) -> None:
@@ -135,20 +164,15 @@ def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | No
         raise InputError(f"{folder} already holds a scan of other images. {_MEND}")
 
 
-def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
-    """Only the same audit may write into a folder again."""
+def check_unclaimed(
+    folder: Path, subject: Subject, plan: Plan, given: Collection[tuple[str, str]] = ()
+) -> None:
+    """Only the same audit may write into a folder again. `given` names the user's settings."""
     if (earlier := _claimant(folder)) is None:
         return
     if isinstance(earlier, Scan):
         raise InputError(f"{folder} already holds a scan. {_MEND}")
     old, new = earlier.subject, subject
-    # A probe that the earlier release lacked joins its default suite.
-    joined = _LATER_DEFAULTS - earlier.results.keys() if _was_suite(earlier) else set()
-    probes = {
-        name: _as_released(one, earlier.plan.probes.get(name))
-        for name, one in plan.probes.items()
-        if name not in joined
-    }
     same = {
         "another model": old.model.fingerprint == new.model.fingerprint,
         "other preprocessing": old.model.preprocessing == new.model.preprocessing,
@@ -157,8 +181,9 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
         == (new.classes, new.only_present_classes),
         "a model that gives other outputs": len(old.model.signature) == len(new.model.signature)
         and np.allclose(old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2),
-        "other probes, settings, seed, precision or further inputs": earlier.plan
-        == plan.model_copy(update={"probes": probes}),
+        "other probes, settings, seed, precision or further inputs": _same_plan(
+            earlier, plan, given
+        ),
     }
     for difference, agrees in same.items():
         if not agrees:
@@ -177,18 +202,29 @@ def thorough_probes(folder: Path | None) -> set[str]:
     return {name for name, one in probes.items() if one.settings.get("thorough", True)}
 
 
-def _as_released(plan: ProbePlan, earlier: ProbePlan | None) -> ProbePlan:
-    if earlier is None or "thorough" in earlier.settings or not plan.settings.get("thorough"):
-        return plan
-    settings = {name: value for name, value in plan.settings.items() if name != "thorough"}
-    return plan.model_copy(update={"settings": settings})
+def _same_plan(earlier: Audit, plan: Plan, given: Collection[tuple[str, str]]) -> bool:
+    """Whether the same command made both, though a release since may have revised its probes."""
+    old, new = earlier.plan, plan
+    revised = any(
+        name not in earlier.results or one.revision != old.probes.get(name, one).revision
+        for name, one in new.probes.items()
+    )
+    if not revised or (old.seed, old.precision) != (new.seed, new.precision):
+        return old == new
+    settings = {f"{p}.{name}": new.probes[p].settings[name] for p, name in given if p in new.probes}
+    alike = old.probes.keys() == new.probes.keys() or _was_suite(earlier)
+    return (
+        alike
+        and {*old.allowed} <= {*new.allowed}
+        and settings == earlier.environment.given_settings
+    )
 
 
 def _was_suite(audit: Audit) -> bool:
     return not (named := audit.environment.given_probes) or bool({"default", "all"} & set(named))
 
 
-def _folder(path: str | os.PathLike[str]) -> Path:
+def results_folder(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).expanduser()
     return folder.parent if folder.name in (store.RECORD_FILE, REPORT_FILE) else folder
 

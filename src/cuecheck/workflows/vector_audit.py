@@ -17,6 +17,7 @@ from cuecheck.data.vectors import Vectors, read_vectors
 from cuecheck.models.classifier import Classifier, class_scores
 from cuecheck.models.loading import load_model
 from cuecheck.probes.randomise import Randomise
+from cuecheck.results import answer
 from cuecheck.results.finding import judge
 from cuecheck.results.record import (
     ClassMatch,
@@ -29,6 +30,7 @@ from cuecheck.results.record import (
 from cuecheck.runtime.run import Run
 from cuecheck.runtime.tuning import weights_fingerprint
 from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.workflows.answering import answer_without_edits
 from cuecheck.workflows.environment import environment
 from cuecheck.workflows.request import ALL, DEFAULT, Request
 from cuecheck.workflows.saved import Audit
@@ -90,7 +92,7 @@ def audit_vectors(
     probes = {_PROBE: discovery.plan_of(plugin, job.probe)}
     plan = Plan(seed=run.seed, precision="fp32", probes=probes, allowed=allowed)
     if request.out and not request.overwrite:
-        saved.check_unclaimed(request.out, subject, plan)
+        saved.check_unclaimed(request.out, subject, plan, request.given)
 
     with run.meter() as cost:
         finding = job.measure()
@@ -98,7 +100,10 @@ def audit_vectors(
     result.cost = cost.model_copy(update={"forward_images": job.workload.forward_images})
     result.table, result.description = f"tables/{_PROBE}.npz", discovery.description(plugin)
     clean = data.table.with_columns(prediction=logits.argmax(1).numpy())
+    if guessing := answer.is_guessing(clean, len(names)):
+        answer.withhold_clear(result)
     record = Audit(
+        guessing=guessing,
         accuracy=preflight.ACCURACY.estimate(clean),
         balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
         images=Images(used=clean.row_count, skipped=[]),
@@ -110,6 +115,7 @@ def audit_vectors(
     )
     record.arrays[record.table] = {**clean, "class_names": np.array(names)}
     record.arrays[result.table] = dict(finding.table)
+    answer_without_edits(record)
     if request.out:
         saved.save(record, request.out, request.overwrite)
     return record

@@ -49,7 +49,7 @@ class StylisedCopies:
     @cached_property
     def _identity(self) -> str:
         spec, pictures = self._spec, [self._data.table[name] for name in ("id", "digest")]
-        framing = [spec.size, spec.crop, spec.squash, spec.interpolation]
+        framing = spec.framing()
         chosen = [self._styles, self._same_style, self._run.seed]
         return fingerprint(pictures, framing, self._transfer(), chosen, self._run.device.type)
 

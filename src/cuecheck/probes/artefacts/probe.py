@@ -14,36 +14,48 @@ from cuecheck.core.need import Need
 from cuecheck.core.table import Table, joined
 from cuecheck.data.imageset import ImageSet
 from cuecheck.evidence import paired
+from cuecheck.evidence.causes import CausalFinding
 from cuecheck.evidence.effort import Thorough, is_thorough
 from cuecheck.evidence.masks import masks_fingerprint, with_masks
 from cuecheck.learned.artefacts import attribution
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.artefacts import exhibits, proving, sampling, searching
+from cuecheck.probes.artefacts.causes import Marks
 from cuecheck.probes.artefacts.proving import MEASURES, Proof
 from cuecheck.probes.artefacts.sampling import Sample
+from cuecheck.probes.artefacts.varying import VaryingMark, find_varying
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule, Verdict
 
 _SHOWN = 8
+_BETTER = 0.1  # by how much a mark that varies must outpull one that repeats, to be judged instead
 _KIND_OF = {"overlay": "repeats", "watermark": "repeats", "background": "apart"}
+# Any patch sways a small network, and any piece of scenery sways a large one a little.
+_MARK_TOLERANCE, _WIDE_TOLERANCE = 0.1, 0.3
 
 
-@register("artefacts", revision=1)
+@register("artefacts", revision=2)
 @dataclass(frozen=True)
 class ArtefactsProbe(Planned):
-    """Searches each class for a small mark that carries it, such as a ruler, a tag or a border.
+    """Searches each class for a small mark that carries it, such as a ruler, lettering or ink.
 
-    What it finds is pasted on held-out images of other classes. The control has the same outline,
-    filled from another class's image. A mark is an artefact if it repeats almost exactly, or lies
-    outside the object's mask. A class relies on it if it pulls more images than the control does.
+    The mark may be the same in every image or differ in each; with masks, it may be anything
+    outside the object. It is pasted on held-out images of other classes, and the control is a patch
+    of the same outline without it. A class relies on a mark that pulls more images than that.
     """
 
     tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
-    ] = 0.3
+        float | None,
+        Field(
+            ge=0,
+            lt=1,
+            description="The excess pull above which a class relies. Default: 0.1 for a mark; 0.3 "
+            "up to 64 px, and for a region beside the object.",
+        ),
+    ] = None
     search: Annotated[
         Literal["auto", "occlusion"],
         Field(description="How regions are located. auto takes gradients if the model has them."),
@@ -57,7 +69,7 @@ class ArtefactsProbe(Planned):
     ] = 2000
     kinds: Annotated[
         tuple[Literal["repeats", "apart"], ...],
-        Field(description="What can be flagged: marks that repeat, regions apart from the object."),
+        Field(description="What can be flagged: marks, and regions apart from the object."),
     ] = ("repeats", "apart")
     thorough: Thorough = None
 
@@ -92,6 +104,13 @@ class ArtefactsProbe(Planned):
         find = partial(probe._find, search, data, samples, needed, cost)
         return Job(probe, cost, find, inputs, notes)
 
+    def _rule(self, model: Classifier, kind: str = "repeats") -> Rule:
+        if self.tolerance is not None:
+            return Rule(above={"excess": self.tolerance})
+        if kind == "repeats" and not is_thorough(None, model):
+            return Rule(above={"excess": _MARK_TOLERANCE}, clear_below=2 * _MARK_TOLERANCE)
+        return Rule(above={"excess": _WIDE_TOLERANCE})
+
     def _find(
         self,
         search: searching.Search,
@@ -102,27 +121,44 @@ class ArtefactsProbe(Planned):
     ) -> Finding:
         model, run, labels = search.model, search.run, data.table["label"]
         clean, judged = paired.clean_table(model, data, run), list[tuple[Proof, Verdict]]()
-        rule, thorough = Rule(above={"excess": self.tolerance}), bool(self.thorough)
+        rule, thorough = self._rule(model), bool(self.thorough)
         level, sizes = rule.level(len(samples) + len(needed)), np.bincount(labels)
         tables = [proving.unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
         rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
+        exact, varying = list[Proof](), list[tuple[VaryingMark, Table]]()
         with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
             for sample in samples:
-                proofs = [
-                    proving.prove(model, data, run, clean, sample, candidate, rule, level, thorough)
-                    for candidate in search.candidates(sample)
-                ]
-                own = [(proof, _verdict(proof, rule, level)) for proof in proofs]
-                counting = [proof for proof, verdict in own if verdict != "measured"]
+                own = []
+                for candidate in search.candidates(sample):
+                    its = self._rule(model, candidate.kind)
+                    proof = proving.prove(
+                        model, data, run, clean, sample, candidate, its, level, thorough
+                    )
+                    own.append((proof, _verdict(proof.table, its, level)))
+                judged += own
                 # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
-                top = max(counting, key=lambda proof: proof.excess, default=None)
+                counting = [(proof, verdict) for proof, verdict in own if proof.artefact]
+                top, verdict = max(counting, key=lambda j: j[0].excess, default=(None, None))
+                if "repeats" in self.kinds and verdict != "relies":
+                    mark = find_varying(model, search.data, run, sample)
+                    table = mark and mark.tested(model, data, run, clean, rule, level)
+                    if mark and table and (not top or _excess(table) > top.excess + _BETTER):
+                        varying.append((mark, table))
+                        tables.append(table)
+                        continue
                 rows = np.concatenate([sample.held_others[: proving.FIRST_HOSTS], sample.held_own])
                 tables.append(top.table if top else proving.unedited(clean, rows, sample.label))
-                if top and not top.artefact:
-                    rulings[sample.label] = Ruling("inconclusive", len(sample.held_own))
-                judged += own
+                if top and verdict:
+                    exact.append(top)
+                    if verdict != _verdict(top.table, rule, level):
+                        rulings[sample.label] = Ruling(verdict, len(sample.held_own))
+                elif _verdict(tables[-1], rule, level) != "clear":  # nothing was pasted on them
+                    rulings[sample.label] = Ruling("clear", len(sample.held_own))
         regions, shown = _described(judged, model, data, run)
-        return Finding(
+        varying.sort(key=lambda pair: -_excess(pair[1]))
+        for number, (mark, _) in enumerate(varying[:_SHOWN]):
+            shown |= {f"varying {number}:{k}": v for k, v in mark.gallery(model, data, run).items()}
+        return CausalFinding(
             cue="artefacts",
             table=Table(joined(tables)),
             measures=MEASURES,
@@ -134,10 +170,19 @@ class ArtefactsProbe(Planned):
             details={
                 "search": "gradient" if search.by_gradient else "occlusion",
                 "regions": regions,
+                "varying": [
+                    {
+                        "class": data.class_names[mark.sample.label],
+                        "offer": mark.offer.model_dump(),
+                        "shares": [round(share, 3) for share in mark.shares],
+                    }
+                    for mark, _ in varying
+                ],
                 "too_small": len(needed),
                 "fewest_images": 2 * sampling.FEWEST,
                 "fewest_others": 2 * sampling.FEWEST_OTHERS,
             },
+            causes=Marks(model, data, run, exact, [mark for mark, _ in varying]).causes,
         )
 
 
@@ -153,12 +198,12 @@ def _workload(samples: Sequence[Sample], by_gradient: bool, thorough: bool) -> C
     )
 
 
-def _verdict(proof: Proof, rule: Rule, level: float) -> Verdict:
-    verdict = rule.verdict({"excess": MEASURES["excess"].estimate(proof.table, level)})
-    if proof.artefact:
-        return verdict
-    # A ruler that lies differently in each image looks like this, and so does a golf ball.
-    return "inconclusive" if (verdict, proof.candidate.kind) == ("relies", "varies") else "measured"
+def _excess(table: Table) -> float:
+    return MEASURES["excess"].estimate(table).value or 0.0
+
+
+def _verdict(table: Table, rule: Rule, level: float) -> Verdict:
+    return rule.verdict({"excess": MEASURES["excess"].estimate(table, level)})
 
 
 def _described(
@@ -166,7 +211,7 @@ def _described(
 ) -> tuple[list[dict[str, Any]], Arrays]:
     """Every region, worst first. The first few that matter get pictures."""
     order = ("relies", "inconclusive")
-    judged.sort(key=lambda j: ((*order, j[1]).index(j[1]), not j[0].artefact, -j[0].excess))
+    judged.sort(key=lambda j: (not j[0].artefact, (*order, j[1]).index(j[1]), -j[0].excess))
     regions, shown, pictured = [], dict[str, Any](), list[tuple[Proof, dict[str, Any]]]()
     for number, (proof, verdict) in enumerate(judged, 1):
         mark, prefix = proof.candidate.mark, f"{number}:"
@@ -174,14 +219,15 @@ def _described(
             "number": number,
             "class": data.class_names[proof.sample.label],
             "kind": proof.candidate.kind,
-            "verdict": verdict,
+            # A part of the object pulls as a mark does, so only an artefact is judged.
+            "verdict": verdict if proof.artefact else "measured",
             "size": list(mark.size),
             "place": mark.place and list(mark.place),
             "exactness": proof.candidate.exactness and round(proof.candidate.exactness, 3),
             "estimates": {n: m.estimate(proof.table).model_dump() for n, m in MEASURES.items()},
         }
         regions.append(region)
-        if verdict in order or proof.candidate.kind == "repeats":
+        if verdict in order[: 1 + proof.artefact] or proof.candidate.kind == "repeats":
             region["stamp"] = name = f"stamp-{number}.png"
             shown |= exhibits.stamp(proof, model.spec.shape, name, prefix)
             if len(pictured) < _SHOWN:

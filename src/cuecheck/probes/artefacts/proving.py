@@ -65,7 +65,7 @@ def prove(
 ) -> Proof:
     """An artefact gets ever more hosts, until a level far stricter than `level` settles it.
 
-    Any other region can only leave its class unsettled, and only by a strong pull. Unless
+    Any other region is only measured. Unless
     `thorough`, one that pulls less than the tolerance at a glance gets no more hosts.
     """
 

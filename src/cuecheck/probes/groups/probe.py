@@ -18,31 +18,33 @@ from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import balanced_sample
 from cuecheck.evidence import further, paired
+from cuecheck.evidence.causes import CausalFinding, Cause
+from cuecheck.evidence.margins import Margin, rule_with_margin
 from cuecheck.evidence.pictures import examples
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.probes.groups.patterns import Training, read_training
 from cuecheck.probes.groups.strata import like_for_like
 from cuecheck.results.finding import Finding
-from cuecheck.results.record import Cost
+from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Measure, Share, Spread, Worst
-from cuecheck.stats.rules import Rule
 
 MISSING = "(missing)"
 
 _MOST_GROUPS = 10_000
 _FEW_IMAGES = 30
+_MARGIN = 0.25  # a group of a test set is small, so its accuracy is known only roughly
 _RIGHT = Share(column="clean", equals="label", worse="lower")
 
 
-@register("groups", revision=1)
+@register("groups", revision=2)
 @dataclass(frozen=True)
 class GroupsProbe(Planned):
-    """Compares accuracy between groups: a class together with one value of each attribute.
+    """Compares accuracy between groups of images, such as one class at each hospital.
 
-    Nothing is edited, so the groups are each other's control. The model relies on an attribute if
-    accuracy within a class depends on it, or falls where it contradicts the training images.
+    Nothing is edited. The model relies on an attribute if its accuracy within a class depends on
+    that attribute, or falls on pairings of class and attribute that were rare in training.
     """
 
     attributes: Annotated[
@@ -55,6 +57,7 @@ class GroupsProbe(Planned):
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The gap or spread above which a model relies.")
     ] = 0.05
+    margin: Margin = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         names = attributes_of(data, self.attributes)
@@ -122,7 +125,7 @@ class GroupsProbe(Planned):
             table = table.with_columns(**training.columns)
             measures |= training.measures
             if gaps := [key for name in names if (key := f"gap:{name}") in measures]:
-                rule = Rule(above=dict.fromkeys(gaps, self.tolerance), takes="any")
+                rule = rule_with_margin(self, _MARGIN, gaps, "any")
         own = _RIGHT.model_copy(update={"among": {"own": 1}})
         table = table.with_columns(**{f"weight:{n}": like_for_like(table, n, names) for n in names})
         spreads = {
@@ -133,7 +136,8 @@ class GroupsProbe(Planned):
         }
         worst = min((g for g in groups if g["images"]), key=lambda g: g["accuracy"]["value"])
         pictured = balanced_sample(table, np.flatnonzero(table["group"] == worst["group"]), 6, 0)
-        return Finding(
+        return CausalFinding(
+            causes=_causes,
             cue="groups",
             table=table,
             measures=measures,
@@ -141,7 +145,7 @@ class GroupsProbe(Planned):
             per_class=paired.per_present_class(
                 table,
                 {"recall": own, **spreads},
-                Rule(above=dict.fromkeys(spreads, self.tolerance), takes="any"),
+                rule_with_margin(self, _MARGIN, spreads, "any"),
             ),
             exhibits=examples(model, data.select(pictured), run, {"clean": None}, len(pictured)),
             details={
@@ -152,6 +156,25 @@ class GroupsProbe(Planned):
             },
             warnings=_thin_groups(groups),
         )
+
+
+def _causes(result: ProbeResult) -> list[Cause]:
+    found = []
+    for name in result.over_tolerance():
+        spreads = (judgement.estimates[f"spread:{name}"] for judgement in result.classes.values())
+        widest = max(spreads, key=lambda spread: spread.low or 0)
+        found.append(
+            Cause(
+                "relies",
+                f"The model's accuracy depends on the attribute “{name}”.",
+                kind=name,
+                evidence="Within one class, the best and the worst of its values are "
+                f"{100 * (widest.value or 0):.0f} points of accuracy apart.",
+                pull=result.estimates.get(f"gap:{name}", widest),
+                accuracy_without=result.estimates["mean_group_accuracy"],
+            )
+        )
+    return found
 
 
 def _follows_label(data: ImageSet, name: str) -> bool:

@@ -85,6 +85,7 @@ def mitigate(
     return launch(
         partial(_mitigate, model, train, test, val, plan, folder),
         processes,
+        keep_pixels=not no_images,
         seed=seed,
         device=device,
         precision=precision,

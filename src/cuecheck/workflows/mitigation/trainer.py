@@ -87,7 +87,7 @@ class Trainer:
             attributes = [data.table[c] for c in data.table if c.startswith(ATTRIBUTE)]
             return fingerprint(data, attributes, masks_fingerprint(data))
 
-        spec = dataclasses.asdict(self.start.model.spec)
+        spec = self.start.model.spec.stated()
         return {
             "weights or preprocessing": fingerprint(
                 weights_fingerprint(self.given), spec, self.start.model.class_names

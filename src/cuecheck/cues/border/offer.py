@@ -1,0 +1,101 @@
+"""Whether the thin border alone gives a class away, and whether it differs from the middle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.cues.border.edits import PARTS, THIN, BorderOnly, border
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index
+from cuecheck.evidence import features, offers, paired
+from cuecheck.interventions.colour import grey
+from cuecheck.models.classifier import Classifier
+from cuecheck.runtime.run import Run
+from cuecheck.stats.intervals import Estimate
+
+_DEPTHS = 8
+_ALIKE = 0.3  # the squared Mahalanobis distance below which a border looks like the middle
+
+
+@dataclass(frozen=True)
+class Offer:
+    auroc: Estimate
+    fills_frame: bool  # the class's borders look like its middles, as with tissue or fabric
+    typical: Index  # the rows of the class, with the most telling border first
+
+
+def border_offers(model: Classifier, data: ImageSet, run: Run) -> dict[int, Offer]:
+    """A learner reads the border through the model's last features, or else through its logits."""
+    try:
+        reader = features.body_of(model)
+    except UnmetNeedError:
+        reader = model
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        seen = run.logits(reader, run.edited(batch, BorderOnly()).images).float().cpu().numpy()
+        images = batch.images.float().cpu()
+        return {"seen": seen, "plain": _described(images), "step": _step_to_middle(images)}
+
+    with run.progress.task("Reading the borders alone", len(data)):
+        found = run.map(reader, data, work, "border alone")
+    read = np.concatenate([_standardised(found[name]) for name in ("seen", "plain")], 1)
+    scores = offers.held_out_scores(read, data.table, run.seed_for("border folds"))
+    by_class = {}
+    for label, values in zip(paired.present(data.table), scores.T, strict=True):
+        own = np.flatnonzero(data.table["label"] == label)
+        by_class[label] = Offer(
+            offers.offer(data.table, values, label),
+            _distance_from_zero(found["step"][own]) < _ALIKE,
+            own[np.argsort(-values[own], kind="stable")],
+        )
+    return by_class
+
+
+def _standardised(values: NDArray[Any]) -> NDArray[Any]:
+    """With a total variance of about 1. A feature that hardly varies is not blown up."""
+    spread = values.std(0)
+    scale = (spread + 0.1 * spread.mean() + 1e-6) * np.sqrt(values.shape[1])
+    return np.asarray((values - values.mean(0)) / scale, np.float32)
+
+
+def _maps(images: Tensor) -> Tensor:
+    """[N, 5, H, W]: colour, and the size of the step to the next pixel down and across."""
+    luma = grey(images)
+    steps = [luma.diff(dim=axis, append=luma.narrow(axis, -1, 1)).abs() for axis in (2, 3)]
+    return torch.cat([images, *steps], 1)
+
+
+def _means(maps: Tensor, masks: list[Tensor]) -> Tensor:
+    weights = torch.stack(masks).flatten(1).float()
+    return maps.flatten(2) @ (weights / weights.sum(1, keepdim=True).clamp_min(1)).T
+
+
+def _described(images: Tensor) -> NDArray[np.float32]:
+    """The colour and detail of each part of the thin border, and at each depth within it."""
+    shape, maps = images.shape, _maps(images)
+    nested = [border(shape, THIN * (depth + 1) / _DEPTHS) for depth in range(0, _DEPTHS, 2)]
+    masks = [*(border(shape, THIN, part) for part in PARTS), *nested]
+    means = _means(maps, masks)
+    spreads = (_means(maps[:, 1:2] ** 2, masks) - means[:, 1:2] ** 2).clamp_min(0)
+    return torch.cat([means[:, :3], means[:, 3:].sqrt(), spreads.sqrt()], 1).flatten(1).numpy()
+
+
+def _step_to_middle(images: Tensor) -> NDArray[np.float32]:
+    """How the border's colour and detail differ from the middle's, in the same image."""
+    means = _means(_maps(images), [border(images.shape, THIN), ~border(images.shape, 0.3)])
+    return (means[..., 0] - means[..., 1]).numpy()
+
+
+def _distance_from_zero(steps: NDArray[Any]) -> float:
+    """The squared Mahalanobis distance of their mean, less what chance adds to it."""
+    if len(steps) <= 2 * steps.shape[1]:
+        return np.inf
+    mean, spread = steps.mean(0), np.cov(steps.T) + 0.003**2 * np.eye(steps.shape[1])
+    return float(mean @ np.linalg.solve(spread, mean)) - steps.shape[1] / len(steps)

@@ -1,0 +1,185 @@
+"""The `border` probe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table, joined
+from cuecheck.cues.border import view
+from cuecheck.cues.border.edits import THICK, border
+from cuecheck.cues.border.offer import Offer, border_offers
+from cuecheck.cues.border.swaps import MEASURES, Swaps
+from cuecheck.data.imageset import ImageSet
+from cuecheck.evidence import donors, effort, offers, paired
+from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
+from cuecheck.evidence.effort import Thorough
+from cuecheck.evidence.masks import Masked
+from cuecheck.evidence.pictures import examples
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.results.finding import EXAMPLES, Finding, Ruling
+from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.runtime.run import Run
+from cuecheck.stats.rules import Rule
+
+_READ_A_CLASS, _MOST_READ = 100, 3000
+_FIRST_LOOK = 24
+_SHOWN = 5
+_COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
+_COMPARED = "The share of other images that a class's border pulls to it, beyond their own class's."
+
+
+@register("border", revision=1)
+@dataclass(frozen=True)
+class BorderProbe(Planned):
+    """Checks whether the edge of an image gives its class away, and whether the model uses that.
+
+    Tags, rulers, frames and scenery lie near the edge. First, a learner sees only the outer
+    sixteenth of each image. If that gives a class away, other images get the outer eighth of an
+    image of that class. The control is the edge of another image of their own class.
+    """
+
+    allowed_by: ClassVar[tuple[str, ...]] = ("background",)
+
+    tolerance: Annotated[
+        float,
+        Field(ge=0, lt=1, description="The share of margin, or pull, above which a class relies."),
+    ] = 0.12
+    offered: Annotated[
+        float, Field(ge=0.5, lt=1, description="The AUROC above which a border gives a class away.")
+    ] = 0.9
+    other_images: Annotated[
+        int,
+        Field(ge=10, description="Most images that get a class's border, unless fewer settle it."),
+    ] = 100
+    thorough: Thorough = None
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        if len(paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and its border is set against the others'. "
+                "Add a class."
+            )
+        probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
+        read = _sample(data, run)
+        # A test set may be balanced on purpose, and then only the training images show the offer.
+        pool = donors.Lenders(None) if data.is_edited else donors.lenders(None, read, run, Masked)
+        cost = Cost(forward_images=len(read) + min(len(data), 4 * self.other_images))
+        inputs = {} if pool.data is None else {"training": pool.data.fingerprint()}
+        return Job(probe, cost, partial(probe._find, model, data, run, read, pool.data), inputs)
+
+    def _offered(self, found: Mapping[int, Offer], read: ImageSet) -> list[int]:
+        short = offers.lacking(read.table)
+        return [c for c in found if c not in short and offers.above(found[c].auroc, self.offered)]
+
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, read: ImageSet, training: ImageSet | None
+    ) -> Finding:
+        found, lenders = border_offers(model, read, run), data
+        if training is not None and not self._offered(found, read):
+            theirs = border_offers(model, training, run)
+            if self._offered(theirs, training):
+                found, read, lenders = theirs, training, training
+        offered = self._offered(found, read)
+        filling = [label for label in offered if found[label].fills_frame]
+        if offered and filling == offered:
+            raise UnmetNeedError(
+                "The subject fills the frame: the edge of these images looks like their middle, "
+                "so it is part of the object."
+            )
+        offered = [label for label in offered if label not in filling]
+        swaps, short = Swaps(model, data, lenders, run), offers.lacking(read.table)
+        rule = Rule(
+            above=dict.fromkeys(("margin_share", "excess"), self.tolerance),
+            takes="any",
+            clear_below=2 * self.tolerance,
+        )
+        tested = [c for c in found if c not in short] if self.thorough else offered
+        tables = {c: self._tested(swaps, c, rule, rule.level(len(tested))) for c in tested}
+        shares = {c: MEASURES["margin_share"].estimate(tables[c]).value or 0 for c in offered}
+        top = max(offered, key=shares.__getitem__, default=None)
+        names, sizes = data.class_names, np.bincount(data.table["label"])
+        details = view.BorderDetails(
+            offers={names[label]: offer.auroc for label, offer in found.items()},
+            offered=[names[label] for label in offered],
+            filling=[names[label] for label in filling],
+            from_training=lenders is not data,
+            pictured=None if top is None else names[top],
+            parts=swaps.located(top) if top is not None and shares[top] > self.tolerance else {},
+            too_small=len(short),
+        )
+        nothing = {name: np.zeros(0, int) for name in (*_COLUMNS, "edited_share", "control_share")}
+        return CausalFinding(
+            cue="border",
+            table=Table(joined(list(tables.values())) if tables else nothing),
+            measures=MEASURES,
+            rule=rule,
+            class_column="target",
+            judged_on_others=True,
+            rulings={
+                c: Ruling("inconclusive" if c in short else "clear", int(sizes[c]), short.get(c))
+                for c in found
+                if c not in offered
+            },
+            exhibits={} if top is None else {EXAMPLES: _pictures(swaps, top, read, found[top])},
+            details=details.model_dump(),
+            compared={"excess": ("border", _COMPARED)},
+            causes=partial(_causes, swaps, {label: found[label] for label in offered}, details),
+        )
+
+    def _tested(self, swaps: Swaps, label: int, rule: Rule, level: float) -> Table:
+        hosts = swaps.hosts(label, self.other_images)
+        looks = [hosts] if self.thorough else np.split(hosts, [_FIRST_LOOK, 2 * _FIRST_LOOK])
+        outcomes = partial(swaps.outcomes, label, swaps.distance(label))
+        return effort.until_settled(looks, outcomes, MEASURES, rule, level)
+
+
+def _sample(data: ImageSet, run: Run) -> ImageSet:
+    classes = len(paired.present(data.table))
+    most = max(min(_READ_A_CLASS * classes, _MOST_READ), 2 * offers.FEWEST_UNITS * classes)
+    return data.select(paired.sampled(data, most, run, "border"))
+
+
+def _pictures(swaps: Swaps, label: int, read: ImageSet, offer: Offer) -> Arrays:
+    rows, spec = swaps.hosts(label, 3), swaps.model.spec
+    edits = {"clean": None, **swaps.edits(rows, label)}
+    shown = examples(swaps.model, swaps.data.select(rows), swaps.run, edits)[EXAMPLES]
+    images = read.load(offer.typical[:_SHOWN], spec).images
+    dimmed = torch.where(border(spec.shape, THICK), images, 0.4 + 0.2 * images)
+    return {**shown, "borders": (255 * dimmed.clamp(0, 1).movedim(1, -1)).round().byte().numpy()}
+
+
+def _causes(
+    swaps: Swaps, offered: Mapping[int, Offer], details: view.BorderDetails, result: ProbeResult
+) -> list[Cause]:
+    if not offered:
+        return []
+    used, names = flagged(result, swaps.data), swaps.data.class_names
+    labels = used or list(offered)
+    # Of two classes, the border that gives one away gives the other away too.
+    whole = len(labels) == len(details.offers) or len(details.offers) == 2
+    pulls = (result.classes[names[label]].estimates["excess"] for label in labels)
+    weakest = min((offered[label].auroc for label in labels), key=lambda auroc: auroc.value or 0)
+    shown = "the training images" if details.from_training else "an image"
+    return [
+        Cause(
+            "relies" if used else "offered",
+            view.sentence(None if whole else CLASSES, bool(used)),
+            [] if whole else labels,
+            evidence=f"A thin strip around the edge of {shown} is enough to tell "
+            f"{'the classes apart' if whole else CLASSES + ' from the others'} "
+            f"{offers.in_words(weakest)}. What lies there, such as lettering, frames, cropping or "
+            f"scenery, shows where an image came from.{details.place if used else ''}",
+            pull=max(pulls, key=lambda pull: pull.value or 0),
+            equaliser=Equaliser(*swaps.at_random(), "each image gets another image's edge"),
+            breadth=3,
+            seen_in_data=True,
+        )
+    ]

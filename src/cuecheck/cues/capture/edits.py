@@ -1,0 +1,115 @@
+"""What another camera, scanner or export setting does to an image."""
+
+import io
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from cuecheck.data.batch import Batch
+from cuecheck.interventions.base import generators
+from cuecheck.interventions.colour import grey
+
+
+def _blurred(images: Tensor, sigma: float) -> Tensor:
+    reach = min(math.ceil(3 * sigma), min(images.shape[2:]) - 1)
+    kernel = (-0.5 * (torch.arange(-reach, reach + 1).to(images) / sigma) ** 2).softmax(0)
+    images = functional.pad(images, (reach,) * 4, mode="replicate")
+    for shape in ((1, 1, -1, 1), (1, 1, 1, -1)):
+        images = functional.conv2d(images, kernel.view(shape).repeat(3, 1, 1, 1), groups=3)
+    return images
+
+
+def _sharpened(images: Tensor, amount: float) -> Tensor:
+    return images + amount * (images - _blurred(images, 1.2))
+
+
+def _contrasted(images: Tensor, factor: float) -> Tensor:
+    return torch.lerp(grey(images).mean((2, 3), keepdim=True), images, factor)
+
+
+def _saturated(images: Tensor, factor: float) -> Tensor:
+    return torch.lerp(grey(images), images, factor)
+
+
+def radii(shape: tuple[int, ...]) -> Tensor:
+    """[H, W]: each pixel's distance from the centre, which is 1 in the corners."""
+    down, across = (torch.linspace(-1, 1, side) for side in shape[-2:])
+    return ((down[:, None] ** 2 + across**2) / 2).sqrt()
+
+
+def _vignetted(images: Tensor, depth: float) -> Tensor:
+    return images * (1 - depth * radii(images.shape).to(images) ** 2.5).clamp_min(0)
+
+
+def _noisy(images: Tensor, sigma: float, seeds: Tensor) -> Tensor:
+    draws = [draw.standard_normal(images.shape[1:], np.float32) for draw in generators(seeds)]
+    noise = torch.from_numpy(np.stack(draws)).to(images)
+    # A grey image stays grey, or the model would meet colours that it has never seen.
+    is_grey = (images - images[:, :1]).abs().amax((1, 2, 3), keepdim=True) < 0.02
+    return images + sigma * torch.where(is_grey, noise[:, :1], noise)
+
+
+def _compressed(images: Tensor, quality: float) -> Tensor:
+    def saved(pixels: np.ndarray) -> np.ndarray:
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+        return np.asarray(Image.open(file))
+
+    levels = (images.clamp(0, 1).movedim(1, -1) * 255).round().byte().cpu().numpy()
+    return torch.from_numpy(np.stack([saved(x) for x in levels])).to(images).movedim(-1, 1) / 255
+
+
+@dataclass(frozen=True)
+class Dial:
+    """One way of changing an image, with the levels worth trying, mildest first."""
+
+    change: Callable[..., Tensor]
+    levels: tuple[float, ...]
+    control: str  # a dial that damages an image as much, and leaves another trace
+    in_file: bool = False  # it acts on the file's own pixels, before they are resized
+
+
+def _gamma(images: Tensor, power: float) -> Tensor:
+    return images.clamp_min(0) ** power
+
+
+DIALS = {
+    "blurred": Dial(_blurred, (0.5, 0.7, 1.0, 1.4, 2.0, 3.0), "noisy"),
+    "sharpened": Dial(_sharpened, (0.5, 1.0, 1.7, 2.6, 4.0), "compressed"),
+    "noisy": Dial(_noisy, (0.015, 0.025, 0.04, 0.06, 0.1), "blurred", in_file=True),
+    "compressed": Dial(_compressed, (50, 30, 20, 13, 8), "noisy", in_file=True),
+    "flat": Dial(_contrasted, (0.8, 0.65, 0.52, 0.4, 0.3), "vignetted"),
+    "harsh": Dial(_contrasted, (1.25, 1.5, 1.9, 2.4), "bright"),
+    "bright": Dial(_gamma, (0.8, 0.65, 0.5, 0.4), "harsh"),
+    "dark": Dial(_gamma, (1.25, 1.55, 2.0, 2.5), "flat"),
+    "faded": Dial(_saturated, (0.7, 0.5, 0.25, 0.0), "bright"),
+    "vivid": Dial(_saturated, (1.4, 1.8, 2.4, 3.2), "bright"),
+    "vignetted": Dial(_vignetted, (0.3, 0.5, 0.7, 0.9, 1.3), "flat"),
+}
+
+
+@dataclass(frozen=True)
+class Recapture:
+    """Turns one of `DIALS` to `level`. The files are `scale` times as large as the images."""
+
+    cue: ClassVar[str] = "capture"
+    dial: str
+    level: float
+    scale: float = 1.0
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        dial, images = DIALS[self.dial], batch.images
+        resized = dial.in_file and self.scale != 1
+        if resized:
+            images = functional.interpolate(images, scale_factor=self.scale, mode="bicubic")
+        images = dial.change(images, self.level, *[seeds] * (dial.change is _noisy)).clamp(0, 1)
+        if resized:
+            size = batch.images.shape[2:]
+            images = functional.interpolate(images, size, mode="bilinear", antialias=True)
+        return batch.with_images(images)

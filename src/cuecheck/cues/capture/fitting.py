@@ -1,0 +1,154 @@
+"""Finding the edit that makes some classes look captured as another was. It needs no model."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuecheck.core.spec import InputSpec
+from cuecheck.cues.capture.descriptors import describe
+from cuecheck.cues.capture.edits import DIALS, Recapture
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import offers
+from cuecheck.interventions.base import seeds_from
+from cuecheck.stats.intervals import Estimate
+
+Floats = NDArray[Any]
+
+_EDITED, _FEWEST_EDITED = 30, 8  # images on which each edit is tried
+_MOST_FITS, _CLASSES_TRIED = 3, 12
+_CLOSED, _APART = 0.3, 1.0  # the least share of the distance closed, and its least size in SDs
+_REVERSED = 0.8  # undoing one edit resembles making another, so a reversed fit must lead clearly
+_SHRINKAGE = 0.1
+
+
+@dataclass(frozen=True)
+class Fit:
+    """An edit that closes the distance between the class `label` and the others."""
+
+    label: int
+    edit: Recapture
+    reverse: bool  # the class is the one without the trace, so its own images get the edit
+    closed: float  # the share of the squared Mahalanobis distance that it closes
+    offer: Estimate  # how well the edit's trace tells the class from the others
+    hosts: Index  # the rows on the side without the trace
+    holders: NDArray[np.bool_]  # for each row, whether it seems to have the trace
+
+
+@dataclass(frozen=True)
+class _Guess:
+    label: int
+    dial: str
+    reverse: bool
+    hosts: NDArray[np.bool_]
+    weights: Floats  # that read the edit's trace from the descriptors
+    closed: float
+    apart: float
+
+
+@dataclass(frozen=True)
+class Fitter:
+    data: ImageSet
+    spec: InputSpec
+    described: Floats  # a row for each image
+    scale: float
+    seed: int
+
+    def fits(self, classes: Collection[int]) -> list[Fit]:
+        """The clearest first. A class that one explains takes no part in finding the next."""
+        labels, found = self.data.table["label"], list[Fit]()
+        rows, batch = self._sample(np.arange(len(labels)))
+        shifts = {
+            name: self._edited(batch, name, dial.levels[2]) - self.described[rows]
+            for name, dial in DIALS.items()
+        }
+        playing = np.ones(len(labels), bool)
+        while len(found) < _MOST_FITS and len(np.unique(labels[playing])) > 1:
+            guesses = [
+                g for g in self._guesses(playing, classes, rows, shifts) if g.closed > _CLOSED
+            ]
+            best = max(guesses, key=lambda g: g.apart * _REVERSED**g.reverse, default=None)
+            if best is None or best.apart < _APART:
+                break
+            found.append(self._refined(best, playing, len(DIALS) * len(classes)))
+            playing &= labels != best.label
+        return found
+
+    def _guesses(
+        self, playing: Floats, classes: Collection[int], rows: Index, shifts: dict[str, Floats]
+    ) -> Iterator[_Guess]:
+        values, labels = self.described[playing].astype(np.float64), self.data.table["label"]
+        present, place, sizes = np.unique(labels[playing], return_inverse=True, return_counts=True)
+        sums = np.zeros((len(present), values.shape[1]))
+        np.add.at(sums, place, values)
+        means = sums / sizes[:, None]
+        gaps = means - (sums.sum(0) - sums) / (len(values) - sizes)[:, None]
+        within = np.cov((values - means[place]).T)
+        distances = (gaps * np.linalg.solve(_shrunk(within), gaps.T).T).sum(1)
+        tried = [n for n in np.argsort(-distances) if present[n] in classes][:_CLASSES_TRIED]
+        for n in tried:
+            for reverse in (False, True) if len(present) > 2 else (False,):
+                hosts = playing & ((labels == present[n]) == reverse)
+                seen = hosts[rows] if hosts[rows].sum() >= _FEWEST_EDITED else slice(None)
+                gap = -gaps[n] if reverse else gaps[n]
+                for name, moved in shifts.items():
+                    shift = moved[seen].mean(0)
+                    # What the edit does differently to each image is no sign of it.
+                    spread = _shrunk(within + 0.25 * np.cov(moved[seen].T))
+                    weights, towards = np.linalg.solve(spread, np.stack([shift, gap], 1)).T
+                    if (size := weights @ shift) > 1e-2 and (along := weights @ gap) > 0:
+                        apart = along / np.sqrt(size)
+                        closed = apart**2 / (towards @ gap)
+                        yield _Guess(int(present[n]), name, reverse, hosts, weights, closed, apart)
+
+    def _refined(self, guess: _Guess, playing: Floats, tested: int) -> Fit:
+        """With the level at which the edited images match a usual one that has the trace."""
+        traces, hosts = self.described @ guess.weights, np.flatnonzero(guess.hosts)
+        usual, wanted = np.median(traces[hosts]), np.median(traces[playing & ~guess.hosts])
+        rows, batch = self._sample(hosts, _EDITED // 2)
+
+        def missed(level: float) -> float:
+            moved = self._edited(batch, guess.dial, level) @ guess.weights - traces[rows]
+            return float(abs(usual + np.median(moved) - wanted))
+
+        level = min(DIALS[guess.dial].levels, key=missed)
+        signed = (-traces if guess.reverse else traces)[playing]
+        return Fit(
+            guess.label,
+            Recapture(guess.dial, level, self.scale),
+            guess.reverse,
+            float(guess.closed),
+            offers.offer(self.data.table.select(playing), signed, guess.label, tested),
+            hosts,
+            traces > (usual + wanted) / 2,
+        )
+
+    def _sample(self, rows: Index, count: int = _EDITED) -> tuple[Index, Batch]:
+        rows = balanced_sample(self.data.table, rows, count, self.seed)
+        return rows, self.data.load(rows, self.spec)
+
+    def _edited(self, batch: Batch, dial: str, level: float) -> Floats:
+        edited = Recapture(dial, level, self.scale)(batch, seeds_from(batch.ids.numpy(), self.seed))
+        return describe(edited.images, self.scale)
+
+    def control(self, fit: Fit) -> Recapture:
+        """An edit of another kind, at the level that changes the pixels about as much."""
+        _, batch = self._sample(fit.hosts, _FEWEST_EDITED)
+        seeds, dial = seeds_from(batch.ids.numpy(), self.seed), DIALS[fit.edit.dial].control
+
+        def damage(edit: Recapture) -> float:
+            return float((edit(batch, seeds).images - batch.images).square().mean().sqrt())
+
+        wanted = damage(fit.edit)
+        edits = [Recapture(dial, level, self.scale) for level in DIALS[dial].levels]
+        return min(edits, key=lambda edit: abs(damage(edit) - wanted))
+
+
+def _shrunk(covariance: Floats) -> Floats:
+    """Towards its diagonal, and with a floor for descriptors that never vary."""
+    diagonal = np.diag(_SHRINKAGE * np.diag(covariance) + 1e-5)
+    return np.asarray((1 - _SHRINKAGE) * covariance + diagonal)

@@ -1,0 +1,193 @@
+"""The `capture` probe."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import Table, joined
+from cuecheck.cues.capture.descriptors import describe
+from cuecheck.cues.capture.fitting import Fit, Fitter
+from cuecheck.cues.capture.view import CaptureDetails, Trace
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import effort, offers, paired
+from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser
+from cuecheck.evidence.effort import Thorough
+from cuecheck.evidence.pictures import examples
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Job, Planned, register
+from cuecheck.results.finding import Finding, Ruling
+from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.runtime.run import Run
+from cuecheck.stats.measures import Contrast, Measure, Share
+from cuecheck.stats.rules import Rule
+
+_FIRST_LOOK = 48
+_SMALLEST = 16  # pixels a side
+_MOST_SCALE = 3  # resizing by more leaves nothing of a file's noise or JPEG blocks
+
+# `CONDITION_crossed` says whether the answer is a class that has the trace.
+_RATES = {c: Share(column=f"{c}_crossed", equals="yes") for c in ("clean", "edited", "control")}
+_MEASURES: dict[str, Measure] = {
+    "pull": Contrast(plus=(_RATES["edited"],), minus=(_RATES["clean"],)),
+    "control_pull": Contrast(plus=(_RATES["control"],), minus=(_RATES["clean"],)),
+    "excess": Contrast(plus=(_RATES["edited"],), minus=(_RATES["control"],)),
+    **{f"{name}_rate": rate for name, rate in _RATES.items()},
+}
+_COMPARED = "The share of other images that a class's blur, noise or the like pulls to it."
+
+
+@register("capture", revision=1)
+@dataclass(frozen=True)
+class CaptureProbe(Planned):
+    """Checks whether one class came from another camera, scanner or export setting.
+
+    Without the model, it looks for one edit, such as blur or JPEG compression, that makes the other
+    images look like that class. It then gives them that edit. The model relies on the difference
+    if the edit draws them to the class, and does so more than an unrelated edit of the same size.
+    """
+
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The pull above which a class relies.")
+    ] = 0.1
+    other_images: Annotated[
+        int, Field(ge=10, description="Most images that get each edit, unless fewer settle it.")
+    ] = 300
+    thorough: Thorough = None
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        if len(paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and its capture is set against the others'. "
+                "Add a class."
+            )
+        if min(model.spec.shape) < _SMALLEST:
+            raise UnmetNeedError(f"It needs images of at least {_SMALLEST} pixels a side.")
+        probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
+        cost = Cost(forward_images=len(data) // 3 + 2 * min(_FIRST_LOOK, len(data)))
+        return Job(probe, cost, partial(probe._find, model, data, run))
+
+    def _find(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
+        scale, short = _file_scale(data, model.spec), offers.lacking(data.table)
+
+        def work(rows: Index, batch: Batch) -> Arrays:
+            return {"described": describe(batch.images, scale)}
+
+        classes, sizes = paired.present(data.table), np.bincount(data.table["label"])
+        with run.progress.task("Comparing how classes were captured", len(data)):
+            described = run.map(model, data, work, ("capture", scale))["described"]
+        fitter = Fitter(data, model.spec, described, scale, run.seed_for("capture"))
+        judged = [label for label in classes if label not in short]
+        fits = (
+            [f for f in fitter.fits(judged) if offers.above(f.offer, offers.PRESENT)]
+            if judged
+            else []
+        )
+        rule = Rule(above={"pull": self.tolerance, "excess": self.tolerance / 2})
+        rule = rule.model_copy(update={"clear_below": 2 * self.tolerance})
+        clean = paired.clean_table(model, data, run)
+        edits = [{"edited": fit.edit, "control": fitter.control(fit)} for fit in fits]
+        tables = [
+            self._tested(model, data, run, clean, fit, own, rule, rule.level(len(fits)))
+            for fit, own in zip(fits, edits, strict=True)
+        ]
+        traces = [
+            Trace(
+                class_name=data.class_names[fit.label],
+                dial=fit.edit.dial,
+                level=fit.edit.level,
+                control=own["control"].dial,
+                reverse=fit.reverse,
+                closed=round(fit.closed, 3),
+                offer=fit.offer,
+            )
+            for fit, own in zip(fits, edits, strict=True)
+        ]
+        untested = set(classes) - {fit.label for fit in fits}
+        hosts = data.select(fits[0].hosts) if fits else data
+        return CausalFinding(
+            cue="capture",
+            table=Table(joined(tables)) if tables else _sided(clean.select([]), {}, 0, False),
+            measures=_MEASURES,
+            rule=rule,
+            class_column="target",
+            judged_on_others=True,
+            rulings={
+                c: Ruling("inconclusive" if c in short else "clear", int(sizes[c]), short.get(c))
+                for c in sorted(untested)
+            },
+            exhibits=examples(model, hosts, run, {"clean": None, **edits[0]}) if fits else {},
+            details=CaptureDetails(traces=traces, too_small=len(short)).model_dump(),
+            compared={"pull": ("capture", _COMPARED)},
+            causes=lambda result: list(_causes(result, data, fits, traces)),
+        )
+
+    def _tested(
+        self,
+        model: Classifier,
+        data: ImageSet,
+        run: Run,
+        clean: Table,
+        fit: Fit,
+        edits: paired.Edits,
+        rule: Rule,
+        level: float,
+    ) -> Table:
+        def outcomes(rows: Index) -> Table:
+            with run.progress.task("Capture", 2 * len(rows)):
+                found = run.predict_each(model, data.select(rows), edits)
+            answers = {name: own["prediction"] for name, own in found.items()}
+            return _sided(clean.select(rows), answers, fit.label, fit.reverse)
+
+        hosts = balanced_sample(data.table, fit.hosts, self.other_images, run.seed_for("capture"))
+        looks = [hosts] if self.thorough else np.split(hosts, [_FIRST_LOOK, 5 * _FIRST_LOOK // 2])
+        return effort.until_settled(looks, outcomes, _MEASURES, rule, level)
+
+
+def _file_scale(data: ImageSet, spec: InputSpec) -> float:
+    """How many pixels of a usual file make one of the model's."""
+    sides = np.minimum(data.table["height"] / spec.shape[0], data.table["width"] / spec.shape[1])
+    scale = float(np.median(sides)) * spec.crop
+    return 1.0 if math.isclose(scale, 1, rel_tol=0.02) else min(max(scale, 0.5), _MOST_SCALE)
+
+
+def _sided(clean: Table, answers: Arrays, label: int, reverse: bool) -> Table:
+    known = {name: clean[name] for name in ("id", "label", "unit", "clean")}
+    known |= {name: answers.get(name, clean["clean"]) for name in ("edited", "control")}
+    crossed = {f"{name}_crossed": (known[name] == label) != reverse for name in _RATES}
+    count = clean.row_count
+    return Table({**known, **crossed, "target": np.full(count, label), "yes": np.ones(count, bool)})
+
+
+def _causes(
+    result: ProbeResult, data: ImageSet, fits: Sequence[Fit], traces: Sequence[Trace]
+) -> Iterator[Cause]:
+    for fit, trace in zip(fits, traces, strict=True):
+        judgement = result.classes[trace.class_name]
+        relies = judgement.verdict == "relies"
+        if relies or offers.above(fit.offer, offers.PLAIN):
+            lacking = ~fit.holders
+            lacking[fit.hosts] = True
+            whose = "its own images" if fit.reverse else "the other images"
+            yield Cause(
+                "relies" if relies else "offered",
+                trace.sentence(CLASSES, relies),
+                [fit.label],
+                trace.words.kind,
+                f"That difference alone tells {CLASSES} from the other classes "
+                f"{offers.in_words(fit.offer)}.",
+                judgement.estimates["pull"],
+                Equaliser(fit.edit, data.select(lacking), f"{whose} are {trace.words.made} too"),
+                holders=data.table["id"][fit.holders],
+                breadth=1,
+                seen_in_data=True,
+            )

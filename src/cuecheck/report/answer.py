@@ -1,0 +1,124 @@
+"""The top of every report: the model's name, one sentence, and what its accuracy is worth."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from cuecheck.core.text import counted
+from cuecheck.report.numbers import Headline, percent
+from cuecheck.report.summary import headlines, images_needed
+from cuecheck.results import answer
+from cuecheck.results.record import AuditRecord, Shortcut
+from cuecheck.stats.intervals import Estimate
+
+
+@dataclass(frozen=True)
+class Answer:
+    verdict: str
+    sentence: str
+    accuracy: str
+
+
+@dataclass(frozen=True)
+class Others:
+    """The probes' headlines that no shortcut already tells."""
+
+    unsettled: list[Headline]
+    sensitivities: list[Headline]  # to cues that the images lack
+    rest: list[Headline]
+    skipped: list[Headline]
+
+
+def model_name(audit: AuditRecord) -> str:
+    """The file of its weights if it has one, since many models share one architecture."""
+    model = audit.subject.model
+    kind, _, rest = model.source.rpartition(":")
+    named = kind in ("timm", "torchvision", "hf", "builtin")
+    source = (
+        model.source if named else f"{PurePath(kind).name}:{rest}" if kind else PurePath(rest).name
+    )
+    if model.weights is None or model.weights in (source, "model.safetensors"):
+        return source or model.source
+    return f"{model.weights} ({source})"
+
+
+def answer_of(audit: AuditRecord) -> Answer:
+    accuracy = f"It gets {_rate(audit.balanced_accuracy)} of these {audit.noun}s right"
+    if audit.verdict is None:
+        sentence = "This audit was saved before there was one answer. Repeat it to get one."
+        return Answer("measured", sentence, f"{accuracy}.")
+    used = [shortcut for shortcut in audit.shortcuts if shortcut.verdict == "relies"]
+    if not used or audit.guessing:
+        return Answer(audit.verdict, _without_reliance(audit), f"{accuracy}.")
+    count = "a shortcut" if len(used) == 1 else f"{len(used)} shortcuts"
+    first = used[0].sentence
+    if first.startswith("The model "):
+        first = f"It {first.removeprefix('The model ')}"
+    lead = ":" if len(used) == 1 else ", and this is the gravest:"
+    sentence = f"This model takes {count}{lead} {first[0].lower()}{first[1:]}"
+    if (left := used[0].accuracy_without).value is None:
+        return Answer(audit.verdict, sentence, f"{accuracy}, but that flatters it.")
+    return Answer(
+        audit.verdict, sentence, f"{accuracy}. Without the shortcut, expect at most {_rate(left)}."
+    )
+
+
+def _without_reliance(audit: AuditRecord) -> str:
+    if audit.guessing:
+        return "This model's accuracy cannot be told from guessing, so it cannot be judged."
+    if answer.mostly_skipped(len(audit.images.skipped), audit.images.used):
+        return "Most of the images could not be read, so this model cannot be judged."
+    if not answer.judged(audit):
+        return "No test that gives a verdict ran, so this model was not judged."
+    if audit.shortcuts:
+        first = audit.shortcuts[0].sentence
+        return f"The model was not seen to take a shortcut, but the data offers one. {first}"
+    if not (unsettled := answer.unsettled(audit)):
+        return "No shortcut was found in this model."
+    if audit.failed_probes():
+        return "No shortcut was found, but a test failed, so one cannot be ruled out."
+    needed = max((images_needed(audit.results[name]) or 0 for name in unsettled), default=0)
+    each = " a class" * any(audit.results[name].details.get("too_small") for name in unsettled)
+    more = f" About {needed:,} more {audit.noun}s{each} would settle it." if needed else ""
+    return f"No shortcut was found, but one cannot be ruled out yet.{more}"
+
+
+def _rate(estimate: Estimate) -> str:
+    return f"{percent(estimate.value)} ({percent(estimate.low)} to {percent(estimate.high)})"
+
+
+def consequence(shortcut: Shortcut) -> str:
+    """What equalising it does to the answers, and to the accuracy."""
+    left = shortcut.accuracy_without
+    if not shortcut.edited:
+        unknown = left.value is None
+        return (
+            "" if unknown else f"Once it no longer gives the class away, accuracy is {_rate(left)}."
+        )
+    return (
+        f"When {shortcut.change}, {shortcut.changed:,} of {counted(shortcut.edited, 'answer')} "
+        f"change{'s' * (shortcut.changed == 1)}, and accuracy is {_rate(left)}."
+    )
+
+
+def symptoms(shortcut: Shortcut) -> str:
+    if not shortcut.symptoms:
+        return ""
+    *most, last = shortcut.symptoms
+    tests = f"{', '.join(most)} and {last} tests" if most else f"{last} test"
+    return f"This also explains what the {tests} found: that goes when this cue is evened out."
+
+
+def others(audit: AuditRecord) -> Others:
+    told = {name for one in audit.shortcuts for name in (one.probe, *one.symptoms)}
+    found = Others([], [], [], [])
+    open_probes, sensitive = answer.unsettled(audit), answer.sensitivities(audit)
+    for line in headlines(audit):
+        if line.verdict == "skipped":
+            found.skipped.append(line)
+        elif line.probe in open_probes and line.verdict in ("inconclusive", "failed"):
+            found.unsettled.append(line)
+        elif line.probe in sensitive and line.verdict == "relies":
+            found.sensitivities.append(line)
+        elif line.probe not in told:
+            found.rest.append(line)
+    return found

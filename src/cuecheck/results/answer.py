@@ -1,0 +1,80 @@
+"""The audit's one answer, and what stands in the way of one."""
+
+from typing import Literal
+
+import numpy as np
+
+from cuecheck.core.table import Table
+from cuecheck.results.record import AuditRecord, ProbeResult, Results
+from cuecheck.results.scoring import BALANCED, clean_table
+from cuecheck.stats.rules import overall
+
+GUESSING_CAUSES = (
+    "Likely causes: the class order (--classes), the normalisation (--mean, --std), "
+    "the input size (--size, --crop), or untrained weights (--weights)."
+)
+_JUDGED = ("relies", "inconclusive", "clear")
+
+
+def chance(clean: Table, outputs: int) -> float:
+    """The balanced accuracy of giving the same answers without looking at the images."""
+    classes = np.unique(clean["label"])
+    among_them = float(np.isin(clean["prediction"], classes).mean())
+    return max(1 / outputs, among_them / len(classes) if len(classes) > 1 else 0)
+
+
+def is_guessing(clean: Table, outputs: int) -> bool:
+    """Whether accuracy cannot be told from guessing. `clean` has `label`, `prediction`, `unit`."""
+    return (BALANCED.estimate(clean).low or 0) <= chance(clean, outputs)
+
+
+def guesses(audit: AuditRecord) -> bool:
+    """As the record says, or else as its table shows."""
+    if audit.guessing is not None:
+        return audit.guessing
+    clean = clean_table(audit)
+    return is_guessing(clean, len(audit.arrays[audit.table]["class_names"]))
+
+
+def withhold_clear(result: ProbeResult) -> None:
+    """A model that guesses is moved by no edit, so finding nothing in it proves nothing."""
+    for judgement in result.classes.values():
+        if judgement.verdict == "clear":
+            judgement.verdict = "inconclusive"
+    if result.verdict in _JUDGED:
+        result.verdict, result.cannot_clear = overall([result.verdict, "inconclusive"]), True
+
+
+def judged(record: Results) -> list[str]:
+    """The probes that ran and gave a verdict."""
+    return record.probes_with(_JUDGED)
+
+
+def unsettled(audit: AuditRecord) -> list[str]:
+    """The probes that leave it open whether a cue in the data is a shortcut."""
+    named = {name for one in audit.shortcuts for name in (one.probe, *one.symptoms)}
+    return [
+        name
+        for name, result in audit.results.items()
+        if result.status == "failed"
+        or (result.verdict == "inconclusive" and result.in_data and name not in named)
+    ]
+
+
+def sensitivities(audit: AuditRecord) -> list[str]:
+    """The probes that flag a cue which the data lacks."""
+    symptoms = {name for shortcut in audit.shortcuts for name in shortcut.symptoms}
+    flagged = audit.probes_with(["relies"])
+    return [name for name in flagged if not audit.results[name].in_data and name not in symptoms]
+
+
+def mostly_skipped(skipped: int, used: int) -> bool:
+    return skipped > used
+
+
+def verdict_of(audit: AuditRecord) -> Literal["relies", "inconclusive", "clear"]:
+    if any(shortcut.verdict == "relies" for shortcut in audit.shortcuts):
+        return "relies"
+    unread = mostly_skipped(len(audit.images.skipped), audit.images.used)
+    in_doubt = audit.shortcuts or audit.guessing or unread or unsettled(audit) or not judged(audit)
+    return "inconclusive" if in_doubt else "clear"

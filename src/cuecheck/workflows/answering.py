@@ -1,0 +1,192 @@
+"""From the probes' findings to one answer: each cause once, with its symptoms and its cost."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.evidence import paired
+from cuecheck.evidence.binding import Bound
+from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause
+from cuecheck.interventions.base import Intervention
+from cuecheck.report.numbers import Titles, quoted
+from cuecheck.report.summary import headlines
+from cuecheck.results import answer
+from cuecheck.results.finding import Finding
+from cuecheck.results.record import AuditRecord, ProbeResult, Shortcut
+from cuecheck.runtime.run import Run
+
+_TABLE, _EXAMPLES = "tables/shortcuts.npz", "shortcuts/examples.npz"
+_MOST_EXPLAINING, _MOST_EQUALISED = 4, 8  # each costs passes over the images
+_PICTURED = 4
+_UNKNOWN = -1
+
+# Runs the named probe again on other images.
+Remeasure = Callable[[str, ImageSet], tuple[Finding, ProbeResult]]
+
+
+def causes_of(finding: Finding, result: ProbeResult) -> Sequence[Cause]:
+    if result.allowed or not result.in_data:
+        return ()
+    if isinstance(finding, CausalFinding):
+        return finding.causes(result)
+    return [Cause("relies")] if result.verdict == "relies" else ()
+
+
+@dataclass(eq=False)
+class _Suspect:
+    probe: str
+    cause: Cause
+    symptoms: list[str] = field(default_factory=list)
+
+
+def give_answer(
+    audit: AuditRecord,
+    causes: Mapping[str, Sequence[Cause]],
+    bound: Bound,
+    run: Run,
+    remeasure: Remeasure,
+) -> None:
+    """Fills in the audit's `shortcuts` and `verdict`, and the arrays that go with them."""
+    suspects = [_Suspect(probe, cause) for probe, own in causes.items() for cause in own]
+    suspects.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
+    with run.progress.within("Telling causes from symptoms"):
+        _fold_symptoms(suspects, audit, bound, run, remeasure)
+    suspects.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
+    described = [
+        _described(suspect, audit, bound, run, equalise=number < _MOST_EQUALISED)
+        for number, suspect in enumerate(suspects)
+    ]
+    described.sort(key=lambda one: _gravity(one[0]))
+    audit.shortcuts = [shortcut for shortcut, _, _ in described]
+    flags, pictures = (
+        {f"{n}:{key}": array for n, one in enumerate(described) for key, array in one[part].items()}
+        for part in (1, 2)
+    )
+    if flags:
+        audit.shortcut_table, audit.arrays[_TABLE] = _TABLE, flags
+    if pictures:
+        audit.shortcut_examples, audit.arrays[_EXAMPLES] = _EXAMPLES, pictures
+    audit.verdict = answer.verdict_of(audit)
+
+
+def _gravity(shortcut: Shortcut) -> tuple[bool, float]:
+    """What the model uses comes first, and then whatever leaves the least accuracy."""
+    left = shortcut.accuracy_without.value
+    return shortcut.verdict != "relies", 1 if left is None else left
+
+
+def _fold_symptoms(
+    suspects: list[_Suspect], audit: AuditRecord, bound: Bound, run: Run, remeasure: Remeasure
+) -> None:
+    """Takes out each suspect whose effect goes once another is equalised, narrowest first."""
+    sensitive = answer.sensitivities(audit)
+    for leader in [s for s in suspects if s.cause.equaliser][:_MOST_EXPLAINING]:
+        if leader not in suspects or not leader.cause.equaliser:
+            continue
+        used = leader.cause.verdict == "relies"
+        # A cue that the model ignores cannot explain its answers, only what the data offers.
+        others = [s for s in suspects if s is not leader and (used or s.cause.seen_in_data)]
+        # A probe's own causes can be one only if they are alike, as a tint and its opposite are.
+        others = [
+            s
+            for s in others
+            if s.probe != leader.probe or s.cause.kind is leader.cause.kind is None
+        ]
+        equalised = leader.cause.equaliser.applied_to(bound.data, bound.model.spec, run)
+        for probe in dict.fromkeys([*(s.probe for s in others), *(sensitive if used else ())]):
+            try:
+                finding, result = remeasure(probe, equalised)
+            except UnmetNeedError:
+                continue
+            if probe in sensitive and result.verdict != "relies":
+                sensitive.remove(probe)
+                leader.symptoms.append(probe)
+            left = causes_of(finding, result)
+            for other in (s for s in others if s.probe == probe):
+                if _gone(other.cause, left, used):
+                    suspects.remove(other)
+                    leader.symptoms += [probe, *other.symptoms]
+
+
+def _gone(cause: Cause, left: Sequence[Cause], leader_is_used: bool) -> bool:
+    same = [one for one in left if one.overlaps(cause)]
+    if cause.verdict == "relies" and leader_is_used:
+        return all(one.verdict != "relies" for one in same)
+    return not same
+
+
+def _described(
+    suspect: _Suspect, audit: AuditRecord, bound: Bound, run: Run, equalise: bool
+) -> tuple[Shortcut, Arrays, Arrays]:
+    """The shortcut; which images have it and which answers turn on it; and its pictures."""
+    cause, model, data = suspect.cause, bound.model, bound.data
+    names, titles = [data.class_names[label] for label in cause.labels], Titles(audit)
+    classes = quoted([titles[name] for name in names]) if names else ""
+    headline = next(line for line in headlines(audit) if line.probe == suspect.probe)
+    sentence, evidence = (cause.sentence, cause.evidence)
+    if not sentence:
+        sentence, evidence = headline.text, headline.detail
+    shortcut = Shortcut(
+        probe=suspect.probe,
+        kind=cause.kind,
+        class_name=names[0] if len(names) == 1 else None,
+        verdict=cause.verdict,
+        sentence=sentence.replace(CLASSES, classes),
+        evidence=evidence.replace(CLASSES, classes),
+        pull=cause.pull,
+        accuracy_without=cause.accuracy_without,
+        symptoms=sorted(set(suspect.symptoms) - {suspect.probe}),
+    )
+    has, turns = np.full((2, len(data)), _UNKNOWN, np.int8)
+    if cause.holders is not None:
+        has[:] = np.isin(data.table["id"], cause.holders)
+    if not (equalise and cause.equaliser):
+        return shortcut, {"has": has, "turns": turns}, {}
+
+    def answers(part: ImageSet, edit: Intervention) -> Index:
+        with run.progress.task("Measuring accuracy without it", len(part)):
+            return run.predict(model, part, edit)["prediction"]
+
+    clean, edit = paired.clean_table(model, data, run), cause.equaliser.edit
+    before, after = clean["clean"], clean["clean"].copy()
+    if cause.remover and cause.verdict == "relies" and len(held := np.flatnonzero(has == 1)):
+        turns[held] = answers(data.select(held), cause.remover) != before[held]
+    rows = paired.rows_of(data, cause.equaliser.images)
+    after[rows] = answers(cause.equaliser.images, edit)
+    turns[rows] = np.maximum(turns[rows], changed := after[rows] != before[rows])
+    shortcut.accuracy_without = paired.accuracy("after").estimate(clean.with_columns(after=after))
+    shortcut.change, shortcut.edited = cause.equaliser.words, len(rows)
+    shortcut.changed = int(changed.sum())
+
+    misled = changed & (before[rows] == clean["label"][rows])
+    drawn = misled & np.isin(after[rows], cause.labels)
+    places = np.flatnonzero(drawn if drawn.any() else misled if misled.any() else changed)
+    if not (audit.pictured and cause.verdict == "relies" and len(places)):
+        return shortcut, {"has": has, "turns": turns}, {}
+    hosts = cause.equaliser.images
+    places = balanced_sample(hosts.table, places, _PICTURED, run.seed_for("changed answers"))
+    batch = hosts.load(places, model.spec)
+    pairs = np.stack([x.images.clamp(0, 1).numpy() for x in (batch, run.edited(batch, edit))])
+    shown, labelled = rows[places], np.array(data.class_names)
+    pictures = {
+        "conditions": np.array(["before", "after"]),
+        "images": (255 * np.moveaxis(pairs, 2, -1)).round().astype(np.uint8),
+        "labels": labelled[clean["label"][shown]],
+        "answers": labelled[np.stack([before[shown], after[shown]])],
+    }
+    return shortcut, {"has": has, "turns": turns}, pictures
+
+
+def answer_without_edits(audit: AuditRecord) -> None:
+    """For an audit of vectors, where every flagged probe is a cause."""
+    lines = [line for line in headlines(audit) if line.verdict == "relies"]
+    audit.shortcuts = [
+        Shortcut(probe=line.probe, verdict="relies", sentence=line.text, evidence=line.detail)
+        for line in lines
+    ]
+    audit.verdict = answer.verdict_of(audit)
