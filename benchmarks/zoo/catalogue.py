@@ -27,7 +27,7 @@ PARTS = {
     ),
     "confirming": (
         ("animals", "gadgets", "adult-xrays", "belongings", "pets"),
-        ("mobilenet-large", "deit-tiny", "efficientnet"),
+        ("mobilenet-v4", "deit-tiny", "mobilenet-large"),
         tuple(plants.PLANTS),
     ),
 }
@@ -152,8 +152,9 @@ def cases(part):
     names, backbones, cues = PARTS[part]
     found = []
     for t, task in enumerate(names):
-        found += [Case(task, backbone, "head", sure=True) for backbone in backbones]
-        found.append(Case(task, backbones[t % len(backbones)], "last-stage"))
+        for backbone in backbones:
+            found += [Case(task, backbone, tuned, sure=True) for tuned in ("head", "last-stage")]
+            found += [Case(task, backbone, "head")] * (task not in tasks.GREY)
         for c, cue in enumerate(cues):
             if not (task in tasks.GREY and cue in plants.COLOURED):
                 tuned = (t + c) % 5 == 0

@@ -19,7 +19,7 @@ BACKBONES = {
     "vit-tiny": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", ("blocks.11.", "norm.")),
     "mobilenet-large": ("mobilenetv3_large_100.ra_in1k", ("blocks.5.", "blocks.6.", "conv_head")),
     "deit-tiny": ("deit_tiny_patch16_224.fb_in1k", ("blocks.11.", "norm.")),
-    "efficientnet": ("efficientnet_b0.ra_in1k", ("blocks.6.", "conv_head")),
+    "mobilenet-v4": ("mobilenetv4_conv_small.e2400_r224_in1k", ("blocks.3.", "blocks.4.")),
 }
 _EPOCHS, _BATCH = 4, 16
 

@@ -63,6 +63,7 @@ class Cause:
     # A narrow cause is tried first as the explanation of a broad one, as a ruler is of a border.
     breadth: int = 4
     seen_in_data: bool = False  # whether the offer was measured without the model's answers
+    faint: bool = False  # it is offered too weakly to name, unless it explains another cause
 
     def overlaps(self, other: "Cause") -> bool:
         shared = not (self.labels and other.labels) or np.isin(self.labels, other.labels).any()

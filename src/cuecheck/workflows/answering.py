@@ -56,6 +56,7 @@ def give_answer(
     suspects.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
     with run.progress.within("Telling causes from symptoms"):
         _fold_symptoms(suspects, audit, bound, run, remeasure)
+    suspects = [s for s in suspects if s.symptoms or not s.cause.faint]
     suspects.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
     described = [
         _described(suspect, audit, bound, run, equalise=number < _MOST_EQUALISED)
@@ -89,14 +90,7 @@ def _fold_symptoms(
         if leader not in suspects or not leader.cause.equaliser:
             continue
         used = leader.cause.verdict == "relies"
-        # A cue that the model ignores cannot explain its answers, only what the data offers.
-        others = [s for s in suspects if s is not leader and (used or s.cause.seen_in_data)]
-        # A probe's own causes can be one only if they are alike, as a tint and its opposite are.
-        others = [
-            s
-            for s in others
-            if s.probe != leader.probe or s.cause.kind is leader.cause.kind is None
-        ]
+        others = [s for s in suspects if _may_explain(leader, s)]
         equalised = leader.cause.equaliser.applied_to(bound.data, bound.model.spec, run)
         for probe in dict.fromkeys([*(s.probe for s in others), *(sensitive if used else ())]):
             try:
@@ -106,11 +100,20 @@ def _fold_symptoms(
             if probe in sensitive and result.verdict != "relies":
                 sensitive.remove(probe)
                 leader.symptoms.append(probe)
-            left = causes_of(finding, result)
+            left = [cause for cause in causes_of(finding, result) if not cause.faint]
             for other in (s for s in others if s.probe == probe):
                 if _gone(other.cause, left, used):
                     suspects.remove(other)
                     leader.symptoms += [probe, *other.symptoms]
+
+
+def _may_explain(leader: _Suspect, other: _Suspect) -> bool:
+    if other is leader or (other.cause.faint and not other.symptoms):
+        return False
+    if other.probe == leader.probe and (leader.cause.kind or other.cause.kind):
+        return False  # without kinds they may be one, as a tint and its opposite are
+    # A cue that the model ignores cannot explain its answers, only what the data offers.
+    return leader.cause.verdict == "relies" or other.cause.seen_in_data
 
 
 def _gone(cause: Cause, left: Sequence[Cause], leader_is_used: bool) -> bool:

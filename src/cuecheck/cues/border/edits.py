@@ -61,6 +61,8 @@ class SwapBorder:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         widths = torch.linspace(self.width, self.width + _FADE, 8).tolist()
-        lent = torch.stack([border(batch.images.shape, w, self.part) for w in widths]).float().mean(0)
+        lent = (
+            torch.stack([border(batch.images.shape, w, self.part) for w in widths]).float().mean(0)
+        )
         donated = self.donors.lent_to(batch).images
         return batch.with_images(batch.images.lerp(donated, lent.to(donated)))

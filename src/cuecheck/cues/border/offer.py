@@ -21,12 +21,14 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats.intervals import Estimate
 
 _DEPTHS = 8
+_NEARLY = 0.1  # of AUROC
 _ALIKE = 0.3  # the squared Mahalanobis distance below which a border looks like the middle
 
 
 @dataclass(frozen=True)
 class Offer:
     auroc: Estimate
+    framed: bool  # straight edges along its sides are what gives the class away
     fills_frame: bool  # the class's borders look like its middles, as with tissue or fabric
     typical: Index  # the rows of the class, with the most telling border first
 
@@ -41,20 +43,23 @@ def border_offers(model: Classifier, data: ImageSet, run: Run) -> dict[int, Offe
     def work(rows: Index, batch: Batch) -> Arrays:
         seen = run.logits(reader, run.edited(batch, BorderOnly()).images).float().cpu().numpy()
         images = batch.images.float().cpu()
-        return {"seen": seen, "plain": _described(images), "step": _step_to_middle(images)}
+        plain = {"plain": _described(images), "step": _step_to_middle(images)}
+        return {"seen": seen, "frame": _frame(images), **plain}
 
     with run.progress.task("Reading the borders alone", len(data)):
         found = run.map(reader, data, work, "border alone")
     read = np.concatenate([_standardised(found[name]) for name in ("seen", "plain")], 1)
     scores = offers.held_out_scores(read, data.table, run.seed_for("border folds"))
-    by_class = {}
-    for label, values in zip(paired.present(data.table), scores.T, strict=True):
+    by_class, classes = {}, paired.present(data.table)
+    for label, values in zip(classes, scores.T, strict=True):
         own = np.flatnonzero(data.table["label"] == label)
-        by_class[label] = Offer(
-            offers.offer(data.table, values, label),
-            _distance_from_zero(found["step"][own]) < _ALIKE,
-            own[np.argsort(-values[own], kind="stable")],
-        )
+        auroc = offers.offer(data.table, values, label)
+        frame = offers.offer(data.table, found["frame"], label, len(classes))
+        as_telling = (frame.value or 0) > (auroc.value or 0) - _NEARLY
+        if framed := as_telling and offers.above(frame, offers.PRESENT):
+            auroc, values = frame, found["frame"]
+        fills = not framed and _distance_from_zero(found["step"][own]) < _ALIKE
+        by_class[label] = Offer(auroc, framed, fills, own[np.argsort(-values[own], kind="stable")])
     return by_class
 
 
@@ -85,6 +90,16 @@ def _described(images: Tensor) -> NDArray[np.float32]:
     means = _means(maps, masks)
     spreads = (_means(maps[:, 1:2] ** 2, masks) - means[:, 1:2] ** 2).clamp_min(0)
     return torch.cat([means[:, :3], means[:, 3:].sqrt(), spreads.sqrt()], 1).flatten(1).numpy()
+
+
+def _frame(images: Tensor) -> NDArray[np.float32]:
+    """The clearest step that runs straight along most of a side, averaged over the four sides."""
+    steps = []
+    for maps in (grey(images)[:, 0], grey(images)[:, 0].mT):
+        depth = max(round(0.1 * maps.shape[1]), 3) + 1
+        for strip in (maps[:, :depth], maps[:, -depth:]):
+            steps.append((strip[:, 2:] - strip[:, :-2]).median(2).values.abs().amax(1).sqrt())
+    return torch.stack(steps).mean(0).numpy()
 
 
 def _step_to_middle(images: Tensor) -> NDArray[np.float32]:

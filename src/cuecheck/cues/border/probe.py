@@ -13,7 +13,7 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.border import view
-from cuecheck.cues.border.edits import THICK, border
+from cuecheck.cues.border.edits import THICK, THIN, border
 from cuecheck.cues.border.offer import Offer, border_offers
 from cuecheck.cues.border.swaps import MEASURES, Swaps
 from cuecheck.data.imageset import ImageSet
@@ -32,6 +32,7 @@ from cuecheck.stats.rules import Rule
 _READ_A_CLASS, _MOST_READ = 100, 3000
 _FIRST_LOOK = 24
 _SHOWN = 5
+_PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects reach the edge
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
 _COMPARED = "The share of other images that a class's border pulls to it, beyond their own class's."
 
@@ -49,16 +50,15 @@ class BorderProbe(Planned):
     allowed_by: ClassVar[tuple[str, ...]] = ("background",)
 
     tolerance: Annotated[
-        float,
-        Field(ge=0, lt=1, description="The share of margin, or pull, above which a class relies."),
-    ] = 0.12
+        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
+    ] = 0.1
     offered: Annotated[
         float, Field(ge=0.5, lt=1, description="The AUROC above which a border gives a class away.")
     ] = 0.9
     other_images: Annotated[
         int,
         Field(ge=10, description="Most images that get a class's border, unless fewer settle it."),
-    ] = 100
+    ] = 200
     thorough: Thorough = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
@@ -71,13 +71,25 @@ class BorderProbe(Planned):
         read = _sample(data, run)
         # A test set may be balanced on purpose, and then only the training images show the offer.
         pool = donors.Lenders(None) if data.is_edited else donors.lenders(None, read, run, Masked)
-        cost = Cost(forward_images=len(read) + min(len(data), 4 * self.other_images))
+        cost = Cost(forward_images=len(read) + min(len(data), 4 * _FIRST_LOOK))
         inputs = {} if pool.data is None else {"training": pool.data.fingerprint()}
         return Job(probe, cost, partial(probe._find, model, data, run, read, pool.data), inputs)
 
     def _offered(self, found: Mapping[int, Offer], read: ImageSet) -> list[int]:
-        short = offers.lacking(read.table)
-        return [c for c in found if c not in short and offers.above(found[c].auroc, self.offered)]
+        """A frame on one class gives the others away too, so where there is one it comes first."""
+        judged = sorted(found.keys() - offers.lacking(read.table).keys())
+        framed = [label for label in judged if found[label].framed]
+        return framed or [c for c in judged if offers.above(found[c].auroc, self.offered)]
+
+    def _rule(self, found: Mapping[int, Offer]) -> Rule:
+        """Any border moves a model's scores a little, since objects reach it.
+
+        So scores count beside answers only where the border gives every image away, as it does
+        when the classes come from different sources. A model can then be too sure to be pulled.
+        """
+        measures = ["excess", *["margin_share"] * _tells_all(found)]
+        above = dict.fromkeys(measures, self.tolerance)
+        return Rule(above=above, takes="any", clear_below=2.5 * self.tolerance)
 
     def _find(
         self, model: Classifier, data: ImageSet, run: Run, read: ImageSet, training: ImageSet | None
@@ -88,19 +100,18 @@ class BorderProbe(Planned):
             if self._offered(theirs, training):
                 found, read, lenders = theirs, training, training
         offered = self._offered(found, read)
-        filling = [label for label in offered if found[label].fills_frame]
-        if offered and filling == offered:
+        if 2 * sum(offer.fills_frame for offer in found.values()) <= len(found):
+            filling = []
+        elif (filling := [c for c in offered if found[c].fills_frame]) and filling == offered:
             raise UnmetNeedError(
                 "The subject fills the frame: the edge of these images looks like their middle, "
                 "so it is part of the object."
             )
         offered = [label for label in offered if label not in filling]
-        swaps, short = Swaps(model, data, lenders, run), offers.lacking(read.table)
-        rule = Rule(
-            above=dict.fromkeys(("margin_share", "excess"), self.tolerance),
-            takes="any",
-            clear_below=2 * self.tolerance,
-        )
+        # A thick border would bring scenery along with a frame, and credit the frame with its pull.
+        width = THIN if any(found[label].framed for label in offered) else THICK
+        swaps, short = Swaps(model, data, lenders, run, width), offers.lacking(read.table)
+        rule = self._rule(found)
         tested = [c for c in found if c not in short] if self.thorough else offered
         tables = {c: self._tested(swaps, c, rule, rule.level(len(tested))) for c in tested}
         shares = {c: MEASURES["margin_share"].estimate(tables[c]).value or 0 for c in offered}
@@ -112,6 +123,7 @@ class BorderProbe(Planned):
             filling=[names[label] for label in filling],
             from_training=lenders is not data,
             pictured=None if top is None else names[top],
+            framed=width == THIN,
             parts=swaps.located(top) if top is not None and shares[top] > self.tolerance else {},
             too_small=len(short),
         )
@@ -131,14 +143,18 @@ class BorderProbe(Planned):
             exhibits={} if top is None else {EXAMPLES: _pictures(swaps, top, read, found[top])},
             details=details.model_dump(),
             compared={"excess": ("border", _COMPARED)},
-            causes=partial(_causes, swaps, {label: found[label] for label in offered}, details),
+            causes=partial(_causes, swaps, found, offered, details),
         )
 
     def _tested(self, swaps: Swaps, label: int, rule: Rule, level: float) -> Table:
         hosts = swaps.hosts(label, self.other_images)
-        looks = [hosts] if self.thorough else np.split(hosts, [_FIRST_LOOK, 2 * _FIRST_LOOK])
+        looks = [hosts] if self.thorough else np.split(hosts, _FIRST_LOOK * 2 ** np.arange(3))
         outcomes = partial(swaps.outcomes, label, swaps.distance(label))
         return effort.until_settled(looks, outcomes, MEASURES, rule, level)
+
+
+def _tells_all(found: Mapping[int, Offer]) -> bool:
+    return all(offers.above(o.auroc, _PLAIN) and not o.framed for o in found.values())
 
 
 def _sample(data: ImageSet, run: Run) -> ImageSet:
@@ -157,29 +173,32 @@ def _pictures(swaps: Swaps, label: int, read: ImageSet, offer: Offer) -> Arrays:
 
 
 def _causes(
-    swaps: Swaps, offered: Mapping[int, Offer], details: view.BorderDetails, result: ProbeResult
+    swaps: Swaps,
+    found: Mapping[int, Offer],
+    offered: list[int],
+    details: view.BorderDetails,
+    result: ProbeResult,
 ) -> list[Cause]:
     if not offered:
         return []
     used, names = flagged(result, swaps.data), swaps.data.class_names
-    labels = used or list(offered)
+    labels = used or offered
     # Of two classes, the border that gives one away gives the other away too.
-    whole = len(labels) == len(details.offers) or len(details.offers) == 2
+    whole = not details.framed and (len(labels) == len(found) or len(found) == 2)
     pulls = (result.classes[names[label]].estimates["excess"] for label in labels)
-    weakest = min((offered[label].auroc for label in labels), key=lambda auroc: auroc.value or 0)
-    shown = "the training images" if details.from_training else "an image"
+    aurocs = sorted((found[label].auroc for label in labels), key=lambda auroc: auroc.low or 0)
+    told = "the classes apart" if whole else f"{CLASSES} from the other classes"
+    bar = offers.PLAIN if details.framed else _PLAIN
     return [
         Cause(
             "relies" if used else "offered",
-            view.sentence(None if whole else CLASSES, bool(used)),
+            details.sentence(None if whole else CLASSES, bool(used)),
             [] if whole else labels,
-            evidence=f"A thin strip around the edge of {shown} is enough to tell "
-            f"{'the classes apart' if whole else CLASSES + ' from the others'} "
-            f"{offers.in_words(weakest)}. What lies there, such as lettering, frames, cropping or "
-            f"scenery, shows where an image came from.{details.place if used else ''}",
+            evidence=details.evidence(told, offers.in_words(aurocs[0]), _tells_all(found)),
             pull=max(pulls, key=lambda pull: pull.value or 0),
             equaliser=Equaliser(*swaps.at_random(), "each image gets another image's edge"),
             breadth=3,
             seen_in_data=True,
+            faint=not used and not offers.above(aurocs[-1], bar),
         )
     ]

@@ -35,6 +35,7 @@ class Swaps:
     data: ImageSet
     lenders: ImageSet  # the audited images themselves, or the training images
     run: Run
+    width: float
 
     @cached_property
     def _clean(self) -> Table:
@@ -51,8 +52,8 @@ class Swaps:
         """Borders of the class `label`; and as the control, borders of each image's own class."""
         table = self.data.table.select(rows)
         return {
-            "edited": SwapBorder(self._donors(table, np.full(len(rows), label))),
-            "control": SwapBorder(self._donors(table, table["label"])),
+            "edited": SwapBorder(self._donors(table, np.full(len(rows), label)), self.width),
+            "control": SwapBorder(self._donors(table, table["label"]), self.width),
         }
 
     def at_random(self) -> tuple[SwapBorder, ImageSet]:
@@ -74,7 +75,7 @@ class Swaps:
         """The share of the border's effect on the class's log-odds that each part carries."""
         rows = self.hosts(label, _LOCATING_HOSTS)
         lending = self.edits(rows, label)["edited"].donors
-        edits = {"none": None, **{part: SwapBorder(lending, part=part) for part in PARTS}}
+        edits = {"none": None, **{part: SwapBorder(lending, self.width, part) for part in PARTS}}
         found = self._scored(rows, label, edits)
         rises = np.array([(found[f"{p}_odds"] - found["none_odds"]).mean() for p in PARTS]).clip(0)
         return dict(zip(PARTS, (rises / max(rises.sum(), 1e-9)).round(2).tolist(), strict=True))

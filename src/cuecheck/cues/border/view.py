@@ -18,6 +18,7 @@ class BorderDetails(BaseModel):
     offered: list[str] = Field(description="The classes that their border gives away.")
     filling: list[str] = Field(description="The classes left out because they fill the frame.")
     from_training: bool = Field(description="Whether the borders are the training images'.")
+    framed: bool = Field(description="Whether it is a frame that gives them away.")
     pictured: str | None = Field(description="The class whose borders are shown.")
     parts: dict[str, float] = Field(description="Each side's and corner's share of its effect.")
     too_small: int = Field(description="The classes with too few images to judge.")
@@ -32,13 +33,28 @@ class BorderDetails(BaseModel):
         side = max(sides, key=sides.__getitem__)
         return f" Most of the effect comes from the {side} edge." if sides[side] >= 0.6 else ""
 
+    def sentence(self, classes: str | None, relies: bool) -> str:
+        """With no `classes`, it concerns them all."""
+        if self.framed and relies:
+            return (
+                f"Images with a frame, or a straight line along the edge, are taken for {classes}."
+            )
+        if not relies:
+            what = "A frame around" if self.framed else "The outer edge of"
+            return f"{what} an image gives {classes or 'its class'} away."
+        what = f"recognises {classes}" if classes else "tells the classes apart"
+        return f"The model {what} by the outer edge of the image, away from the subject."
 
-def sentence(classes: str | None, relies: bool) -> str:
-    """With no `classes`, it concerns them all."""
-    if not relies:
-        return f"The outer edge of an image gives {classes or 'its class'} away."
-    what = f"recognises {classes}" if classes else "tells the classes apart"
-    return f"The model {what} by the outer edge of the image, away from the subject."
+    def evidence(self, told: str, how_often: str, sources_differ: bool) -> str:
+        whose = "a training image" if self.from_training else "an image"
+        words = f"A thin strip around the edge of {whose} is enough to tell {told} {how_often}."
+        if sources_differ:
+            words += (
+                " Lettering, cropping and backgrounds lie there, so each class seems to come from "
+                "a source of its own, such as a different hospital or camera. The rest of the "
+                "image then shows its source too, and accuracy elsewhere may be far lower."
+            )
+        return words + self.place
 
 
 class BorderView:
@@ -56,14 +72,17 @@ class BorderView:
                 "a learner could not reliably pick out any class.",
             )
         named, (name, judgement) = quoted([titles[name] for name, _ in own]), own[0]
+        pull, share = (
+            max(judgement.estimates[m].value or 0, 0) for m in ("excess", "margin_share")
+        )
         evidence = (
-            f"Giving other images the edge of a “{titles[name]}” image moves the model's score "
-            f"{percent(max(judgement.estimates['margin_share'].value or 0, 0))} of the way to that "
-            f"class.{details.place if name == details.pictured else ''}"
+            f"When other images get the edge of an image of “{titles[name]}”, {percent(pull)} more "
+            f"of them are taken for that class, and the model's score moves {percent(share)} of "
+            f"the way towards it.{details.place if name == details.pictured else ''}"
         )
         ignored = f"The edge of an image gives {named} away, but the model was not seen to use it."
         return {
-            "relies": sentence(named, relies=True),
+            "relies": details.sentence(named, relies=True),
             "inconclusive": f"It is not settled whether the model recognises {named} by the edge.",
         }.get(result.verdict or "", ignored), evidence
 

@@ -53,7 +53,8 @@ def _noisy(images: Tensor, sigma: float, seeds: Tensor) -> Tensor:
     noise = torch.from_numpy(np.stack(draws)).to(images)
     # A grey image stays grey, or the model would meet colours that it has never seen.
     is_grey = (images - images[:, :1]).abs().amax((1, 2, 3), keepdim=True) < 0.02
-    return images + sigma * torch.where(is_grey, noise[:, :1], noise)
+    # Most grain is in the brightness, since cameras and JPEG smooth the colours.
+    return images + sigma * (noise[:, :1] + torch.where(is_grey, 0, 0.4 * noise.roll(1, 2)))
 
 
 def _compressed(images: Tensor, quality: float) -> Tensor:
@@ -82,8 +83,8 @@ def _gamma(images: Tensor, power: float) -> Tensor:
 DIALS = {
     "blurred": Dial(_blurred, (0.5, 0.7, 1.0, 1.4, 2.0, 3.0), "noisy"),
     "sharpened": Dial(_sharpened, (0.5, 1.0, 1.7, 2.6, 4.0), "compressed"),
-    "noisy": Dial(_noisy, (0.015, 0.025, 0.04, 0.06, 0.1), "blurred", in_file=True),
-    "compressed": Dial(_compressed, (50, 30, 20, 13, 8), "noisy", in_file=True),
+    "noisy": Dial(_noisy, (0.008, 0.016, 0.03, 0.05, 0.1), "blurred", in_file=True),
+    "compressed": Dial(_compressed, (70, 40, 22, 13, 7), "noisy", in_file=True),
     "flat": Dial(_contrasted, (0.8, 0.65, 0.52, 0.4, 0.3), "vignetted"),
     "harsh": Dial(_contrasted, (1.25, 1.5, 1.9, 2.4), "bright"),
     "bright": Dial(_gamma, (0.8, 0.65, 0.5, 0.4), "harsh"),
@@ -105,11 +106,11 @@ class Recapture:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         dial, images = DIALS[self.dial], batch.images
-        resized = dial.in_file and self.scale != 1
-        if resized:
-            images = functional.interpolate(images, scale_factor=self.scale, mode="bicubic")
-        images = dial.change(images, self.level, *[seeds] * (dial.change is _noisy)).clamp(0, 1)
-        if resized:
-            size = batch.images.shape[2:]
-            images = functional.interpolate(images, size, mode="bilinear", antialias=True)
-        return batch.with_images(images)
+        more = [seeds] * (dial.change is _noisy)
+        if not dial.in_file or self.scale == 1:
+            return batch.with_images(dial.change(images, self.level, *more).clamp(0, 1))
+        # Only the change is scaled back, or the way there and back would blur the image.
+        large = functional.interpolate(images, scale_factor=self.scale, mode="bicubic")
+        change = dial.change(large, self.level, *more) - large
+        change = functional.interpolate(change, images.shape[2:], mode="bicubic", antialias=True)
+        return batch.with_images((images + change).clamp(0, 1))

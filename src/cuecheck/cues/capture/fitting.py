@@ -46,6 +46,7 @@ class _Guess:
     reverse: bool
     hosts: NDArray[np.bool_]
     weights: Floats  # that read the edit's trace from the descriptors
+    gauge: Floats  # that read its strength; blunter, since a real trace never quite matches ours
     closed: float
     apart: float
 
@@ -102,20 +103,22 @@ class Fitter:
                     weights, towards = np.linalg.solve(spread, np.stack([shift, gap], 1)).T
                     if (size := weights @ shift) > 1e-2 and (along := weights @ gap) > 0:
                         apart = along / np.sqrt(size)
+                        gauge = shift / np.diag(spread)
                         closed = apart**2 / (towards @ gap)
-                        yield _Guess(int(present[n]), name, reverse, hosts, weights, closed, apart)
+                        yield _Guess(
+                            int(present[n]), name, reverse, hosts, weights, gauge, closed, apart
+                        )
 
     def _refined(self, guess: _Guess, playing: Floats, tested: int) -> Fit:
         """With the level at which the edited images match a usual one that has the trace."""
-        traces, hosts = self.described @ guess.weights, np.flatnonzero(guess.hosts)
-        usual, wanted = np.median(traces[hosts]), np.median(traces[playing & ~guess.hosts])
+        hosts, having = np.flatnonzero(guess.hosts), playing & ~guess.hosts
+        traces, strengths = self.described @ guess.weights, self.described @ guess.gauge
         rows, batch = self._sample(hosts, _EDITED // 2)
-
-        def missed(level: float) -> float:
-            moved = self._edited(batch, guess.dial, level) @ guess.weights - traces[rows]
-            return float(abs(usual + np.median(moved) - wanted))
-
-        level = min(DIALS[guess.dial].levels, key=missed)
+        levels = DIALS[guess.dial].levels
+        edited = (self._edited(batch, guess.dial, level) for level in levels)
+        rises = [np.median(described @ guess.gauge - strengths[rows]) for described in edited]
+        wanted = np.median(strengths[having]) - np.median(strengths[hosts])
+        level = round(float(np.interp(wanted, np.maximum.accumulate(rises), levels)), 3)
         signed = (-traces if guess.reverse else traces)[playing]
         return Fit(
             guess.label,
@@ -124,7 +127,7 @@ class Fitter:
             float(guess.closed),
             offers.offer(self.data.table.select(playing), signed, guess.label, tested),
             hosts,
-            traces > (usual + wanted) / 2,
+            traces > (np.median(traces[hosts]) + np.median(traces[having])) / 2,
         )
 
     def _sample(self, rows: Index, count: int = _EDITED) -> tuple[Index, Batch]:

@@ -58,7 +58,7 @@ class CaptureProbe(Planned):
 
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The pull above which a class relies.")
-    ] = 0.1
+    ] = 0.08
     other_images: Annotated[
         int, Field(ge=10, description="Most images that get each edit, unless fewer settle it.")
     ] = 300
@@ -93,7 +93,7 @@ class CaptureProbe(Planned):
             else []
         )
         rule = Rule(above={"pull": self.tolerance, "excess": self.tolerance / 2})
-        rule = rule.model_copy(update={"clear_below": 2 * self.tolerance})
+        rule = rule.model_copy(update={"clear_below": 2.5 * self.tolerance})
         clean = paired.clean_table(model, data, run)
         edits = [{"edited": fit.edit, "control": fitter.control(fit)} for fit in fits]
         tables = [
@@ -174,20 +174,20 @@ def _causes(
     for fit, trace in zip(fits, traces, strict=True):
         judgement = result.classes[trace.class_name]
         relies = judgement.verdict == "relies"
-        if relies or offers.above(fit.offer, offers.PLAIN):
-            lacking = ~fit.holders
-            lacking[fit.hosts] = True
-            whose = "its own images" if fit.reverse else "the other images"
-            yield Cause(
-                "relies" if relies else "offered",
-                trace.sentence(CLASSES, relies),
-                [fit.label],
-                trace.words.kind,
-                f"That difference alone tells {CLASSES} from the other classes "
-                f"{offers.in_words(fit.offer)}.",
-                judgement.estimates["pull"],
-                Equaliser(fit.edit, data.select(lacking), f"{whose} are {trace.words.made} too"),
-                holders=data.table["id"][fit.holders],
-                breadth=1,
-                seen_in_data=True,
-            )
+        lacking = ~fit.holders
+        lacking[fit.hosts] = True
+        whose = "its own images" if fit.reverse else "the other images"
+        yield Cause(
+            "relies" if relies else "offered",
+            trace.sentence(CLASSES, relies),
+            [fit.label],
+            trace.words.kind,
+            f"That difference alone tells {CLASSES} from the other classes "
+            f"{offers.in_words(fit.offer)}.",
+            judgement.estimates["pull"],
+            Equaliser(fit.edit, data.select(lacking), f"{whose} are {trace.words.made} too"),
+            holders=data.table["id"][fit.holders],
+            breadth=1,
+            seen_in_data=True,
+            faint=not relies and not offers.above(fit.offer, offers.PLAIN),
+        )

@@ -60,12 +60,16 @@ class Marks:
     def _varying(self, result: ProbeResult) -> Iterator[Cause]:
         for mark in self.varying:
             judgement = result.classes[self.data.class_names[mark.sample.label]]
-            if (relies := judgement.verdict == "relies") or offers.above(mark.offer, _PLAIN):
-                held = mark.holders(self.model, self.data, self.run)
-                what = "a small mark, such as a ruler, lettering or ink,"
-                cause = self._cause(mark.sample.label, relies, held, mark.paste, what)
-                pull, remover = judgement.estimates["excess"], EraseFound(mark.detector)
-                yield replace(cause, pull=pull, remover=remover, breadth=2)
+            relies = judgement.verdict == "relies"
+            held = mark.holders(self.model, self.data, self.run)
+            what = "a small mark, such as a ruler, lettering or ink,"
+            yield replace(
+                self._cause(mark.sample.label, relies, held, mark.paste, what),
+                pull=judgement.estimates["excess"],
+                remover=EraseFound(mark.detector),
+                breadth=2,
+                faint=not relies and not offers.above(mark.offer, _PLAIN),
+            )
 
     def _cause(
         self, label: int, relies: bool, held: NDArray[np.bool_], paste: Intervention, what: str

@@ -28,7 +28,10 @@ from cuecheck.stats.rules import Rule
 
 _SMALLEST = 16  # pixels a side
 _MORE_STRANGERS, _OTHERS_JUDGED = 24, 100
-_FOUND = 0.75  # the AUROC that the detector must surely pass on held-out images
+# The AUROC that the detector must surely pass on held-out images. Parts of objects reach the first,
+# so it serves only for a mark that lies in the outer fifth.
+_FOUND_AT_EDGE, _FOUND = 0.75, 0.8
+_SHIFTS = (0.12, 0.25)  # of a side
 _ELSEWHERE = 0.82  # above this AUROC away from the mark, it reads a texture or a scene
 _MOST_COVER = 0.2
 _COPIES, _SHOWN = 16, 6
@@ -66,7 +69,7 @@ class VaryingMark:
     offer: Estimate  # the detector's AUROC on held-out images
     shares: tuple[float, float]  # of the class's held-out images that hold it, and of the others'
     paste: PasteCopy
-    control: PasteCopy  # the same outlines, filled from images that have no mark there
+    control: PasteCopy  # the same outlines, filled with what lay beside each copy
 
     def tested(
         self, model: Classifier, data: ImageSet, run: Run, clean: Table, rule: Rule, level: float
@@ -123,7 +126,7 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     arrays, table = dict(run.remember(model, key, learned)), data.table.select(held)
     scores, elsewhere = arrays.pop("scores"), arrays.pop("elsewhere")
     offer, broad = (offers.offer(table, values, sample.label) for values in (scores, elsewhere))
-    if not offers.above(offer, _FOUND) or (broad.value or 0) > _ELSEWHERE:
+    if not offers.above(offer, _FOUND_AT_EDGE) or (broad.value or 0) > _ELSEWHERE:
         return None
 
     detector, batch = Detector(**arrays), data.load(sample.own, model.spec)
@@ -133,9 +136,11 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     copies = best[(covers[best] > 0) & (covers[best] < _MOST_COVER)][: min(_COPIES, len(best) // 2)]
     if len(copies) < 3 or _is_named(masks[copies], batch.select(copies)):
         return None
-    plain = _unmarked(
-        batch.images, masks, copies, data.load(strangers[:_COPIES], model.spec).images
-    )
+    down, across = (slice(side // 5, side - side // 5) for side in shape)
+    inner = masks[copies][..., down, across].sum() > 0.2 * masks[copies].sum()
+    if inner and not offers.above(offer, _FOUND):
+        return None
+    plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])
     paste, control = (
         PasteCopy(torch.cat([images, masks[copies].float()], 1).numpy())
         for images in (batch.images[copies], plain)
@@ -153,15 +158,19 @@ def _is_named(masks: Tensor, batch: Batch) -> bool:
     )
 
 
-def _unmarked(images: Tensor, masks: Tensor, copies: Index, strangers: Tensor) -> Tensor:
-    """For each copy, an image of its own class with no mark there, or else of another class.
+def _beside(image: Tensor, mask: Tensor) -> Tensor:
+    """The image, moved so that what lay beside the mark is in the mark's outline.
 
-    Its own class is the better control, since a copy carries some of the image around the mark.
+    Beside a mark lies the ordinary image, and beside a part of an object lies more of the object.
     """
-    flat, chosen = masks.flatten(1).float(), []
-    for number, row in enumerate(copies.tolist()):
-        overlaps = (flat @ flat[row] / flat[row].sum()).roll(-row)
-        free = ((overlaps < 0.05) & (flat.sum(1).roll(-row) > 0)).nonzero()[:, 0]
-        other = strangers[number % len(strangers)]
-        chosen.append(images[(row + int(free[0])) % len(images)] if len(free) else other)
-    return torch.stack(chosen)
+
+    def moved(values: Tensor, steps: tuple[float, ...]) -> Tensor:
+        for axis, step in enumerate(steps, 1):
+            side = values.shape[axis]
+            places = (torch.arange(side) + round(step * side)).abs()  # mirrored at the edges
+            values = values.index_select(axis, torch.minimum(places, 2 * side - 2 - places))
+        return values
+
+    ways = [(y * d, x * d) for d in _SHIFTS for y in (0, 1, -1) for x in (0, 1, -1) if y or x]
+    overlaps = [float((moved(mask, way) & mask).sum() / mask.sum()) for way in ways]
+    return moved(image, ways[int(np.argmin(np.maximum(overlaps, 0.1)))])
