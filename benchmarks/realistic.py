@@ -23,7 +23,7 @@ def chosen(case):
 
 
 def names_it(shortcut, case):
-    """Whether it is the planted cue, on the class that has it. Of two classes, either may be named."""
+    """Whether it is the planted cue, on its class. Of two classes, either may be named."""
     cause = f"capture:{shortcut.kind}" if shortcut.probe == "capture" else shortcut.probe
     of_class = shortcut.class_name in (case.target, None) or len(case.classes) == 2
     return shortcut.verdict == "relies" and cause in case.right_causes and of_class

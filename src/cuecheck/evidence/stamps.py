@@ -75,4 +75,4 @@ def with_causes(
             )
         return found
 
-    return CausalFinding.of(replace(finding, in_data=bool(marked)), causes)
+    return CausalFinding.of(replace(finding, in_data=marked), causes)

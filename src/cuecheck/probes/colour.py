@@ -134,7 +134,7 @@ class ColourProbe(Planned):
         offered = _offered(data.table, colours, casts)
         return CausalFinding(
             causes=partial(_causes, data, casts, offered),
-            in_data=bool(offered),
+            in_data=list(offered),
             cue="colour",
             table=table,
             measures={

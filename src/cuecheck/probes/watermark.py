@@ -23,7 +23,7 @@ from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import MeanRise
 
-_MARGIN = 0.15
+_MARGIN = 0.2
 
 
 @register("watermark", revision=2)

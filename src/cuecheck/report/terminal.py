@@ -79,7 +79,7 @@ def _print_headlines(out: _Printer, found: list[numbers.Headline]) -> None:
             whole = text == f"The {headline.probe} probe was skipped."
             text = f"{headline.probe}: {detail}" if whole else f"{text} {detail}"
         elif verdict == "sensitive":
-            detail = f"{detail} These images do not have it, so it is no shortcut here.".strip()
+            detail = f"{detail} That is no shortcut in these images.".strip()
         out.line(f"{verdict:<13}{text}", _STYLES.get(verdict, ""))
         if verdict in ("relies", "sensitive", "inconclusive", "failed") and detail:
             out.line(f"{'':<13}{detail}")

@@ -55,7 +55,9 @@ class Finding:
     class_names: Sequence[str] = ()  # of the table's labels, if they are not the audited data's
     judged_on_others: bool = False  # a class is settled by more images of the other classes
     rulings: Mapping[int, Ruling] = field(default_factory=dict)  # a class here needs no rows
-    in_data: bool = True  # False if the images lack the cue, so that using it is a sensitivity
+    # Whether the cue is in the images, or the labels of the classes that it gives away there.
+    # Relying on a cue that is not is a sensitivity, and no shortcut.
+    in_data: bool | Collection[int] = True
     # The measures that a comparison reads at the worst class, each with a title and its meaning.
     compared: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
@@ -82,7 +84,6 @@ def judge(
         warnings=[*finding.doubts, *finding.warnings],
         cannot_clear=bool(finding.doubts),
         allowed=excused,
-        in_data=finding.in_data,
         compared=dict(finding.compared),
     )
     verdicts: list[Verdict] = []
@@ -131,6 +132,11 @@ def judge(
         for judgement in result.classes.values():
             judgement.verdict, judgement.images_needed = "measured", None
     result.verdict = overall(verdicts + [j.verdict for j in result.classes.values()])
+    if isinstance(finding.in_data, bool):
+        result.in_data = finding.in_data
+    else:
+        own = (result.classes.get(class_names[index]) for index in finding.in_data)
+        result.in_data = any(j and j.verdict == result.verdict for j in own)
     return result
 
 

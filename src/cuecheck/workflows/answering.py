@@ -30,11 +30,11 @@ Remeasure = Callable[[str, ImageSet], tuple[Finding, ProbeResult]]
 
 
 def causes_of(finding: Finding, result: ProbeResult) -> Sequence[Cause]:
-    if result.allowed or not result.in_data:
+    if result.allowed:
         return ()
     if isinstance(finding, CausalFinding):
         return finding.causes(result)
-    return [Cause("relies")] if result.verdict == "relies" else ()
+    return [Cause("relies")] if result.verdict == "relies" and result.in_data else ()
 
 
 @dataclass(eq=False)

@@ -31,7 +31,7 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule, Verdict
 
 _SHOWN = 8
-_BETTER = 0.1  # by how much a mark that varies must outpull one that repeats, to be judged instead
+_COMMON, _MOST = 0.25, 0.7  # shares of a class's images
 _KIND_OF = {"overlay": "repeats", "watermark": "repeats", "background": "apart"}
 # Any patch sways a small network, and any piece of scenery sways a large one a little.
 _MARK_TOLERANCE, _WIDE_TOLERANCE = 0.1, 0.3
@@ -52,8 +52,8 @@ class ArtefactsProbe(Planned):
         Field(
             ge=0,
             lt=1,
-            description="The excess pull above which a class relies. Default: 0.1 for a mark; 0.3 "
-            "up to 64 px, and for a region beside the object.",
+            description="The excess pull above which a class relies. Default: 0.1 for a common mark "
+            "above 64 px, and otherwise 0.3.",
         ),
     ] = None
     search: Annotated[
@@ -104,10 +104,11 @@ class ArtefactsProbe(Planned):
         find = partial(probe._find, search, data, samples, needed, cost)
         return Job(probe, cost, find, inputs, notes)
 
-    def _rule(self, model: Classifier, kind: str = "repeats") -> Rule:
+    def _rule(self, model: Classifier, common: bool = True) -> Rule:
+        """A mark is `common` if many of a class have it, as copies of one photograph do not."""
         if self.tolerance is not None:
             return Rule(above={"excess": self.tolerance})
-        if kind == "repeats" and not is_thorough(None, model):
+        if common and not is_thorough(None, model):
             return Rule(above={"excess": _MARK_TOLERANCE}, clear_below=2 * _MARK_TOLERANCE)
         return Rule(above={"excess": _WIDE_TOLERANCE})
 
@@ -130,7 +131,8 @@ class ArtefactsProbe(Planned):
             for sample in samples:
                 own = []
                 for candidate in search.candidates(sample):
-                    its = self._rule(model, candidate.kind)
+                    common = candidate.kind == "repeats" and candidate.share >= _COMMON
+                    its = self._rule(model, common)
                     proof = proving.prove(
                         model, data, run, clean, sample, candidate, its, level, thorough
                     )
@@ -139,13 +141,16 @@ class ArtefactsProbe(Planned):
                 # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
                 counting = [(proof, verdict) for proof, verdict in own if proof.artefact]
                 top, verdict = max(counting, key=lambda j: j[0].excess, default=(None, None))
-                if "repeats" in self.kinds and verdict != "relies":
+                # Marks that vary are alike now and then, and those few look like one that repeats.
+                share = top.candidate.share if top else 0
+                if "repeats" in self.kinds and share < _MOST:
                     mark = find_varying(model, search.data, run, sample)
-                    table = mark and mark.tested(model, data, run, clean, rule, level)
-                    if mark and table and (not top or _excess(table) > top.excess + _BETTER):
-                        varying.append((mark, table))
-                        tables.append(table)
-                        continue
+                    if mark and mark.shares[0] > share + _COMMON:
+                        table = mark.tested(model, data, run, clean, rule, level)
+                        if verdict != "relies" or _verdict(table, rule, level) == "relies":
+                            varying.append((mark, table))
+                            tables.append(table)
+                            continue
                 rows = np.concatenate([sample.held_others[: proving.FIRST_HOSTS], sample.held_own])
                 tables.append(top.table if top else proving.unedited(clean, rows, sample.label))
                 if top and verdict:

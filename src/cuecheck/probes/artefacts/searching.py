@@ -33,6 +33,7 @@ class Candidate:
     mark: Mark
     source: int  # the row of an image that holds it, at its first place
     exactness: float | None = None
+    share: float = 0.0  # of the class's held-out images that hold a copy
     artefact: bool = False  # whether it can be flagged
 
 
@@ -129,7 +130,8 @@ def _confirmed(group: Group, sample: Sample, held: Batch, field: Field) -> Candi
         return None
     cover = group.mark.cover(places[copies], field.shape)
     masks = {name: marked[copies] for name, marked in held.masks.items()}
-    return Candidate(_kind(cover, masks), group.mark, int(sample.own[group.rows[0]]), exactness)
+    source, share = int(sample.own[group.rows[0]]), float(copies.float().mean())
+    return Candidate(_kind(cover, masks), group.mark, source, exactness, share)
 
 
 def _kind(cover: Tensor, masks: Mapping[str, Tensor]) -> Kind:

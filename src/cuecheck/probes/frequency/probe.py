@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from cuecheck.data.imageset import ImageSet
+from cuecheck.evidence.causes import CausalFinding
+from cuecheck.evidence.margins import rule_with_margin
 from cuecheck.interventions.spectrum import complement
 from cuecheck.learned.frequency.hfss import stage_budgets
 from cuecheck.learned.frequency.task import Found, SearchTask
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
-from cuecheck.probes.frequency import exhibits, outcomes, screening
+from cuecheck.probes.frequency import causes, exhibits, outcomes, screening
 from cuecheck.probes.frequency.outcomes import Filter
 from cuecheck.probes.frequency.searching import Search, carry_out, core_searches, mask_searches
 from cuecheck.probes.frequency.settings import FrequencySettings
@@ -22,15 +24,15 @@ from cuecheck.probes.frequency.split import Split, split_images
 from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import Cost
 from cuecheck.runtime.run import Run
-from cuecheck.stats.rules import Rule
 
 Steps = list[dict[str, Any]]
 Parts = list[tuple[Sequence[int], Found]]
 
+_MARGIN = 0.7
 _SUSPECT_SHARE = 0.1  # a guess, for the expected time
 
 
-@register("frequency", revision=1)
+@register("frequency", revision=2)
 @dataclass(frozen=True)
 class FrequencyProbe(FrequencySettings, Planned):
     """Finds the classes that the model recognises from a few patterns of stripes or grain.
@@ -122,11 +124,16 @@ class FrequencyProbe(FrequencySettings, Planned):
         small = [data.class_names[label] for label in split.too_small]
         sizes = np.bincount(data.table["label"])
         rulings = {c: Ruling("inconclusive", int(sizes[c]), n) for c, n in split.too_small.items()}
-        return Finding(
+        distinct = {c: cores.masks[task.classes.index(c)] for c in causes.patterned(table)}
+        rule = rule_with_margin(self, _MARGIN, ["core_j"])
+        rule.above["recall_lost"] = outcomes.RECALL_LOST
+        return CausalFinding(
+            causes=partial(causes.causes, data, distinct),
+            in_data=[*distinct, *rulings],
             cue="frequency",
             table=table,
             measures=outcomes.measures(later, screened=suspects is not None),
-            rule=Rule(above={"core_j": self.tolerance, "recall_lost": outcomes.RECALL_LOST}),
+            rule=rule,
             class_column="target",
             rulings={} if self.skip_small_classes else rulings,
             exhibits={

@@ -9,6 +9,7 @@ from pydantic import Field
 from cuecheck.core.errors import InputError
 from cuecheck.core.need import Need
 from cuecheck.evidence.effort import Thorough, is_thorough
+from cuecheck.evidence.margins import Margin
 from cuecheck.learned.frequency.grid import FrequencyGrid
 from cuecheck.learned.frequency.hfss import stage_budgets
 from cuecheck.learned.frequency.recipes import SMALL_IMAGE
@@ -43,6 +44,7 @@ class FrequencySettings:
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The core's TPR − FPR above which a class relies.")
     ] = 0.5
+    margin: Margin = None
     search_images: Annotated[
         int | None,
         Field(ge=1, description="Most of a class to search on. Default: 100; 30 for hfss, single."),
