@@ -12,6 +12,7 @@ import torch
 
 from cuecheck.core.errors import InputError, UnmetNeedError, brief
 from cuecheck.core.files import Arrays, printable
+from cuecheck.core.locks import holding_out
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
@@ -127,6 +128,7 @@ def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -
 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
+@holding_out("request")
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
     check_class_count(len(data.class_names), data.source)  # before every image is decoded
     allowed, repeated = request.allowed(data), None if request.overwrite else request.out
