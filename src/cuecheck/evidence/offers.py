@@ -59,4 +59,4 @@ def held_out_scores(features: NDArray[Any], table: Table, seed: int) -> NDArray[
             else:
                 weights = np.linalg.solve(x.T @ x + ridge * np.eye(x.shape[1]), x.T @ y)
             found[held] = (features[held] - mean) @ weights
-    return found
+    return np.asarray(found, np.float32)

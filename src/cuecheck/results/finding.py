@@ -135,8 +135,8 @@ def judge(
     if isinstance(finding.in_data, bool):
         result.in_data = finding.in_data
     else:
-        own = (result.classes.get(class_names[index]) for index in finding.in_data)
-        result.in_data = any(j and j.verdict == result.verdict for j in own)
+        offered = (result.classes.get(class_names[index]) for index in finding.in_data)
+        result.in_data = any(j and j.verdict == result.verdict for j in offered)
     return result
 
 

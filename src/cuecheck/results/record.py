@@ -193,27 +193,33 @@ class Shortcut(BaseModel):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     probe: str = Field(description="The probe that found it.")
-    kind: str | None = Field(None, description="Which of that probe's cues it is, such as blur.")
+    kind: str | None = Field(
+        default=None, description="Which of that probe's cues it is, such as blur."
+    )
     class_name: str | None = Field(
-        None, alias="class", description="Its class, or None if it concerns several."
+        default=None,
+        validation_alias="class",
+        serialization_alias="class",
+        description="Its class, or None if it concerns several.",
     )
     verdict: Literal["relies", "offered"] = Field(
         description="Whether the model was shown to use it, or only the data to offer it."
     )
     sentence: str = Field(description="The finding in plain words.")
-    evidence: str = Field("", description="How plainly it gives the label away, in words.")
+    evidence: str = Field(default="", description="How plainly it gives the label away, in words.")
     pull: Estimate = Field(
-        Estimate(), description="The share of other images that it draws over, beyond a control."
+        default=Estimate(),
+        description="The share of other images that it draws over, beyond a control.",
     )
     accuracy_without: Estimate = Field(
-        Estimate(), description="Balanced accuracy once it no longer predicts the label."
+        default=Estimate(), description="Balanced accuracy once it no longer predicts the label."
     )
     symptoms: list[str] = Field(
         default_factory=list, description="The probes whose findings go once it is equalised."
     )
-    change: str = Field("", description="The edit that equalises it, in words.")
-    edited: int = Field(0, description="The images that were given that edit.")
-    changed: int = Field(0, description="Those of them whose answer changed.")
+    change: str = Field(default="", description="The edit that equalises it, in words.")
+    edited: int = Field(default=0, description="The images that were given that edit.")
+    changed: int = Field(default=0, description="Those of them whose answer changed.")
 
     @property
     def key(self) -> str:

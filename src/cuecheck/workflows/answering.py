@@ -64,10 +64,11 @@ def give_answer(
     ]
     described.sort(key=lambda one: _gravity(one[0]))
     audit.shortcuts = [shortcut for shortcut, _, _ in described]
-    flags, pictures = (
-        {f"{n}:{key}": array for n, one in enumerate(described) for key, array in one[part].items()}
-        for part in (1, 2)
-    )
+    flags: Arrays = {}
+    pictures: Arrays = {}
+    for number, (_, own_flags, own_pictures) in enumerate(described):
+        flags |= {f"{number}:{key}": array for key, array in own_flags.items()}
+        pictures |= {f"{number}:{key}": array for key, array in own_pictures.items()}
     if flags:
         audit.shortcut_table, audit.arrays[_TABLE] = _TABLE, flags
     if pictures:

@@ -22,6 +22,7 @@ from cuecheck.stats.intervals import Estimate
 
 _DEPTHS = 8
 _NEARLY = 0.1  # of AUROC
+_VISIBLE = 0.1  # the least that a frame adds to the score for straight edges
 _ALIKE = 0.3  # the squared Mahalanobis distance below which a border looks like the middle
 
 
@@ -56,7 +57,8 @@ def border_offers(model: Classifier, data: ImageSet, run: Run) -> dict[int, Offe
         auroc = offers.offer(data.table, values, label)
         frame = offers.offer(data.table, found["frame"], label, len(classes))
         as_telling = (frame.value or 0) > (auroc.value or 0) - _NEARLY
-        if framed := as_telling and offers.above(frame, offers.PRESENT):
+        rise = np.median(found["frame"][own]) - np.median(np.delete(found["frame"], own))
+        if framed := bool(as_telling and rise > _VISIBLE) and offers.above(frame, offers.PRESENT):
             auroc, values = frame, found["frame"]
         fills = not framed and _distance_from_zero(found["step"][own]) < _ALIKE
         by_class[label] = Offer(auroc, framed, fills, own[np.argsort(-values[own], kind="stable")])
@@ -73,7 +75,7 @@ def _standardised(values: NDArray[Any]) -> NDArray[Any]:
 def _maps(images: Tensor) -> Tensor:
     """[N, 5, H, W]: colour, and the size of the step to the next pixel down and across."""
     luma = grey(images)
-    steps = [luma.diff(dim=axis, append=luma.narrow(axis, -1, 1)).abs() for axis in (2, 3)]
+    steps = [luma.diff(dim=axis, append=luma.narrow(axis, -2, 1)).abs() for axis in (2, 3)]
     return torch.cat([images, *steps], 1)
 
 
@@ -113,4 +115,4 @@ def _distance_from_zero(steps: NDArray[Any]) -> float:
     if len(steps) <= 2 * steps.shape[1]:
         return np.inf
     mean, spread = steps.mean(0), np.cov(steps.T) + 0.003**2 * np.eye(steps.shape[1])
-    return float(mean @ np.linalg.solve(spread, mean)) - steps.shape[1] / len(steps)
+    return float(mean @ np.linalg.solve(spread, mean) - steps.shape[1] / len(steps))

@@ -23,7 +23,7 @@ _EDITED, _FEWEST_EDITED = 30, 8  # images on which each edit is tried
 _MOST_FITS, _CLASSES_TRIED = 3, 12
 _CLOSED, _APART = 0.3, 1.0  # the least share of the distance closed, and its least size in SDs
 _REVERSED = 0.8  # undoing one edit resembles making another, so a reversed fit must lead clearly
-_SHRINKAGE = 0.1
+_SHRINKAGE, _SLIGHT = 0.1, 0.6
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,10 @@ class _Guess:
     closed: float
     apart: float
 
+    @property
+    def merit(self) -> float:
+        return self.apart * self.closed * _REVERSED**self.reverse
+
 
 @dataclass(frozen=True)
 class Fitter:
@@ -72,10 +76,12 @@ class Fitter:
             guesses = [
                 g for g in self._guesses(playing, classes, rows, shifts) if g.closed > _CLOSED
             ]
-            best = max(guesses, key=lambda g: g.apart * _REVERSED**g.reverse, default=None)
+            best = max(guesses, key=lambda guess: guess.merit, default=None)
             if best is None or best.apart < _APART:
                 break
-            found.append(self._refined(best, playing, len(DIALS) * len(classes)))
+            if (fit := self._refined(best, playing, len(DIALS) * len(classes))) is None:
+                break
+            found.append(fit)
             playing &= labels != best.label
         return found
 
@@ -109,8 +115,12 @@ class Fitter:
                             int(present[n]), name, reverse, hosts, weights, gauge, closed, apart
                         )
 
-    def _refined(self, guess: _Guess, playing: Floats, tested: int) -> Fit:
-        """With the level at which the edited images match a usual one that has the trace."""
+    def _refined(self, guess: _Guess, playing: Floats, tested: int) -> Fit | None:
+        """With the level at which the edited images match a usual one that has the trace.
+
+        None if the classes differ by far less than the mildest level makes, as when only their
+        objects do.
+        """
         hosts, having = np.flatnonzero(guess.hosts), playing & ~guess.hosts
         traces, strengths = self.described @ guess.weights, self.described @ guess.gauge
         rows, batch = self._sample(hosts, _EDITED // 2)
@@ -118,6 +128,8 @@ class Fitter:
         edited = (self._edited(batch, guess.dial, level) for level in levels)
         rises = [np.median(described @ guess.gauge - strengths[rows]) for described in edited]
         wanted = np.median(strengths[having]) - np.median(strengths[hosts])
+        if wanted < _SLIGHT * rises[0]:
+            return None
         level = round(float(np.interp(wanted, np.maximum.accumulate(rises), levels)), 3)
         signed = (-traces if guess.reverse else traces)[playing]
         return Fit(

@@ -52,8 +52,8 @@ class ArtefactsProbe(Planned):
         Field(
             ge=0,
             lt=1,
-            description="The excess pull above which a class relies. Default: 0.1 for a common mark "
-            "above 64 px, and otherwise 0.3.",
+            description="The excess pull above which a class relies. Default: 0.1 for a common "
+            "mark above 64 px, and otherwise 0.3.",
         ),
     ] = None
     search: Annotated[

@@ -136,6 +136,8 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     copies = best[(covers[best] > 0) & (covers[best] < _MOST_COVER)][: min(_COPIES, len(best) // 2)]
     if len(copies) < 3 or _is_named(masks[copies], batch.select(copies)):
         return None
+    if np.mean([_is_subject(masks[row, 0]) for row in copies.tolist()]) > 0.5:
+        return None
     down, across = (slice(side // 5, side - side // 5) for side in shape)
     inner = masks[copies][..., down, across].sum() > 0.2 * masks[copies].sum()
     if inner and not offers.above(offer, _FOUND):
@@ -147,6 +149,12 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     )
     shares = float(np.mean(scores[own] > 0)), float(np.mean(scores[~own] > 0))
     return VaryingMark(sample, detector, offer, shares, paste, control)
+
+
+def _is_subject(mask: Tensor) -> bool:
+    """Whether it is one compact thing around the centre, where a photographer puts the subject."""
+    spans = [mask.any(axis).nonzero()[[0, -1], 0] / mask.shape[1 - axis] for axis in (0, 1)]
+    return all(first < 0.5 < last < first + 0.4 for first, last in spans)
 
 
 def _is_named(masks: Tensor, batch: Batch) -> bool:
