@@ -18,9 +18,8 @@ import common
 MODEL = "timm:resnet18.a1_in1k"
 
 
-def bare_pass(folder):
+def bare_pass(model, data):
     """At the fastest batch size, on images in memory."""
-    model, data = cuecheck.load_model(MODEL, crop=1), cuecheck.load_images(folder)
     images = data.load(range(32), model.spec).images.contiguous()
     seconds = []
     with torch.inference_mode():
@@ -36,7 +35,8 @@ def bare_pass(folder):
 def measured(kind):
     torch.set_num_threads(1)
     folder = common.unpacked("imagenette_val") / "images"
-    before = bare_pass(folder)
+    subject = cuecheck.load_model(MODEL, crop=1), cuecheck.load_images(folder)
+    before = bare_pass(*subject)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["CUECHECK_CACHE"] = cache
         began = time.process_time()
@@ -49,7 +49,7 @@ def measured(kind):
             quiet=True,
         )
         seconds = time.process_time() - began
-    bare = (before + bare_pass(folder)) / 2
+    bare = (before + bare_pass(*subject)) / 2
     probes = {
         name: {
             "verdict": result.verdict,
@@ -60,7 +60,13 @@ def measured(kind):
         for name, result in audit.results.items()
         if result.status == "ok"
     }
-    return {"seconds": seconds, "bare_pass": bare, "passes": seconds / bare, "probes": probes}
+    return {
+        "seconds": seconds,
+        "bare_pass": bare,
+        "passes": seconds / bare,
+        "verdict": audit.verdict,
+        "probes": probes,
+    }
 
 
 def main():

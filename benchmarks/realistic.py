@@ -70,7 +70,9 @@ def main():
             rows.append(row(case, common.OUTPUT / "audits" / case.name if options.keep else None))
             found = (rows[-1][key] for key in ("verdict", "right", "shortcuts", "unsettled"))
             print(case.name, f"{rows[-1]['truth']['pull']:.2f}", *found, flush=True)
-    common.save(f"realistic-{options.part}", {"audits": rows})
+    common.save(
+        re.sub(r"\W+", "-", f"realistic {options.part} {options.pattern}"), {"audits": rows}
+    )
 
 
 if __name__ == "__main__":

@@ -22,8 +22,14 @@ def _long(*commands):
 CUES = ("frequency", "watermark", "overlay", "colour", "background", "region")
 _SLABS = ("lms-5", "ms-5-7", "noisy-lms-7", "ms-7")
 _DOMINOES = ("mnist-cifar", "adversarial", "mnist-cifar-twin")
+_TASKS = ("animals", "gadgets", "adult-xrays", "belongings", "pets")
 
 EXPERIMENTS = {
+    "realistic": Experiment(_each("realistic.py confirming", _TASKS)),
+    "real-models": Experiment(
+        _each("real_models.py", ("xray-head", "xray-all-layers", "pets-head"))
+    ),
+    "cue-speed": Experiment({"main": "cue_speed.py"}),
     "rates": Experiment(_each("rates.py", map(str, range(9000, 9009)))),
     "remedy-matrix": Experiment(
         {f"{cue}-{seed}": f"remedy_matrix.py {cue} {seed}" for seed in (9100, 9101) for cue in CUES}
