@@ -5,7 +5,8 @@ import torch
 from PIL import Image
 
 from cuecheck.core.spec import InputSpec
-from cuecheck.data.decode import UnreadableError, as_floats, read_levels, survey
+from cuecheck.data.decode import UnreadableError, as_floats, survey
+from cuecheck.data.decoder import read_levels
 
 SPEC = InputSpec((32, 32))
 

@@ -78,12 +78,34 @@ def test_a_float_image_with_holes_is_refused():
         checked(grey("a.tif", np.nan, np.float32))
 
 
-def test_deep_colour_is_read_by_its_top_bits_and_never_under_another_range():
-    row = b"\0" + struct.pack(">3H", 32768, 65535, 0) * 32
-    Path("a.png").write_bytes(png(32, 32, 16, 2, row * 32))
-    assert colours(checked("a.png"))[0] == pytest.approx([0.5, 1, 0], abs=0.004)
-    with pytest.raises(InputError, match="16-bit colour with a stated range"):
-        checked("a.png", value_range=(0, 4095))
+@pytest.mark.parametrize("name", ["a.png", "alpha.png", "a.tif", "zipped.tif", "big.tif", "a.ppm"])
+def test_deep_colour_keeps_every_bit(name):
+    import cv2
+    import tifffile
+
+    def write(colour):
+        values = np.full((32, 32, 4), (*colour, 65535), np.uint16)
+        if name.endswith(".tif"):
+            how = {"zipped.tif": {"compression": "zlib"}, "big.tif": {"byteorder": ">"}}
+            tifffile.imwrite(name, values[..., :3], photometric="rgb", **how.get(name, {}))
+        else:
+            cv2.imwrite(name, values[..., [2, 1, 0, 3] if name == "alpha.png" else [2, 1, 0]])
+        return np.array(colour)
+
+    colour = write((1000, 65535, 129))
+    assert colours(checked(name))[0] == pytest.approx(colour / 65535, abs=1e-6)
+    colour = write((1000, 4095, 129))
+    with pytest.raises(InputError, match="--value-range 0,4095"):
+        checked(name)
+    for loader in (None, Image.open):
+        found = colours(checked(name, value_range=(0, 4095), loader=loader))[0]
+        assert found == pytest.approx(colour / 4095, abs=1e-6)
+
+
+def test_deep_grey_with_alpha_goes_on_white():
+    row = b"\0" + struct.pack(">2H", 20000, 32768) * 32
+    Path("a.png").write_bytes(png(32, 32, 16, 4, row * 32))
+    assert colours(checked("a.png"))[0] == pytest.approx([0.5 + 10000 / 65535] * 3, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from PIL import Image
 
 import cuecheck
 from cuecheck.core.spec import InputSpec
-from cuecheck.data.decode import UnreadableError, as_floats, read_levels
+from cuecheck.data.decode import UnreadableError, as_floats
+from cuecheck.data.decoder import read_levels
 from cuecheck.data.masks import box_mask, read_mask
 
 SPEC = InputSpec((32, 32))

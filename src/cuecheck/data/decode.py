@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 import stat
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -31,7 +30,6 @@ _SIGNATURES = {  # by offset and bytes
     (0, b"version https://git-lfs"): "a Git LFS pointer, whose image has not been pulled",
 }
 _HEADER_FIRST = 2**24  # bytes, above which a file must pass by its header before it is read
-_DEEP_COLOUR = "cuecheck deep colour"
 _BITS, _PHOTOMETRIC = 258, 262  # TIFF tags
 
 ValueRange = tuple[float, float]
@@ -40,11 +38,6 @@ Geometry = tuple[tuple[int, int], int]  # upright (width, height), and the EXIF 
 
 class UnreadableError(Exception):
     """Says why, in words that can follow a file's name."""
-
-
-def read_levels(path: Path, spec: InputSpec) -> NDArray[Any]:
-    """As compact as is exact: [H, W, 3] bytes, or [H, W] floats for deep grey."""
-    return levels(upright(opened(content_of(path))), spec)
 
 
 def survey(path: Path) -> tuple[str, int, int]:
@@ -81,7 +74,7 @@ def loaded(path: Path, max_pixels: int = MOST_PIXELS) -> Image.Image:
         with strictly(max_pixels):
             image.load()
     except Exception as error:
-        raise _damaged(error, max_pixels) from error
+        raise damaged(error, max_pixels) from error
     return image
 
 
@@ -147,10 +140,8 @@ def _identified(file: BinaryIO, max_pixels: int) -> Image.Image:
         other = "not a JPEG, PNG, WebP, TIFF, BMP or GIF image of a kind that Pillow reads"
         raise UnreadableError(next(known, other)) from error
     except Exception as error:
-        raise _damaged(error, max_pixels) from error
+        raise damaged(error, max_pixels) from error
     check_pixels(image.size, max_pixels)
-    # Pillow keeps the top eight bits of these, and forgets that once they are loaded.
-    image.info[_DEEP_COLOUR] = bool(re.search("[A-Z];16[BLN]", str(image.tile[:1])))
     if pages > 1:
         raise UnreadableError(
             f"a stack of {pages} pages, where one picture is needed; volumes and whole slides "
@@ -173,7 +164,7 @@ def geometry_of(image: Image.Image) -> Geometry:
         with strictly(0):
             turn = _orientation(image)
     except Exception as error:  # a PNG is read to its end in search of the tag
-        raise _damaged(error) from error
+        raise damaged(error) from error
     # Pillow gives a TIFF's size upright already.
     sideways = image.format != "TIFF" and turn in (5, 6, 7, 8)
     return ((image.height, image.width) if sideways else image.size), turn
@@ -184,18 +175,16 @@ def upright(
 ) -> Image.Image:
     """RGB, or float in [0, 1] for grey images deeper than 8 bits."""
     deep, tags = image.mode == "F" or image.mode.startswith("I"), getattr(image, "tag_v2", {})
-    if value_range and not deep and image.info.get(_DEEP_COLOUR):
-        raise UnreadableError(f"16-bit colour with a stated range, {_OWN_DECODER}")
     try:
         with strictly(max_pixels):
             image.load()
             if _orientation(image) != 1:
                 image = ImageOps.exif_transpose(image)
     except Exception as error:  # decoders raise many kinds on damaged files
-        raise _damaged(error, max_pixels) from error
+        raise damaged(error, max_pixels) from error
     if deep:
         white = 1 if image.mode == "F" else 4095 if tags.get(_BITS) == (12,) else 65535
-        grey = _scaled(np.asarray(image).astype(np.float32), *(value_range or (0, white)))
+        grey = scaled(np.asarray(image).astype(np.float32), *(value_range or (0, white)))
         # Pillow inverts only the shallow TIFFs in which zero is white.
         return Image.fromarray(1 - grey if tags.get(_PHOTOMETRIC) == 0 else grey)
     try:
@@ -207,7 +196,7 @@ def upright(
         raise UnreadableError(f"colour mode {image.mode} is not supported") from error
 
 
-def _scaled(values: NDArray[np.float32], black: float, white: float) -> NDArray[np.float32]:
+def scaled(values: NDArray[np.float32], black: float, white: float) -> NDArray[np.float32]:
     if not np.isfinite(values).all():
         raise UnreadableError("NaN or infinite values")
     if values.min() < black or values.max() > white:
@@ -218,7 +207,7 @@ def _scaled(values: NDArray[np.float32], black: float, white: float) -> NDArray[
     return (values - np.float32(black)) / np.float32(white - black)
 
 
-def _damaged(error: Exception, max_pixels: int = MOST_PIXELS) -> UnreadableError:
+def damaged(error: Exception, max_pixels: int = MOST_PIXELS) -> UnreadableError:
     if isinstance(error, Image.DecompressionBombError):
         return _too_large("its pixels are far", max_pixels)
     if "truncated" in str(error).lower():

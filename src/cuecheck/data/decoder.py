@@ -18,7 +18,7 @@ from PIL import Image
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
-from cuecheck.data import decode, dicom
+from cuecheck.data import decode, deep_colour, dicom
 from cuecheck.data.arrays import as_array, planes_of
 from cuecheck.data.decode import MOST_PIXELS, UnreadableError, ValueRange
 
@@ -132,6 +132,13 @@ class Decoder:
             planes = planes_of(values, self.value_range)
             return Picture(planes[0], planes, planes[0].size)
         decode.check_pixels(stored.size, self.max_pixels)
+        if deep_colour.is_deep(stored):
+            planes = deep_colour.planes_of(
+                content or _file_of(stored), self.value_range, self.max_pixels
+            )
+            if content is None:
+                stored.load()  # which closes its file
+            return Picture(stored, planes, planes[0].size, content, self.value_range)
         size = decode.drafted(stored) if draft and content is not None else None
         image = decode.upright(stored, self.value_range, self.max_pixels)
         return Picture(stored, [image], size or image.size, content, self.value_range)
@@ -146,6 +153,17 @@ class Decoder:
         values, filled = dicom.shown(path, self.value_range, self.max_pixels)
         planes = planes_of(values, None)
         return Picture(planes[0], planes, planes[0].size, filled=filled)
+
+
+def read_levels(path: Path, spec: InputSpec) -> NDArray[Any]:
+    """Of an ordinary image file, with no option given."""
+    return Decoder().take(decode.content_of(path)).levels(spec)
+
+
+def _file_of(image: Any) -> bytes:
+    """What the user's own code opened with Pillow, which has not yet decoded it."""
+    image.fp.seek(0)
+    return bytes(image.fp.read())
 
 
 def _parse_range(given: str | Sequence[float] | None) -> ValueRange | None:

@@ -21,8 +21,8 @@ from cuecheck.core.table import Rows, Table
 from cuecheck.data import dicom
 from cuecheck.data.arrays import ScaleError
 from cuecheck.data.batch import OBJECT, Batch
-from cuecheck.data.decode import UnreadableError, as_floats, read_levels
-from cuecheck.data.decoder import Decoder, Picture
+from cuecheck.data.decode import UnreadableError, as_floats
+from cuecheck.data.decoder import Decoder, Picture, read_levels
 from cuecheck.data.kept import KeptPixels
 from cuecheck.data.masks import Marked, box_mask, read_mask
 
