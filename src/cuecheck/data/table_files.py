@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from cuecheck.core.cells import neutral as neutral
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import as_text
 
@@ -17,14 +18,8 @@ _LONGEST_LINE = 1_000_000  # characters
 _SEPARATED = (".csv", ".tsv", ".tab", ".txt")
 _JSON_LINES = (".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
-_FORMULA = re.compile(r"[=@]|[-+](?![0-9]+(\.[0-9]+)?\Z)")
 _AS_UTF8 = "Save it as UTF-8; Excel calls that 'CSV UTF-8'."
 _SMALLER = "Use a sample of its rows, or fewer columns."
-
-
-def neutral(cell: str) -> str:
-    """A spreadsheet takes nothing after a tab for a formula, and our reader strips the tab."""
-    return f"\t{cell}" if _FORMULA.match(cell) else cell
 
 
 def is_table(path: Path) -> bool:

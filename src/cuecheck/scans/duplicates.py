@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from cuecheck.core.cells import as_text, neutral
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import SPLIT, UNIT_NAME
-from cuecheck.data.table_files import neutral
 from cuecheck.evidence.scanning.survey import Offer, Survey
 from cuecheck.evidence.scanning.views import Views
 from cuecheck.plugins import register
@@ -28,7 +27,6 @@ Flags = NDArray[np.bool_]
 
 _SHOWN = 8
 _HELD_OUT = "held-out.csv"
-_FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+$)")
 
 
 @register("duplicates", revision=1)
@@ -143,7 +141,7 @@ def _shared(survey: Survey, found: dict[str, Flags], listed: Flags) -> bytes:
         ]
         for row in rows[np.lexsort((table["copy"][rows], table["group"][rows]))]
     )
-    return _csv(["path", "label", "split", "unit", "copy_set", "shared"], lines, _as_text)
+    return _csv(["path", "label", "split", "unit", "copy_set", "shared"], lines, as_text)
 
 
 def _held_out(survey: Survey, held_out: Flags, leaked: Flags) -> bytes:
@@ -159,10 +157,6 @@ def _held_out(survey: Survey, held_out: Flags, leaked: Flags) -> bytes:
         for row in np.flatnonzero(held_out)
     )
     return _csv(["path", "label", "unit", "in_another_split"], lines, neutral)
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def _csv(
