@@ -142,9 +142,11 @@ def test_other_results_are_never_overwritten_silently(photos):
 def test_a_wrong_class_order_is_diagnosed(photos):
     Path("classes.txt").write_text("plain\nstriped\ncoarse\n")
     done = audit_command(photos, "--classes", "classes.txt")
-    for text in (done.stderr, done.stdout):
-        assert "near or below chance" in text
-        assert "reordered, 100% would be right" in text
+    assert (done.exit_code, Path("cuecheck-audit").exists()) == (2, False)
+    for shown in ("reordered, 100% would be right", "'coarse' is output 0", "--classes"):
+        assert shown in done.stderr
+    done = audit_command(photos, "--classes", "classes.txt", "--keep-order")
+    assert (done.exit_code, "near or below chance" in done.stdout) == (0, True)
 
 
 def test_predictions_can_span_only_the_present_classes(photos):

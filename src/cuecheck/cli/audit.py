@@ -53,6 +53,7 @@ def audit(
     mean: flags.Mean = None,
     std: flags.Std = None,
     classes: flags.Classes = None,
+    keep_order: flags.KeepOrder = False,
     model_arg: flags.ModelArgs = None,
     ema: flags.Ema = False,
     trust: flags.Trust = False,

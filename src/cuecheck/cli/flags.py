@@ -47,6 +47,9 @@ ModelArgs = Annotated[
     list[str] | None, option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
 ]
 Ema = Annotated[bool, option("Model", "Use the checkpoint's EMA weights.", "--ema")]
+KeepOrder = Annotated[
+    bool, option("Model", "Go on, though its answers fit another class order.", "--keep-order")
+]
 Trust = Annotated[bool, option("Model", "Allow a file that can run code.", "--trust")]
 Columns = Annotated[
     list[str] | None,

@@ -47,6 +47,7 @@ def mitigate(
     mean: flags.Mean = None,
     std: flags.Std = None,
     classes: flags.Classes = None,
+    keep_order: flags.KeepOrder = False,
     model_arg: flags.ModelArgs = None,
     ema: flags.Ema = False,
     trust: flags.Trust = False,

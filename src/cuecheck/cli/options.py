@@ -69,6 +69,7 @@ class SharedOptions(CommonOptions):
     mean: str | None = None
     std: str | None = None
     classes: Path | None = None
+    keep_order: bool = False
     model_arg: dict[str, Any] = Field(default_factory=dict)
     ema: bool = False
     trust: bool = False
@@ -101,7 +102,7 @@ class SharedOptions(CommonOptions):
         from cuecheck.models.loading import load_model
 
         names = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
-        names |= {"resize", "interpolation", "channels"}
+        names |= {"resize", "interpolation", "channels", "keep_order"}
         return load_model(model, arguments=self.model_arg, **self.model_dump(include=names))
 
 

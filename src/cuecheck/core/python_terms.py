@@ -20,7 +20,7 @@ _LISTS = ("probes", "remedies", "scans", "allow")
 _NAMED = ("split", "device", "precision", "channels", "probes", "remedies", "scans")  # by a word
 _SWITCHES = (
     *("ema", "trust", "thorough", "overwrite", "quiet", "no_images", "skip_unreadable"),
-    *("only_present_classes", "leave_one_domain_out"),
+    *("only_present_classes", "leave_one_domain_out", "keep_order"),
 )
 _LOADERS = {
     "load_images": (
@@ -28,7 +28,7 @@ _LOADERS = {
     ),
     "load_model": (
         *("weights", "classes", "size", "crop", "resize", "channels", "mean", "std"),
-        *("arguments", "ema", "trust"),
+        *("arguments", "ema", "trust", "keep_order"),
     ),
 }  # fmt: skip
 _PROSE = ("out", "is", "and", "or", "has", "must", "cannot", "to", "for", "in", "of", "with")

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
+from cuecheck.core.python_terms import advising_python
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
 from cuecheck.models.calling import class_scores, evaluating
 from cuecheck.models.labels import Vocabulary, vocabulary_of
@@ -50,12 +51,14 @@ class Classifier(nn.Module):
     `mean` and `std` normalise inside, so leave them out if the module does that itself.
     `crop` is the central fraction kept at load, and 1 keeps the whole image. Or `resize` scales
     the short side to that, before the centre is taken. `channels` is what the module takes: `rgb`,
-    `bgr` or `grey`. One that takes only grey is recognised when it first runs.
+    `bgr` or `grey`. One that takes only grey is recognised when it first runs. With
+    `keep_order`, an audit goes on even if the answers plainly fit another order of the classes.
 
     The module runs in eval mode and is never changed. Inputs are not clamped, since frequency
     filters overshoot [0, 1].
     """
 
+    @advising_python
     def __init__(
         self,
         module: nn.Module | Callable[[Tensor], Any],
@@ -68,6 +71,7 @@ class Classifier(nn.Module):
         resize: int | None = None,
         interpolation: str | None = None,
         channels: str | None = None,
+        keep_order: bool = False,
     ) -> None:
         super().__init__()
         if not callable(module) or isinstance(module, type):
@@ -84,6 +88,7 @@ class Classifier(nn.Module):
         # By the user, as against a model's own config.
         self.crop_is_stated = crop not in (None, 1) or resize is not None
         self.channels_are_stated = channels is not None
+        self.keep_order = keep_order
         self.scores_place: int | None = None  # among several outputs
         self.recipe: tuple[str, Mapping[str, Any]] | None = None  # the MODEL and its arguments
         self.remedied: TrainingRecord | None = None

@@ -46,6 +46,7 @@ def load_model(
     arguments: Mapping[str, Any] | None = None,
     ema: bool = False,
     trust: bool = False,
+    keep_order: bool = False,
 ) -> Classifier:
     """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `clip:NAME`, `builtin:NAME`,
     `FILE.py:FUNCTION`, `FILE.onnx`, `FILE.pt2` or a folder that `mitigate` saved.
@@ -53,7 +54,7 @@ def load_model(
     `classes` (a file or the names, in output order) overrides what the model carries, and so do
     the options from `size` to `std`, which are those of `Classifier`. `arguments` go to its
     constructor. `ema` takes the averaged weights of a checkpoint that has both; `trust` allows a
-    file that can run code as it loads.
+    file that can run code as it loads. `keep_order` is that of `Classifier`.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(
@@ -125,6 +126,7 @@ def load_model(
         classifier = classifier.asked_about(vocabulary.names)
     classifier.vocabulary, classifier.headless = vocabulary or built.vocabulary, built.headless
     classifier.source, classifier.notes = source, tuple(built.notes)
+    classifier.keep_order |= keep_order
     classifier.crop_is_stated |= framed
     classifier.channels_are_stated |= channels is not None
     classifier.files = tuple(

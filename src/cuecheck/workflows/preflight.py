@@ -17,6 +17,7 @@ from cuecheck.results import answer
 from cuecheck.results.record import Cost, Subject
 from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share
+from cuecheck.workflows.class_order import check_order
 
 ACCURACY = Share(column="prediction", equals="label", worse="lower")
 BALANCED_ACCURACY = Share(column="prediction", equals="label", balance="label", worse="lower")
@@ -60,6 +61,7 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
         f"Accuracy   {accuracy.value:.0%} ({accuracy.low:.0%} to {accuracy.high:.0%}) "
         f"on a sample of {counted(len(sample), 'image')}"
     )
+    check_order(bound, table, run)
     say(f"Probes     {', '.join(jobs) or 'none'}")
     for name, job in jobs.items():
         for note in job.notes:
