@@ -49,11 +49,14 @@ def test_a_head_with_few_labels_learns_to_ignore_the_feature_that_styles_move():
     sign = torch.tensor([1.0, -1]).repeat(8).view(-1, 1, 1, 1)
     halves = torch.tensor([0.15, -0.15]).repeat_interleave(16)
     images = 0.5 + sign * (halves + torch.tensor([0.05, 0, -0.05]).view(3, 1, 1))
-    data = TensorImages(images + 0.01 * torch.randn(16, 3, 32, 32), torch.arange(16) % 2, "ab")
+    data, test = (
+        TensorImages(images + 0.01 * torch.randn(16, 3, 32, 32), torch.arange(16) % 2, "ab")
+        for _ in range(2)
+    )
     comparison = cuecheck.mitigate(
         cuecheck.Classifier(Halves(), ["a", "b"], size=32),
         data,
-        test=data,
+        test=test,
         remedies=["stylize"],
         probes=["texture"],
         settings={"train.layers": "head", "train.steps": 150, "stylize.restraint": 0.01},

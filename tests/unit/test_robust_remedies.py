@@ -190,5 +190,11 @@ def test_what_cannot_work_is_refused(data, remedy, options, message):
     flat = cuecheck.Classifier(nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), helpers.CLASSES)
     with pytest.raises(cuecheck.InputError, match=message):
         cuecheck.mitigate(
-            flat, data, test=data, remedies=[remedy], probes=["colour"], quiet=True, **options
+            flat,
+            data,
+            test=helpers.striped_images(4, seed=1),
+            remedies=[remedy],
+            probes=["colour"],
+            quiet=True,
+            **options,
         )

@@ -139,7 +139,7 @@ def test_onnx_is_audited_without_gradients_and_never_trained(striped_folder):
     with pytest.raises(InputError, match=r"attacks needs gradients, which m\.onnx does not give"):
         cuecheck.audit(file, striped_folder, probes="attacks", quiet=True)
     with pytest.raises(InputError, match=r"m\.onnx can be audited, but not trained"):
-        cuecheck.mitigate(file, striped_folder, test=striped_folder, quiet=True)
+        cuecheck.mitigate(file, striped_folder, test=helpers.striped_images(4, seed=1), quiet=True)
 
 
 def small_network():

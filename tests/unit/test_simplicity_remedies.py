@@ -175,8 +175,8 @@ def mitigated(data, remedies, **given):
     return cuecheck.mitigate(
         small(),
         data,
-        val=data,
-        test=data,
+        val=helpers.striped_images(4, seed=1),
+        test=helpers.striped_images(4, seed=2),
         remedies=remedies,
         probes=["colour"],
         settings={"train": {"steps": 2, "batch_size": 8}, **given},
@@ -227,7 +227,13 @@ def test_a_model_whose_features_cannot_be_reached_is_refused(data, monkeypatch, 
     monkeypatch.delattr(fitting.Loop, "_optimise")
     headless = cuecheck.Classifier(nn.Sequential(nn.Conv2d(3, 3, 32), nn.Flatten()), size=32)
     with pytest.raises(cuecheck.InputError, match=r"ends in an nn\.Linear"):
-        cuecheck.mitigate(headless, data, test=data, remedies=[remedy], probes=["colour"])
+        cuecheck.mitigate(
+            headless,
+            data,
+            test=helpers.striped_images(4, seed=2),
+            remedies=[remedy],
+            probes=["colour"],
+        )
 
 
 def test_an_ensemble_gives_its_members_mean_logits_and_reloads(tmp_path):

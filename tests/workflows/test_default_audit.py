@@ -144,7 +144,7 @@ def test_no_images_leaves_none_in_any_file(scene_folder):
     assert unmet <= {"shape-dimensions", "slices"}  # this model has no features
     assert pictures("out") > 100
     shutil.copytree("out", "copy")
-    assert "examples.npz" in command("report", "copy", "--no-images").stderr
+    assert command("report", "copy", "--no-images").exit_code == 0
     bare = cuecheck.audit(
         scenes.reader("background"), scene_folder / "test.csv", no_images=True, **run
     )

@@ -19,7 +19,6 @@ from cuecheck.training.objective import Objective
 from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
 from cuecheck.treatments.redrawing import Unconditional
-from cuecheck.workflows.mitigation import migration
 from cuecheck.workflows.mitigation.domains import folds
 from cuecheck.workflows.mitigation.plan import Plan
 
@@ -323,11 +322,3 @@ def test_other_layouts_and_settings_without_the_flag_are_refused(root):
         Plan(settings={"domains.trials": 2})
     with pytest.raises(cuecheck.InputError, match="no domain for 1 image"):
         in_python(in_memory(["a", "b", ""], [0, 1, 0]), [], {})
-
-
-def test_an_earlier_claim_gains_later_probes_unless_they_are_asked_for():
-    ours = {migration.PROBES: {"randomise": 1, "replication": 2, "colour": 3}}
-    earlier = {migration.PROBES: {}, migration.TRAIN: {"steps": 3}}
-    claim = migration.migrated(earlier, ours, ["replication"], {})
-    assert claim[migration.PROBES] == {"randomise": 1}
-    assert (claim[migration.TRAIN]["copies"], claim[migration.DOMAINS]) == (4, None)

@@ -137,7 +137,9 @@ def test_two_runs_share_a_cache_that_is_too_small_for_them(audit, monkeypatch):
     expected = unbroken(audit, monkeypatch)
     monkeypatch.setattr(resuming, "SAVE_SECONDS", 0)
     monkeypatch.setenv("CUECHECK_CACHE_LIMIT", "40kB")
-    for done in [run.wait() for run in [forked.Command(*audit) for _ in range(2)]]:
+    for done in [
+        run.wait() for run in [forked.Command(*audit, "--out", out) for out in ("out", "other")]
+    ]:
         assert (forked.numbers(done.stdout), "Warning" in done.stderr) == (expected, False)
     assert cuecheck.load_audit("out").results["colour"].status == "ok"
 

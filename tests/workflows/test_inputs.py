@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -168,13 +169,15 @@ def test_every_command_takes_the_reading_options(words):
     Path("images").mkdir()
     listed = [{**item, "path": f"{n}.npy"} for n, item in enumerate(items((20, 20)))]
     write(listed, save=twelve_bit)
+    heading, *rows = scenes.read_rows(Path("m.csv"))
+    scenes.save_rows(Path("test.csv"), [heading, *rows[:3], *rows[-3:]])
     Path("mine.py").write_text("from numpy import load as read")
     reading = "--root", "images", "--loader", "mine.py:read", "--value-range", "0,4095", "--json"
     training = "builtin:small-cnn", "m.csv", "--remedy", "erm", "--set", "train.steps=1"
     given = {
         "audit": [*scenes.model("object"), "m.csv", "--probe", "groups"],
         "scan": ["m.csv", "--scan", "borders"],
-        "mitigate": [*training, "--test", "m.csv", "--probe", "groups"],
+        "mitigate": [*training, "--test", "test.csv", "--probe", "groups"],
         "domains": [*training, "--leave-one-domain-out", "--column", "domain=site"],
     }[words[-1]]
     refused = command(words[0], *given, *reading, "--max-pixels", 1023)
@@ -281,7 +284,8 @@ def test_file_names_that_are_not_text_are_escaped():
     (folder / os.fsdecode(b"\xfe\x1b.png")).touch()
     model = scenes.model("object")
     assert "\\udcfe\\x1b.png cannot be read" in command("audit", *model, "d").stderr
-    training = "builtin:small-cnn", "d", "--test", "d", "--set", "train.steps=1", "--remedy", "erm"
+    shutil.copytree("d", "t", ignore=shutil.ignore_patterns("*[0134].png"))
+    training = "builtin:small-cnn", "d", "--test", "t", "--set", "train.steps=1", "--remedy", "erm"
     for words in (["audit", *model, "d"], ["mitigate", *training]):
         done = command(*words, "--probe", "colour", "--skip-unreadable")
         assert done.exit_code == 0, done.stderr

@@ -120,7 +120,8 @@ def test_images_and_patients_of_the_test_set_are_not_trained_on(folder):
     ],
 )
 def test_what_is_lacking_is_said_before_anything_trains(striped_folder, words, message):
-    done = mitigate(striped_folder, "--test", striped_folder, *words)
+    test = helpers.write_images(Path("test"), helpers.striped_images(4, seed=1))
+    done = mitigate(striped_folder, "--test", test, *words)
     assert (done.exit_code, done.stdout, done.stderr.count("Error:")) == (2, "", 1)
     assert message in done.stderr.splitlines()[-1]
     assert "Training" not in done.stderr

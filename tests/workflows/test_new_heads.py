@@ -59,8 +59,9 @@ def test_a_backbone_is_trained_and_saved_with_the_classes_in_the_users_order(str
     model = timm_backbone(arguments={"num_classes": 0}, classes=names)
     settings = {"train": {"layers": "head", "steps": 100, "learning_rate": 0.3}}
     options = {"remedies": "erm", "probes": "colour", "settings": settings, "quiet": True}
-    done = cuecheck.mitigate(model, striped_folder, test=striped_folder, out="out", **options)
-    assert done.rows["erm"].accuracy.value > 0.6
+    train = helpers.striped_images(40, seed=1)
+    done = cuecheck.mitigate(model, train, test=striped_folder, out="out", **options)
+    assert done.rows["erm"].accuracy.low > 0.4  # chance is a third
     saved = load_model("out/models/erm")
     assert (saved.class_names, saved.recipe[0]) == (names, "timm:test_resnet")
     audit = cuecheck.audit(saved, striped_folder, probes="colour", quiet=True)

@@ -11,7 +11,6 @@ from cuecheck.cli.audit import audit, show
 from cuecheck.cli.cache import cache
 from cuecheck.cli.compare import compare, finish, report_comparison
 from cuecheck.cli.export import export
-from cuecheck.cli.flags import NoImages
 from cuecheck.cli.gate import apply_gate, gate
 from cuecheck.cli.make import make
 from cuecheck.cli.mitigate import mitigate
@@ -65,24 +64,27 @@ def report(
             metavar="VERDICT",
         ),
     ] = None,
-    no_images: NoImages = False,
+    no_images: Annotated[
+        bool,
+        option(
+            "Results", "Delete your images from the results, and from linked audits.", "--no-images"
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Draw the report again from saved results."""
-    if report_comparison(folder, fail_on or (), as_json):
+    if report_comparison(folder, fail_on or (), no_images, as_json):
         return
     with working():
         from cuecheck.results.store import holds_scan
         from cuecheck.workflows.saved import redraw, results_folder
+        from cuecheck.workflows.unpicturing import remove_pictures
 
         stopping = gate(fail_on or (), of_scan=holds_scan(results_folder(folder)))
-        record, page = redraw(folder, no_images)
+        if no_images:
+            remove_pictures(results_folder(folder))
+        record, page = redraw(folder)
     show(record, page.parent, as_json)
-    if no_images and record.pictured:
-        print(
-            "The report holds none of your images, but the examples.npz files beside it do.",
-            file=sys.stderr,
-        )
     apply_gate(record, stopping)
     if stopping and record.failed_probes():
         raise typer.Exit(PROBE_FAILED)

@@ -42,16 +42,22 @@ def compare(
     finish(comparison, out, as_json, gated)
 
 
-def report_comparison(path: Path, fail_on: Iterable[str], as_json: bool) -> bool:
+def report_comparison(path: Path, fail_on: Iterable[str], no_images: bool, as_json: bool) -> bool:
     """`report` for a comparison. False if `path` holds none."""
     with working():
         from cuecheck.results.domains import DomainRecord
-        from cuecheck.workflows.compare import holds_comparison, redraw_comparison
+        from cuecheck.workflows.compare import (
+            holds_comparison,
+            redraw_comparison,
+            remove_linked_pictures,
+        )
 
         if not holds_comparison(path):
             return False
         comparison, folder = redraw_comparison(path)
         gated = amplification_gate(fail_on, isinstance(comparison, DomainRecord))
+        if no_images:
+            remove_linked_pictures(comparison, folder)
     if gated:
         finish(comparison, folder, as_json, gated)
     else:  # as for an audit, drawing an old failure again is no new one

@@ -74,6 +74,11 @@ def _lock(file: BinaryIO, holding: ExitStack, *, wait: bool) -> None:
         fcntl.flock(copy, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
+def partials_of(path: Path) -> Iterator[Path]:
+    """The files that were written for `path`, and have not taken its name."""
+    return path.parent.glob(f".{path.name}.*.cuecheck-partial")
+
+
 def sweep(folder: Path) -> None:
     """Delete the half-written files that killed runs left in `folder`."""
     for path in folder.glob(".*.cuecheck-partial"):

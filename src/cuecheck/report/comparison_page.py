@@ -3,6 +3,7 @@
 import math
 from urllib.parse import quote
 
+from cuecheck.core.paths import names_user
 from cuecheck.report import comparison_words as words
 from cuecheck.report.comparison_scores import left_out, scores
 from cuecheck.report.page import templates
@@ -49,7 +50,11 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
         scores=scores(comparison, _CLASSES),
         classes_left_out=left_out(comparison, _CLASSES),
         # The prefix and the quoting keep a saved link from naming a scheme or a host.
-        links={name: f"./{quote(row.link)}" for name, row in rows.items() if linked and row.link},
+        links={
+            name: f"./{quote(row.link)}"
+            for name, row in rows.items()
+            if linked and row.link and not (row.link.startswith("..") and names_user(row.link))
+        },
         footnotes=list(dict.fromkeys(cell.note for cell in cells if cell.note)),
         any_taught=any(cell.trained_on_edit for cell in cells),
         any_measured=any(not column.judged for column in comparison.columns.values()),

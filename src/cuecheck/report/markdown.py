@@ -2,6 +2,7 @@
 
 import re
 
+from cuecheck.core.paths import shareable
 from cuecheck.core.text import FILES, counted, harmless
 from cuecheck.report import answer
 from cuecheck.report.advice import next_step
@@ -31,11 +32,12 @@ def summary(audit: AuditRecord) -> str:
     items += [f"Not in these images: {_text(line.text)}" for line in others.sensitivities]
     if items:
         blocks.append("\n".join(f"- {item}" for item in items))
-    blocks += [f"Next: {_text(step.advice)}", f"    {harmless(step.command)}"]
+    blocks += [f"Next: {_text(step.advice)}", f"    {harmless(shareable(step.command))}"]
     return "\n\n".join(blocks) + "\n"
 
 
 def _text(words: str) -> str:
     """Users' names for files and classes must not become markup, links or mentions."""
-    escaped = re.sub(r"[\\`*_\[\]<>|#~&$]", r"\\\g<0>", harmless(" ".join(words.split())))
+    plain = harmless(" ".join(shareable(words).split()))
+    escaped = re.sub(r"[\\`*_\[\]<>|#~&$]", r"\\\g<0>", plain)
     return escaped.replace("@", "@\N{ZERO WIDTH SPACE}")

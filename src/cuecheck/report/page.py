@@ -4,6 +4,7 @@ from importlib import resources
 
 import jinja2
 
+from cuecheck.core.paths import shareable
 from cuecheck.core.text import FILES, counted, duration
 from cuecheck.report import answer, charts, numbers
 from cuecheck.report.advice import next_step
@@ -33,12 +34,20 @@ def _of_cue(name: str) -> str | None:
     return resources.files(package).joinpath(file).read_text("utf-8") if package else None
 
 
+def _shareable(value: object) -> object:
+    """Every value on every page passes through here. Markup's own values already have."""
+    if hasattr(value, "__html__") or isinstance(value, int | float):
+        return value
+    return text if (text := str(value)).startswith("data:image/") else shareable(text)
+
+
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.FunctionLoader(_of_cue), jinja2.PackageLoader("cuecheck.report")]
         ),
         autoescape=True,
+        finalize=_shareable,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -61,8 +70,8 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def render(audit: AuditRecord, no_images: bool = False) -> str:
-    pictured = audit.pictured and not no_images
+def render(audit: AuditRecord) -> str:
+    pictured = audit.pictured
     ranked = sorted(
         audit.results.items(),
         key=lambda item: numbers.VERDICT_ORDER.index(numbers.outcome(item[1])),

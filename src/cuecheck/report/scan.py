@@ -19,8 +19,8 @@ _MOST_MAPS = 12
 _MOST_CLASSES = 50
 
 
-def render_scan(scan: ScanRecord, no_images: bool = False) -> str:
-    pictured = scan.pictured and not no_images
+def render_scan(scan: ScanRecord) -> str:
+    pictured = scan.pictured
     ran = {name: scan.results[name] for name in scan.ranking}
     return _template().render(
         scan=scan,

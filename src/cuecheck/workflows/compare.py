@@ -3,11 +3,14 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, printable, write_text
+from cuecheck.core.locks import holding
+from cuecheck.core.paths import names_user
 from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison_page import render
 from cuecheck.report.comparison_words import headlines
@@ -17,6 +20,7 @@ from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
 from cuecheck.workflows import saved
 from cuecheck.workflows.saved import REPORT_FILE
+from cuecheck.workflows.unpicturing import audits_under, remove_pictures
 
 __all__ = [
     "COMPARISON_FILE",
@@ -28,6 +32,7 @@ __all__ = [
     "holds_comparison",
     "load_comparison",
     "redraw_comparison",
+    "remove_linked_pictures",
     "save_comparison",
 ]
 
@@ -90,12 +95,13 @@ def compare(
         raise InputError("There is nothing to compare. Give the baseline and another audit.")
     folder = None if out is None else Path(out).expanduser()
     sources = [_source(given) for given in (baseline, *others)]
-    entries = [_entry(source, folder) for source in sources]
-    names = _names(sources, entries)
-    comparison = compare_entries(dict(zip(names, entries, strict=True)), names[0])
-    if folder is not None:
-        _check_unclaimed(folder, comparison, overwrite)
-        save_comparison(comparison, folder)
+    with holding(folder):
+        entries = [_entry(source, folder) for source in sources]
+        names = _names(sources, entries)
+        comparison = compare_entries(dict(zip(names, entries, strict=True)), names[0])
+        if folder is not None:
+            _check_unclaimed(folder, comparison, overwrite)
+            save_comparison(comparison, folder)
     return comparison
 
 
@@ -110,7 +116,9 @@ def save_comparison(comparison: ComparisonRecord | domains.DomainRecord, folder:
     """Replaces what is there, of either kind."""
     name, other = _RECORDS if isinstance(comparison, ComparisonRecord) else _RECORDS[::-1]
     _write(folder, {name: store.to_json(comparison), REPORT_FILE: _page(comparison)})
-    (folder / other).unlink(missing_ok=True)
+    with suppress(InputError):  # a file of that name that is no comparison is the user's own
+        _read(folder / other)
+        (folder / other).unlink()
 
 
 def load_comparison(folder: Folder) -> Comparison | DomainComparison:
@@ -118,11 +126,14 @@ def load_comparison(folder: Folder) -> Comparison | DomainComparison:
 
     That of a leave-one-domain-out evaluation has the fields of `domains.json`.
     """
-    if (path := _folder(folder) / DOMAINS_FILE).is_file():
+    first, second = (_folder(folder) / name for name in _RECORDS)
+    return _read(second if second.is_file() and not first.is_file() else first)
+
+
+def _read(path: Path) -> Comparison | DomainComparison:
+    if path.name == DOMAINS_FILE:
         return store.read_json(path, DomainComparison, "comparison", domains.SCHEMA_VERSION)
-    return store.read_json(
-        path.with_name(COMPARISON_FILE), Comparison, "comparison", SCHEMA_VERSION
-    )
+    return store.read_json(path, Comparison, "comparison", SCHEMA_VERSION)
 
 
 def holds_comparison(path: Path) -> bool:
@@ -135,8 +146,24 @@ def holds_comparison(path: Path) -> bool:
 def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
     """The comparison, and its folder."""
     comparison, folder = load_comparison(path), _folder(path)
-    _write(folder, {REPORT_FILE: _page(comparison)})
+    with holding(folder):
+        _write(folder, {REPORT_FILE: _page(comparison)})
     return comparison, folder
+
+
+def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Path) -> None:
+    """From every audit in the comparison's folder, and from those elsewhere that it links to."""
+    rows = comparison.rows.values() if isinstance(comparison, Comparison) else ()
+    linked = [one for row in rows if row.link for one in _audits_of((folder / row.link).parent)]
+    with holding(folder):
+        for audit in (*audits_under(folder / "audits"), *linked):
+            remove_pictures(audit)
+
+
+def _audits_of(row: Path) -> list[Path]:
+    """With its further seeds and its validation."""
+    found = (one / sub for one in (row, *row.glob("seed-*")) for sub in ("", "validation"))
+    return [folder for folder in found if (folder / REPORT_FILE).is_file()]
 
 
 def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:
@@ -207,7 +234,8 @@ def _names(sources: Sequence[AuditRecord | Path], entries: Sequence[Entry]) -> l
         remedy = [model.training.remedy] if model.training else []
         if isinstance(source, Path):
             parts = Path(printable(os.path.normpath(source.absolute()))).parts
-            offers.append([*remedy, *("/".join(parts[-depth:]) for depth in (1, 2, 3))])
+            longer = ("/".join(parts[-depth:]) for depth in (2, 3))
+            offers.append([*remedy, parts[-1], *(one for one in longer if not names_user(one))])
         else:
             offers.append([*remedy, model.source])
     owners = Counter(name for offer in offers for name in set(offer))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.core.errors import InputError
+from cuecheck.core.locks import holding
 from cuecheck.models.loading import load_model
 from cuecheck.runtime.run import Run
 from cuecheck.workflows.compare import Comparison
@@ -21,13 +22,16 @@ def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Comparison, 
     """The comparison, and what it shows in a few sentences. The images go into `out` too."""
     images = out / f"images-{run.seed}"
     plan = Plan(_REMEDIES, _PROBES, out=out, overwrite=overwrite)
-    if not overwrite and any(out.glob("[!.]*")) and not images.exists():
-        raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")
-    run.progress.say("Drawing objects whose background and co-object each give the class away...")
-    save_benchmark(TwoCues().make(run.seed), images, overwrite=overwrite)
-    model = load_model("builtin:small-cnn", mean=0.5, std=0.25)
-    comparison = run_mitigation(model, find_splits(images, None, None), plan, run)
-    return comparison, _story(comparison, out / "audits")
+    with holding(out):
+        if not overwrite and any(out.glob("[!.]*")) and not images.exists():
+            raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")
+        run.progress.say(
+            "Drawing objects whose background and co-object each give the class away..."
+        )
+        save_benchmark(TwoCues().make(run.seed), images, overwrite=overwrite)
+        model = load_model("builtin:small-cnn", mean=0.5, std=0.25)
+        comparison = run_mitigation(model, find_splits(images, None, None), plan, run)
+        return comparison, _story(comparison, out / "audits")
 
 
 def _story(comparison: Comparison, audits: Path) -> str:

@@ -12,6 +12,7 @@ from cuecheck.benchmarks.slabs import CLASSES, SlabSets
 from cuecheck.benchmarks.writing import has_sources, write_benchmark, write_vectors
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
+from cuecheck.core.locks import holding
 from cuecheck.data.imageset import ImageSet
 from cuecheck.runtime.progress import Progress
 from cuecheck.workflows import discovery
@@ -36,8 +37,10 @@ def run_make(
             f"{other}.{next(iter(grouped[other]))} is not a setting of {name}. "
             f"Leave it out, or make {other}."
         )
-    made = discovery.build(known[name], grouped.get(name, {})).make(seed, Progress(quiet))
-    return save_benchmark(made, folder, overwrite=overwrite, quiet=quiet)
+    recipe = discovery.build(known[name], grouped.get(name, {}))
+    with holding(Path(folder).expanduser()):
+        made = recipe.make(seed, Progress(quiet))
+        return save_benchmark(made, folder, overwrite=overwrite, quiet=quiet)
 
 
 def save_benchmark(
@@ -47,12 +50,13 @@ def save_benchmark(
     overwrite: bool = False,
     quiet: bool = True,
 ) -> BenchmarkRecord:
-    if isinstance(made, SlabSets):
-        record = _slabs_record(made)
-        write_vectors(made.splits, record, Path(folder).expanduser(), overwrite)
-        return record
-    record = record_of(made)
-    write_benchmark(made, record, Path(folder).expanduser(), overwrite, Progress(quiet))
+    with holding(home := Path(folder).expanduser()):
+        if isinstance(made, SlabSets):
+            record = _slabs_record(made)
+            write_vectors(made.splits, record, home, overwrite)
+        else:
+            record = record_of(made)
+            write_benchmark(made, record, home, overwrite, Progress(quiet))
     return record
 
 

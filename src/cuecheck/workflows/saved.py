@@ -2,8 +2,10 @@
 
 import html
 import os
+import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,14 +13,16 @@ import numpy as np
 
 import cuecheck.cues  # noqa: F401, since it tells the reports how to show its cues
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import all_or_nothing, write_text
+from cuecheck.core.files import all_or_nothing, partials_of, read_text, write_text
+from cuecheck.core.locks import holding
 from cuecheck.report import scan_words
 from cuecheck.report.answer import answer_of, model_name
 from cuecheck.report.markdown import summary
 from cuecheck.report.page import render
 from cuecheck.report.scan import render_scan
 from cuecheck.results import per_image, store
-from cuecheck.results.record import AuditRecord, Plan, Subject
+from cuecheck.results.finding import EXAMPLES
+from cuecheck.results.record import SCHEMA_VERSION, AuditRecord, Plan, Results, Subject
 from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
 
 if TYPE_CHECKING:
@@ -66,12 +70,12 @@ class Scan(ScanRecord):
         return framed(render_scan(self))
 
 
-def _write_pages(record: Audit | Scan, folder: Path, no_images: bool = False) -> None:
+def write_pages(record: Audit | Scan, folder: Path) -> None:
     """All that is drawn from the record."""
     if isinstance(record, Scan):
-        write_text(folder / REPORT_FILE, render_scan(record, no_images))
+        write_text(folder / REPORT_FILE, render_scan(record))
         return
-    write_text(folder / REPORT_FILE, render(record, no_images))
+    write_text(folder / REPORT_FILE, render(record))
     if record.verdict:  # beside an older audit, files of these names would be the user's own
         write_text(folder / SUMMARY_FILE, summary(record))
         write_text(folder / IMAGES_FILE, per_image.images_csv(record))
@@ -89,46 +93,98 @@ def load_audit(folder: str | os.PathLike[str]) -> Audit | Scan:
     return store.load(path, Scan) if store.holds_scan(path) else store.load(path, Audit)
 
 
-def _earlier(folder: Path) -> Audit | Scan:
-    """Without its arrays."""
+def without_arrays(folder: Path) -> Audit | Scan:
+    """The record in `folder`, of either kind."""
     if store.holds_scan(folder):
         return store.load_record(folder, Scan)
     return store.load_record(folder, Audit)
 
 
-def redraw(folder: Path, no_images: bool = False) -> tuple[Audit | Scan, Path]:
-    audit = load_audit(folder)
-    report = results_folder(folder) / REPORT_FILE
+def redraw(folder: Path) -> tuple[Audit | Scan, Path]:
+    home = results_folder(folder)
+    without_arrays(home)  # a wrong folder is refused before it is locked
     try:
-        _write_pages(audit, report.parent, no_images)
+        with holding(home):
+            write_pages(audit := load_audit(home), home)
     except OSError as error:
-        raise unwritable(report.parent, error) from error
-    return audit, report
+        raise unwritable(home, error) from error
+    return audit, home / REPORT_FILE
 
 
 def save(audit: Audit | Scan, folder: Path, overwrite: bool) -> bool:
     """False if it would have put a failure in the place of a result."""
     try:
-        earlier = _earlier(folder)
+        earlier = without_arrays(folder)
     except InputError:
         earlier = audit
     failed = audit.failed_probes()
     if not overwrite and any(r.status == "ok" and n in failed for n, r in earlier.results.items()):
         return False
+    _check_clear(folder, own_files(audit), overwrite)
     try:
         with all_or_nothing():
             store.save(audit, folder)
-            _write_pages(audit, folder)
-        for name in _own_files(earlier) - _own_files(audit):
-            (folder / name).unlink(missing_ok=True)
+            write_pages(audit, folder)
+        remove(folder, [folder / name for name in own_files(earlier) - own_files(audit)])
     except OSError as error:
         raise unwritable(folder, error) from error
     return True
 
 
-def _own_files(record: Audit | Scan) -> set[str]:
+def own_files(record: Results) -> set[str]:
     answered = isinstance(record, Audit) and record.verdict
     return {*record.files(), REPORT_FILE, *((SUMMARY_FILE, IMAGES_FILE) if answered else ())}
+
+
+def remove(folder: Path, files: Iterable[Path]) -> None:
+    """Also the folders inside `folder` that this leaves empty."""
+    for file in files:
+        file.unlink(missing_ok=True)
+        with suppress(OSError):
+            for parent in file.relative_to(folder).parents[:-1]:
+                (folder / parent).rmdir()
+
+
+def in_the_way(path: Path, mend: str = "Move it, or choose another --out.") -> InputError:
+    return InputError(f"{path} is in the way, and no record of Cuecheck's names it. {mend}")
+
+
+def _check_clear(folder: Path, names: Iterable[str], overwrite: bool = False) -> None:
+    """Refuses if writing `names` would replace a file that is the user's own."""
+    ours = _accounted_for(folder)
+    for name in sorted(set(names) - ours):
+        path = folder / name
+        if path.parent != folder and path.parent.is_file():
+            raise in_the_way(path.parent)
+        if not os.path.lexists(path):
+            continue
+        # Such names are common among users' files, which --overwrite is not meant for.
+        if path.is_dir() or (name in (SUMMARY_FILE, IMAGES_FILE) and not _has_summary(folder)):
+            raise in_the_way(path)
+        if not overwrite:
+            raise in_the_way(path, _MEND)
+
+
+def _accounted_for(folder: Path) -> set[str]:
+    """By the record, or by one that a kill stopped from taking its name after its files had."""
+    names: set[str] = set()
+    for file in (record := folder / store.RECORD_FILE, *partials_of(record)):
+        for kind in (Audit, Scan):
+            with suppress(InputError):
+                names |= own_files(store.read_json(file, kind, "audit", SCHEMA_VERSION))
+    return names
+
+
+def _has_summary(folder: Path) -> bool:
+    try:
+        return bool(re.match(r"### . Cuecheck: ", read_text(folder / SUMMARY_FILE)))
+    except InputError:
+        return False
+
+
+def _foreseen(probes: Collection[str]) -> list[str]:
+    """The files that can be named before the work. `save` checks the rest."""
+    return [name for one in probes for name in (f"tables/{one}.npz", f"{one}/{EXAMPLES}.npz")]
 
 
 def check_writable(folder: Path) -> None:
@@ -147,14 +203,16 @@ def _claimant(folder: Path) -> Audit | Scan | None:
             raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {_MEND}")
         return None
     try:
-        return _earlier(folder)
+        return without_arrays(folder)
     except InputError as error:
         raise InputError(f"{folder} holds an audit.json that cannot be read. {_MEND}") from error
 
 
 def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | None = None) -> None:
     """Only the same scan may write into a folder again. `subject` is known once it has read."""
-    if (earlier := _claimant(folder)) is None:
+    earlier = _claimant(folder)
+    _check_clear(folder, [ScanRecord.model_fields["table"].default, *_foreseen(plan.scans)])
+    if earlier is None:
         return
     if isinstance(earlier, Audit):
         raise InputError(f"{folder} already holds a model's audit. {_MEND}")
@@ -168,7 +226,9 @@ def check_unclaimed(
     folder: Path, subject: Subject, plan: Plan, given: Collection[tuple[str, str]] = ()
 ) -> None:
     """Only the same audit may write into a folder again. `given` names the user's settings."""
-    if (earlier := _claimant(folder)) is None:
+    earlier, always = _claimant(folder), [SUMMARY_FILE, IMAGES_FILE, "tables/clean.npz"]
+    _check_clear(folder, [*always, *_foreseen([*plan.probes, "shortcuts"])])
+    if earlier is None:
         return
     if isinstance(earlier, Scan):
         raise InputError(f"{folder} already holds a scan. {_MEND}")

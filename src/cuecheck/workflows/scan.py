@@ -14,6 +14,7 @@ import PIL
 from cuecheck.core.errors import InputError, UnmetNeedError, brief, choices
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.hashing import fingerprint
+from cuecheck.core.locks import holding
 from cuecheck.core.text import counted
 from cuecheck.core.version import __version__
 from cuecheck.data.decoder import Decoder, Loader
@@ -68,42 +69,45 @@ def scan(
     pool = _pool(data, split, columns, root, decoding)
     plans = {name: building.plan_of(known[name], one) for name, one in built.items()}
     plan = ScanPlan(seed=seed, scans=plans, allowed=_allowed(allow, pool.images))
-    if folder and not overwrite:
-        saved.check_scan_unclaimed(folder, plan)
+    with holding(folder):
+        if folder and not overwrite:
+            saved.check_scan_unclaimed(folder, plan)
 
-    pool, described, skipped = surveying.take_survey(pool, built, skip_unreadable, progress)
-    subject = _subject(pool.images)
-    if folder and not overwrite:
-        saved.check_scan_unclaimed(folder, plan, subject)
-    survey = Survey(pool, seed, plan.allowed, pictured=not no_images)
-    results: dict[str, ProbeResult] = {}
-    arrays: dict[str, Arrays] = {}
-    for name, one in built.items():
-        started = time.perf_counter()
-        found = _examine(name, one, survey, described.pop(name), name in asked)
-        result = _filed(name, found, survey, folder, arrays) if isinstance(found, Offer) else found
-        result.description = building.description(known[name])
-        result.cost.seconds = time.perf_counter() - started
-        results[name] = result
-    order = sorted(results, key=lambda name: _rank(results[name]))
-    versions = {"cuecheck": __version__, "python": platform.python_version()}
-    record = Scan(
-        images=Images(used=len(pool.images), skipped=skipped),
-        ranking=[name for name in order if results[name].status == "ok"],
-        results={name: results[name] for name in order},
-        warnings=_warnings(subject, len(skipped)),
-        subject=subject,
-        plan=plan,
-        environment=ScanEnvironment(
-            versions={**versions, "numpy": np.__version__, "pillow": PIL.__version__},
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            seconds=time.perf_counter() - began,
-        ),
-        pictured=not no_images,
-    )
-    record.arrays.update({**arrays, record.table: _listing(pool.images)})
-    if folder and not saved.save(record, folder, overwrite):
-        progress.warn(f"A scan failed, so {folder} keeps its earlier, complete results.")
+        pool, described, skipped = surveying.take_survey(pool, built, skip_unreadable, progress)
+        subject = _subject(pool.images)
+        if folder and not overwrite:
+            saved.check_scan_unclaimed(folder, plan, subject)
+        survey = Survey(pool, seed, plan.allowed, pictured=not no_images)
+        results: dict[str, ProbeResult] = {}
+        arrays: dict[str, Arrays] = {}
+        for name, one in built.items():
+            started = time.perf_counter()
+            found = _examine(name, one, survey, described.pop(name), name in asked)
+            result = (
+                _filed(name, found, survey, folder, arrays) if isinstance(found, Offer) else found
+            )
+            result.description = building.description(known[name])
+            result.cost.seconds = time.perf_counter() - started
+            results[name] = result
+        order = sorted(results, key=lambda name: _rank(results[name]))
+        versions = {"cuecheck": __version__, "python": platform.python_version()}
+        record = Scan(
+            images=Images(used=len(pool.images), skipped=skipped),
+            ranking=[name for name in order if results[name].status == "ok"],
+            results={name: results[name] for name in order},
+            warnings=_warnings(subject, len(skipped)),
+            subject=subject,
+            plan=plan,
+            environment=ScanEnvironment(
+                versions={**versions, "numpy": np.__version__, "pillow": PIL.__version__},
+                created=datetime.now(UTC).isoformat(timespec="seconds"),
+                seconds=time.perf_counter() - began,
+            ),
+            pictured=not no_images,
+        )
+        record.arrays.update({**arrays, record.table: _listing(pool.images)})
+        if folder and not saved.save(record, folder, overwrite):
+            progress.warn(f"A scan failed, so {folder} keeps its earlier, complete results.")
     return record
 
 

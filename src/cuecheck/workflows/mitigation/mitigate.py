@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cuecheck.core.locks import holding_out
 from cuecheck.core.text import FILES
 from cuecheck.data.domains import load_domains
 from cuecheck.data.loading import Source
@@ -113,6 +114,7 @@ def _mitigate(
 
 
 @torch.inference_mode(False)
+@holding_out("plan")
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
     splits = splitting.checked(splits, run)
     plan.keep_effort(run.team)
@@ -120,7 +122,8 @@ def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> C
     trainer.check_audit()
     left_out: list[str] = []
     names = trainer.runnable(list(plan.built), left_out)
-    plan.claim(trainer.inputs([splits.train, splits.val, splits.test]), model.files)
+    sets = [splits.train, splits.val, splits.test]
+    plan.claim(trainer.inputs(sets), model.files, [data.source for data in sets if data])
     sizes = (
         f"{len(splits.train):,} to train on, {len(splits.val or ()):,} to choose by, "
         f"{len(splits.test):,} to test on"
@@ -136,7 +139,6 @@ def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> C
 
 def _entry(trainer: Trainer, name: str) -> Entry:
     plan, progress, tests, validations = trainer.plan, trainer.run.progress, [], []
-    plan.clear(name)
     for index in range(plan.train.seeds):
         title = name + (f", seed {index + 1}" if plan.train.seeds > 1 else "")
         folder = Path(name, *[f"seed-{index}"] * bool(index))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import shutil
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +15,11 @@ from cuecheck.runtime.team import Team
 from cuecheck.training.schedule import TrainSettings
 from cuecheck.treatments.cues import Stylising
 from cuecheck.workflows import discovery, saved
-from cuecheck.workflows.mitigation import migration
+from cuecheck.workflows.mitigation import folder, repeating
 from cuecheck.workflows.mitigation.domains.search import Search, flattened
 from cuecheck.workflows.mitigation.domains.settings import DomainSettings
 from cuecheck.workflows.request import ALL, Request
+from cuecheck.workflows.unpicturing import remove_pictures
 
 CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
@@ -137,22 +138,18 @@ class Plan:
         request.asked, request.no_images = set(), False  # a mark is made of pixels; none is saved
         return request
 
-    def clear(self, remedy: str) -> None:
-        """With --overwrite, so that none of its earlier seeds or domains stays behind."""
-        if self.out and self.overwrite:
-            for kind in ("models", "audits"):
-                shutil.rmtree(self.out / kind / remedy, ignore_errors=True)
-
     def _domain_claims(self) -> dict[str, object]:
         if not self.leave_one_domain_out:
-            return {migration.DOMAINS: None}
+            return {repeating.DOMAINS: None}
         settings = self.domains
         return {
-            migration.DOMAINS: [sorted({*settings.hold_out}), settings.trials, settings.select],
+            repeating.DOMAINS: [sorted({*settings.hold_out}), settings.trials, settings.select],
             **{f"{owner} ranges": ranges for owner, ranges in self.search.identities().items()},
         }
 
-    def claim(self, inputs: Mapping[str, object], reads: Sequence[Path]) -> None:
+    def claim(
+        self, inputs: Mapping[str, object], reads: Sequence[Path], sources: Sequence[str]
+    ) -> None:
         """Only the same command may write into a folder again, though it may add remedies."""
         if self.out is None:
             return
@@ -165,8 +162,8 @@ class Plan:
         remedies, probes = discovery.plugins("remedy"), discovery.plugins("probe")
         described = {
             **self._domain_claims(),
-            migration.TRAIN: dataclasses.asdict(self.train),
-            migration.PROBES: {
+            repeating.TRAIN: dataclasses.asdict(self.train),
+            repeating.PROBES: {
                 "allow": sorted(self.allow),
                 "given": {
                     n: _claimed(probes[n], self.every_probe[n], given.get("thorough") is not None)
@@ -184,32 +181,58 @@ class Plan:
             },
         }
         ours, path = json.loads(json.dumps(described)), self.out / _CLAIM
-        mend = "Choose another --out, or add --overwrite to replace it."
-        earlier = {}
-        if not self.overwrite and path.exists():
-            try:
-                held = json.loads(read_text(path))["inputs"]
-                earlier = migration.migrated(held, ours, self.request.asked, self.built)
-            except (ValueError, KeyError, TypeError) as error:
-                raise InputError(f"{path} cannot be read. {mend}") from error
-            for what in (key for key in ours if earlier.get(key, ours[key]) != ours[key]):
-                raise InputError(f"{self.out} already holds results with other {what}. {mend}")
-        elif not self.overwrite:
-            for name in (
-                "models",
-                "audits",
-                "comparison.json",
-                "domains.json",
-                "audit.json",
-                saved.REPORT_FILE,
-            ):
-                if (self.out / name).exists():
-                    raise InputError(f"{self.out} already holds {name}. {mend}")
+        earlier = {} if self.overwrite else self._check_repeated(self.out, ours)
+        own = folder.own_files(self.out)
+        doomed = own if self.overwrite else []
+        named = (*reads, *sources, *flattened(self.settings).values())
+        texts = (os.path.expanduser(one) for one in named if isinstance(one, str | Path))  # noqa: PTH111
+        folder.check_spared(self.out, doomed, map(Path, filter(os.path.exists, texts)))
+        # What an earlier run began, a kill may have left without a record.
+        begun = _held(path) or {}
+        fresh = [name for name in self.plugins if f"{name} settings" not in begun]
+        folder.check_clear(self.out, fresh, own)
         content = {"schema_version": _CLAIM_VERSION, "inputs": {**earlier, **ours}}
         try:
+            saved.remove(self.out, doomed)
             write_text(path, json.dumps(content, indent=1) + "\n")
         except OSError as error:
             raise saved.unwritable(self.out, error) from error
+        if self.no_images:  # also from the remedies that this run leaves as they are
+            for home, _ in folder.own_audits(self.out):
+                remove_pictures(home)
+
+    def _check_repeated(self, out: Path, ours: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the earlier claim, if there is one."""
+        mend = "Choose another --out, or add --overwrite to replace it."
+        if not (path := out / _CLAIM).exists():
+            records = "comparison.json", "domains.json", "audit.json", saved.REPORT_FILE
+            for name in ("models", "audits", *records):
+                if (out / name).exists():
+                    raise InputError(f"{out} already holds {name}. {mend}")
+            return {}
+        unreadable = InputError(f"{path} cannot be read. {mend}")
+        if (earlier := _held(path)) is None:
+            raise unreadable
+        built = {f"{name} settings": one for name, one in {**self.built, **self.borrowed}.items()}
+        owners = {**self.every_probe, **built, repeating.TRAIN: self.train}
+        audits = (
+            a for home, a in folder.own_audits(out) if home.is_relative_to(out / "audits" / CONTROL)
+        )
+        control = next((audit.environment for audit in audits), None)
+        try:
+            other = next(repeating.differences(earlier, ours, owners, self.request, control), None)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise unreadable from error
+        if other:
+            raise InputError(f"{out} already holds results with other {other}. {mend}")
+        return earlier
+
+
+def _held(path: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(read_text(path))["inputs"])
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _claimed(plugin: Plugin, probe: Probe, effort_given: bool = False) -> dict[str, Any]:

@@ -84,19 +84,22 @@ def checked(splits: Splits, run: Run) -> Splits:
             ready[name], left_out = readable(data, f"{name} ", run)
             warnings += left_out
     train, val, test = ready["training"], ready.get("validation"), ready["test"]
+    if np.isin(train.table["digest"], test.table["digest"]).all():
+        raise InputError(
+            f"Every training image of {train.source} is also a test image, which would flatter "
+            "every figure. Give --test images that are not trained on, or a manifest with a "
+            "split column."
+        )
     if val is not None:
         val, removed = _apart(val, "validation", test, "test")
         warnings += removed
         if len(np.unique(val.table["label"])) < min(len(np.unique(test.table["label"])), 2):
             val = None
-    if set(train.table["digest"]) == set(test.table["digest"]):
-        warnings.append("The test images are the training images, which flatters every figure.")
-    else:
-        for name, other in (("test", test), ("validation", val)):
-            if other is not None:
-                train, removed = _apart(before := train, "training", other, name)
-                _check_no_class_lost(before, train, name)
-                warnings += removed
+    for name, other in (("test", test), ("validation", val)):
+        if other is not None:
+            train, removed = _apart(before := train, "training", other, name)
+            _check_no_class_lost(before, train, name)
+            warnings += removed
     if val is None:
         labels, counts = np.unique(train.table["label"], return_counts=True)
         quotas = dict(zip(labels.tolist(), (_HELD_OUT * counts).astype(int).tolist(), strict=True))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from cuecheck.core.errors import InputError
+from cuecheck.core.locks import holding_out
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.domains import Domains
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
@@ -45,6 +46,7 @@ def refuse_other_splits(test: object, val: object) -> None:
 
 
 @torch.inference_mode(False)
+@holding_out("plan")
 def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> DomainComparison:
     domains.check()  # before every file is read, and again without any that were skipped
     images, warnings = splits.readable(domains.images, "", run)
@@ -53,10 +55,8 @@ def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> Do
     work = _Evaluation(model, domains, plan, run, warnings)
     first = work.check()
     plan.keep_effort(run.team)
-    plan.claim(first.inputs([images]), model.files)
+    plan.claim(first.inputs([images]), model.files, [images.source])
     work.announce(first)
-    for name in work.names:
-        plan.clear(name)
     for code, index in itertools.product(work.held_out, range(plan.train.seeds)):
         work.evaluate(code, index)
     record = work.record()
