@@ -1,4 +1,4 @@
-"""Crops of real photographs with a soft blob that tells the class, cues to plant, and their readers."""
+"""Crops of photographs with a soft blob that tells the class, cues to plant, and their readers."""
 
 import functools
 import io

@@ -24,6 +24,16 @@ def shifted(images: Tensor, shifts: Tensor) -> Tensor:
     return (images + shifts.to(images)[..., None, None]).clamp_(0, 1)
 
 
+def tinted(images: Tensor, shifts: Tensor, slopes: Tensor) -> Tensor:
+    """As `shifted`, times `1 + slope * (luma - 0.5)`, as a white balance tints light pixels most.
+
+    A pixel with no room for the tint is darkened, so that white takes it too.
+    """
+    strength = 1 + slopes.to(images).view(-1, 1, 1, 1) * (grey(images) - 0.5)
+    images = images + shifts.to(images)[..., None, None] * strength
+    return (images - (images.amax(1, keepdim=True) - 1).clamp_min(0)).clamp_(0, 1)
+
+
 def hue_turned(images: Tensor, degrees: Tensor) -> Tensor:
     """About the grey axis, by [N, 1] angles. The result may leave [0, 1]."""
     angle = degrees.deg2rad()[..., None]
@@ -40,6 +50,19 @@ class Tint:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         return batch.with_images(shifted(batch.images, torch.tensor(self.shift)))
+
+
+@dataclass(frozen=True)
+class Cast:
+    """A tint as `tinted` makes it."""
+
+    cue: ClassVar[str] = "colour"
+    shift: Colour
+    slope: float
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        shift, slope = torch.tensor(self.shift), torch.tensor(self.slope)
+        return batch.with_images(tinted(batch.images, shift, slope))
 
 
 @dataclass(frozen=True)

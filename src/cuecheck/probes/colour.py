@@ -23,7 +23,7 @@ from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.evidence.effort import Described, Thorough
 from cuecheck.evidence.margins import Margin, rule_with_margin
 from cuecheck.evidence.pictures import examples
-from cuecheck.interventions.colour import Greyscale, Tint, TurnHue, shifted
+from cuecheck.interventions.colour import Cast, Greyscale, TurnHue, grey, tinted
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import Finding
@@ -33,7 +33,7 @@ from cuecheck.runtime.run import Run
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 
-_MARGIN = 0.3
+_MARGIN = 0.25
 _PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and the size of a cast that is worth a word unused
 
 
@@ -116,10 +116,11 @@ class ColourProbe(Planned):
         own = described.added(clean, "Hue and greyscale", model, data, run, edits)
         colours = _mean_colours(model, data, run)
         casts = class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
+        slopes = _slopes(data.table["label"], colours, casts)
 
         def outcomes_of(some: Table) -> Table:
             with run.progress.task("Colour casts", 2 * some.row_count):
-                found = _under_casts(model, data, run, some, casts)
+                found = _under_casts(model, data, run, some, casts, slopes)
             return own.select(some["row"]).with_columns(target=some["target"], **found)
 
         others = joined(self._cast(pairs, outcomes_of))
@@ -129,11 +130,15 @@ class ColourProbe(Planned):
 
         strongest = int(np.linalg.norm(casts, axis=1).argmax())
         step = float(np.linalg.norm(casts[strongest])) / math.sqrt(3)
-        shown = {"cast": Tint(tuple(casts[strongest].tolist())), "control": Tint((step,) * 3)}
+        slope = float(slopes[strongest])
+        shown = {
+            "cast": Cast(tuple(casts[strongest].tolist()), slope),
+            "control": Cast((step,) * 3, slope),
+        }
         foreign = data.select(data.table["label"] != strongest)
         offered = _offered(data.table, colours, casts)
         return CausalFinding(
-            causes=partial(_causes, data, casts, offered),
+            causes=partial(_causes, data, casts, slopes, offered),
             in_data=list(offered),
             cue="colour",
             table=table,
@@ -160,14 +165,31 @@ class ColourProbe(Planned):
 
 
 def _mean_colours(model: Classifier, data: ImageSet, run: Run) -> Arrays:
-    """[N, 3] for the whole of each image, and for its middle."""
+    """Each image's means of colour, over all of it and over its middle, and those with luma."""
 
     def work(rows: Index, batch: Batch) -> Arrays:
         down, across = (slice(side // 4, side - side // 4) for side in batch.images.shape[2:])
         parts = {"whole": batch.images, "middle": batch.images[..., down, across]}
+        luma = grey(batch.images)
+        parts |= {"luma": luma, "square": luma**2, "product": luma * batch.images}
         return {name: part.mean((2, 3)).cpu().numpy() for name, part in parts.items()}
 
     return run.map(model, data, work, "mean colours")
+
+
+def _slopes(labels: Index, colours: Arrays, casts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How each cast grows with luma: 0 for an even tint, and 2 for a gain, which spares black."""
+
+    def slope(rows: NDArray[np.bool_], cast: NDArray[np.float64]) -> float:
+        mean = {name: values[rows].mean(0, dtype=np.float64) for name, values in colours.items()}
+        covariance = (mean["product"] - mean["luma"] * mean["whole"]) @ cast
+        return float(covariance / (mean["square"][0] - mean["luma"][0] ** 2 + 0.01))
+
+    slopes = np.zeros(len(casts))
+    for label in np.unique(labels):
+        cast, own = casts[label], labels == label
+        slopes[label] = (slope(own, cast) - slope(~own, cast)) / (cast @ cast + 1e-4)
+    return slopes.clip(0, 2)
 
 
 def _offered(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
@@ -182,13 +204,17 @@ def _offered(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[
 
 
 def _causes(
-    data: ImageSet, casts: NDArray[np.float64], offered: dict[int, Estimate], result: ProbeResult
+    data: ImageSet,
+    casts: NDArray[np.float64],
+    slopes: NDArray[np.float64],
+    offered: dict[int, Estimate],
+    result: ProbeResult,
 ) -> list[Cause]:
     found = []
     for label, auroc in offered.items():
         judgement, cast = result.classes[data.class_names[label]], casts[label]
         relies, tint = judgement.verdict == "relies", _tint(cast)
-        if relies or (offers.above(auroc, _PLAIN) and np.linalg.norm(cast) > _VISIBLE):
+        if relies or np.linalg.norm(cast) > _VISIBLE:
             others = data.select(data.table["label"] != label)
             words = "the other images get that tint too"
             found.append(
@@ -201,9 +227,12 @@ def _causes(
                     evidence=f"The tint alone tells {CLASSES} from the other classes "
                     f"{offers.in_words(auroc)}.",
                     pull=judgement.estimates["excess"],
-                    equaliser=Equaliser(Tint(tuple(cast.tolist())), others, words),
+                    equaliser=Equaliser(
+                        Cast(tuple(cast.tolist()), float(slopes[label])), others, words
+                    ),
                     breadth=0,
                     seen_in_data=True,
+                    faint=not relies and not offers.above(auroc, _PLAIN),
                 )
             )
     return found
@@ -225,7 +254,12 @@ def class_casts(table: Table, outputs: int) -> NDArray[np.float64]:
 
 
 def _under_casts(
-    model: Classifier, data: ImageSet, run: Run, pairs: Table, casts: NDArray[np.float64]
+    model: Classifier,
+    data: ImageSet,
+    run: Run,
+    pairs: Table,
+    casts: NDArray[np.float64],
+    slopes: NDArray[np.float64],
 ) -> Arrays:
     """Outcomes for each pair of an image and a class, under the class's cast and its control."""
     used, image_of = np.unique(pairs["row"], return_inverse=True)
@@ -238,13 +272,15 @@ def _under_casts(
     def work(rows: Index, batch: Batch) -> Arrays:
         span = slice(*np.searchsorted(image_of, [rows[0], rows[-1] + 1]))
         images = torch.from_numpy(image_of[span] - rows[0]).repeat_interleave(2)
-        queue = zip(
-            images.split(size), torch.from_numpy(shifts[span]).view(-1, 3).split(size), strict=True
+        by = torch.from_numpy(shifts[span]).view(-1, 3)
+        growth = torch.from_numpy(slopes[pairs["target"][span]]).repeat_interleave(2)
+        queue = zip(images.split(size), by.split(size), growth.split(size), strict=True)
+        logits = torch.cat(
+            [run.logits(model, tinted(batch.images[i], *rest)) for i, *rest in queue]
         )
-        logits = torch.cat([run.logits(model, shifted(batch.images[i], by)) for i, by in queue])
         labels = batch.labels[images[::2]]
         return paired.columns(
             {"cast": outcomes(logits[::2], labels), "control": outcomes(logits[1::2], labels)}
         )
 
-    return run.map(model, data.select(used), work, ("casts", image_of, shifts))
+    return run.map(model, data.select(used), work, ("casts", image_of, shifts, slopes))

@@ -22,6 +22,7 @@ from cuecheck.runtime.run import Run
 
 _TABLE, _EXAMPLES = "tables/shortcuts.npz", "shortcuts/examples.npz"
 _MOST_EXPLAINING, _MOST_EQUALISED = 4, 8  # each costs passes over the images
+_IGNORED = 0.03  # a cue whose pull is surely above this may be used, so it excuses no other
 _PICTURED = 4
 _UNKNOWN = -1
 
@@ -114,7 +115,9 @@ def _may_explain(leader: _Suspect, other: _Suspect) -> bool:
     if other.probe == leader.probe and (leader.cause.kind or other.cause.kind):
         return False  # without kinds they may be one, as a tint and its opposite are
     # A cue that the model ignores cannot explain its answers, only what the data offers.
-    return leader.cause.verdict == "relies" or other.cause.seen_in_data
+    if leader.cause.verdict == "relies" or other.cause.verdict == "offered":
+        return True
+    return other.cause.seen_in_data and (leader.cause.pull.low or 0) <= _IGNORED
 
 
 def _gone(cause: Cause, left: Sequence[Cause], leader_is_used: bool) -> bool:

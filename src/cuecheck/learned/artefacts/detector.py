@@ -22,6 +22,7 @@ _VISIBLE = 0.2  # the least range of colour in a cell that can hold a mark
 _BARRED = -10.0  # added to the score of any other cell
 _HIDDEN, _STEPS, _DECAY = 12, 60, 0.005
 _SHORTLIST, _BEST = 24, 6  # cells of an image that train, and that make its score
+_STEEPEST = -3  # the place among a cell's features of its largest step between two pixels
 _LARGEST_HOLE = 0.08  # of the image; a disc is filled in, and the inside of a frame is not
 
 
@@ -111,6 +112,11 @@ class Detector:
         """For each image. Above zero, it seems to hold the mark."""
         maps = self._raw(cells) + _BARRED * ~cells.visible
         return maps.flatten(1).topk(_BEST).values.mean(1).numpy()
+
+    def crispness(self, cells: Cells) -> NDArray[np.float32]:
+        """For each image, the largest step between two pixels in its best cells."""
+        best = (self._raw(cells) + _BARRED * ~cells.visible).flatten(1).topk(_BEST).indices
+        return cells.features[..., _STEEPEST].flatten(1).gather(1, best).mean(1).numpy()
 
     def elsewhere(self, cells: Cells) -> NDArray[np.float32]:
         """Each image's score on its ordinary cells, which a small mark leaves alone."""

@@ -31,6 +31,7 @@ _MORE_STRANGERS, _OTHERS_JUDGED = 24, 100
 # The AUROC that the detector must surely pass on held-out images. Parts of objects reach the first,
 # so it serves only for a mark that lies in the outer fifth.
 _FOUND_AT_EDGE, _FOUND = 0.75, 0.8
+_CRISP, _STRAY = 0.18, 0.2  # a step in colour, and a share of the other classes' images
 _SHIFTS = (0.12, 0.25)  # of a side
 _ELSEWHERE = 0.82  # above this AUROC away from the mark, it reads a texture or a scene
 _MOST_COVER = 0.2
@@ -140,14 +141,16 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
         return None
     down, across = (slice(side // 5, side - side // 5) for side in shape)
     inner = masks[copies][..., down, across].sum() > 0.2 * masks[copies].sum()
-    if inner and not offers.above(offer, _FOUND):
+    shares = float(np.mean(scores[own] > 0)), float(np.mean(scores[~own] > 0))
+    # A lesion is small and particular to its class too, but it is soft, or has look-alikes.
+    soft = np.median(detector.crispness(cells)[copies]) < _CRISP + max(shares[1] - _STRAY, 0) / 2
+    if inner and (soft or not offers.above(offer, _FOUND)):
         return None
     plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])
     paste, control = (
         PasteCopy(torch.cat([images, masks[copies].float()], 1).numpy())
         for images in (batch.images[copies], plain)
     )
-    shares = float(np.mean(scores[own] > 0)), float(np.mean(scores[~own] > 0))
     return VaryingMark(sample, detector, offer, shares, paste, control)
 
 
