@@ -161,7 +161,8 @@ def gaps(seconds):
     images, model = common.unpacked("imagenette_val") / "images", "timm:resnet18.a1_in1k"
     audit = "audit", model, images, "--probe"
     search = *audit, "frequency", "--set"
-    training = "mitigate", model, images, "--test", images, "--remedy", "erm", "--probe", "colour"
+    train = common.unpacked("imagenet_sample") / "images"
+    training = "mitigate", model, train, "--test", images, "--remedy", "erm", "--probe", "colour"
     steps = {
         "corruptions": (*audit, "corruptions"),
         "gradient search": (*search, "frequency.search=gradient"),

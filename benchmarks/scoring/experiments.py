@@ -22,7 +22,7 @@ def _long(*commands):
 CUES = ("frequency", "watermark", "overlay", "colour", "background", "region")
 _SLABS = ("lms-5", "ms-5-7", "noisy-lms-7", "ms-7")
 _DOMINOES = ("mnist-cifar", "adversarial", "mnist-cifar-twin")
-_TASKS = ("animals", "gadgets", "adult-xrays", "belongings", "pets")
+_TASKS = ("animals", "creatures", "adult-xrays", "belongings", "pets")
 
 EXPERIMENTS = {
     "realistic": Experiment(_each("realistic.py confirming", _TASKS)),

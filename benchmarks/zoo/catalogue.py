@@ -21,12 +21,12 @@ _TUNING_CUES = ("ruler", "tag", "ink", "frame", "vignette", "blur", "noise", "jp
 # The tasks, the backbones and the cues of each part. The parts share no task and no backbone.
 PARTS = {
     "tuning": (
-        ("imagenette", "computers", "child-xrays"),
+        ("imagenette", "computers", "child-xrays", "gadgets"),
         ("mobilenet-small", "resnet18", "vit-tiny"),
         _TUNING_CUES,
     ),
     "confirming": (
-        ("animals", "gadgets", "adult-xrays", "belongings", "pets"),
+        ("animals", "creatures", "adult-xrays", "belongings", "pets"),
         ("mobilenet-v4", "deit-tiny", "mobilenet-large"),
         tuple(plants.PLANTS),
     ),

@@ -62,6 +62,19 @@ def _imagenette():
     return _photographs("imagenette_val", labelled, 160, 100)
 
 
+def _creatures():
+    """Each photograph is of another ImageNet class."""
+    groups = {
+        "dog": range(151, 269),
+        "wild mammal": range(269, 389),
+        "bird or reptile": [*range(7, 69), *range(80, 101), *range(127, 147)],
+    }
+    label = {index: name for name, indices in groups.items() for index in indices}
+    rows = [row for row in _rows("imagenet_sample", "labels.csv") if int(row["index"]) in label]
+    labelled = [(row["file"], label[int(row["index"])]) for row in rows]
+    return _photographs("imagenet_sample", labelled, 160, 75)
+
+
 def _pets():
     return [
         Picture(_square("pets", row["file"], 160), row["breed"], row["split"], row["file"])
@@ -109,6 +122,7 @@ TASKS = {
     "gadgets": lambda: _office(("calculator", "mouse", "projector")),
     "belongings": lambda: _office(("backpack", "headphones", "mug")),
     "adult-xrays": lambda: _xrays("covid"),
+    "creatures": _creatures,
     "pets": _pets,
 }
 GREY = ("child-xrays", "adult-xrays")

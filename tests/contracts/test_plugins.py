@@ -8,6 +8,8 @@ import torch
 
 import cuecheck
 from cuecheck.core.table import Table
+from cuecheck.cues.border.edits import BorderOnly, SwapBorder
+from cuecheck.cues.capture.edits import DIALS, Recapture
 from cuecheck.evidence import donors
 from cuecheck.evidence.masks import with_masks
 from cuecheck.interventions import colour, overlay, swap, texture, transplant, triggers, watermark
@@ -22,6 +24,7 @@ from cuecheck.stats.rules import overall
 from cuecheck.workflows import discovery
 
 import helpers
+import photos
 import scenes
 
 PROBES = discovery.plugins("probe")
@@ -54,6 +57,8 @@ def model_for(name):
 
 
 def audit(name, folder, **options):
+    if cue := {"border": "frame", "capture": "blur"}.get(name):  # they need photographs
+        return photos.audit(cue, photos.images(cue, per_class=30), name, **options)
     known = {**scenes.settings(folder), "randomise": {"region": "tag", "permutations": 2}}
     settings = {name: known.get(name, {})}
     return cuecheck.audit(
@@ -112,7 +117,12 @@ def test_saved_files_hold_pictures_and_can_be_judged_again(name, scene_folder):
     )
     if name == "slices":
         finding = dataclasses.replace(finding, rulings=rulings_by_trials(opened, result))
-    again = judge(finding, scenes.CLASSES)
+    names = opened.arrays[opened.table]["class_names"].tolist()
+    if name in ("border", "capture"):  # a class that the data clears has no rows
+        spared = [n for n, j in result.classes.items() if j.estimates["excess"].value is None]
+        rulings = {names.index(n): Ruling("clear", 30) for n in spared}
+        finding = dataclasses.replace(finding, rulings=rulings)
+    again = judge(finding, names)
     assert (again.estimates, again.verdict) == (result.estimates, result.verdict)
     assert [j.estimates for j in again.classes.values()] == [
         j.estimates for j in result.classes.values()
@@ -155,6 +165,10 @@ def edits(data, model, run):
         ),
         *transplants(),
         colour.Tint((0.1, 0, -0.1)),
+        colour.Cast((0.1, 0, -0.1), 1.5),
+        BorderOnly(),
+        SwapBorder(lending),
+        *(Recapture(name, DIALS[name].levels[2], 1.5) for name in ("noisy", "compressed", "flat")),
         colour.TurnHue(),
         colour.Greyscale(),
         texture.ShufflePatches(3),

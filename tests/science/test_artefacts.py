@@ -159,7 +159,7 @@ def test_a_large_class_is_searched_beside_a_small_one():
 def test_a_small_class_says_how_many_images_it_needs():
     result = audit("fixed", count=12, out="out").results["artefacts"]
     assert {(j.verdict, j.images_needed) for j in result.classes.values()} == {("inconclusive", 18)}
-    assert "each needs 30" in Path("out/report.html").read_text("utf-8")
+    assert "Each class needs 30" in Path("out/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("kind", ["fixed", "moving"])

@@ -105,7 +105,7 @@ def test_onnx_takes_a_stated_size_normalisation_and_output():
     ],
 )
 def test_onnx_that_cannot_be_read_rightly_is_refused(written, options, message):
-    with pytest.raises(InputError, match=rf"^m\.onnx.*{message}"):
+    with pytest.raises(InputError, match=rf"(?s)^m\.onnx.*{message}"):
         load_model(write_onnx(**written), **options)
 
 

@@ -46,7 +46,8 @@ def test_a_mark_that_varies_is_found_and_its_twin_is_spared(inked):
     )
     assert found.shortcuts[0].accuracy_without.value == pytest.approx(1 / 3, abs=0.08)
     twin = photos.audit(None, photos.images("ink"), "artefacts")
-    assert photos.causes(twin) == [("artefacts", "mark", "melanoma", "offered")]
+    assert (twin.results["artefacts"].verdict, twin.verdict != "relies") == ("clear", True)
+    assert twin.results["artefacts"].details["varying"][0]["class"] == "melanoma"
 
 
 def test_the_record_has_the_fields_of_the_interface(inked):

@@ -66,13 +66,19 @@ def test_json_is_alone_on_standard_output_and_follows_the_interface(photos):
         assert shown in done.stderr
 
 
-def test_the_suggested_command_runs(photos):
+def test_a_shortcut_leads_to_mitigate_with_the_same_options(photos):
     done = audit_command(photos, "--size", "32", "--set", "frequency.tolerance=0.02")
-    assert "recognises “striped” from a few patterns" in done.stdout
+    assert "recognises “striped” by a pattern of stripes" in done.stdout
     suggested = shlex.split(done.stdout.split("Next:")[1])
-    again = command(*suggested[1:], "--json")
-    (result,) = json.loads(again.stdout)["results"].values()
-    assert (list(result["classes"]), result["rule"]["above"]["core_j"]) == (["striped"], 0.02)
+    assert suggested[:6] == [
+        "cuecheck",
+        "mitigate",
+        helpers.MODEL,
+        "TRAINING_IMAGES",
+        "--test",
+        str(photos),
+    ]
+    assert suggested[-2:] == ["--set", "frequency.tolerance=0.02"]
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,12 @@ def test_the_default_says_what_it_skipped_and_how_to_enable_it(striped_folder):
     done = helpers.audit_command(striped_folder)
     results = cuecheck.load_audit("cuecheck-audit").results
     ran = [name for name, found in results.items() if found.status == "ok"]
-    assert ran == ["artefacts", "background", "colour", "frequency", "texture", "watermark"]
+    assert ran == ["artefacts", "capture", "colour", "frequency", "texture", "watermark"]
     mends = {
         "attacks": "--probe attacks",
         "backdoor": "--probe backdoor",
+        "background": "background.masks=automatic",
+        "border": "fills the frame",
         "corruptions": "--probe corruptions",
         "cue-conflict": "cue-conflict.images=",
         "groups": "manifest",
@@ -61,7 +63,7 @@ def test_probes_share_one_clean_pass():
     results = cuecheck.audit(model, data, probes=probes, quiet=True).results
     costs = {name: found.cost.forward_images for name, found in results.items()}
     pictured = {"watermark": 9, "texture": 18, "colour": 15}
-    edited = {"watermark": 2 * 600, "texture": 5 * 600, "colour": 2 * 600 + 2 * 3 * 100}
+    edited = {"watermark": 2 * 600, "texture": 5 * 600, "colour": 2 * 600 + 2 * 3 * 200}
     assert costs == {name: edited[name] + pictured[name] for name in probes}
     assert 600 < len(seen) - sum(costs.values()) < 600 + 512 + 300  # the preflight and its checks
 
@@ -74,13 +76,14 @@ def test_the_gate_the_tolerance_and_allowed_cues(scene_folder):
         "The gate is tripped by: background.",
     )
     assert command("report", "cuecheck-audit", "--fail-on", "relies").exit_code == 1
-    assert command(*shlex.split(done.stdout.split("Next:")[1])[1:]).exit_code == 0
+    train, test = (str(scene_folder / name) for name in ("train.csv", "test.csv"))
+    assert shlex.split(done.stdout.split("Next:")[1])[3:6] == [train, "--test", test]
     assert audit(scene_folder, *gated, part="object").exit_code == 0
     assert audit(scene_folder, *gated, "--set", "background.tolerance=0.6").exit_code == 0
     doubtful = "--set", "background.tolerance=0.4"
     assert audit(scene_folder, *gated, *doubtful).exit_code == 0
     assert audit(scene_folder, *gated, *doubtful, "--fail-on", "inconclusive").exit_code == 1
-    done = audit(scene_folder, *gated, "--allow", "Background", "--json")
+    done = audit(scene_folder, *gated, "--probe", "watermark", "--allow", "Background", "--json")
     found = json.loads(done.stdout)["results"]["background"]
     assert (done.exit_code, found["verdict"]) == (0, "measured")
     assert found["estimates"]["gap"]["value"] > 0.3

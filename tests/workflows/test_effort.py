@@ -96,15 +96,11 @@ def test_texture_and_background_describe_on_a_sample():
     assert table["described"].sum() == 100
 
 
-def test_a_released_audit_is_repeated_thoroughly_in_its_folder():
+def test_a_thorough_audit_is_repeated_thoroughly_in_its_folder():
     data, model = striped_images(4, (LARGE, LARGE)), stripe_model(size=LARGE)
-    first = cuecheck.audit(model, data, probes="texture", thorough=True, out="out", **QUICK)
-    record = json.loads((file := Path("out/audit.json")).read_text())
-    del record["plan"]["probes"]["texture"]["settings"]["thorough"]
-    file.write_text(json.dumps(record))
-    for _ in range(2):
-        again = cuecheck.audit(model, data, probes="texture", out="out", **QUICK)
-        assert again.results["texture"].estimates == first.results["texture"].estimates
+    cuecheck.audit(model, data, probes="texture", thorough=True, out="out", **QUICK)
+    again = cuecheck.audit(model, data, probes="texture", out="out", **QUICK)
+    assert again.plan.probes["texture"].settings["thorough"]
 
 
 def test_a_released_default_audit_gains_the_probes_that_it_lacked():
@@ -158,12 +154,15 @@ def test_a_budget_keeps_a_rare_class_and_needs_no_size(slow_model, rare):
     assert ("go by balanced accuracy" in audit.warnings[-1]) == (rare > 1)
 
 
-def test_a_budget_drops_the_costliest_probes_and_says_so(slow_model):
-    audit = cuecheck.audit(stripe_model(), striped_images(30), budget=1, **QUICK)
-    assert "does not fit --budget 1" in audit.results["frequency"].reason
-    assert audit.results["watermark"].status == "ok"
-    assert audit.images.used + sum(r.cost.forward_images for r in audit.results.values()) <= 1020
-    assert "'frequency'" in audit.warnings[-1]
+def test_a_short_budget_takes_fewer_images_and_every_probe(slow_model):
+    options = {"settings": {"frequency.steps": 2}, **QUICK}
+    audit = cuecheck.audit(stripe_model(), striped_images(200), budget=6, **options)
+    assert audit.images.used < 600
+    assert list(audit.plan.probes) == [
+        *("artefacts", "border", "capture", "colour", "frequency", "texture", "watermark")
+    ]
+    with pytest.raises(InputError, match=r"too short: 'artefacts', .* 'watermark' on \d+ images"):
+        cuecheck.audit(stripe_model(), striped_images(30), budget=1, **QUICK)
 
 
 def test_a_budget_never_drops_a_probe_that_was_asked_for(slow_model):

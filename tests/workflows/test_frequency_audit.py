@@ -234,7 +234,7 @@ def test_a_class_that_is_never_recognised_is_not_clear():
     with torch.inference_mode():
         audit = helpers.quick_audit(helpers.stripe_model(Deaf()))
     assert helpers.verdicts(audit)["coarse"] == "inconclusive"
-    assert "never recognises 1 class" in repr(audit)
+    assert "never recognises 1 class" in audit._repr_html_()
 
 
 def test_a_failure_does_not_replace_a_result(monkeypatch):

@@ -65,6 +65,7 @@ def test_users_text_stays_text(capsys):
     assert "AC/DC &#34;&#39;&lt;5mm" in page
     assert set(re.findall(r'(?:src|href)="([^#].{4})', page)) == {"data:"}
     assert "<script" not in audit._repr_html_()
+    audit.shortcuts[0].sentence += names[1]
     print_audit(audit, Path("report.html"))
     assert "[bold]R&D\\x1b[2J" in capsys.readouterr().out
     assert harmless("猫 −1", "cp1252") == "\\u732b -1"

@@ -18,10 +18,10 @@ from PIL import Image
 from cuecheck.benchmarks.layout import CLEAN, UNFINISHED, files_of, mask_column, paths_of
 from cuecheck.benchmarks.made import BLANK, SOURCE, Benchmark, blocks, read, values_of
 from cuecheck.benchmarks.record import RECORD_FILE, BenchmarkRecord, Split, read_record
+from cuecheck.core.cells import neutral
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import atomic, printable, write_arrays, write_text
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.table_files import neutral
 from cuecheck.data.vectors import Vectors
 from cuecheck.runtime.progress import Progress
 

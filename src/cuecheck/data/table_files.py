@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from cuecheck.core.cells import neutral as neutral
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import as_text
 

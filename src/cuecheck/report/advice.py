@@ -106,6 +106,8 @@ def _mitigation(audit: AuditRecord, flagged: Sequence[str]) -> NextStep:
     if "--split" in options:  # then the other splits lie beside it
         del options[options.index("--split") : options.index("--split") + 2]
         images = [data]
+    elif train := audit.subject.data.training:
+        images = [train, "--test", data]
     else:
         images = ["TRAINING_IMAGES", "--test", data]
         advice += " Put your training images in place of TRAINING_IMAGES."

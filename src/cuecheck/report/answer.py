@@ -111,11 +111,14 @@ def symptoms(shortcut: Shortcut) -> str:
 def others(audit: AuditRecord) -> Others:
     told = {name for one in audit.shortcuts for name in (one.probe, *one.symptoms)}
     found = Others([], [], [], [])
-    open_probes, sensitive = answer.unsettled(audit), answer.sensitivities(audit)
+    sensitive = answer.sensitivities(audit)
+    # A probe that flags one class may leave another open.
+    partly = [one.probe for one in audit.shortcuts if audit.results[one.probe].verdict == "relies"]
+    open_probes = [*answer.unsettled(audit), *partly]
     for line in headlines(audit):
         if line.verdict == "skipped":
             found.skipped.append(line)
-        elif line.probe in open_probes and line.verdict in ("inconclusive", "failed"):
+        elif line.verdict in ("inconclusive", "failed") and line.probe in open_probes:
             found.unsettled.append(line)
         elif line.probe in sensitive and line.verdict == "relies":
             found.sensitivities.append(line)

@@ -71,6 +71,7 @@ class ModelRecord(BaseModel):
 
 class DataRecord(BaseModel):
     source: str
+    training: str | None = None  # the training images that lie beside these, if any do
     fingerprint: str
     units: int
     notes: list[str]

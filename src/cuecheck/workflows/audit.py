@@ -16,7 +16,7 @@ from cuecheck.core.locks import holding_out
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import Source, as_images
+from cuecheck.data.loading import Source, as_images, training_images
 from cuecheck.data.vectors import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
 from cuecheck.evidence.causes import Cause
@@ -192,6 +192,8 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     names = np.array(bound.data.class_names)
     record.arrays.update({**arrays, record.table: {**_storable(clean), "class_names": names}})
     record.subject.model.weights = printable(model.files[0].name) if model.files else None
+    if record.probes_with(["relies"]) and request.command and (train := training_images(data)):
+        record.subject.data.training = train.source
 
     def remeasure(name: str, images: ImageSet) -> tuple[Finding, ProbeResult]:
         job = _job(name, jobs[name].probe, replace(bound, data=images), run)

@@ -251,15 +251,12 @@ def check_unclaimed(
 
 
 def thorough_probes(folder: Path | None) -> set[str]:
-    """Of the audit in `folder`, so that repeating a command never puts a lighter one there.
-
-    Releases without that setting were always thorough.
-    """
+    """Of the audit in `folder`, so that repeating a command never puts a lighter one there."""
     try:
         probes = store.load_record(folder, Audit).plan.probes if folder else {}
     except InputError:
         return set()
-    return {name for name, one in probes.items() if one.settings.get("thorough", True)}
+    return {name for name, one in probes.items() if one.settings.get("thorough")}
 
 
 def _same_plan(earlier: Audit, plan: Plan, given: Collection[tuple[str, str]]) -> bool:

@@ -20,8 +20,8 @@ def test_a_model_that_reads_the_border_is_flagged_and_its_twin_is_not(cue, gradi
     assert found.shortcuts[0].accuracy_without.value < found.balanced_accuracy.value - 0.1
     assert found.results["border"].details["framed"] == (cue == "frame")
     twin = photos.audit(None, photos.images(cue), "border")
-    assert photos.causes(twin) == [("border", None, "melanoma", "offered")]
-    assert twin.results["border"].verdict == "clear"
+    assert twin.results["border"].details["offered"] == ["melanoma"]
+    assert (twin.results["border"].verdict, twin.verdict != "relies") == ("clear", True)
 
 
 def test_it_says_where():

@@ -37,6 +37,18 @@ _KIND_OF = {"overlay": "repeats", "watermark": "repeats", "background": "apart"}
 _MARK_TOLERANCE, _WIDE_TOLERANCE = 0.1, 0.3
 
 
+@dataclass(frozen=True)
+class _Searched:
+    """One class's regions, and the outcomes and verdict of the one that counts."""
+
+    regions: list[tuple[Proof, Verdict]]
+    table: Table
+    verdict: Verdict
+    exact: Proof | None = None
+    varying: VaryingMark | None = None
+    doubted: bool = False  # its region pulls, and may be a mark or a part of the object
+
+
 @register("artefacts", revision=2)
 @dataclass(frozen=True)
 class ArtefactsProbe(Planned):
@@ -112,6 +124,39 @@ class ArtefactsProbe(Planned):
             return Rule(above={"excess": _MARK_TOLERANCE}, clear_below=2 * _MARK_TOLERANCE)
         return Rule(above={"excess": _WIDE_TOLERANCE})
 
+    def _searched(
+        self, search: searching.Search, data: ImageSet, clean: Table, sample: Sample, level: float
+    ) -> _Searched:
+        model, run, regions = search.model, search.run, list[tuple[Proof, Verdict]]()
+        for candidate in search.candidates(sample):
+            rule = self._rule(model, candidate.kind == "repeats" and candidate.share >= _COMMON)
+            proof = proving.prove(
+                model, data, run, clean, sample, candidate, rule, level, bool(self.thorough)
+            )
+            regions.append((proof, _verdict(proof.table, rule, level)))
+        # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
+        counting = [(proof, verdict) for proof, verdict in regions if proof.artefact]
+        top, verdict = max(counting, key=lambda pair: pair[0].excess, default=(None, None))
+
+        # Marks that vary are alike now and then, and those few look like one that repeats.
+        share, rule = top.candidate.share if top else 0, self._rule(model)
+        sought = "repeats" in self.kinds and share < _MOST
+        mark = find_varying(model, search.data, run, sample) if sought else None
+        if mark and mark.shares[0] > share + _COMMON:
+            table = mark.tested(model, data, run, clean, rule, level)
+            if (its := _verdict(table, rule, level)) == "relies" or verdict != "relies":
+                return _Searched(regions, table, its, varying=mark)
+        if top and verdict:
+            return _Searched(regions, top.table, verdict, exact=top)
+        # Small images show too little of a mark that varies to tell it from a part of the object.
+        for proof, its in regions if is_thorough(None, model) else ():
+            if (proof.candidate.kind, its) == ("varies", "relies"):
+                return _Searched(
+                    [(proof, "inconclusive")], proof.table, "inconclusive", doubted=True
+                )
+        rows = np.concatenate([sample.held_others[: proving.FIRST_HOSTS], sample.held_own])
+        return _Searched(regions, proving.unedited(clean, rows, sample.label), "clear")
+
     def _find(
         self,
         search: searching.Search,
@@ -121,45 +166,19 @@ class ArtefactsProbe(Planned):
         cost: Cost,
     ) -> Finding:
         model, run, labels = search.model, search.run, data.table["label"]
-        clean, judged = paired.clean_table(model, data, run), list[tuple[Proof, Verdict]]()
-        rule, thorough = self._rule(model), bool(self.thorough)
-        level, sizes = rule.level(len(samples) + len(needed)), np.bincount(labels)
+        rule, sizes = self._rule(model), np.bincount(labels)
+        level, clean = rule.level(len(samples) + len(needed)), paired.clean_table(model, data, run)
+        with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
+            found = [self._searched(search, data, clean, sample, level) for sample in samples]
         tables = [proving.unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
         rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
-        exact, varying = list[Proof](), list[tuple[VaryingMark, Table]]()
-        with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
-            for sample in samples:
-                own = []
-                for candidate in search.candidates(sample):
-                    common = candidate.kind == "repeats" and candidate.share >= _COMMON
-                    its = self._rule(model, common)
-                    proof = proving.prove(
-                        model, data, run, clean, sample, candidate, its, level, thorough
-                    )
-                    own.append((proof, _verdict(proof.table, its, level)))
-                judged += own
-                # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
-                counting = [(proof, verdict) for proof, verdict in own if proof.artefact]
-                top, verdict = max(counting, key=lambda j: j[0].excess, default=(None, None))
-                # Marks that vary are alike now and then, and those few look like one that repeats.
-                share = top.candidate.share if top else 0
-                if "repeats" in self.kinds and share < _MOST:
-                    mark = find_varying(model, search.data, run, sample)
-                    if mark and mark.shares[0] > share + _COMMON:
-                        table = mark.tested(model, data, run, clean, rule, level)
-                        if verdict != "relies" or _verdict(table, rule, level) == "relies":
-                            varying.append((mark, table))
-                            tables.append(table)
-                            continue
-                rows = np.concatenate([sample.held_others[: proving.FIRST_HOSTS], sample.held_own])
-                tables.append(top.table if top else proving.unedited(clean, rows, sample.label))
-                if top and verdict:
-                    exact.append(top)
-                    if verdict != _verdict(top.table, rule, level):
-                        rulings[sample.label] = Ruling(verdict, len(sample.held_own))
-                elif _verdict(tables[-1], rule, level) != "clear":  # nothing was pasted on them
-                    rulings[sample.label] = Ruling("clear", len(sample.held_own))
-        regions, shown = _described(judged, model, data, run)
+        for sample, one in zip(samples, found, strict=True):
+            tables.append(one.table)
+            if one.verdict != _verdict(one.table, rule, level):
+                rulings[sample.label] = Ruling(one.verdict, len(sample.held_own))
+        exact = [one.exact for one in found if one.exact]
+        varying = [(one.varying, one.table) for one in found if one.varying]
+        regions, shown = _described(found, model, data, run)
         varying.sort(key=lambda pair: -_excess(pair[1]))
         for number, (mark, _) in enumerate(varying[:_SHOWN]):
             shown |= {f"varying {number}:{k}": v for k, v in mark.gallery(model, data, run).items()}
@@ -212,33 +231,34 @@ def _verdict(table: Table, rule: Rule, level: float) -> Verdict:
 
 
 def _described(
-    judged: list[tuple[Proof, Verdict]], model: Classifier, data: ImageSet, run: Run
+    found: Sequence[_Searched], model: Classifier, data: ImageSet, run: Run
 ) -> tuple[list[dict[str, Any]], Arrays]:
     """Every region, worst first. The first few that matter get pictures."""
     order = ("relies", "inconclusive")
-    judged.sort(key=lambda j: (not j[0].artefact, (*order, j[1]).index(j[1]), -j[0].excess))
+    judged = [(*pair, pair[0].artefact or one.doubted) for one in found for pair in one.regions]
+    judged.sort(key=lambda j: (not j[2], (*order, j[1]).index(j[1]), -j[0].excess))
     regions, shown, pictured = [], dict[str, Any](), list[tuple[Proof, dict[str, Any]]]()
-    for number, (proof, verdict) in enumerate(judged, 1):
+    for number, (proof, verdict, counts) in enumerate(judged, 1):
         mark, prefix = proof.candidate.mark, f"{number}:"
         region = {
             "number": number,
             "class": data.class_names[proof.sample.label],
             "kind": proof.candidate.kind,
             # A part of the object pulls as a mark does, so only an artefact is judged.
-            "verdict": verdict if proof.artefact else "measured",
+            "verdict": verdict if counts else "measured",
             "size": list(mark.size),
             "place": mark.place and list(mark.place),
             "exactness": proof.candidate.exactness and round(proof.candidate.exactness, 3),
             "estimates": {n: m.estimate(proof.table).model_dump() for n, m in MEASURES.items()},
         }
         regions.append(region)
-        if verdict in order[: 1 + proof.artefact] or proof.candidate.kind == "repeats":
+        if verdict in order[: 1 + counts] or proof.candidate.kind == "repeats":
             region["stamp"] = name = f"stamp-{number}.png"
             shown |= exhibits.stamp(proof, model.spec.shape, name, prefix)
             if len(pictured) < _SHOWN:
                 shown |= exhibits.gallery(proof, model, data, run, prefix)
                 pictured.append((proof, region))
     counted = exhibits.census([proof for proof, _ in pictured], model, data, run)
-    for (_, region), counts in zip(pictured, counted, strict=True):
-        region |= counts
+    for (_, region), copies in zip(pictured, counted, strict=True):
+        region |= copies
     return regions, shown

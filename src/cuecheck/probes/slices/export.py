@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cuecheck.core.cells import neutral
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages
 from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
@@ -16,7 +17,6 @@ from cuecheck.data.loading import request_of
 from cuecheck.data.manifest import Manifest, read_manifest
 from cuecheck.data.regions import is_region
 from cuecheck.data.request import Request
-from cuecheck.data.table_files import neutral
 
 Columns = dict[str, list[str]]
 
