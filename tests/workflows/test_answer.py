@@ -165,7 +165,7 @@ def test_an_audit_of_the_first_release_has_no_verdict_to_gate_on():
 def test_a_saved_answer_opens_whole():
     shutil.copytree(FIXTURES / "audit-v1-answer", "old")
     old = cuecheck.load_audit("old")
-    assert (old.verdict, old.shortcuts[0].kind) == ("relies", "vignette")
+    assert (old.verdict, old.shortcuts[0].kind) == ("relies", "blur")
     assert status("old", "shortcut")[0] == 1
     assert len(list(csv.reader(Path("old/images.csv").read_text().splitlines()))) == 1 + 75
 

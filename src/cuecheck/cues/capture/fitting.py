@@ -22,7 +22,7 @@ Floats = NDArray[Any]
 _EDITED, _FEWEST_EDITED = 30, 8  # images on which each edit is tried
 _MOST_FITS, _CLASSES_TRIED = 3, 12
 _CLOSED, _APART = 0.3, 1.0  # the least share of the distance closed, and its least size in SDs
-_REVERSED = 0.8  # undoing one edit resembles making another, so a reversed fit must lead clearly
+_REVERSED = 0.7  # undoing one edit resembles making another, so a reversed fit must lead clearly
 _SHRINKAGE, _SLIGHT = 0.1, 0.6
 
 

@@ -17,6 +17,7 @@ from cuecheck.evidence import effort, offers
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.base import quick_uniform
 from cuecheck.interventions.matching import filled
+from cuecheck.learned.artefacts import drawn
 from cuecheck.learned.artefacts.detector import Detector, cells_of, fit_detector
 from cuecheck.models.classifier import Classifier
 from cuecheck.probes.artefacts import proving
@@ -137,27 +138,22 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     copies = best[(covers[best] > 0) & (covers[best] < _MOST_COVER)][: min(_COPIES, len(best) // 2)]
     if len(copies) < 3 or _is_named(masks[copies], batch.select(copies)):
         return None
-    if np.mean([_is_subject(masks[row, 0]) for row in copies.tolist()]) > 0.5:
-        return None
-    down, across = (slice(side // 5, side - side // 5) for side in shape)
-    inner = masks[copies][..., down, across].sum() > 0.2 * masks[copies].sum()
     shares = float(np.mean(scores[own] > 0)), float(np.mean(scores[~own] > 0))
-    # A lesion is small and particular to its class too, but it is soft, or has look-alikes.
-    soft = np.median(detector.crispness(cells)[copies]) < _CRISP + max(shares[1] - _STRAY, 0) / 2
-    if inner and (soft or not offers.above(offer, _FOUND)):
-        return None
+    outlines = masks[copies, 0].numpy()
+    if drawn.inner_share(outlines).mean() > 0.2:  # where objects are, a mark must prove more
+        # A lesion is small and particular to its class too, but it is soft, or has look-alikes.
+        crisp = (
+            np.median(detector.crispness(cells)[copies]) > _CRISP + max(shares[1] - _STRAY, 0) / 2
+        )
+        sure = crisp and offers.above(offer, _FOUND)
+        if not (sure and drawn.looks_drawn(batch.images[copies].numpy(), outlines)):
+            return None
     plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])
     paste, control = (
         PasteCopy(torch.cat([images, masks[copies].float()], 1).numpy())
         for images in (batch.images[copies], plain)
     )
     return VaryingMark(sample, detector, offer, shares, paste, control)
-
-
-def _is_subject(mask: Tensor) -> bool:
-    """Whether it is one compact thing around the centre, where a photographer puts the subject."""
-    spans = [mask.any(axis).nonzero()[[0, -1], 0] / mask.shape[1 - axis] for axis in (0, 1)]
-    return all(first < 0.5 < last < first + 0.4 for first, last in spans)
 
 
 def _is_named(masks: Tensor, batch: Batch) -> bool:
