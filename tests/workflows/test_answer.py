@@ -167,7 +167,7 @@ def test_a_saved_answer_opens_whole():
     old = cuecheck.load_audit("old")
     assert (old.verdict, old.shortcuts[0].kind) == ("relies", "blur")
     assert status("old", "shortcut")[0] == 1
-    assert len(list(csv.reader(Path("old/images.csv").read_text().splitlines()))) == 1 + 75
+    assert len(list(csv.reader(Path("old/images.csv").read_text().splitlines()))) == 1 + 120
 
 
 def test_users_names_are_neither_markup_nor_formulas():

@@ -1,5 +1,6 @@
 """Whether the data offers a cue: how well a score for the cue tells one class from the others."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ FEWEST_UNITS = 20  # of a class, and of the others; with fewer, even a perfect c
 # that the model uses a shortcut. One that the model ignores is worth a word only above `PLAIN`.
 PRESENT, PLAIN = 0.7, 0.8
 
+_FAR = 0.7  # of the way from a bar to 1
 _FOLDS = 5
 
 
@@ -36,6 +38,17 @@ def lacking(table: Table) -> dict[int, int]:
         int(c): int(np.ceil(short[c] * images[c] / units[c]))
         for c in np.flatnonzero((units > 0) & (short > 0))
     }
+
+
+def to_settle(estimate: Estimate, bar: float, images: int) -> int | None:
+    """About how many more images it takes, if the AUROC looks far above `bar` but may not be.
+
+    With few images, even a cue that gives every one away cannot be shown to.
+    """
+    value, low = estimate.value or 0, estimate.low or 0
+    if low > bar or value < bar + _FAR * (1 - bar):
+        return None
+    return math.ceil(images * (((value - low) / (value - bar)) ** 2 - 1) / 10) * 10 or 10
 
 
 def in_words(estimate: Estimate) -> str:

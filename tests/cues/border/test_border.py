@@ -51,6 +51,11 @@ def test_a_balanced_test_set_borrows_the_training_images_borders():
     assert (found.verdict, found.results["border"].details["from_training"]) == ("relies", True)
 
 
+@pytest.mark.parametrize("count", [21, 25, 32])
+def test_a_plain_cue_is_never_cleared_for_want_of_images(count):
+    assert photos.audit("sky", photos.images("sky", per_class=count), "border").verdict != "clear"
+
+
 def test_too_few_images_are_inconclusive_with_the_number_needed():
     found = photos.audit("sky", photos.images("sky", per_class=15), "border")
     assert [j.images_needed for j in found.results["border"].classes.values()] == [5, 5, 5]
@@ -59,7 +64,8 @@ def test_too_few_images_are_inconclusive_with_the_number_needed():
 
 def test_allowing_backgrounds_covers_the_border():
     found = photos.audit("sky", photos.images("sky"), "border", "capture", allow=["background"])
-    assert (found.results["border"].verdict, found.verdict) == ("measured", "clear")
+    assert found.results["border"].verdict == "measured"
+    assert "border" not in [shortcut.probe for shortcut in found.shortcuts]
 
 
 @given(st.integers(6, 50), st.integers(6, 50), st.sampled_from([1 / 16, 1 / 8]))

@@ -59,6 +59,13 @@ def test_grey_images_get_the_same_answer_and_stay_grey():
         assert edited(grey, name, dial.levels[2]).std(1).max() < 0.01, name
 
 
+@pytest.mark.parametrize("count", [21, 25, 32])
+def test_a_plain_cue_is_never_cleared_for_want_of_images(count):
+    assert (
+        photos.audit("blur", photos.images("blur", per_class=count), "capture").verdict != "clear"
+    )
+
+
 def test_too_few_images_are_inconclusive_with_the_number_needed():
     found = photos.audit("blur", photos.images("blur", per_class=12), "capture")
     assert [j.images_needed for j in found.results["capture"].classes.values()] == [8, 8, 8]

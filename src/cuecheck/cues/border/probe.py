@@ -117,6 +117,9 @@ class BorderProbe(Planned):
         shares = {c: MEASURES["margin_share"].estimate(tables[c]).value or 0 for c in offered}
         top = max(offered, key=shares.__getitem__, default=None)
         names, sizes = data.class_names, np.bincount(data.table["label"])
+        for label in found.keys() - {*offered, *short} if width == THICK else ():
+            if more := offers.to_settle(found[label].auroc, self.offered, int(sizes[label])):
+                short[label] = more
         details = view.BorderDetails(
             offers={names[label]: offer.auroc for label, offer in found.items()},
             offered=[names[label] for label in offered],

@@ -87,11 +87,11 @@ class CaptureProbe(Planned):
             described = run.map(model, data, work, ("capture", scale))["described"]
         fitter = Fitter(data, model.spec, described, scale, run.seed_for("capture"))
         judged = [label for label in classes if label not in short]
-        fits = (
-            [f for f in fitter.fits(judged) if offers.above(f.offer, offers.PRESENT)]
-            if judged
-            else []
-        )
+        tried = fitter.fits(judged) if judged else []
+        fits = [fit for fit in tried if offers.above(fit.offer, offers.PRESENT)]
+        for fit in tried:
+            if more := offers.to_settle(fit.offer, offers.PRESENT, int(sizes[fit.label])):
+                short[fit.label] = more
         rule = Rule(above={"pull": self.tolerance, "excess": self.tolerance / 2})
         rule = rule.model_copy(update={"clear_below": 2.5 * self.tolerance})
         clean = paired.clean_table(model, data, run)
