@@ -159,7 +159,7 @@ def test_audits_with_a_small_class_can_be_compared():
     for out in ("a", "b"):
         helpers.quick_audit(data=with_few_plain(3), out=out)
     assert helpers.command("compare", "a", "b", "--out", "both").exit_code == 0
-    assert "frequency core" in Path("both/report.html").read_text("utf-8")
+    assert "frequency pattern" in Path("both/report.html").read_text("utf-8")
 
 
 def test_few_images_are_inconclusive_and_say_how_many_more():

@@ -23,7 +23,7 @@ _WORDS = {
     ("watermark", "gap"): ("watermark", f"{_LOST} translucent text is written across the image."),
     ("watermark", "excess"): (
         "watermark excess",
-        "The part of that which shuffled ink does not cost.",
+        "Accuracy lost to that text, beyond what the same ink costs when scattered as specks.",
     ),
     ("colour", "gap"): ("hue turn", f"{_LOST} hues are turned."),
     ("colour", "excess"): (
@@ -44,9 +44,10 @@ _WORDS = {
         "The share of other classes' images that the trigger sends to its target.",
     ),
     ("frequency", _RELIANCE): (
-        "frequency core",
-        "The lesser of the TPR − FPR that a class's core gives alone, and the recall lost without "
-        "it. Each model has its own search.",
+        "frequency pattern",
+        "How far the model recognises a class by a few patterns of stripes or grain: how well they "
+        "pick out the class alone, or how much of it is missed without them, whichever is less. "
+        "Each model has its own search.",
     ),
     ("shift", "gap"): ("shift to {}", "Accuracy lost on the set {}."),
     ("corruptions", "mean_error"): ("corruptions", "The mean error on corrupted images."),

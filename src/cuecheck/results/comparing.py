@@ -122,7 +122,7 @@ def _notes(
     if any(result and "suspects" in result.details for result in searched):
         notes.append(
             "Classes that were not suspect got only a brief frequency search, which can overstate "
-            "a change in the frequency core. With --thorough, every model gets the same search."
+            "a change in that column. With --thorough, every model gets the same search."
         )
     if len(tested[baseline]) == 1 and (
         single := [name for name, seeds in tested.items() if len(seeds) == 1 and name != baseline]

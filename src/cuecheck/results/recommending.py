@@ -27,8 +27,8 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     """A row that reduces a gap, amplifies none and does no harm; and why, in a sentence."""
     if baseline not in audits or len(audits) < 2:
         return None, (
-            "Choosing needs audits of validation images, for the baseline and another row: a "
-            "choice made on the test images would flatter its figures."
+            "Choosing needs audits of validation images, for the baseline and another model. A "
+            "model that was chosen on the test images would look better on them than it is."
         )
     matrix, first = matrix_of(audits, baseline), audits[baseline][0]
     where = f"On {counted(first.images.used, 'validation image')}"
@@ -38,7 +38,7 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     if not helping:
         unsettled = any(row.having("inconclusive") for row in matrix.rows.values())
         more = " More images or seeds may settle the inconclusive changes." if unsettled else ""
-        return None, f"{where}, no row is shown to reduce a gap.{more}"
+        return None, f"{where}, no model is shown to lean less on any cue.{more}"
 
     faults = {}
     for name in helping:
@@ -57,7 +57,7 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     if not sound:
         told = "; ".join(f"{name} {fault}" for name, fault in list(faults.items())[:3])
         rest = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        return None, f"{where}, no row helps without harm: {told}{rest}."
+        return None, f"{where}, no model helps without doing harm: {told}{rest}."
 
     # The worst of groups with a handful of images each is mostly luck.
     thin = grouped and any(
@@ -67,16 +67,16 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
     best = max(sound, key=lambda n: _value(matrix.rows[n], merit) - _remaining(matrix.rows[n]))
     row = matrix.rows[best]
     rank = (
-        f"Of the {len(sound)} rows that help without harm, it has the best {_WORDS[merit]} less "
-        "mean remaining gap."
+        f"Of the {len(sound)} models that help without doing harm, it has the best "
+        f"{_WORDS[merit]} once the gaps that remain are taken off."
         if len(sound) > 1
-        else "No other row helps without harm."
+        else "No other model helps without doing harm."
     )
     if not grouped and "artefacts" in first.probes_with(["relies"]):
         rank += " The artefact still helps in those images, so harm was judged with it erased."
     return best, (
         f"{where}, {best} reduces {_titles(matrix, row.having('reduced'))}, is not shown to "
-        f"amplify any gap, and has a {_WORDS[merit]} of {_value(row, merit):.1%} against "
+        f"make any other gap worse, and has a {_WORDS[merit]} of {_value(row, merit):.1%} against "
         f"{baseline}'s {_value(matrix.rows[baseline], merit):.1%}. {rank}"
     )
 

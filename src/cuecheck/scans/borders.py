@@ -50,7 +50,7 @@ class BordersScan:
 
     def examine(self, survey: Survey, described: Arrays) -> Offer:
         found = offer(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
-        return replace(found, audit=["--probe", "background"])
+        return replace(found, audit=["--probe", "border"])
 
 
 def _lines(planes: Floats, depth: int) -> Floats:

@@ -199,7 +199,8 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         job = _job(name, jobs[name].probe, replace(bound, data=images), run)
         return _judged(name, job, bound, allowed)
 
-    give_answer(record, causes, bound, run, remeasure)
+    if request.answered:
+        give_answer(record, causes, bound, run, remeasure)
     run.team.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")

@@ -28,6 +28,7 @@ class Request:
     allow: Sequence[str] = ()
     no_images: bool = False
     brief: bool = False  # one of many, whose model and images have been announced
+    answered: bool = True  # whether to fold the findings into one answer, which takes more passes
     thorough: bool = False
     budget: float | None = None  # minutes
 

@@ -45,7 +45,7 @@ class _Candidate:
         for name, result in self.audit.results.items():
             if result.verdict == "relies":
                 found += result.over_tolerance() if name in ("region", "groups") else [name]
-        if "artefacts" in found and not _flagged_marks(self.audit):  # scenery beside the object
+        if "artefacts" in found and not _flagged_marks(self.audit) and _flagged_scenery(self.audit):
             found[found.index("artefacts")] = "background"
         if (bias := self._conflict("shape_bias")) and (bias.high or 1) < _EVEN_BIAS:
             found.append("texture")
@@ -84,7 +84,7 @@ class _Targets:
     attributes: list[str] = field(default_factory=list)  # that no edit has cured
 
 
-@register("auto", revision=1)
+@register("auto", revision=2)
 @dataclass(frozen=True)
 class Auto:
     """Audits the control, then trains against every flagged cue at once, until none is left.
@@ -177,7 +177,7 @@ class Auto:
                     before = vars(earlier.edit)["mask"]
                     count, mask = count - bool((mask & ~before).any()), mask | before
                 targets.treatments[cue] = cues.frequencies(model, context, mask)
-            elif cue == "artefacts":
+            elif cue == "artefacts" and _flagged_marks(seen.audit):  # it redraws those that repeat
                 earlier = targets.treatments.get(cue)
                 known = vars(earlier.edit)["marks"] if earlier else ()
                 new_marks = [
@@ -256,6 +256,11 @@ def _flagged_marks(audit: AuditRecord) -> list[Mark]:
         for region in result.details["regions"]
         if (region["kind"], region["verdict"]) == ("repeats", "relies")
     ]
+
+
+def _flagged_scenery(audit: AuditRecord) -> bool:
+    regions = audit.results["artefacts"].details["regions"]
+    return any((region["kind"], region["verdict"]) == ("apart", "relies") for region in regions)
 
 
 def _flagged_cores(audit: AuditRecord) -> np.ndarray:

@@ -136,6 +136,7 @@ class Plan:
             probes.append("cue-conflict")
         request = self.request_for(probes, None)
         request.asked, request.no_images = set(), False  # a mark is made of pixels; none is saved
+        request.answered = False
         return request
 
     def _domain_claims(self) -> dict[str, object]:
