@@ -85,7 +85,7 @@ PLANTS = {
 
 
 @functools.cache
-def images(cue=None, on=(1,), per_class=60, grey=False, textures=False):
+def images(cue=None, on=(1,), per_class=60, grey=False, textures=False, also=None, share=1):
     """With `textures`, which fill the frame, their brightness tells the class instead."""
     draw, made, labels = np.random.default_rng(0), [], np.repeat(np.arange(3), per_class)
     for label in labels:
@@ -101,8 +101,10 @@ def images(cue=None, on=(1,), per_class=60, grey=False, textures=False):
             * (not textures)
         )
         image = Image.fromarray((np.asarray(image) + blob).clip(0, 255).astype(np.uint8))
-        if cue and label in on:
+        if cue and label in on and len(made) % per_class < share * per_class:
             image = PLANTS[cue](image, draw)
+        if also and label == also[1]:
+            image = PLANTS[also[0]](image, draw)
         made.append(np.asarray(image.convert("L").convert("RGB") if grey else image))
     pixels = torch.from_numpy(np.stack(made)).permute(0, 3, 1, 2) / 255
     return TensorImages(pixels, torch.from_numpy(labels), CLASSES)

@@ -13,9 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuecheck
-from cuecheck.data.imageset import TensorImages
+from cuecheck.data.imageset import ImageSet, TensorImages
+from cuecheck.evidence.causes import Cause
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
+from cuecheck.workflows import answering
 
 import helpers
 import photos
@@ -104,6 +106,41 @@ def test_one_cause_is_named_once_with_its_symptoms():
     assert found.probes_with(["relies"]) == ["border", "capture"]
     assert photos.causes(found) == [("capture", "vignette", "melanoma", "relies")]
     assert found.shortcuts[0].symptoms == ["border"]
+
+
+@pytest.mark.parametrize(
+    ("cue", "data", "options"),
+    [
+        ("sky", {"also": ("frame", 2)}, {"probes": ["border"]}),
+        ("sky", {"share": 0.8}, {"probes": ["border"]}),
+        ("blur", {"also": ("vignette", 1)}, {"probes": ["capture"]}),
+        ("ink", {}, {"probes": ["artefacts"], "allow": ["watermark"]}),
+    ],
+)
+def test_no_other_cue_and_no_gap_hides_the_one_that_the_model_uses(cue, data, options):
+    found = cuecheck.audit(photos.model(cue), photos.images(cue, **data), quiet=True, **options)
+    assert (found.verdict, found.shortcuts[0].class_name) == ("relies", "melanoma")
+
+
+def test_an_ignored_cue_explains_only_a_slight_pull_of_its_own_classs_border():
+    def suspect(probe, verdict, label, pull, **more):
+        pull = Estimate(value=pull, low=pull - 0.1, high=pull + 0.1)
+        return answering._Suspect(probe, Cause(verdict, labels=[label], pull=pull, **more))
+
+    ignored = suspect("artefacts", "offered", 1, 0)
+    others = [
+        suspect("border", "relies", 1, 0.25, mixed=True),
+        suspect("border", "relies", 1, 0.6, mixed=True),
+        suspect("border", "relies", 2, 0.25, mixed=True),
+        suspect("capture", "relies", 1, 0.25),
+    ]
+    assert [answering._may_explain(ignored, one) for one in others] == [True, False, False, False]
+
+
+def test_a_crash_in_the_follow_up_loses_no_finding(monkeypatch):
+    monkeypatch.setattr(ImageSet, "edited", lambda self, edit, key: None)
+    found = photos.audit("frame", photos.images("vignette"), "border", "capture")
+    assert {shortcut.probe for shortcut in found.shortcuts} == {"border", "capture"}
 
 
 def test_a_sensitivity_keeps_its_verdict_and_leaves_the_answer_alone(scene_folder):

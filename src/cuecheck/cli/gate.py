@@ -67,7 +67,7 @@ def _obstacle(record: "AuditRecord | ScanRecord", verdicts: Collection[str]) -> 
                 "--fail-on relies."
             )
         if answer.guesses(record):
-            return f"The model's accuracy cannot be told from guessing. {answer.GUESSING_CAUSES}"
+            return f"Accuracy cannot be told from guessing. {answer.guessing_advice(record)}"
     if not answer.judged(record):
         return (
             "Nothing that gives a verdict ran: all was skipped, failed, allowed or only measured. "

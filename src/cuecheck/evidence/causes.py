@@ -62,7 +62,8 @@ class Cause:
     remover: Intervention | None = None  # takes it out of those
     # A narrow cause is tried first as the explanation of a broad one, as a ruler is of a border.
     breadth: int = 4
-    seen_in_data: bool = False  # whether the offer was measured without the model's answers
+    # Its edit moves sound models too, so it counts only while the data offers it. A border's does.
+    mixed: bool = False
     faint: bool = False  # it is offered too weakly to name, unless it explains another cause
 
     def overlaps(self, other: "Cause") -> bool:

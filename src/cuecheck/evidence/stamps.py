@@ -70,7 +70,6 @@ def with_causes(
                     equaliser=Equaliser(paste, hosts, "the other images get it too"),
                     holders=data.table["id"][held],
                     breadth=-1,
-                    seen_in_data=True,
                 )
             )
         return found

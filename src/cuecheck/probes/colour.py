@@ -136,10 +136,13 @@ class ColourProbe(Planned):
             "control": Cast((step,) * 3, slope),
         }
         foreign = data.select(data.table["label"] != strongest)
-        offered = _offered(data.table, colours, casts)
+        aurocs = _offers(data.table, colours, casts)
+        offered = {c: auroc for c, auroc in aurocs.items() if offers.above(auroc, offers.PRESENT)}
+        # Too few images may leave it open whether a cast gives its class away.
+        likely = [c for c, auroc in aurocs.items() if (auroc.value or 0) > offers.PRESENT]
         return CausalFinding(
             causes=partial(_causes, data, casts, slopes, offered),
-            in_data=list(offered),
+            in_data=likely,
             cue="colour",
             table=table,
             measures={
@@ -192,14 +195,13 @@ def _slopes(labels: Index, colours: Arrays, casts: NDArray[np.float64]) -> NDArr
     return slopes.clip(0, 2)
 
 
-def _offered(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
-    """The classes that their cast gives away, both in the middle of an image and around it."""
+def _offers(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
+    """How well each cast gives its class away, in the middle of an image and around it."""
     classes, found = paired.present(table), {}
     for label in classes:
         parts = colours["middle"], colours["whole"] - colours["middle"] / 4
         aurocs = [offers.offer(table, part @ casts[label], label, len(classes)) for part in parts]
-        if offers.above(weaker := min(aurocs, key=lambda auroc: auroc.low or 0), offers.PRESENT):
-            found[label] = weaker
+        found[label] = min(aurocs, key=lambda auroc: auroc.low or 0)
     return found
 
 
@@ -231,7 +233,6 @@ def _causes(
                         Cast(tuple(cast.tolist()), float(slopes[label])), others, words
                     ),
                     breadth=0,
-                    seen_in_data=True,
                     faint=not relies and not offers.above(auroc, _PLAIN),
                 )
             )

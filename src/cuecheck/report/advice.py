@@ -24,6 +24,8 @@ class NextStep:
 def next_step(audit: AuditRecord) -> NextStep:
     if fix := next_fix(audit):
         return NextStep(*fix)
+    if audit.guessing and (few := answer.guessing_advice(audit)) != answer.GUESSING_CAUSES:
+        return NextStep(few, _command(audit, "more", {}, {}))
     if any(warning.startswith("Accuracy") for warning in audit.warnings):
         return NextStep(
             "Mend the accuracy first: the warning lists the likely causes. To rule out the class "
@@ -81,11 +83,11 @@ def next_step(audit: AuditRecord) -> NextStep:
         return _after_frequency(audit)
     if not {"attacks", "corruptions"} <= audit.plan.probes.keys():
         return NextStep(
-            "Nothing needs mending. To measure robustness too, run every probe.",
+            "These tests found nothing to mend. To go further, run every probe.",
             _command(audit, "all", {}, {}, ["all"]),
         )
     return NextStep(
-        "Nothing needs mending. For more assurance, repeat the audit with other random draws.",
+        "Nothing was found to mend. For more assurance, repeat the audit with other draws.",
         _command(audit, "again", {}, {"seed": audit.plan.seed + 1}),
     )
 
@@ -98,7 +100,12 @@ def _mitigation(audit: AuditRecord, flagged: Sequence[str]) -> NextStep:
     settings = {k: v for k, v in audit.environment.given_settings.items() if v is not None}
     probes = audit.environment.given_probes
     if (command := audit.environment.command) is None:
-        extras = {"probes": probes, "settings": settings, "allow": audit.plan.allowed}
+        extras: dict[str, Any] = {
+            "probes": probes,
+            "settings": settings,
+            "allow": audit.plan.allowed,
+        }
+        extras["no_images"] = not audit.pictured
         arguments = "".join(f", {name}={value!r}" for name, value in extras.items() if value)
         call = f"cuecheck.mitigate(model, train, test=data{arguments})"
         return NextStep(f"{advice} {allow}", call)

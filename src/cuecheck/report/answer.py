@@ -43,6 +43,8 @@ def model_name(audit: AuditRecord) -> str:
 
 def answer_of(audit: AuditRecord) -> Answer:
     accuracy = f"It gets {_rate(audit.balanced_accuracy)} of these {audit.noun}s right"
+    if abs((audit.accuracy.value or 0) - (audit.balanced_accuracy.value or 0)) > 0.01:
+        accuracy = f"With classes weighted equally, it{accuracy.removeprefix('It')}"
     if audit.verdict is None:
         sentence = "This audit was saved before there was one answer. Repeat it to get one."
         return Answer("measured", sentence, f"{accuracy}.")
@@ -57,6 +59,9 @@ def answer_of(audit: AuditRecord) -> Answer:
     sentence = f"This model takes {count}{lead} {first[0].lower()}{first[1:]}"
     if (left := used[0].accuracy_without).value is None:
         return Answer(audit.verdict, sentence, f"{accuracy}, but that flatters it.")
+    if (left.value or 0) >= (audit.balanced_accuracy.value or 0):
+        rest = "Without the shortcut that does not fall, but the answers follow it"
+        return Answer(audit.verdict, sentence, f"{accuracy}. {rest}.")
     return Answer(
         audit.verdict, sentence, f"{accuracy}. Without the shortcut, expect at most {_rate(left)}."
     )
@@ -73,11 +78,18 @@ def _without_reliance(audit: AuditRecord) -> str:
         first = audit.shortcuts[0].sentence
         return f"The model was not seen to take a shortcut, but the data offers one. {first}"
     if not (unsettled := answer.unsettled(audit)):
-        return "No shortcut was found in this model."
+        named = {*audit.environment.given_probes}
+        only = f" Only these tests ran: {', '.join(answer.judged(audit))}."
+        flagged = " It is sensitive to a cue that is no shortcut here." * bool(
+            answer.sensitivities(audit)
+        )
+        whole = not named or named & {"default", "all"}
+        return f"No shortcut was found in this model.{'' if whole else only}{flagged}"
     if audit.failed_probes():
         return "No shortcut was found, but a test failed, so one cannot be ruled out."
     needed = max((images_needed(audit.results[name]) or 0 for name in unsettled), default=0)
     each = " a class" * any(audit.results[name].details.get("too_small") for name in unsettled)
+    each += ", from new units," * (audit.subject.data.units < audit.images.used)
     more = f" About {needed:,} more {audit.noun}s{each} would settle it." if needed else ""
     return f"No shortcut was found, but one cannot be ruled out yet.{more}"
 
@@ -118,7 +130,10 @@ def others(audit: AuditRecord) -> Others:
     for line in headlines(audit):
         if line.verdict == "skipped":
             found.skipped.append(line)
-        elif line.verdict in ("inconclusive", "failed") and line.probe in open_probes:
+        elif line.probe in open_probes and (
+            line.verdict in ("inconclusive", "failed")
+            or (line.verdict == "relies" and line.probe not in told)
+        ):
             found.unsettled.append(line)
         elif line.probe in sensitive and line.verdict == "relies":
             found.sensitivities.append(line)

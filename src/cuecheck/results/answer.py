@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from cuecheck.core.table import Table
+from cuecheck.core.text import counted
 from cuecheck.results.record import AuditRecord, ProbeResult, Results
 from cuecheck.results.scoring import BALANCED, clean_table
 from cuecheck.stats.rules import overall
@@ -36,6 +37,15 @@ def guesses(audit: AuditRecord) -> bool:
     return is_guessing(clean, len(audit.arrays[audit.table]["class_names"]))
 
 
+def guessing_advice(audit: AuditRecord) -> str:
+    accuracy, clean = audit.balanced_accuracy.value or 0, clean_table(audit)
+    level = chance(clean, len(audit.arrays[audit.table]["class_names"]))
+    if accuracy < level + 0.3 * (1 - level):
+        return GUESSING_CAUSES
+    units = counted(audit.subject.data.units, "independent image")
+    return f"It scores well, but on only {units}. Add images, from more patients or other units."
+
+
 def withhold_clear(result: ProbeResult) -> None:
     """A model that guesses is moved by no edit, so finding nothing in it proves nothing."""
     for judgement in result.classes.values():
@@ -57,7 +67,7 @@ def unsettled(audit: AuditRecord) -> list[str]:
         name
         for name, result in audit.results.items()
         if result.status == "failed"
-        or (result.verdict == "inconclusive" and result.in_data and name not in named)
+        or (result.verdict in ("relies", "inconclusive") and result.in_data and name not in named)
     ]
 
 

@@ -136,7 +136,7 @@ def judge(
         result.in_data = finding.in_data
     else:
         offered = (result.classes.get(class_names[index]) for index in finding.in_data)
-        result.in_data = any(j and j.verdict == result.verdict for j in offered)
+        result.in_data = any(j and j.verdict != "clear" for j in offered)
     return result
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cuecheck.core.errors import UnmetNeedError
-from cuecheck.core.files import Arrays
+from cuecheck.core.errors import brief
+from cuecheck.core.files import Arrays, printable
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.evidence import paired
@@ -23,8 +23,10 @@ from cuecheck.runtime.run import Run
 _TABLE, _EXAMPLES = "tables/shortcuts.npz", "shortcuts/examples.npz"
 _MOST_EXPLAINING, _MOST_EQUALISED = 4, 8  # each costs passes over the images
 _IGNORED = 0.03  # a cue whose pull is surely above this may be used, so it excuses no other
+_SLIGHT = 0.35
 _PICTURED = 4
 _UNKNOWN = -1
+_OPEN = ("relies", "inconclusive")
 
 # Runs the named probe again on other images.
 Remeasure = Callable[[str, ImageSet], tuple[Finding, ProbeResult]]
@@ -59,10 +61,17 @@ def give_answer(
         _fold_symptoms(suspects, audit, bound, run, remeasure)
     suspects = [s for s in suspects if s.symptoms or not s.cause.faint]
     suspects.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
-    described = [
-        _described(suspect, audit, bound, run, equalise=number < _MOST_EQUALISED)
-        for number, suspect in enumerate(suspects)
-    ]
+    described = []
+    for number, suspect in enumerate(suspects):
+        try:
+            with run.team.agreeing():
+                described.append(_described(suspect, audit, bound, run, number < _MOST_EQUALISED))
+        except Exception as error:  # the probes' results must not be lost with it
+            reason = printable(brief(error))
+            audit.warnings.append(
+                f"The accuracy without a shortcut could not be measured ({reason})."
+            )
+            described.append(_described(suspect, audit, bound, run, equalise=False))
     described.sort(key=lambda one: _gravity(one[0]))
     audit.shortcuts = [shortcut for shortcut, _, _ in described]
     flags: Arrays = {}
@@ -96,13 +105,14 @@ def _fold_symptoms(
         equalised = leader.cause.equaliser.applied_to(bound.data, bound.model.spec, run)
         for probe in dict.fromkeys([*(s.probe for s in others), *(sensitive if used else ())]):
             try:
-                finding, result = remeasure(probe, equalised)
-            except UnmetNeedError:
+                with run.team.agreeing():
+                    finding, result = remeasure(probe, equalised)
+                    left = [cause for cause in causes_of(finding, result) if not cause.faint]
+            except Exception:  # unexplained, the finding stands as a cause of its own
                 continue
             if probe in sensitive and result.verdict != "relies":
                 sensitive.remove(probe)
                 leader.symptoms.append(probe)
-            left = [cause for cause in causes_of(finding, result) if not cause.faint]
             for other in (s for s in others if s.probe == probe):
                 if _gone(other.cause, left, used):
                     suspects.remove(other)
@@ -114,10 +124,15 @@ def _may_explain(leader: _Suspect, other: _Suspect) -> bool:
         return False
     if other.probe == leader.probe and (leader.cause.kind or other.cause.kind):
         return False  # without kinds they may be one, as a tint and its opposite are
-    # A cue that the model ignores cannot explain its answers, only what the data offers.
+    if leader.cause.mixed and other.cause.breadth < leader.cause.breadth:
+        return False  # swapping a border wipes out whatever lies in it
     if leader.cause.verdict == "relies" or other.cause.verdict == "offered":
         return True
-    return other.cause.seen_in_data and (leader.cause.pull.low or 0) <= _IGNORED
+    # An ignored cue cannot explain the model's answers. It can be all that a border offers, though,
+    # and then a slight pull is only that of the objects that reach the border.
+    cause, ignored = other.cause, (leader.cause.pull.low or 0) <= _IGNORED
+    shared = not cause.labels or {*cause.labels} <= {*leader.cause.labels}
+    return cause.mixed and ignored and shared and (cause.pull.value or 0) < _SLIGHT
 
 
 def _gone(cause: Cause, left: Sequence[Cause], leader_is_used: bool) -> bool:
@@ -147,7 +162,7 @@ def _described(
         evidence=evidence.replace(CLASSES, classes),
         pull=cause.pull,
         accuracy_without=cause.accuracy_without,
-        symptoms=sorted(set(suspect.symptoms) - {suspect.probe}),
+        symptoms=sorted({*suspect.symptoms} & {*audit.probes_with(_OPEN)} - {suspect.probe}),
     )
     has, turns = np.full((2, len(data)), _UNKNOWN, np.int8)
     if cause.holders is not None:

@@ -1,6 +1,6 @@
 """Whether the thin border alone gives a class away, and whether it differs from the middle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,18 +50,31 @@ def border_offers(model: Classifier, data: ImageSet, run: Run) -> dict[int, Offe
     with run.progress.task("Reading the borders alone", len(data)):
         found = run.map(reader, data, work, "border alone")
     read = np.concatenate([_standardised(found[name]) for name in ("seen", "plain")], 1)
-    scores = offers.held_out_scores(read, data.table, run.seed_for("border folds"))
-    by_class, classes = {}, paired.present(data.table)
-    for label, values in zip(classes, scores.T, strict=True):
-        own = np.flatnonzero(data.table["label"] == label)
-        auroc = offers.offer(data.table, values, label)
-        frame = offers.offer(data.table, found["frame"], label, len(classes))
-        as_telling = (frame.value or 0) > (auroc.value or 0) - _NEARLY
-        rise = np.median(found["frame"][own]) - np.median(np.delete(found["frame"], own))
-        if framed := bool(as_telling and rise > _VISIBLE) and offers.above(frame, offers.PRESENT):
-            auroc, values = frame, found["frame"]
-        fills = not framed and _distance_from_zero(found["step"][own]) < _ALIKE
-        by_class[label] = Offer(auroc, framed, fills, own[np.argsort(-values[own], kind="stable")])
+    labels, seed = data.table["label"], run.seed_for("border folds")
+
+    def offers_among(rows: Index) -> dict[int, Offer]:
+        table, frames, by_class = data.table.select(rows), found["frame"][rows], {}
+        scores, classes = offers.held_out_scores(read[rows], table, seed), paired.present(table)
+        for label, values in zip(classes, scores.T, strict=True):
+            own = table["label"] == label
+            auroc = offers.offer(table, values, label)
+            frame = offers.offer(table, frames, label, len(classes))
+            as_telling = (frame.value or 0) > (auroc.value or 0) - _NEARLY
+            visible = np.median(frames[own]) - np.median(frames[~own]) > _VISIBLE
+            if framed := bool(as_telling and visible) and offers.above(frame, offers.PRESENT):
+                auroc, values = frame, frames
+            fills = not framed and _distance_from_zero(found["step"][rows[own]]) < _ALIKE
+            typical = rows[own][np.argsort(-values[own], kind="stable")]
+            by_class[label] = Offer(auroc, framed, fills, typical)
+        return by_class
+
+    by_class = offers_among(np.arange(len(data)))
+    # A frame on one class gives the others away too, so those are set only against each other.
+    plain = [label for label, offer in by_class.items() if not offer.framed]
+    if len(plain) == 1:
+        by_class[plain[0]] = replace(by_class[plain[0]], auroc=Estimate())
+    elif 1 < len(plain) < len(by_class):
+        by_class |= offers_among(np.flatnonzero(np.isin(labels, plain)))
     return by_class
 
 

@@ -13,7 +13,7 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.border import view
-from cuecheck.cues.border.edits import THICK, THIN, border
+from cuecheck.cues.border.edits import THICK, border
 from cuecheck.cues.border.offer import Offer, border_offers
 from cuecheck.cues.border.swaps import MEASURES, Swaps
 from cuecheck.data.imageset import ImageSet
@@ -32,6 +32,7 @@ from cuecheck.stats.rules import Rule
 _READ_A_CLASS, _MOST_READ = 100, 3000
 _FIRST_LOOK = 24
 _SHOWN = 5
+_PARTLY, _MOST_PARTLY, _STRONG = 0.7, 3, 0.4  # an AUROC, a number of classes and a pull
 _PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects reach the edge
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
 _COMPARED = "The share of other images that a class's border pulls to it, beyond their own class's."
@@ -71,15 +72,13 @@ class BorderProbe(Planned):
         read = _sample(data, run)
         # A test set may be balanced on purpose, and then only the training images show the offer.
         pool = donors.Lenders(None) if data.is_edited else donors.lenders(None, read, run, Masked)
-        cost = Cost(forward_images=len(read) + min(len(data), 4 * _FIRST_LOOK))
+        cost = Cost(forward_images=len(read) + min(len(data), 6 * _FIRST_LOOK))
         inputs = {} if pool.data is None else {"training": pool.data.fingerprint()}
         return Job(probe, cost, partial(probe._find, model, data, run, read, pool.data), inputs)
 
     def _offered(self, found: Mapping[int, Offer], read: ImageSet) -> list[int]:
-        """A frame on one class gives the others away too, so where there is one it comes first."""
         judged = sorted(found.keys() - offers.lacking(read.table).keys())
-        framed = [label for label in judged if found[label].framed]
-        return framed or [c for c in judged if offers.above(found[c].auroc, self.offered)]
+        return [c for c in judged if found[c].framed or offers.above(found[c].auroc, self.offered)]
 
     def _rule(self, found: Mapping[int, Offer]) -> Rule:
         """Any border moves a model's scores a little, since objects reach it.
@@ -108,16 +107,17 @@ class BorderProbe(Planned):
                 "so it is part of the object."
             )
         offered = [label for label in offered if label not in filling]
-        # A thick border would bring scenery along with a frame, and credit the frame with its pull.
-        width = THIN if any(found[label].framed for label in offered) else THICK
-        swaps, short = Swaps(model, data, lenders, run, width), offers.lacking(read.table)
-        rule = self._rule(found)
+        swaps = Swaps(model, data, lenders, run, [c for c in offered if found[c].framed])
+        rule, short = self._rule(found), offers.lacking(read.table)
         tested = [c for c in found if c not in short] if self.thorough else offered
         tables = {c: self._tested(swaps, c, rule, rule.level(len(tested))) for c in tested}
+        partly = {c: found[c] for c in found if c not in (*offered, *filling, *short)}
+        strong = self._pulling_anyway(swaps, partly, tables)
+        tables, offered = tables | strong, [*offered, *strong]
         shares = {c: MEASURES["margin_share"].estimate(tables[c]).value or 0 for c in offered}
         top = max(offered, key=shares.__getitem__, default=None)
         names, sizes = data.class_names, np.bincount(data.table["label"])
-        for label in found.keys() - {*offered, *short} if width == THICK else ():
+        for label in found.keys() - {*offered, *short}:
             if more := offers.to_settle(found[label].auroc, self.offered, int(sizes[label])):
                 short[label] = more
         details = view.BorderDetails(
@@ -126,7 +126,7 @@ class BorderProbe(Planned):
             filling=[names[label] for label in filling],
             from_training=lenders is not data,
             pictured=None if top is None else names[top],
-            framed=width == THIN,
+            framed=top in swaps.framed,
             parts=swaps.located(top) if top is not None and shares[top] > self.tolerance else {},
             too_small=len(short),
         )
@@ -148,6 +148,29 @@ class BorderProbe(Planned):
             compared={"excess": ("border", _COMPARED)},
             causes=partial(_causes, swaps, found, offered, details),
         )
+
+    def _pulling_anyway(
+        self, swaps: Swaps, found: Mapping[int, Offer], known: Mapping[int, Table]
+    ) -> dict[int, Table]:
+        """Classes that the border gives away only in part, but that pull as no object's edge does.
+
+        That is how a cue on only some of a class's images looks.
+        """
+        telling = [
+            c for c, o in found.items() if offers.above(o.auroc, _PARTLY) and not o.fills_frame
+        ]
+        telling = sorted(telling, key=lambda c: -(found[c].auroc.low or 0))[:_MOST_PARTLY]
+        rule, strong = Rule(above={"excess": max(_STRONG, self.tolerance)}), {}
+        for label in telling:
+            table = known.get(label) or swaps.outcomes(label, 1.0, swaps.hosts(label, _FIRST_LOOK))
+            if (MEASURES["excess"].estimate(table).value or 0) > _STRONG:
+                table = known.get(label) or self._tested(
+                    swaps, label, rule, rule.level(len(telling))
+                )
+                excess = MEASURES["excess"].estimate(table, rule.level(len(telling)))
+                if rule.verdict({"excess": excess}) == "relies":
+                    strong[label] = table
+        return strong
 
     def _tested(self, swaps: Swaps, label: int, rule: Rule, level: float) -> Table:
         hosts = swaps.hosts(label, self.other_images)
@@ -187,7 +210,9 @@ def _causes(
     used, names = flagged(result, swaps.data), swaps.data.class_names
     labels = used or offered
     # Of two classes, the border that gives one away gives the other away too.
-    whole = not details.framed and (len(labels) == len(found) or len(found) == 2)
+    framed = all(label in swaps.framed for label in labels)
+    details = details.model_copy(update={"framed": framed})
+    whole = not swaps.framed and (len(labels) == len(found) or len(found) == 2)
     pulls = (result.classes[names[label]].estimates["excess"] for label in labels)
     aurocs = sorted((found[label].auroc for label in labels), key=lambda auroc: auroc.low or 0)
     told = "the classes apart" if whole else f"{CLASSES} from the other classes"
@@ -201,7 +226,7 @@ def _causes(
             pull=max(pulls, key=lambda pull: pull.value or 0),
             equaliser=Equaliser(*swaps.at_random(), "each image gets another image's edge"),
             breadth=3,
-            seen_in_data=True,
+            mixed=not framed,
             faint=not used and not offers.above(aurocs[-1], bar),
         )
     ]

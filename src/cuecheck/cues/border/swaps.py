@@ -1,6 +1,6 @@
 """Lending one class's borders to the images of others, and reading how the model's scores move."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
-from cuecheck.cues.border.edits import PARTS, SwapBorder
+from cuecheck.cues.border.edits import PARTS, THICK, THIN, SwapBorder
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
@@ -35,11 +35,15 @@ class Swaps:
     data: ImageSet
     lenders: ImageSet  # the audited images themselves, or the training images
     run: Run
-    width: float
+    framed: Collection[int]
 
     @cached_property
     def _clean(self) -> Table:
         return paired.clean_table(self.model, self.data, self.run)
+
+    def width(self, label: int) -> float:
+        """A thick border would bring scenery along with a frame, and credit it with that pull."""
+        return THIN if label in self.framed else THICK
 
     def hosts(self, label: int, count: int) -> Index:
         """Images of the other classes, of those that have a border of their own class to borrow."""
@@ -52,8 +56,8 @@ class Swaps:
         """Borders of the class `label`; and as the control, borders of each image's own class."""
         table = self.data.table.select(rows)
         return {
-            "edited": SwapBorder(self._donors(table, np.full(len(rows), label)), self.width),
-            "control": SwapBorder(self._donors(table, table["label"]), self.width),
+            "edited": SwapBorder(self._donors(table, np.full(len(rows), label)), self.width(label)),
+            "control": SwapBorder(self._donors(table, table["label"]), self.width(label)),
         }
 
     def at_random(self) -> tuple[SwapBorder, ImageSet]:
@@ -75,7 +79,10 @@ class Swaps:
         """The share of the border's effect on the class's log-odds that each part carries."""
         rows = self.hosts(label, _LOCATING_HOSTS)
         lending = self.edits(rows, label)["edited"].donors
-        edits = {"none": None, **{part: SwapBorder(lending, self.width, part) for part in PARTS}}
+        edits = {
+            "none": None,
+            **{part: SwapBorder(lending, self.width(label), part) for part in PARTS},
+        }
         found = self._scored(rows, label, edits)
         rises = np.array([(found[f"{p}_odds"] - found["none_odds"]).mean() for p in PARTS]).clip(0)
         return dict(zip(PARTS, (rises / max(rises.sum(), 1e-9)).round(2).tolist(), strict=True))

@@ -73,6 +73,7 @@ class Dial:
     change: Callable[..., Tensor]
     levels: tuple[float, ...]
     control: str  # a dial that damages an image as much, and leaves another trace
+    fine: bool = False  # it changes fine detail, where the others change tones
     in_file: bool = False  # it acts on the file's own pixels, before they are resized
 
 
@@ -81,10 +82,10 @@ def _gamma(images: Tensor, power: float) -> Tensor:
 
 
 DIALS = {
-    "blurred": Dial(_blurred, (0.5, 0.7, 1.0, 1.4, 2.0, 3.0), "noisy"),
-    "sharpened": Dial(_sharpened, (0.5, 1.0, 1.7, 2.6, 4.0), "compressed"),
-    "noisy": Dial(_noisy, (0.008, 0.016, 0.03, 0.05, 0.1), "blurred", in_file=True),
-    "compressed": Dial(_compressed, (70, 40, 22, 13, 7), "noisy", in_file=True),
+    "blurred": Dial(_blurred, (0.5, 0.7, 1.0, 1.4, 2.0, 3.0), "noisy", fine=True),
+    "sharpened": Dial(_sharpened, (0.5, 1.0, 1.7, 2.6, 4.0), "compressed", fine=True),
+    "noisy": Dial(_noisy, (0.008, 0.016, 0.03, 0.05, 0.1), "blurred", fine=True, in_file=True),
+    "compressed": Dial(_compressed, (70, 40, 22, 13, 7), "noisy", fine=True, in_file=True),
     "flat": Dial(_contrasted, (0.8, 0.65, 0.52, 0.4, 0.3), "vignetted"),
     "harsh": Dial(_contrasted, (1.25, 1.5, 1.9, 2.4), "bright"),
     "bright": Dial(_gamma, (0.8, 0.65, 0.5, 0.4), "harsh"),

@@ -23,7 +23,7 @@ _EDITED, _FEWEST_EDITED = 30, 8  # images on which each edit is tried
 _MOST_FITS, _CLASSES_TRIED = 3, 12
 _CLOSED, _APART = 0.3, 1.0  # the least share of the distance closed, and its least size in SDs
 _REVERSED = 0.7  # undoing one edit resembles making another, so a reversed fit must lead clearly
-_SHRINKAGE, _SLIGHT = 0.1, 0.6
+_SHRINKAGE, _SLIGHT, _USUAL = 0.1, 0.6, 0.6
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ class _Guess:
     apart: float
 
     @property
+    def convinces(self) -> bool:
+        """A large shift needs to explain less, since the class may differ in another way too."""
+        large = self.closed > _CLOSED / 2 and self.apart > 2.5 * _APART
+        return large or (self.closed > _CLOSED and self.apart >= _APART)
+
+    @property
     def merit(self) -> float:
         return self.apart * self.closed * _REVERSED**self.reverse
 
@@ -63,25 +69,30 @@ class Fitter:
     scale: float
     seed: int
 
-    def fits(self, classes: Collection[int]) -> list[Fit]:
-        """The clearest first. A class that one explains takes no part in finding the next."""
-        labels, found = self.data.table["label"], list[Fit]()
+    def fits(self, classes: Collection[int]) -> list[list[Fit]]:
+        """For each class that stands out, its best fit, and any of the other sort beside it.
+
+        The clearest class comes first, and takes no part in finding the next.
+        """
+        labels, found = self.data.table["label"], list[list[Fit]]()
         rows, batch = self._sample(np.arange(len(labels)))
         shifts = {
             name: self._edited(batch, name, dial.levels[2]) - self.described[rows]
             for name, dial in DIALS.items()
         }
         playing = np.ones(len(labels), bool)
-        while len(found) < _MOST_FITS and len(np.unique(labels[playing])) > 1:
-            guesses = [
-                g for g in self._guesses(playing, classes, rows, shifts) if g.closed > _CLOSED
-            ]
-            best = max(guesses, key=lambda guess: guess.merit, default=None)
-            if best is None or best.apart < _APART:
+        for _ in range(_CLASSES_TRIED):
+            if len(found) == _MOST_FITS or len(np.unique(labels[playing])) < 2:
                 break
-            if (fit := self._refined(best, playing, len(DIALS) * len(classes))) is None:
+            guesses = [g for g in self._guesses(playing, classes, rows, shifts) if g.convinces]
+            if not (guesses := sorted(guesses, key=lambda guess: -guess.merit)):
                 break
-            found.append(fit)
+            best = guesses[0]
+            sort = DIALS[best.dial].fine
+            other = [g for g in guesses if g.label == best.label and DIALS[g.dial].fine != sort]
+            tested = len(DIALS) * len(classes)
+            if fits := [f for g in (best, *other[:1]) if (f := self._refined(g, playing, tested))]:
+                found.append(fits)
             playing &= labels != best.label
         return found
 
@@ -127,7 +138,8 @@ class Fitter:
         levels = DIALS[guess.dial].levels
         edited = (self._edited(batch, guess.dial, level) for level in levels)
         rises = [np.median(described @ guess.gauge - strengths[rows]) for described in edited]
-        wanted = np.median(strengths[having]) - np.median(strengths[hosts])
+        # A little above the median, since some images of the class may lack the trace.
+        wanted = np.quantile(strengths[having], _USUAL) - np.median(strengths[hosts])
         if wanted < _SLIGHT * rises[0]:
             return None
         level = round(float(np.interp(wanted, np.maximum.accumulate(rises), levels)), 3)

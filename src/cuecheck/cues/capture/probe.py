@@ -1,7 +1,7 @@
 """The `capture` probe."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
@@ -14,6 +14,7 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.capture.descriptors import describe
+from cuecheck.cues.capture.edits import Recapture
 from cuecheck.cues.capture.fitting import Fit, Fitter
 from cuecheck.cues.capture.view import CaptureDetails, Trace
 from cuecheck.data.batch import Batch
@@ -88,18 +89,17 @@ class CaptureProbe(Planned):
         fitter = Fitter(data, model.spec, described, scale, run.seed_for("capture"))
         judged = [label for label in classes if label not in short]
         tried = fitter.fits(judged) if judged else []
-        fits = [fit for fit in tried if offers.above(fit.offer, offers.PRESENT)]
-        for fit in tried:
-            if more := offers.to_settle(fit.offer, offers.PRESENT, int(sizes[fit.label])):
-                short[fit.label] = more
-        rule = Rule(above={"pull": self.tolerance, "excess": self.tolerance / 2})
-        rule = rule.model_copy(update={"clear_below": 2.5 * self.tolerance})
-        clean = paired.clean_table(model, data, run)
-        edits = [{"edited": fit.edit, "control": fitter.control(fit)} for fit in fits]
-        tables = [
-            self._tested(model, data, run, clean, fit, own, rule, rule.level(len(fits)))
-            for fit, own in zip(fits, edits, strict=True)
-        ]
+        rule = Rule(above={"pull": self.tolerance, "excess": 0}, clear_below=2.5 * self.tolerance)
+        clean, level = paired.clean_table(model, data, run), rule.level(len(tried))
+        trials = []
+        for own in tried:
+            if sure := [fit for fit in own if offers.above(fit.offer, offers.PRESENT)]:
+                test = partial(self._tested, model, data, run, clean, rule=rule, level=level)
+                trials.append(_first_used(sure, fitter, test, rule, level))
+            elif more := offers.to_settle(own[0].offer, offers.PRESENT, int(sizes[own[0].label])):
+                short[own[0].label] = more
+        fits, tables = [trial.fit for trial in trials], [trial.table for trial in trials]
+        edits = [trial.edits for trial in trials]
         traces = [
             Trace(
                 class_name=data.class_names[fit.label],
@@ -153,6 +153,30 @@ class CaptureProbe(Planned):
         return effort.until_settled(looks, outcomes, _MEASURES, rule, level)
 
 
+@dataclass(frozen=True)
+class _Trial:
+    fit: Fit
+    edits: dict[str, Recapture]
+    table: Table
+
+
+def _first_used(
+    fits: Sequence[Fit],
+    fitter: Fitter,
+    test: Callable[[Fit, paired.Edits], Table],
+    rule: Rule,
+    level: float,
+) -> _Trial:
+    """The trial of the first of a class's fits that the model relies on, or else of the best."""
+    trials = []
+    for fit in fits:
+        edits = {"edited": fit.edit, "control": fitter.control(fit)}
+        trials.append(_Trial(fit, edits, table := test(fit, edits)))
+        if rule.verdict({n: _MEASURES[n].estimate(table, level) for n in rule.above}) == "relies":
+            return trials[-1]
+    return trials[0]
+
+
 def _file_scale(data: ImageSet, spec: InputSpec) -> float:
     """How many pixels of a usual file make one of the model's."""
     sides = np.minimum(data.table["height"] / spec.shape[0], data.table["width"] / spec.shape[1])
@@ -188,6 +212,5 @@ def _causes(
             Equaliser(fit.edit, data.select(lacking), f"{whose} are {trace.words.made} too"),
             holders=data.table["id"][fit.holders],
             breadth=1,
-            seen_in_data=True,
             faint=not relies and not offers.above(fit.offer, offers.PLAIN),
         )

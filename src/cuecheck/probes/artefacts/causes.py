@@ -89,5 +89,4 @@ class Marks:
             ),
             holders=self.data.table["id"][held],
             breadth=0,
-            seen_in_data=True,
         )

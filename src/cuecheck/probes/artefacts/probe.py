@@ -80,9 +80,11 @@ class ArtefactsProbe(Planned):
         Field(ge=10, description="Most images of other classes to paste an unsettled artefact on."),
     ] = 2000
     kinds: Annotated[
-        tuple[Literal["repeats", "apart"], ...],
-        Field(description="What can be flagged: marks, and regions apart from the object."),
-    ] = ("repeats", "apart")
+        tuple[Literal["repeats", "drawn", "apart"], ...],
+        Field(
+            description="What can be flagged: marks that repeat or vary, regions beside the object."
+        ),
+    ] = ("repeats", "drawn", "apart")
     thorough: Thorough = None
 
     def allowing(self, cues: Collection[str]) -> Self:
@@ -139,8 +141,9 @@ class ArtefactsProbe(Planned):
         top, verdict = max(counting, key=lambda pair: pair[0].excess, default=(None, None))
 
         # Marks that vary are alike now and then, and those few look like one that repeats.
-        share, rule = top.candidate.share if top else 0, self._rule(model)
-        sought = "repeats" in self.kinds and share < _MOST
+        share = max((proof.candidate.share for proof, _ in regions), default=0)
+        rule = self._rule(model)
+        sought = "drawn" in self.kinds and share < _MOST
         mark = find_varying(model, search.data, run, sample) if sought else None
         if mark and mark.shares[0] > share + _COMMON:
             table = mark.tested(model, data, run, clean, rule, level)

@@ -19,7 +19,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.probes.artefacts.sampling import Sample
 from cuecheck.runtime.run import Run
 
-Kind = Literal["repeats", "apart", "varies", "object", "region"]
+Kind = Literal["repeats", "drawn", "apart", "varies", "object", "region"]
 
 MOST_MARKS = 2
 SCREENED, SCREENING_HOSTS = 4, 6

@@ -139,13 +139,11 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     if len(copies) < 3 or _is_named(masks[copies], batch.select(copies)):
         return None
     shares = float(np.mean(scores[own] > 0)), float(np.mean(scores[~own] > 0))
-    outlines = masks[copies, 0].numpy()
+    outlines, crispness = masks[copies, 0].numpy(), np.median(detector.crispness(cells)[copies])
+    if crispness < _CRISP:  # a lesion or a strip of sky is soft
+        return None
     if drawn.inner_share(outlines).mean() > 0.2:  # where objects are, a mark must prove more
-        # A lesion is small and particular to its class too, but it is soft, or has look-alikes.
-        crisp = (
-            np.median(detector.crispness(cells)[copies]) > _CRISP + max(shares[1] - _STRAY, 0) / 2
-        )
-        sure = crisp and offers.above(offer, _FOUND)
+        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.above(offer, _FOUND)
         if not (sure and drawn.looks_drawn(batch.images[copies].numpy(), outlines)):
             return None
     plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])
