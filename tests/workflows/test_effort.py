@@ -109,6 +109,8 @@ def test_a_released_default_audit_gains_the_probes_that_it_lacked():
     record = json.loads((file := Path("out/audit.json")).read_text())
     del record["plan"]["probes"]["artefacts"], record["results"]["artefacts"]
     file.write_text(json.dumps(record))
+    for name in ("artefacts/examples.npz", "tables/artefacts.npz"):
+        Path("out", name).unlink()
     assert cuecheck.audit(stripe_model(), data, **options).results["artefacts"].status == "ok"
 
 

@@ -24,7 +24,8 @@ SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 def started(model, folder, **settings):
     run = helpers.quiet_run()
-    splits = checked(find_splits(folder, folder, folder), run)
+    test, val = (helpers.striped_images(4, seed=seed) for seed in (7, 8))
+    splits = checked(find_splits(folder, test, val), run)
     return start_from(model, splits, TrainSettings(**settings), run)
 
 

@@ -213,7 +213,7 @@ def test_a_fault_in_one_process_ends_all_with_one_message(
     assert not Path("cuecheck-audit").exists()
 
 
-@pytest.mark.parametrize("name", ["shifted", "_under_casts"])  # in its share, and outside it
+@pytest.mark.parametrize("name", ["tinted", "_under_casts"])  # in its share, and outside it
 def test_a_probe_that_fails_in_one_process_fails_alone(name, striped_folder, monkeypatch):
     in_second(colour, name, raising(ValueError("odd")), monkeypatch)
     probes = ["colour", "watermark"]

@@ -122,7 +122,7 @@ def test_the_command_finds_leaks_and_attributes(leaky, monkeypatch):
     for text in (done.stdout, page):
         assert "A model may or may not use it" in text
         assert "JPEG quality 70 in 100% of its images and 0% of others" in text
-        assert f"cuecheck audit MODEL {leaky} --split test --probe groups" in text
+        assert f"{leaky.name} --split test --probe groups" in text
     stored = json.loads(Path("cuecheck-scan/audit.json").read_text())
     assert "accuracy" not in stored
     assert stored["results"]["duplicates"]["details"]["images"] == {

@@ -197,7 +197,7 @@ def test_no_images_leaves_out_the_pictures_and_the_manifests(manifest):
     helpers.command("audit", *MODEL, *manifest, "--probe", "slices", "--no-images", "--out", "out")
     assert [path.name for path in Path("out/slices").iterdir()] == ["trials.npz"]
     page = Path("out/report.html").read_text()
-    assert "leaves them out" in page
+    assert "does not write them" in page
     assert "<img" not in page
 
 
