@@ -60,11 +60,10 @@ def answer_of(audit: AuditRecord) -> Answer:
     if (left := used[0].accuracy_without).value is None:
         return Answer(audit.verdict, sentence, f"{accuracy}, but that flatters it.")
     if (left.value or 0) >= (audit.balanced_accuracy.value or 0):
-        rest = "Without the shortcut that does not fall, but the answers follow it"
+        rest = "That does not fall once the cue is evened out, but the answers follow the cue"
         return Answer(audit.verdict, sentence, f"{accuracy}. {rest}.")
-    return Answer(
-        audit.verdict, sentence, f"{accuracy}. Without the shortcut, expect at most {_rate(left)}."
-    )
+    rest = f"Where that cue does not give the class away, expect at most {_rate(left)}"
+    return Answer(audit.verdict, sentence, f"{accuracy}. {rest}.")
 
 
 def _without_reliance(audit: AuditRecord) -> str:
