@@ -161,4 +161,7 @@ def cases(part):
                 backbone = backbones[(t if tuned else t + c) % len(backbones)]
                 case = Case(task, backbone, "last-stage" if tuned else "head", cue)
                 found += [case, replace(case, twin=True)]
-    return found
+    # Too few of those lean on their cue, so one task has every cue on the lightest backbone too.
+    more = [Case("belongings", backbones[0], "head", cue) for cue in cues if "belongings" in names]
+    found += [replace(case, twin=twin) for case in more for twin in (False, True)]
+    return list(dict.fromkeys(found))
