@@ -1,7 +1,7 @@
 """What a probe hands on about each shortcut that it finds, so that an audit can give one answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -82,7 +82,7 @@ class CausalFinding(Finding):
 
     @classmethod
     def of(cls, finding: Finding, causes: Callable[[ProbeResult], Sequence[Cause]]) -> "Finding":
-        return replace(cls(**vars(finding)), causes=causes)
+        return cls(**vars(finding), causes=causes)
 
 
 def flagged(result: ProbeResult, data: ImageSet) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cuecheck.core.files import Arrays
 from cuecheck.data.imageset import ImageSet
@@ -13,6 +14,11 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.runtime.outcomes import outcomes
 from cuecheck.runtime.run import Run
+
+
+def as_bytes(images: torch.Tensor) -> NDArray[np.uint8]:
+    """[..., channels, H, W] from 0 to 1, as [..., H, W, channels] from 0 to 255."""
+    return (images.clamp(0, 1).movedim(-3, -1) * 255).round().byte().cpu().numpy()
 
 
 def examples(
@@ -38,11 +44,11 @@ def examples(
     # The pictures are drawn afresh each time, so that none lies in the cache.
     key = "examples", part.fingerprint(), run.identities(edits), among
     answers = run.remember(model, key, answered)["answers"]
-    pixels = (images.clamp(0, 1).movedim(2, -1) * 255).round().byte()
+    pixels = as_bytes(images)
     return {
         EXAMPLES: {
             "conditions": np.array(list(edits)),
-            "images": pixels.cpu().numpy(),
+            "images": pixels,
             "labels": names[part.table["label"]],
             "answers": names[answers],
         }

@@ -131,7 +131,9 @@ class Run(Engine):
         if self._batch_size:  # no batch crosses the end of a block
             block = -(-block // size) * size
         check = still_hold if checked else None
-        return self._in_pieces(model, key, len(data), pieces, size, block, check)
+        return self.in_pieces(
+            model, key, len(data), pieces, size=size, block=block, still_hold=check
+        )
 
     def in_pieces(
         self,
@@ -142,24 +144,14 @@ class Run(Engine):
         *,
         size: int,
         block: int,
+        still_hold: Callable[[dict[int, Arrays]], bool] | None = None,
     ) -> Arrays:
         """Join results for places 0 to `count - 1`: shared among processes, and saved as they come.
 
         `pieces` yields a result for each span that it is given, of up to `size` places. No span
-        or cache entry crosses a multiple of `block`.
+        or cache entry crosses a multiple of `block`. Recalled results that fail `still_hold` are
+        dropped, with all else that is cached for the model.
         """
-        return self._in_pieces(model, key, count, pieces, size, block, None)
-
-    def _in_pieces(
-        self,
-        model: Classifier,
-        key: object,
-        count: int,
-        pieces: Pieces,
-        size: int,
-        block: int,
-        still_hold: Callable[[dict[int, Arrays]], bool] | None,
-    ) -> Arrays:
         name, topic = self._names(model, key)
         store = Stretches(self.cache, name, self.ledger, count, block)
 

@@ -12,6 +12,7 @@ from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.evidence import paired
 from cuecheck.evidence.binding import Bound
 from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause
+from cuecheck.evidence.pictures import as_bytes
 from cuecheck.interventions.base import Intervention
 from cuecheck.report.numbers import Titles, quoted
 from cuecheck.report.summary import headlines
@@ -149,9 +150,9 @@ def _described(
     cause, model, data = suspect.cause, bound.model, bound.data
     names, titles = [data.class_names[label] for label in cause.labels], Titles(audit)
     classes = quoted([titles[name] for name in names]) if names else ""
-    headline = next(line for line in headlines(audit) if line.probe == suspect.probe)
     sentence, evidence = (cause.sentence, cause.evidence)
     if not sentence:
+        headline = next(line for line in headlines(audit) if line.probe == suspect.probe)
         sentence, evidence = headline.text, headline.detail
     shortcut = Shortcut(
         probe=suspect.probe,
@@ -193,11 +194,11 @@ def _described(
     hosts = cause.equaliser.images
     places = balanced_sample(hosts.table, places, _PICTURED, run.seed_for("changed answers"))
     batch = hosts.load(places, model.spec)
-    pairs = np.stack([x.images.clamp(0, 1).numpy() for x in (batch, run.edited(batch, edit))])
+    pairs = np.stack([as_bytes(x.images) for x in (batch, run.edited(batch, edit))])
     shown, labelled = rows[places], np.array(data.class_names)
     pictures = {
         "conditions": np.array(["before", "after"]),
-        "images": (255 * np.moveaxis(pairs, 2, -1)).round().astype(np.uint8),
+        "images": pairs,
         "labels": labelled[clean["label"][shown]],
         "answers": labelled[np.stack([before[shown], after[shown]])],
     }

@@ -21,7 +21,7 @@ from cuecheck.evidence import donors, effort, offers, paired
 from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
 from cuecheck.evidence.effort import Thorough
 from cuecheck.evidence.masks import Masked
-from cuecheck.evidence.pictures import examples
+from cuecheck.evidence.pictures import as_bytes, examples
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling
@@ -32,7 +32,7 @@ from cuecheck.stats.rules import Rule
 _READ_A_CLASS, _MOST_READ = 100, 3000
 _FIRST_LOOK = 24
 _SHOWN = 5
-_PARTLY, _MOST_PARTLY, _STRONG = 0.7, 3, 0.4  # an AUROC, a number of classes and a pull
+_MOST_PARTLY, _STRONG = 3, 0.4  # a number of classes, and a pull
 _PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects reach the edge
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
 _COMPARED = "The share of other images that a class's border pulls to it, beyond their own class's."
@@ -157,7 +157,9 @@ class BorderProbe(Planned):
         That is how a cue on only some of a class's images looks.
         """
         telling = [
-            c for c, o in found.items() if offers.above(o.auroc, _PARTLY) and not o.fills_frame
+            c
+            for c, o in found.items()
+            if offers.above(o.auroc, offers.PRESENT) and not o.fills_frame
         ]
         telling = sorted(telling, key=lambda c: -(found[c].auroc.low or 0))[:_MOST_PARTLY]
         rule, strong = Rule(above={"excess": max(_STRONG, self.tolerance)}), {}
@@ -195,7 +197,7 @@ def _pictures(swaps: Swaps, label: int, read: ImageSet, offer: Offer) -> Arrays:
     shown = examples(swaps.model, swaps.data.select(rows), swaps.run, edits)[EXAMPLES]
     images = read.load(offer.typical[:_SHOWN], spec).images
     dimmed = torch.where(border(spec.shape, THICK), images, 0.4 + 0.2 * images)
-    return {**shown, "borders": (255 * dimmed.clamp(0, 1).movedim(1, -1)).round().byte().numpy()}
+    return {**shown, "borders": as_bytes(dimmed)}
 
 
 def _causes(
@@ -209,9 +211,9 @@ def _causes(
         return []
     used, names = flagged(result, swaps.data), swaps.data.class_names
     labels = used or offered
-    # Of two classes, the border that gives one away gives the other away too.
     framed = all(label in swaps.framed for label in labels)
     details = details.model_copy(update={"framed": framed})
+    # Of two classes, the border that gives one away gives the other away too.
     whole = not swaps.framed and (len(labels) == len(found) or len(found) == 2)
     pulls = (result.classes[names[label]].estimates["excess"] for label in labels)
     aurocs = sorted((found[label].auroc for label in labels), key=lambda auroc: auroc.low or 0)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.data.batch import Batch
+from cuecheck.evidence.pictures import as_bytes
 from cuecheck.interventions.base import generators
 from cuecheck.interventions.colour import grey
 
@@ -62,7 +63,7 @@ def _compressed(images: Tensor, quality: float) -> Tensor:
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=int(quality))
         return np.asarray(Image.open(file))
 
-    levels = (images.clamp(0, 1).movedim(1, -1) * 255).round().byte().cpu().numpy()
+    levels = as_bytes(images)
     return torch.from_numpy(np.stack([saved(x) for x in levels])).to(images).movedim(-1, 1) / 255
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from cuecheck.core.files import Arrays
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import balanced_sample, chunks
-from cuecheck.evidence.pictures import examples
+from cuecheck.evidence.pictures import as_bytes, examples
 from cuecheck.interventions.matching import Field
 from cuecheck.interventions.overlay import found_stamp
 from cuecheck.models.classifier import Classifier
@@ -67,9 +65,9 @@ def gallery(proof: Proof, model: Classifier, data: ImageSet, run: Run, prefix: s
     edits = {"clean": None, **edits_of(model, data, sample, proof.candidate)}
     pasted = examples(model, data.select(sample.held_others), run, edits, count=2)[EXAMPLES]
     arrays = {
-        "copies": _levels(torch.cat([source, field.images[shown]])),
+        "copies": as_bytes(torch.cat([source, field.images[shown]])),
         "copy_places": np.concatenate([mark.places[:1], places[shown].numpy()]),
-        "picture": _levels(torch.from_numpy(mark.rgba)[None])[0],
+        "picture": as_bytes(torch.from_numpy(mark.rgba)[None])[0],
         **pasted,
     }
     return {prefix + name: values for name, values in arrays.items()}
@@ -80,7 +78,3 @@ def stamp(proof: Proof, shape: tuple[int, int], name: str, prefix: str) -> Array
     mark = proof.candidate.mark
     png = found_stamp(mark.rgba, mark.places, mark.place is not None, shape)
     return {**as_file(name, png), **mark.arrays(prefix)}
-
-
-def _levels(images: Tensor) -> NDArray[np.uint8]:
-    return (images.clamp(0, 1).movedim(1, -1) * 255).round().byte().numpy()

@@ -14,7 +14,7 @@ from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.evidence import effort, offers
-from cuecheck.evidence.pictures import examples
+from cuecheck.evidence.pictures import as_bytes, examples
 from cuecheck.interventions.base import quick_uniform
 from cuecheck.interventions.matching import filled
 from cuecheck.learned.artefacts import drawn
@@ -99,8 +99,7 @@ class VaryingMark:
         lit = torch.where(layers[:, 3:] > 0, layers[:, :3], 0.35 + 0.3 * layers[:, :3])
         edits = {"clean": None, "edited": self.paste, "control": self.control}
         pasted = examples(model, data.select(self.sample.held_others), run, edits, count=2)
-        copies = (255 * lit.clamp(0, 1).movedim(1, -1)).round().byte().numpy()
-        return {"copies": copies, **pasted[EXAMPLES]}
+        return {"copies": as_bytes(lit), **pasted[EXAMPLES]}
 
 
 def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) -> VaryingMark | None:
