@@ -53,10 +53,10 @@ def test_an_ensemble_starts_a_new_task_and_two_runs_are_compared(scene_folder):
         start = "mitigate", "shape/models/lle", "isic", "--remedy", "erm"
         return helpers.command(*start, *QUICK, *words, "--out", out)
 
-    head = transfer("head", "layers=head", "steps=30")
+    head = transfer("head", "layers=head", "steps=30", "balance=images")
     assert "A new head is fitted for 'benign', 'malignant'" in head.stderr
-    assert "train.balance=classes" in head.stderr
-    assert transfer("all", "balance=classes", "steps=60").exit_code == 0
+    by_default = transfer("all", "steps=60")
+    assert ["drawn equally" in done.stderr for done in (head, by_default)] == [False, True]
     start, *ends = (
         cuecheck.load_model(f"{folder}/models/{name}")
         for folder, name in (("shape", "lle"), ("head", "erm"), ("all", "erm"))

@@ -1,4 +1,4 @@
-"""Drawing classes equally, for `train.balance=classes`."""
+"""Drawing classes equally, so that a rare one is learned too."""
 
 import numpy as np
 

@@ -114,6 +114,9 @@ class TrainSettings:
         ),
     ] = 4
     balance: Annotated[
-        Literal["classes"] | None,
-        Field(description="Draw each class equally often. Default: each image."),
+        Literal["classes", "images"] | None,
+        Field(
+            description="What is drawn equally often. Default: classes if one has at least 3 times "
+            "the images of another."
+        ),
     ] = None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from cuecheck.core.text import counted
-from cuecheck.workflows.mitigation.start import class_balance
 from cuecheck.workflows.mitigation.trainer import Trainer
 
 
@@ -24,7 +23,7 @@ def announce(
             f"{layers}, {counted(schedule.steps, 'step')} of {schedule.batch_size}, "
             f"{schedule.optimiser} at {schedule.learning_rate:g}, on {run.device}; "
             f"{counted(trainer.plan.train.seeds, 'seed')}",
-            *class_balance(start),
+            *(["Each class is drawn equally often."] if schedule.balance else []),
         ],
         "Remedies": [", ".join(remedies)],
     }

@@ -114,25 +114,19 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         layers=layers,
         select=settings.select,
         copies=settings.copies,
-        balance=settings.balance,
+        balance="classes" if _balances_classes(settings, bound.data) else None,
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
     knows_task = not (untrained or new_head)
     return Start(bound.model, bound.data, val, schedule, offers, notes, knows_task, untrained)
 
 
-def class_balance(start: Start) -> list[str]:
-    """A line on how classes are drawn, if that matters."""
-    if start.schedule.balance:
-        return ["Each class is drawn equally often."]
-    labels, counts = np.unique(start.train.table["label"], return_counts=True)
-    if counts.max() < _UNEQUAL * counts.min():
-        return []
-    name = start.train.class_names[labels[counts.argmin()]]
-    return [
-        f"'{name}' has {counts.min():,} of the {counts.sum():,} images. "
-        "--set train.balance=classes draws each class equally often."
-    ]
+def _balances_classes(settings: TrainSettings, train: ImageSet) -> bool:
+    """Drawn image by image, a rare class may never be learned, though results weigh it equally."""
+    if settings.balance:
+        return settings.balance == "classes"
+    counts = np.unique(train.table["label"], return_counts=True)[1]
+    return bool(counts.max() >= _UNEQUAL * counts.min())
 
 
 def _with_classes(
