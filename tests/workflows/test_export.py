@@ -9,6 +9,7 @@ from torch import nn
 import cuecheck
 from cuecheck.models import heads
 from cuecheck.models.ensembles import ensemble_of
+from cuecheck.results.record import TrainingRecord
 
 import helpers
 
@@ -45,6 +46,14 @@ def test_an_lle_model_runs_anywhere_and_comes_back_with_the_same_audit(striped_f
     done = helpers.command("export", folder, "new/lle.onnx")
     assert (done.exit_code, "add --overwrite" in done.stderr) == (2, True)
     assert Path("new/lle.onnx").read_bytes() == before
+
+
+def test_the_file_holds_no_path_that_training_was_given():
+    model, path = small(), "/home/ada/paintings"
+    model.remedied = TrainingRecord(remedy="stylize", settings={"styles": path}, notes=[path])
+    cuecheck.export(model, "m.onnx")
+    assert b"/ada/" not in Path("m.onnx").read_bytes()
+    assert cuecheck.load_model("m.onnx").remedied.settings == {"styles": ".../paintings"}
 
 
 def test_an_ensemble_of_one_logit_networks_replaces_a_file_when_told_to():

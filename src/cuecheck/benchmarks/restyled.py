@@ -43,7 +43,7 @@ class OwnData:
 
 
 def run_for(seed: int, progress: Progress | None) -> Run:
-    run = Run(seed=seed, quiet=True)
+    run = Run(seed=seed, quiet=True, keep_pixels=False)
     run.progress = progress or run.progress
     return run
 

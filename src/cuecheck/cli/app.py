@@ -78,11 +78,11 @@ def report(
     with working():
         from cuecheck.results.store import holds_scan
         from cuecheck.workflows.saved import redraw, results_folder
-        from cuecheck.workflows.unpicturing import remove_pictures
+        from cuecheck.workflows.unpicturing import remove_pictures, with_companions
 
         stopping = gate(fail_on or (), of_scan=holds_scan(results_folder(folder)))
-        if no_images:
-            remove_pictures(results_folder(folder))
+        for one in with_companions(results_folder(folder)) if no_images else ():
+            remove_pictures(one)
         record, page = redraw(folder)
     show(record, page.parent, as_json)
     apply_gate(record, stopping)

@@ -20,7 +20,7 @@ from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
 from cuecheck.workflows import saved
 from cuecheck.workflows.saved import REPORT_FILE
-from cuecheck.workflows.unpicturing import audits_under, remove_pictures
+from cuecheck.workflows.unpicturing import audits_under, remove_pictures, with_companions
 
 __all__ = [
     "COMPARISON_FILE",
@@ -154,16 +154,11 @@ def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
 def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Path) -> None:
     """From every audit in the comparison's folder, and from those elsewhere that it links to."""
     rows = comparison.rows.values() if isinstance(comparison, Comparison) else ()
-    linked = [one for row in rows if row.link for one in _audits_of((folder / row.link).parent)]
+    homes = [(folder / row.link).parent for row in rows if row.link]
+    linked = [one for home in homes for one in with_companions(home)]
     with holding(folder):
         for audit in (*audits_under(folder / "audits"), *linked):
             remove_pictures(audit)
-
-
-def _audits_of(row: Path) -> list[Path]:
-    """With its further seeds and its validation."""
-    found = (one / sub for one in (row, *row.glob("seed-*")) for sub in ("", "validation"))
-    return [folder for folder in found if (folder / REPORT_FILE).is_file()]
 
 
 def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:

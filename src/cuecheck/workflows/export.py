@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from cuecheck.core.errors import InputError, brief
+from cuecheck.core.paths import shareable
 from cuecheck.core.version import __version__
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
@@ -20,6 +21,7 @@ from cuecheck.models.onnx_files import (
     onnx_library,
 )
 from cuecheck.models.sources import hushed
+from cuecheck.results.record import TrainingRecord
 from cuecheck.workflows.audit import as_classifier
 
 _OPSET = 18
@@ -108,17 +110,35 @@ def _converted(model: Classifier) -> Any:
             "the pixels."
         ) from error
     proto = program.model_proto
-    for node in proto.graph.node:
-        node.ClearField("metadata_props")  # stack traces, with the paths of the user's files
+    _clear_traces(proto)
     proto.producer_name, proto.producer_version = "cuecheck", __version__
     record = Metadata(
         format_version=FORMAT_VERSION if model.spec.needs_version_2 else 1,
         preprocessing=model.spec,
         classes=model.vocabulary,
-        training=model.remedied,
+        training=model.remedied and _without_paths(model.remedied),
     )
     proto.metadata_props.add(key=METADATA_KEY, value=record.model_dump_json())
     return proto
+
+
+def _clear_traces(message: Any) -> None:
+    """Stack traces hold the paths of the user's files. Branches and loops have their own."""
+    for field, value in message.ListFields():
+        if field.name == "metadata_props":
+            message.ClearField(field.name)
+        elif field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _clear_traces(inner)
+
+
+def _without_paths(training: TrainingRecord) -> TrainingRecord:
+    settings = {
+        name: shareable(value) if isinstance(value, str) else value
+        for name, value in training.settings.items()
+    }
+    notes = [shareable(note) for note in training.notes]
+    return training.model_copy(update={"settings": settings, "notes": notes})
 
 
 def _difference(model: Classifier, file: Path) -> float:

@@ -32,6 +32,12 @@ def remove_pictures(folder: Path) -> None:
         raise saved.unwritable(folder, error) from error
 
 
+def with_companions(folder: Path) -> list[Path]:
+    """The audit in `folder`, and those that `mitigate` puts inside it for seeds and validation."""
+    found = (one / sub for one in (folder, *folder.glob("seed-*")) for sub in ("", "validation"))
+    return [one for one in found if (one / store.RECORD_FILE).is_file()]
+
+
 def audits_under(folder: Path) -> Iterator[Path]:
     """The folders of audits, at any depth."""
     return (file.parent for file in sorted(folder.rglob(store.RECORD_FILE)))

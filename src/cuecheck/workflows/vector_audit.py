@@ -130,8 +130,9 @@ def _checked(request: Request, data: Vectors) -> list[str]:
             f"The {other} probe needs images, and {data.source} holds vectors. "
             f"Leave it out: only {_PROBE} takes them."
         )
-    if request.only_present_classes:
-        raise InputError(f"--only-present-classes is for images, not {data.source}. Leave it out.")
+    given = {"--only-present-classes": request.only_present_classes, "--budget": request.budget}
+    for option in filter(given.get, given):
+        raise InputError(f"{option} is for images, not {data.source}. Leave it out.")
     allowed = {cue.strip() for entry in request.allow for cue in entry.split(",") if cue.strip()}
     for cue in sorted(allowed - {_PROBE, *data.sets}):
         raise InputError(
