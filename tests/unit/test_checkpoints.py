@@ -150,7 +150,7 @@ def test_a_damaged_or_other_file_is_named_for_what_it_is(content, message):
 def test_a_checkpoint_given_as_the_model_is_sent_to_weights():
     torch.save(SmallCnn().state_dict(), "w.pt")
     for name in ("w.pt", shutil.copy("w.pt", "w.onnx"), shutil.copy("w.pt", "w.pt2")):
-        with pytest.raises(InputError, match=r"it is a checkpoint\..*pass it with --weights"):
+        with pytest.raises(InputError, match=r"it is a checkpoint\..*pass it with weights="):
             load_model(name, trust=True)
 
 
@@ -199,7 +199,7 @@ FROM_TIMM = {"model": "timm:test_resnet", "arguments": {"checkpoint_path": "mark
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: ("builtin:small-cnn", {"weights": "marking.pt"}), "pickled objects.*--trust"),
+        (lambda: ("builtin:small-cnn", {"weights": "marking.pt"}), "pickled objects.*trust=True"),
         (as_old_checkpoint, "pickled objects"),
         (as_pickle, "pickled objects"),
         (lambda: ("marking.pt", {}), "it is a checkpoint"),
@@ -208,7 +208,7 @@ FROM_TIMM = {"model": "timm:test_resnet", "arguments": {"checkpoint_path": "mark
         (lambda: as_saved("model.safetensors"), "pickled objects"),
         (lambda: as_saved("constants.safetensors"), "pickled objects"),
         (lambda: (saved_folder(model="marking.py:build"), {}), "damaged at 'model'"),
-        (lambda: (saved_folder(model="marking.py:build", built_from="code"), {}), "Add --trust"),
+        (lambda: (saved_folder(model="marking.py:build", built_from="code"), {}), "Add trust=True"),
         (lambda: (saved_folder(**FROM_TIMM), {}), "saved"),
         (lambda: (as_transformers(model_type="vit"), {}), "pickled objects"),
         (lambda: (as_transformers(model_type="clip"), {}), "pickled objects"),

@@ -69,7 +69,7 @@ def test_floats_and_signed_values_take_a_stated_range(kind, given):
 
 @pytest.mark.parametrize("given", ["", "4095", "5,5", "9,1", "0,inf", "a,b", (1, 2, 3), 4095])
 def test_a_bad_range_is_refused(given):
-    with pytest.raises(InputError, match="--value-range cannot be"):
+    with pytest.raises(InputError, match="value_range= cannot be"):
         checked("a.png", value_range=given)
 
 

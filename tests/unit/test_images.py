@@ -84,7 +84,7 @@ def test_any_label_survives_a_manifest(labels, separator):
         ("path,label\na,x\nb,\n", "line 3: the label is empty"),
         ("path,label\na,x,y\n", "line 2: 3 values under 2 headings"),
         ('path,label\na,"x\nb,y\nc,z\n', "quote that is never closed"),
-        ("path,label,split\na,x,train\nb,x,test\n", "splits 'test', 'train'.*--split"),
+        ("path,label,split\na,x,train\nb,x,test\n", "splits 'test', 'train'.*split="),
         ("path,label,Label\na,x,y\n", "two columns named 'label'"),
         ("path,label\n", "no rows"),
         ("", "is empty"),
@@ -198,7 +198,7 @@ def test_mask_values(given):
 
 @pytest.mark.parametrize("given", ["", "3-1", "a", [1.5], [-1], [70000], [True], []])
 def test_bad_mask_values(given):
-    with pytest.raises(InputError, match="--mask-values cannot be"):
+    with pytest.raises(InputError, match="mask_values= cannot be"):
         manifest("path,label,mask\na,x,m\n", mask_values=given)
 
 

@@ -172,7 +172,7 @@ def test_celeba_says_what_it_lacks():
     assert (len(data), data.attribute_values) == (3, {})
     assert "every row is used" in data.notes[1]
     assert "--column attribute=Male" in data.notes[2]
-    with pytest.raises(InputError, match="no list_eval_partition file for --split test"):
+    with pytest.raises(InputError, match='no list_eval_partition file for split="test"'):
         load_images(".", columns=HAIR, split="test")
 
 

@@ -166,7 +166,7 @@ def test_paths_start_at_the_root():
     data = load_images("m.csv", root="images")
     assert (data.place("a.png"), data.notes) == ("images/a.png", ("Paths are taken from images.",))
     assert [load_beside(name, data).root.name for name in ("m.csv", "other.csv")] == ["images", ""]
-    with pytest.raises(InputError, match="--root gone is not a folder"):
+    with pytest.raises(InputError, match='root="gone" is not a folder'):
         load_images("m.csv", root="gone")
 
 

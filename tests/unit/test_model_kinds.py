@@ -149,7 +149,7 @@ def test_torchscript_is_audited_and_at_once_refused_for_the_rest(compiled, strip
     pytest.importorskip("onnxruntime")
     model = Classifier(compiled(module := small()), size=32)
     close(helpers.quiet_run().logits(model, IMAGES), module(IMAGES).detach())
-    with pytest.raises(InputError, match=r"TorchScript.*--weights"):
+    with pytest.raises(InputError, match=r"TorchScript.*weights="):
         cuecheck.mitigate(
             model,
             striped_folder,
@@ -157,7 +157,7 @@ def test_torchscript_is_audited_and_at_once_refused_for_the_rest(compiled, strip
             remedies=["erm"],
             quiet=True,
         )
-    with pytest.raises(InputError, match=r"TorchScript.*--weights"):
+    with pytest.raises(InputError, match=r"TorchScript.*weights="):
         cuecheck.export(model, "m.onnx")
 
 

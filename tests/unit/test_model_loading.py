@@ -50,7 +50,7 @@ def test_plain_or_ema_weights_are_chosen_and_recorded():
 
 def test_a_pickled_module_needs_trust():
     torch.save(module := SmallCnn().eval(), "w.pt")
-    with pytest.raises(InputError, match=r"w\.pt holds pickled objects.*--trust"):
+    with pytest.raises(InputError, match=r"w\.pt holds pickled objects.*trust=True"):
         load_model("builtin:small-cnn", weights="w.pt")
     trusted = load_model("builtin:small-cnn", weights="w.pt", trust=True)
     torch.testing.assert_close(trusted(IMAGES), module(IMAGES))

@@ -167,11 +167,11 @@ def test_a_processor_that_cannot_be_matched_stops_until_a_framing_is_stated():
         (perceiver, "gives other pixels"),
     ):
         file.write_text(json.dumps(settings | change))
-        with pytest.raises(InputError, match=f"hf:model .*{cause}.*--resize"):
+        with pytest.raises(InputError, match=f"hf:model .*{cause}.*resize="):
             load_model("hf:model")
         assert load_model("hf:model", size=32, resize=36).spec.mean == (0.5, 0.5, 0.5)
     file.unlink()
-    with pytest.raises(InputError, match=r"no image processor.*--mean and --std"):
+    with pytest.raises(InputError, match=r"no image processor.*mean= and std="):
         load_model("hf:model")
 
 

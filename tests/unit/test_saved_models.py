@@ -78,7 +78,7 @@ def test_a_librarys_model_is_built_by_name_with_its_new_head():
 def test_a_network_that_cannot_be_traced_needs_trust():
     model = cuecheck.load_model(f"{__file__}:Branching", size=32)
     assert "loads only with its code" in save_model(model, Path("saved"))
-    with pytest.raises(cuecheck.InputError, match="--trust"):
+    with pytest.raises(cuecheck.InputError, match="trust=True"):
         cuecheck.load_model("saved")
     assert_alike(model, cuecheck.load_model("saved", trust=True))
 

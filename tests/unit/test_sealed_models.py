@@ -92,15 +92,15 @@ def test_onnx_takes_a_stated_size_normalisation_and_output():
 @pytest.mark.parametrize(
     ("written", "options", "message"),
     [
-        ({"outputs": ("p", "z")}, {}, "outputs 'p', 'z'.*--model-arg output=NAME"),
+        ({"outputs": ("p", "z")}, {}, "outputs 'p', 'z'.*arguments=.*output.*NAME"),
         ({"outputs": ("top",)}, {}, "gives no scores"),
         ({"shape": ("n", 2, 32, 32), "weights": WEIGHTS[:2]}, {}, r"\[N, 2, 32, 32\].*or one"),
         ({"shape": ("n", 1, 32, 32), "weights": WEIGHTS[:1]}, {"channels": "bgr"}, "one grey"),
         ({"shape": ("n", 3, 16, 16)}, {}, "the least that can be audited is 28x28"),
         ({"kind": "INT32"}, {}, r"takes tensor\(int32\)"),
-        ({"kind": "UINT8"}, {"mean": 0.5}, "Leave --mean and --std out"),
+        ({"kind": "UINT8"}, {"mean": 0.5}, "Leave mean= and std= out"),
         ({}, {"size": 64}, "only images of 32x36"),
-        ({}, {"weights": "w.pt"}, "Leave --weights out"),
+        ({}, {"weights": "w.pt"}, "Leave weights= out"),
         ({}, {"arguments": {"outptu": "z"}}, "Did you mean 'output'"),
     ],
 )
@@ -167,7 +167,7 @@ def test_a_program_gives_the_modules_logits_and_gradients(most):
 def test_a_program_is_not_opened_without_trust_nor_used_in_train_mode(monkeypatch):
     file, opened, load = write_program(small_network()), [], torch.export.load
     monkeypatch.setattr(torch.export, "load", lambda given: opened.append(given) or load(given))
-    with pytest.raises(InputError, match=r"m\.pt2 .*can run code\. Add --trust"):
+    with pytest.raises(InputError, match=r"m\.pt2 .*can run code\. Add trust=True"):
         load_model(file)
     assert not opened
     with pytest.raises(InputError, match=r"exported in train mode.*model\.eval\(\)"):

@@ -181,7 +181,10 @@ def test_weights_alone_go_into_the_audited_network_with_its_preprocessing():
     [
         ({"target": "lihgt"}, "Did you mean 'light'"),
         ({"unpoisoned": "nowhere"}, "backdoor.unpoisoned cannot be used"),
-        ({"unpoisoned": "builtin:small-cnn"}, "untrained. Add --set backdoor.unpoisoned_weights"),
+        (
+            {"unpoisoned": "builtin:small-cnn"},
+            "untrained. Add settings=..backdoor.unpoisoned_weights",
+        ),
         ({"unpoisoned": f"{helpers.TESTS / 'scenes.py'}:network"}, "has 2 outputs"),
         ({"unpoisoned_weights": "twin.pt"}, "Give a MODEL in backdoor.unpoisoned"),
     ],

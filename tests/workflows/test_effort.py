@@ -168,7 +168,7 @@ def test_a_short_budget_takes_fewer_images_and_every_probe(slow_model):
 
 
 def test_a_budget_never_drops_a_probe_that_was_asked_for(slow_model):
-    with pytest.raises(InputError, match=r"--budget 1 is too short: 'frequency' .* about \d+ min"):
+    with pytest.raises(InputError, match=r"budget=1 is too short: 'frequency' .* about \d+ min"):
         cuecheck.audit(stripe_model(), striped_images(30), probes="frequency", budget=1, **QUICK)
 
 

@@ -254,7 +254,7 @@ def test_a_model_that_fails_on_real_batches_gets_a_message():
             assert len(images) <= 8
             return super().forward(images)
 
-    with pytest.raises(cuecheck.InputError, match="smaller --batch-size"):
+    with pytest.raises(cuecheck.InputError, match="smaller batch_size="):
         helpers.quick_audit(helpers.stripe_model(Narrow()))
     assert (
         helpers.verdicts(helpers.quick_audit(helpers.stripe_model(Narrow()), batch_size=8))

@@ -174,7 +174,7 @@ def test_a_test_by_the_training_generator_is_called_flattering(shapes):
 
 
 def test_allow_and_an_untrained_teacher_are_refused(shapes):
-    with pytest.raises(cuecheck.InputError, match="remove texture, which --allow keeps"):
+    with pytest.raises(cuecheck.InputError, match="remove texture, which allow= keeps"):
         mitigated(shapes, ["stylize"], allow=["texture"])
     with pytest.raises(cuecheck.InputError, match="needs a model that knows these classes"):
         mitigated(shapes, ["stylize"], {"stylize.target": "model"})

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +145,12 @@ def test_no_report_that_a_comparison_links_to_keeps_a_picture(fixes, target):
     assert after.results["texture"].estimates == before.results["texture"].estimates
 
 
+def test_one_remedys_audit_loses_its_validation_pictures_too(fixes):
+    shutil.copytree("out/audits/cutout", "out/audits/erm/validation", dirs_exist_ok=True)
+    assert command("report", "out/audits/erm", "--no-images").exit_code == 0
+    assert (pictures("out/audits/erm"), bool(pictures("out/audits/cutout"))) == ([], True)
+
+
 @pytest.mark.parametrize("name", ["audit-v1-artefacts", "audit-v1-slices", "scan-v1"])
 def test_released_results_lose_their_pictures_and_still_open(name):
     shutil.copytree(FIXTURES / name, "out")
@@ -235,4 +242,11 @@ def test_only_a_plainly_wrong_order_stops_an_audit():
 def test_a_classifiers_advice_is_in_python():
     with pytest.raises(cuecheck.InputError, match="channels=") as raised:
         cuecheck.Classifier(helpers.StripeReader(), channels="cmyk")
-    assert "--" not in str(raised.value)
+    assert "--" not in "".join(traceback.format_exception_only(raised.value))
+
+
+def test_so_is_that_of_a_warning(data, capsys):
+    guesser = helpers.stripe_model(lambda images: images[:, :, 0, 0])
+    cuecheck.audit(guesser, data / "test", probes="texture")
+    said = capsys.readouterr().err
+    assert ("Warning" in said, "mean=" in said, "--" in said) == (True, True, False)

@@ -206,7 +206,7 @@ def test_bad_input_is_refused_and_writes_nothing(words, message, leaky):
 def test_an_unreadable_image_stops_it_unless_skipped(plain):
     Path("cut.bmp").write_bytes(Path(plain[1][0]).read_bytes()[:200])
     data = scanned.manifest("m.csv", path=[*plain[1][:2], "cut.bmp"], label=["a", "b", "c"])
-    with pytest.raises(cuecheck.InputError, match=r"cut\.bmp cannot be read.*--skip-unreadable"):
+    with pytest.raises(cuecheck.InputError, match=r"cut\.bmp cannot be read.*skip_unreadable=True"):
         scan(data)
     found = scan(data, skip_unreadable=True, out="out")
     assert (found.images.used, found.images.skipped[0].path) == (2, "cut.bmp")

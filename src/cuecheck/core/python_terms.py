@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 from cuecheck.core.errors import InputError
@@ -11,13 +12,15 @@ from cuecheck.core.errors import InputError
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_CALLED: ContextVar[Collection[str] | None] = ContextVar("called", default=None)
 _KEYWORDS = {
     **{"column": "columns", "set": "settings", "model-arg": "arguments"},
     **{"probe": "probes", "remedy": "remedies", "scan": "scans"},
 }
 _PAIRS = ("columns", "settings", "arguments")
 _LISTS = ("probes", "remedies", "scans", "allow")
-_NAMED = ("split", "device", "precision", "channels", "probes", "remedies", "scans")  # by a word
+# Their values may be plain words.
+_NAMED = ("split", "root", "device", "precision", "channels", "probes", "remedies", "scans")
 _SWITCHES = (
     *("ema", "trust", "thorough", "overwrite", "quiet", "no_images", "skip_unreadable"),
     *("only_present_classes", "leave_one_domain_out", "keep_order"),
@@ -28,7 +31,7 @@ _LOADERS = {
     ),
     "load_model": (
         *("weights", "classes", "size", "crop", "resize", "channels", "mean", "std"),
-        *("arguments", "ema", "trust", "keep_order"),
+        *("interpolation", "arguments", "ema", "trust", "keep_order"),
     ),
 }  # fmt: skip
 _PROSE = ("out", "is", "and", "or", "has", "must", "cannot", "to", "for", "in", "of", "with")
@@ -42,15 +45,21 @@ def advising_python(function: Callable[Arguments, Result]) -> Callable[Arguments
 
     @functools.wraps(function)
     def called(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        token = _CALLED.set(own)
         try:
             return function(*args, **kwargs)
         except InputError as error:
-            if (reworded := in_python(message := str(error), own)) != message:
-                error.args = (reworded,)
-                error.add_note(f"With the command's options: {message}")
+            error.args = (in_python(str(error), own),)
             raise
+        finally:
+            _CALLED.reset(token)
 
     return called
+
+
+def for_caller(message: str) -> str:
+    """Reworded during a Python call, and left as it is during a command."""
+    return message if (own := _CALLED.get()) is None else in_python(message, own)
 
 
 def in_python(message: str, own: Collection[str]) -> str:

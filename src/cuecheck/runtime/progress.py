@@ -8,6 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from cuecheck.core.python_terms import for_caller
 from cuecheck.core.text import duration, harmless
 
 _LOG_EVERY = 30.0  # seconds between lines where a bar cannot be drawn
@@ -21,7 +22,8 @@ class Progress:
 
     def say(self, message: str, style: str = "") -> None:
         if style or not self._hushed:
-            self._console.print(Text(harmless(message, self._console.encoding), style=style))
+            text = harmless(for_caller(message), self._console.encoding)
+            self._console.print(Text(text, style=style))
 
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
