@@ -47,7 +47,7 @@ def test_logits_are_found_in_any_wrapper(wrap):
 
 def test_two_candidates_for_the_logits_are_refused():
     with pytest.raises(InputError, match="logits cannot be told"):
-        logits(lambda z: (z, z))
+        logits(lambda z: (z, -z))
 
 
 def test_softmax_is_undone():

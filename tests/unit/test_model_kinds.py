@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +15,11 @@ import cuecheck
 from cuecheck import Classifier, InputError, load_model
 from cuecheck.evidence.binding import bind
 from cuecheck.evidence.features import body_of
+from cuecheck.models.builtin import SmallCnn
 from cuecheck.models.saved import save_model
 from cuecheck.runtime.loading import check_images
+from cuecheck.training.schedule import TrainSettings
+from cuecheck.workflows.mitigation.start import start_from
 
 import helpers
 
@@ -47,6 +51,17 @@ def test_a_grey_network_is_recognised_and_given_the_luma(build):
     assert model.grey
     with pytest.raises(InputError, match="one --mean"):
         Classifier(module, mean="0.4,0.5,0.6")(IMAGES)
+
+
+def test_a_checkpoint_with_a_grey_first_convolution_fits_the_librarys_network():
+    module = SmallCnn(3).eval()
+    module.body[0] = nn.Conv2d(1, 16, 3, 1, 1, bias=False)
+    torch.save(module.state_dict(), "grey.pt")
+    close(
+        (model := load_model("builtin:small-cnn", weights="grey.pt", size=32))(IMAGES), module(GREY)
+    )
+    save_model(model, Path("saved"))
+    close(load_model("saved")(IMAGES), module(GREY))
 
 
 def test_stated_channels_are_never_changed():
@@ -107,12 +122,42 @@ class Several(nn.Module):
         lambda _, z: (z, z.sigmoid(), z.argmax(1)),
         lambda _, z: {"log": z.log_softmax(1), "raw": z},
         lambda f, z: (f, z),
+        lambda _, z: (z, z),
+        lambda _, z: (100 * z.softmax(1), z),
+        lambda f, z: ({"logits": z}, f),
+        lambda f, z: ((f, z), None),
+        lambda f, z: SimpleNamespace(features=f, scores=z),
+        lambda f, z: {"aux": f[:, :2].detach(), "out": z},
         lambda f, z: (z, nn.functional.normalize(f), z.softmax(1).amax(1)),
     ],
 )
 def test_the_logits_are_found_among_several_outputs(returning):
     module = Several(returning)
     close(Classifier(module)(IMAGES), module.head(module.body(IMAGES)))
+
+
+@pytest.mark.parametrize(
+    "returning", [lambda z: [z], lambda z: [z.softmax(1), z.softmax(1).amax(1), z]]
+)
+def test_a_function_may_return_a_list_of_arrays_as_onnx_runtime_does(returning):
+    module = small()
+    model = Classifier(lambda x: [part.numpy() for part in returning(module(x).detach())])
+    close(model(IMAGES), module(IMAGES))
+
+
+def test_a_program_that_returns_its_features_too_gives_its_logits():
+    module = Several(lambda f, z: (f, z)).eval()
+    program = torch.export.export(module, (IMAGES,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    torch.export.save(program, "m.pt2")
+    close(load_model("m.pt2", trust=True)(IMAGES), module(IMAGES)[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_scores_that_depend_on_the_batch_are_refused():
+    training = small(3, nn.BatchNorm1d(3)).train()
+    for module in (small(3, nn.Softmax(0)), torch.jit.trace(training, IMAGES, check_trace=False)):
+        with pytest.raises(InputError, match="differently in another batch"):
+            Classifier(module)(IMAGES)
 
 
 def test_two_heads_are_told_apart_only_by_the_class_names():
@@ -124,7 +169,13 @@ def test_two_heads_are_told_apart_only_by_the_class_names():
 
 @pytest.mark.parametrize(
     "closing",
-    [torch.sigmoid, lambda z: 1 / (1 + (-z).exp()), lambda z: z.sigmoid().detach().numpy()],
+    [
+        torch.sigmoid,
+        lambda z: 1 / (1 + (-z).exp()),
+        lambda z: z.sigmoid().detach().numpy(),
+        lambda z: 100 * z.sigmoid(),
+        nn.functional.logsigmoid,
+    ],
 )
 def test_a_sigmoid_for_each_class_is_undone(closing):
     module = small()
@@ -143,7 +194,12 @@ def test_percentages_are_undone_and_small_logits_and_features_are_not():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "compiled", [lambda m: torch.jit.trace(m, IMAGES), lambda m: nn.Sequential(torch.jit.script(m))]
+    "compiled",
+    [
+        lambda m: torch.jit.trace(m, IMAGES),
+        lambda m: nn.Sequential(torch.jit.script(m)),
+        lambda m: torch.jit.freeze(torch.jit.script(m)),
+    ],
 )
 def test_torchscript_is_audited_and_at_once_refused_for_the_rest(compiled, striped_folder):
     pytest.importorskip("onnxruntime")
@@ -201,6 +257,40 @@ def test_unnamed_outputs_take_the_order_that_is_plainly_right(names, order, meth
     ]
     assert subject.matched_by == method
     assert f"100% by {method}" in subject.model.notes[-1]
+
+
+class Brightness(nn.Module):
+    """The trainable form of the model in `numbered`."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.head, levels = nn.Linear(1, classes), 10 + 20 * torch.arange(classes)
+        self.head.weight.data, self.head.bias.data = levels[:, None] / 10, -(levels**2) / 20
+
+    def forward(self, x):
+        return self.head(x.mean((1, 2, 3))[:, None] * 255)
+
+
+def started(classes, **options):
+    run = helpers.quiet_run()
+    data, _ = check_images(cuecheck.load_images("data"), False, run.cache, run.progress)
+    splits = SimpleNamespace(train=data, val=None, test=data)
+    return start_from(Classifier(Brightness(classes), **options), splits, TrainSettings(), run)
+
+
+@pytest.mark.parametrize(("names", "order"), [(FROM_1, FROM_1), (FROM_0, sorted(FROM_0))])
+def test_training_takes_the_order_that_an_audit_takes(names, order):
+    numbered(names, order)
+    start = started(12)
+    assert list(start.model.class_names) == list(start.train.class_names) == order
+    assert start.knows_task
+
+
+def test_training_stops_if_the_answers_fit_another_order():
+    numbered(names := list("abcdefghijkl"), names[::-1])
+    with pytest.raises(InputError, match=r"another order.*'a' is output 11"):
+        started(12)
+    assert list(started(12, keep_order=True).train.class_names) == names
 
 
 def test_numbered_classes_that_fit_neither_order_ask_for_a_list():

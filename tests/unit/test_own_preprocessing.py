@@ -175,7 +175,10 @@ def test_a_processor_that_cannot_be_matched_stops_until_a_framing_is_stated():
         load_model("hf:model")
 
 
-@pytest.mark.parametrize(("size", "side"), [(None, 32), (32, 37), (224, 232), ((32, 48), 49)])
+@pytest.mark.parametrize(
+    ("size", "side"),
+    [(None, 32), (32, 37), (224, 232), ((32, 48), 49), (224, (256, 256)), (None, (32, 48))],
+)
 def test_resize_is_torchvisions_resize_and_centre_crop(size, side):
     steps = transforms.Resize(side), transforms.CenterCrop(size or side), transforms.ToTensor()
     model = cuecheck.Classifier(SmallCnn(3), size=size, resize=side)
@@ -209,7 +212,8 @@ def test_a_mask_is_padded_as_its_image_is():
     [
         ({"resize": 64, "crop": 0.9}, "Give one"),
         ({"resize": 32, "size": 64}, "Use 64 or a little more"),
-        ({"resize": "64x64"}, "not a number of pixels"),
+        ({"resize": "large"}, "not a number of pixels"),
+        ({"resize": "64x48", "size": 32}, "other proportions"),
         ({"channels": "cmyk"}, "Choose from 'rgb', 'bgr', 'grey'"),
     ],
 )

@@ -66,6 +66,7 @@ def write_onnx(shape=("n", 3, 32, 36), kind="FLOAT", outputs=("z",), weights=WEI
         ({"kind": "FLOAT16"}, 1e-2),
         ({"shape": ("n", 32, 36, 3), "kind": "UINT8"}, 5e-2),
         ({"outputs": ("top", "p")}, 1e-5),
+        ({"outputs": ("p", "z"), "shape": (3, 3, 32, 36)}, 1e-5),
     ],
 )
 def test_onnx_of_any_batch_layout_and_type_gives_the_logits(options, tolerance):
@@ -92,7 +93,7 @@ def test_onnx_takes_a_stated_size_normalisation_and_output():
 @pytest.mark.parametrize(
     ("written", "options", "message"),
     [
-        ({"outputs": ("p", "z")}, {}, "outputs 'p', 'z'.*arguments=.*output.*NAME"),
+        ({"outputs": ("pixel", "z")}, {}, "'pixel', 'z'.*output.*NAME"),
         ({"outputs": ("top",)}, {}, "gives no scores"),
         ({"shape": ("n", 2, 32, 32), "weights": WEIGHTS[:2]}, {}, r"\[N, 2, 32, 32\].*or one"),
         ({"shape": ("n", 1, 32, 32), "weights": WEIGHTS[:1]}, {"channels": "bgr"}, "one grey"),
@@ -106,7 +107,7 @@ def test_onnx_takes_a_stated_size_normalisation_and_output():
 )
 def test_onnx_that_cannot_be_read_rightly_is_refused(written, options, message):
     with pytest.raises(InputError, match=rf"(?s)^m\.onnx.*{message}"):
-        load_model(write_onnx(**written), **options)
+        load_model(write_onnx(**written), **options)(IMAGES)
 
 
 def test_onnx_weights_in_a_second_file_count_and_are_missed():

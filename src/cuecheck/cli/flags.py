@@ -36,7 +36,7 @@ Weights = Annotated[Path | None, option("Model", "A checkpoint or safetensors fi
 Size = Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")]
 Crop = Annotated[float | None, option("Model", "Central share kept; 1 is everything.")]
 Resize = Annotated[
-    int | None, option("Model", "Scale the short side to this, then crop.", metavar="PIXELS")
+    str | None, option("Model", "Scale to this short side or HxW, then crop.", metavar="PIXELS")
 ]
 Interpolation = Annotated[str | None, option("Model", "nearest, bilinear, bicubic or lanczos.")]
 Channels = Annotated[str | None, option("Model", "What the network takes: rgb, bgr or grey.")]

@@ -63,7 +63,7 @@ class SharedOptions(CommonOptions):
     weights: Path | None = None
     size: str | None = None
     crop: float | None = None
-    resize: int | None = None
+    resize: str | None = None
     interpolation: str | None = None
     channels: str | None = None
     mean: str | None = None

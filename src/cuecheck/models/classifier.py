@@ -21,7 +21,7 @@ from cuecheck.models.labels import Vocabulary, vocabulary_of
 from cuecheck.models.outputs import candidates, place_of_scores
 from cuecheck.models.overrides import override
 from cuecheck.models.preprocessing import network_input
-from cuecheck.models.sealed import Function, Sealed
+from cuecheck.models.sealed import Function
 from cuecheck.models.stages import find_stages
 from cuecheck.models.traits import Squashing, Traits, traits_of, unsquashed
 from cuecheck.results.record import TrainingRecord
@@ -50,9 +50,10 @@ class Classifier(nn.Module):
     sorted. `size` is a side or (height, width); without it, the images' own size is used.
     `mean` and `std` normalise inside, so leave them out if the module does that itself.
     `crop` is the central fraction kept at load, and 1 keeps the whole image. Or `resize` scales
-    the short side to that, before the centre is taken. `channels` is what the module takes: `rgb`,
-    `bgr` or `grey`. One that takes only grey is recognised when it first runs. With
-    `keep_order`, an audit goes on even if the answers plainly fit another order of the classes.
+    the short side to one number, or the image to (height, width), before the centre is taken.
+    `channels` is what the module takes: `rgb`, `bgr` or `grey`. One that takes only grey is
+    recognised when it first runs. With `keep_order`, an audit goes on even if the answers
+    plainly fit another order of the classes.
 
     The module runs in eval mode and is never changed. Inputs are not clamped, since frequency
     filters overshoot [0, 1].
@@ -68,7 +69,7 @@ class Classifier(nn.Module):
         mean: ColourLike = 0.0,
         std: ColourLike = 1.0,
         crop: float | None = None,
-        resize: int | None = None,
+        resize: SizeLike | None = None,
         interpolation: str | None = None,
         channels: str | None = None,
         keep_order: bool = False,
@@ -259,9 +260,9 @@ class Classifier(nn.Module):
     def _inspect(self, shape: Sequence[int] | None) -> Traits:
         images = self.fixed_input(shape)
         self._settle_channels(images)
-        sealed, raw = isinstance(self.module, Sealed), getattr(self.module, "unsquashed", False)
+        raw = getattr(self.module, "unsquashed", False)
         try:
-            traits = traits_of(self._scores, images, self.source, sealed, raw is True)
+            traits = traits_of(self._scores, images, self.source, raw is True)
         except InputError:
             raise
         except Exception as error:

@@ -38,7 +38,7 @@ def load_model(
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
     size: SizeLike | None = None,
     crop: float | None = None,
-    resize: int | None = None,
+    resize: SizeLike | None = None,
     interpolation: str | None = None,
     channels: str | None = None,
     mean: ColourLike | None = None,
@@ -115,7 +115,8 @@ def load_model(
     carried = built.spec or InputSpec(built.port.size if built.port else None)
     spec = override(carried, *stated)
     if resize is not None and size is None and carried.size is None:
-        built.notes.append(f"No --size was given, so the central {resize}x{resize} is taken.")
+        height, width = spec.shape
+        built.notes.append(f"No --size was given, so the central {height}x{width} is taken.")
     if built.port:
         spec = built.port.settled(spec, source, channels is not None)
     whole_numbers = built.port is not None and built.port.dtype == torch.uint8

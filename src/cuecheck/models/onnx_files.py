@@ -17,7 +17,8 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.models.calling import class_scores
 from cuecheck.models.kinds import Kind, digest_of, kind_of
 from cuecheck.models.labels import Vocabulary
-from cuecheck.models.port import Port, check_arguments, port_of
+from cuecheck.models.outputs import candidates
+from cuecheck.models.port import Outputs, Port, check_arguments, port_of
 from cuecheck.models.sealed import Sealed
 from cuecheck.models.sources import Arguments, Built
 from cuecheck.results.record import TrainingRecord
@@ -55,27 +56,35 @@ def onnx_library(name: str) -> Any:
 class OnnxNetwork(Sealed):
     runner = "ONNX Runtime on the CPU"
 
-    def __init__(self, path: Path, port: Port, output: str, inside: InputSpec | None) -> None:
+    def __init__(
+        self, path: Path, port: Port, outputs: list[str], inside: InputSpec | None
+    ) -> None:
         super().__init__()
-        self.path, self.port, self.output, self.inside = path, port, output, inside
+        self.path, self.port, self.outputs, self.inside = path, port, outputs, inside
         self.unsquashed = inside is not None  # `export` wrote logits
         self.sessions: dict[int, Any] = {}  # by process, since a fork copies none of its threads
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sessions": {}}
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Outputs:
         pixels = images.detach().cpu()
         if self.inside:  # `Classifier` has normalised, as the graph will again
             mean, std = pixels.new_tensor([self.inside.mean, self.inside.std])[..., None, None]
             pixels = (pixels.flip(1) if self.inside.channels == "bgr" else pixels) * std + mean
-        return self.port.through(self._run, pixels).to(images.device)
+        outputs = self.port.through(self._run, pixels)
+        return {name: scores.to(images.device) for name, scores in outputs.items()}
 
-    def _run(self, batch: Tensor) -> Tensor:
+    def _run(self, batch: Tensor) -> Outputs:
         if (session := self.sessions.get(os.getpid())) is None:
             session = self.sessions[os.getpid()] = _session(self.path)
-        (scores,) = session.run([self.output], {session.get_inputs()[0].name: batch.numpy()})
-        return class_scores(torch.from_numpy(np.asarray(scores)), len(batch), str(self.path))
+        arrays = session.run(self.outputs, {session.get_inputs()[0].name: batch.numpy()})
+        tensors = [torch.from_numpy(np.asarray(array)) for array in arrays]
+        return {
+            name: scores
+            for name, tensor in zip(self.outputs, tensors, strict=True)
+            for scores in candidates(tensor, len(batch))
+        } or {"logits": class_scores(tensors, len(batch), str(self.path))}
 
 
 def from_onnx(path: Path, arguments: Arguments) -> Built:
@@ -105,11 +114,11 @@ def from_onnx(path: Path, arguments: Arguments) -> Built:
         ) from error
     metadata = _metadata(path, session)
     port = _port(path, session, arguments.get("layout"))
-    output = _output(path, session, arguments.get("output"))
+    outputs = _outputs(path, session, arguments.get("output"))
     inside = metadata.preprocessing if metadata else None
-    network = OnnxNetwork(path.absolute(), port, output, inside)
+    network = OnnxNetwork(path.absolute(), port, outputs, inside)
     network.sessions[os.getpid()] = session
-    network.digest = fingerprint([digest_of(file) for file in (path, *sorted(beside))], output)
+    network.digest = fingerprint([digest_of(file) for file in (path, *sorted(beside))], *outputs)
     built = Built(network, notes=port.notes(), port=port)
     if metadata:
         built.spec, built.vocabulary = metadata.preprocessing, metadata.classes
@@ -141,7 +150,8 @@ def _port(path: Path, session: Any, layout: str | None) -> Port:
     return port_of(path, shape or [None] * 4, _TYPES[inputs[0].type], layout)
 
 
-def _output(path: Path, session: Any, named: str | None) -> str:
+def _outputs(path: Path, session: Any, named: str | None) -> list[str]:
+    """The names of the outputs that may hold the classes' scores."""
     outputs = session.get_outputs()
     names: list[str] = [
         output.name
@@ -155,12 +165,7 @@ def _output(path: Path, session: Any, named: str | None) -> str:
         )
     if named is not None and str(named) not in names:
         raise InputError(f"{path} has no scores called '{named}'. {choices(str(named), names)}")
-    if named is None and len(names) > 1 and "logits" not in names:
-        raise InputError(
-            f"{path} has the outputs {listing(names)}. Say which holds the classes' scores "
-            "with --model-arg output=NAME."
-        )
-    return str(named) if named is not None else "logits" if "logits" in names else names[0]
+    return [str(named)] if named is not None else ["logits"] if "logits" in names else names
 
 
 def _metadata(path: Path, session: Any) -> Metadata | None:

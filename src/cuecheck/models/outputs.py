@@ -1,32 +1,46 @@
 """Which of a module's outputs holds the classes' scores, and which step made it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 LINEAR = frozenset({"Addmm", "Mm", "Linear", "Convolution"})
-_CLOSING = LINEAR | {"Softmax", "LogSoftmax", "Sigmoid"}
+_CLOSING = LINEAR | {"Softmax", "LogSoftmax", "Sigmoid", "LogSigmoid"}
 _RESHAPING = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias"}
     | {"Select", "Slice", "Index"}
 )
 
 
-def parts_of(output: object) -> Sequence[object]:
+def parts_of(output: object) -> list[object]:
+    """The items in what a module returned, without those of an auxiliary head."""
+    if is_dataclass(output) or isinstance(output, SimpleNamespace):
+        output = output if isinstance(output, Mapping) else vars(output)
     if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else list(output.values())
-    output = getattr(output, "logits", output)
-    return output if isinstance(output, tuple | list) else [output]
+        main = [part for name, part in output.items() if "aux" not in str(name).lower()]
+        return main or list(output.values())
+    return list(output) if isinstance(output, tuple | list) else [output]
+
+
+def _named_logits(output: object) -> object:
+    """The entry or attribute called `logits`, at any depth, or None."""
+    own = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    inner = (_named_logits(part) for part in parts_of(output) if part is not output)
+    return own if own is not None else next((one for one in inner if one is not None), None)
 
 
 def candidates(output: object, count: int) -> list[Tensor]:
-    """The parts that have a row of numbers for each of `count` images."""
-    parts = parts_of(output)
+    """The least deeply nested tensors that have a row of numbers for each of `count` images."""
+    named = _named_logits(output)
+    parts = parts_of(output if named is None else named)
+    nested = [inner for part in parts for inner in parts_of(part) if inner is not part]
     if count == 1:  # a closing squeeze() drops the batch axis too
         parts = [p.reshape(1, -1) if isinstance(p, Tensor) and p.ndim < 2 else p for p in parts]
-    return [
+    found = [
         part.reshape(count, -1)
         for part in parts
         if isinstance(part, Tensor)
@@ -34,11 +48,17 @@ def candidates(output: object, count: int) -> list[Tensor]:
         and part.shape[:1] == (count,)
         and all(side == 1 for side in part.shape[2:])
     ]
+    return found or (candidates(nested, count) if nested else [])
 
 
 def place_of_scores(found: Sequence[Tensor], classes: int = 0) -> int | None:
     """None if it cannot be told. Outputs that carry their graph can be told from features."""
-    places = [n for n, part in enumerate(found) if not any(_restates(part, z) for z in found)]
+    places = [
+        n
+        for n, part in enumerate(found)
+        if not any(torch.equal(part, z) for z in found[:n])
+        and not any(_restates(part, z) for z in found)
+    ]
     if fitting := [n for n in places if found[n].shape[1] == classes]:
         places = fitting
     if len(places) > 1:
@@ -60,11 +80,20 @@ def last_step(scores: Tensor) -> str:
 
 
 def _restates(part: Tensor, logits: Tensor) -> bool:
-    if part is logits or part.shape != logits.shape or torch.equal(part, logits):
+    """Whether `part` is the probabilities, the top score or the top class of `logits`."""
+    if torch.equal(part, logits):
         return False
     part, logits = part.detach().float(), logits.detach().float()
-    forms = [logits.sigmoid(), logits.softmax(1), logits.log_softmax(1)]
-    return any(part.allclose(form, atol=2e-3) for form in forms[: 3 if part.shape[1] > 1 else 1])
+    forms = [logits.sigmoid()]
+    if logits.shape[1] > 1:
+        forms += [logits.softmax(1), logits.log_softmax(1)]
+        forms += [form.amax(1, keepdim=True) for form in (logits, *forms)]
+        forms.append(logits.argmax(1, keepdim=True).float())
+    return any(
+        form.shape == part.shape and (part / whole).allclose(form, atol=2e-3)
+        for form in forms
+        for whole in ((1, 100) if part.min() >= 0 and part.max() > 1 else (1,))  # or percentages
+    )
 
 
 def _name(node: Node | None) -> str:

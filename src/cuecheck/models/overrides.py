@@ -1,7 +1,7 @@
 """The preprocessing that a user states, laid over what a model carries."""
 
+import re
 from dataclasses import replace
-from numbers import Integral
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, check_crop, parse_colour, parse_size
@@ -15,7 +15,7 @@ def override(
     mean: ColourLike | None = None,
     std: ColourLike | None = None,
     crop: float | None = None,
-    resize: int | None = None,
+    resize: SizeLike | None = None,
     interpolation: str | None = None,
     channels: str | None = None,
 ) -> InputSpec:
@@ -38,13 +38,22 @@ def override(
     return spec if resize is None else _resizing(spec, resize)
 
 
-def _resizing(spec: InputSpec, side: object) -> InputSpec:
-    if not isinstance(side, Integral) or isinstance(side, bool):
-        raise InputError(f"--resize {side} is not a number of pixels. Write one, as in 256.")
-    spec = replace(spec, size=spec.size or (int(side), int(side)))
-    if not min(spec.shape) <= int(side) <= 10 * min(spec.shape):
+def _resizing(spec: InputSpec, resize: SizeLike) -> InputSpec:
+    """One number is the short side, and two are a shape to stretch to, as in torchvision."""
+    parts = resize if isinstance(resize, list | tuple) else re.split("[xX×]", str(resize))
+    if len(parts) not in (1, 2) or not all(str(part).strip().isdecimal() for part in parts):
+        raise InputError(f"--resize {resize} is not a number of pixels. Write 256, or 256x256.")
+    height, width = parse_size([int(part) for part in parts])
+    spec = replace(spec, size=spec.size or (height, width))
+    side, stretched = min(height, width), len(parts) == 2
+    if stretched and height * spec.shape[1] != width * spec.shape[0]:
         raise InputError(
-            f"--resize {side} does not suit an input of {spec.shape[0]}x{spec.shape[1]}, which is "
-            f"cut from its centre. Use {min(spec.shape)} or a little more, or another --size."
+            f"--resize {height}x{width} has other proportions than the input of "
+            f"{spec.shape[0]}x{spec.shape[1]}. Give the short side alone, or another --size."
         )
-    return spec.scaling_to(int(side))
+    if not min(spec.shape) <= side <= 10 * min(spec.shape):
+        raise InputError(
+            f"--resize {resize} does not suit an input of {spec.shape[0]}x{spec.shape[1]}, which "
+            f"is cut from its centre. Use {min(spec.shape)} or a little more, or another --size."
+        )
+    return spec.scaling_to(side, stretched)

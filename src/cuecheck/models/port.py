@@ -11,6 +11,8 @@ from torch import Tensor
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
 
+Outputs = dict[str, Tensor]  # each [N, outputs]
+
 _LAYOUTS = ("nchw", "nhwc")
 
 
@@ -23,8 +25,8 @@ class Port:
     dtype: torch.dtype
     grey: bool = False
 
-    def through(self, graph: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        """`graph`'s scores for any number of [N, C, H, W] images."""
+    def through(self, graph: Callable[[Tensor], Outputs], images: Tensor) -> Outputs:
+        """`graph`'s outputs for any number of [N, C, H, W] images."""
         if self.dtype == torch.uint8:
             images = (images * 255).round().clamp(0, 255)
         if self.channels_last:
@@ -35,8 +37,8 @@ class Port:
         scores = []
         for part in images.split(self.most or len(images)):
             padding = part[-1:].expand(max(self.fewest - len(part), 0), -1, -1, -1)
-            scores.append(graph(torch.cat([part, padding]))[: len(part)])
-        return torch.cat(scores)
+            scores.append(graph(torch.cat([part, padding])))
+        return {name: torch.cat([one[name] for one in scores])[: len(images)] for name in scores[0]}
 
     def settled(self, spec: InputSpec, source: str, channels_are_stated: bool) -> InputSpec:
         """`spec` at the graph's own size, and with its channels."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from cuecheck.core.errors import InputError, brief
 from cuecheck.models.calling import class_scores
 from cuecheck.models.kinds import Kind, digest_of, kind_of
-from cuecheck.models.port import Port, check_arguments, port_of
+from cuecheck.models.outputs import candidates
+from cuecheck.models.port import Outputs, Port, check_arguments, port_of
 from cuecheck.models.sealed import Sealed
 from cuecheck.models.sources import Arguments, Built, hushed
 
@@ -29,13 +30,16 @@ class Program(Sealed):
         """Another process loads the file for itself."""
         return _trusted, (self.path, "nhwc" if self.port.channels_last else "nchw")
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.port.through(self._run, images.to(self.home)).to(images.device)
+    def forward(self, images: Tensor) -> Outputs:
+        outputs = self.port.through(self._run, images.to(self.home))
+        return {name: scores.to(images.device) for name, scores in outputs.items()}
 
-    def _run(self, batch: Tensor) -> Tensor:
+    def _run(self, batch: Tensor) -> Outputs:
         (module,) = self.inner
         output = module(**{self.keywords[0]: batch}) if self.keywords else module(batch)
-        return class_scores(output, batch.shape[0], str(self.path))
+        count = batch.shape[0]
+        found = candidates(output, count) or [class_scores(output, count, str(self.path))]
+        return {str(place): scores for place, scores in enumerate(found)}
 
 
 def from_program(path: Path, arguments: Arguments, trust: bool) -> Built:

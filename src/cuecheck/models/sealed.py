@@ -72,7 +72,10 @@ def _as_tensors(output: Any, device: torch.device) -> object:
         return output.to(device)
     if isinstance(output, Mapping):
         return {name: _as_tensors(part, device) for name, part in output.items()}
-    if isinstance(output, tuple):
+    # A list of matrices holds several outputs, as ONNX Runtime's does. Other lists hold rows.
+    if isinstance(output, tuple) or (
+        isinstance(output, list) and any(getattr(part, "ndim", 0) > 1 for part in output)
+    ):
         return tuple(_as_tensors(part, device) for part in output)
     if isinstance(output, list) or hasattr(output, "__array__"):
         with suppress(TypeError, ValueError):

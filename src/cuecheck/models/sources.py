@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from cuecheck.core.errors import InputError, brief, choices
@@ -212,7 +213,21 @@ def _with_head_of(
 ) -> nn.Module:
     module = build(**arguments)
     classes = checkpoint.head_size(module) if checkpoint else None
-    return module if classes is None else build(**{"num_classes": classes, **arguments})
+    if classes is not None:
+        module = build(**{"num_classes": classes, **arguments})
+    if checkpoint:
+        _take_grey_stem(module, checkpoint)
+    return module
+
+
+def _take_grey_stem(module: nn.Module, checkpoint: Checkpoint) -> None:
+    """Narrow the first convolution to one channel, if the checkpoint's has only one."""
+    for path, layer in module.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            saved = checkpoint.renamed_for(module.state_dict()).get(f"{path}.weight")
+            if saved is not None and saved.shape == layer.weight[:, :1].shape and layer.groups == 1:
+                layer.in_channels, layer.weight = 1, nn.Parameter(torch.empty(saved.shape))
+            return
 
 
 def failure(source: str, error: BaseException) -> InputError:

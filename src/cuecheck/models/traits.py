@@ -13,7 +13,7 @@ from cuecheck.core.need import Need
 from cuecheck.models.outputs import LINEAR, last_step
 
 Scorer = Callable[[Tensor], Tensor]  # pixels to [N, outputs], as the module gives them
-Squashing = Literal["softmax", "sigmoid"]
+Squashing = Literal["softmax", "sigmoid", "log sigmoid", "percent sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,9 @@ class Traits:
     offers: frozenset[Need]
 
 
-def traits_of(scorer: Scorer, images: Tensor, source: str, sealed: bool, raw: bool) -> Traits:
-    """A `sealed` module cannot be put in eval mode, so it is checked for being there.
-
-    The outputs of a `raw` one are known not to be probabilities.
-    """
-    scores = _steady_scores(scorer, images, source, sealed)
+def traits_of(scorer: Scorer, images: Tensor, source: str, raw: bool) -> Traits:
+    """The outputs of a `raw` module are known not to be probabilities."""
+    scores = _steady_scores(scorer, images, source)
     step, gradients = _backward(scorer, images[:2])
     squashing = None if raw else _squashing(scorer, scores, images, step)
     offers = frozenset({Need.GRADIENTS} if gradients else ())
@@ -39,14 +36,17 @@ def unsquashed(scores: Tensor, squashing: Squashing | None) -> Tensor:
     if squashing is None:
         return scores
     tiny = torch.finfo(scores.dtype).tiny
-    logits = scores.clamp_min(tiny).log()
-    return logits - (1 - scores).clamp_min(tiny).log() if squashing == "sigmoid" else logits
+    if squashing == "log sigmoid":
+        return scores - (-scores.expm1()).clamp_min(tiny).log()
+    shares = scores / 100 if squashing == "percent sigmoid" else scores
+    logits = shares.clamp_min(tiny).log()
+    return logits if squashing == "softmax" else logits - (1 - shares).clamp_min(tiny).log()
 
 
-def _steady_scores(scorer: Scorer, images: Tensor, source: str, sealed: bool) -> Tensor:
+def _steady_scores(scorer: Scorer, images: Tensor, source: str) -> Tensor:
     with torch.no_grad():
         scores, again = scorer(images), scorer(images)
-        apart = scorer(images[:2]) if sealed else scores[:2]
+        apart = scorer(images[:2])
     if not scores.isfinite().all():
         raise InputError(
             f"{source} gives NaN or infinite scores. Check its weights, --mean and --std."
@@ -59,7 +59,8 @@ def _steady_scores(scorer: Scorer, images: Tensor, source: str, sealed: bool) ->
     if (scores[:2] - apart).abs().max() > 0.1 * (scores.max() - scores.min()) + 1e-4:
         raise InputError(
             f"{source} scores an image differently in another batch, as in train mode. "
-            "Call eval() on the network before you wrap or export it."
+            "Call eval() on the network before you wrap, trace or export it, and check that "
+            "any softmax has dim=1."
         )
     return scores
 
@@ -67,9 +68,11 @@ def _steady_scores(scorer: Scorer, images: Tensor, source: str, sealed: bool) ->
 def _squashing(scorer: Scorer, scores: Tensor, images: Tensor, step: str) -> Squashing | None:
     if step == "Sigmoid":
         return "sigmoid"
+    if step == "LogSigmoid":
+        return "log sigmoid"
     several = scores.shape[1] > 1
     whole = next((n for n in (1, 100) if several and _sum_to(scores, n)), None)  # or percentages
-    if step in LINEAR or scores.min() < 0 or (scores.max() > 1 and not whole):
+    if step in LINEAR or scores.min() < 0 or (scores.max() > 100 and not whole):
         return None
     # Logits may fall in [0, 1] by chance, and sigmoids may sum to one. Not so on wild input.
     with torch.no_grad(), suppress(Exception):  # a model may refuse such pixels
@@ -77,7 +80,11 @@ def _squashing(scorer: Scorer, scores: Tensor, images: Tensor, step: str) -> Squ
         scores = torch.cat([scores, wild[wild.isfinite().all(1)]])
     if whole and _sum_to(scores, whole):
         return "softmax"
-    return "sigmoid" if scores.min() >= 0 and scores.max() <= 1 else None
+    if scores.min() < 0:
+        return None
+    if 99.9 < scores.max() <= 100:  # wild input saturates a sigmoid
+        return "percent sigmoid"
+    return "sigmoid" if scores.max() <= 1 else None
 
 
 def _sum_to(scores: Tensor, whole: int) -> bool:

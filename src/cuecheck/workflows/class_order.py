@@ -1,4 +1,6 @@
-"""Stopping an audit whose model plainly has its outputs in another order than the classes."""
+"""The check that stops a run whose model has its outputs in another order than the classes."""
+
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,6 +9,7 @@ from scipy.special import bdtrc
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.table import Table
+from cuecheck.evidence import paired
 from cuecheck.evidence.binding import Bound
 from cuecheck.runtime.run import Run
 
@@ -15,14 +18,27 @@ Codes = NDArray[np.int64]
 _LEVEL = 0.001
 _MOST_CELLS = 2000 * 2000
 _SHOWN = 4
+_FEWEST_IMAGES, _IMAGES_PER_CLASS = 128, 16
+
+
+def check_order_before_training(bound: Bound, run: Run) -> None:
+    """Run `check_order` on a sample, since training needs no predictions for the other images."""
+    size = max(_FEWEST_IMAGES, _IMAGES_PER_CLASS * len(bound.subject.classes))
+    if _is_checked(bound):
+        data = bound.data.select(paired.sampled(bound.data, size, run, "class order"))
+        table = data.table.with_columns(prediction=run.predict(bound.model, data)["prediction"])
+        check_order(replace(bound, data=data), table, run)
+
+
+def _is_checked(bound: Bound) -> bool:
+    model = bound.model
+    return not (bound.conflicting or model.keep_order or model.untrained or model.remedied)
 
 
 def check_order(bound: Bound, sample: Table, run: Run) -> None:
-    """`sample` holds the predictions for a few of the images."""
+    """Raise if another order is plainly right. `sample` holds a few images' predictions."""
     model, data = bound.model, bound.data
-    if bound.conflicting or model.keep_order or model.untrained or model.remedied:
-        return
-    if (sample["prediction"] == sample["label"]).all():
+    if not _is_checked(bound) or (sample["prediction"] == sample["label"]).all():
         return
     table = sample
     if sample.row_count < len(data):  # the audit needs these next, and finds them cached

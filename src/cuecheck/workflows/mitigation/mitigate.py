@@ -28,7 +28,7 @@ from cuecheck.workflows.mitigation.announcing import announce
 from cuecheck.workflows.mitigation.domains.evaluation import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
 from cuecheck.workflows.mitigation.splits import Splits
-from cuecheck.workflows.mitigation.start import start_from
+from cuecheck.workflows.mitigation.start import require_trainable, start_from
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.saved import REPORT_FILE
 
@@ -116,6 +116,7 @@ def _mitigate(
 @torch.inference_mode(False)
 @holding_out("plan")
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
+    require_trainable(model)
     splits = splitting.checked(splits, run)
     plan.keep_effort(run.team)
     trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)

@@ -23,6 +23,7 @@ from cuecheck.models.labels import Vocabulary
 from cuecheck.models.sealed import Sealed
 from cuecheck.runtime.run import Run
 from cuecheck.training.schedule import Schedule, TrainSettings
+from cuecheck.workflows.class_order import check_order_before_training
 from cuecheck.workflows.mitigation.splits import Splits
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
@@ -44,15 +45,18 @@ class Start:
     from_scratch: bool
 
 
-def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
-    if len(np.unique(splits.train.table["label"])) < 2:
-        raise InputError(f"{splits.train.source} has one class. Training needs two.")
+def require_trainable(model: Classifier) -> None:
     if isinstance(model.module, Sealed):
         raise InputError(
             f"{model.source} can be audited, but not trained. Give the PyTorch network itself, "
             "by its library's name with --weights, or as FILE.py:FUNCTION."
         )
     model.require_python("trained")
+
+
+def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
+    if len(np.unique(splits.train.table["label"])) < 2:
+        raise InputError(f"{splits.train.source} has one class. Training needs two.")
     model = model.asked_about(splits.train.class_order or splits.train.class_names)
     stated, backbone = model.vocabulary, model.headless
     if backbone or model.untrained:  # any class names are for the head that it is about to get
@@ -93,6 +97,8 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
                 f"train.select=worst-group cannot use {val.source}. {error}"
             ) from error
 
+    if not new_head and _has_seen_data(bound.model) is not False:
+        check_order_before_training(bound, run)
     untrained = _is_untrained(bound, new_head, run)
     small = math.prod(model.spec.shape) <= SMALL_IMAGE
     layers = settings.layers or ("all" if untrained or small or not path else "head")
@@ -162,7 +168,11 @@ def _with_new_head(
         head = nn.Linear(inputs, len(names), bias).to(next((old or model).parameters()))
     fitted = heads.with_head(model, path, head, names) if path else None
     # A closing sigmoid would saturate on logits that were trained for a softmax.
-    if fitted is None or model.squashing == "sigmoid" or heads.find_head(fitted) is None:
+    if (
+        fitted is None
+        or model.squashing not in (None, "softmax")
+        or heads.find_head(fitted) is None
+    ):
         body = heads.Body(model.module, path) if path else Scores(model.module, model.scores_place)
         fitted = model.variant(
             module=nn.Sequential(OrderedDict(body=body, head=head)), spec=model.spec
@@ -191,12 +201,17 @@ def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:
     return further.relabelled(other, outputs, bound.data.class_names)
 
 
+def _has_seen_data(model: Classifier) -> bool | None:
+    """By its source or its batch norms' statistics. None if neither tells."""
+    means = [b for name, b in model.module.named_buffers() if name.endswith("running_mean")]
+    return False if model.untrained else any(mean.any() for mean in means) if means else None
+
+
 def _is_untrained(bound: Bound, new_head: bool, run: Run) -> bool:
     """By its source, by batch norms that have seen nothing, or by accuracy near chance."""
     model = bound.model
-    means = [b for name, b in model.module.named_buffers() if name.endswith("running_mean")]
-    if model.untrained or means:
-        return model.untrained or not any(mean.any() for mean in means)
+    if (trained := _has_seen_data(model)) is not None:
+        return not trained
     if new_head:
         return False  # too low a rate wastes a run, but too high a one wrecks a backbone
     sample = bound.data.select(paired.sampled(bound.data, _SAMPLE, run, "start"))

@@ -28,7 +28,7 @@ from cuecheck.workflows.mitigation import announcing, splits
 from cuecheck.workflows.mitigation.domains import folds
 from cuecheck.workflows.mitigation.domains.search import TRAIN, Draw
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
-from cuecheck.workflows.mitigation.start import start_from
+from cuecheck.workflows.mitigation.start import require_trainable, start_from
 from cuecheck.workflows.mitigation.trainer import Trainer, failure_of
 from cuecheck.workflows.saved import REPORT_FILE
 
@@ -48,6 +48,7 @@ def refuse_other_splits(test: object, val: object) -> None:
 @torch.inference_mode(False)
 @holding_out("plan")
 def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> DomainComparison:
+    require_trainable(model)
     domains.check()  # before every file is read, and again without any that were skipped
     images, warnings = splits.readable(domains.images, "", run)
     domains = Domains(images, domains.attribute)
