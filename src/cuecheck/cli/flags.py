@@ -70,7 +70,10 @@ SkipUnreadable = Annotated[
     bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
 ]
 Precision = Annotated[str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")]
-BatchSize = Annotated[int | None, option("Running", "Default: by device and size.")]
+BatchSize = Annotated[
+    int | None,
+    option("Running", "Images scored at once; training has train.batch_size. Default: by device."),
+]
 Processes = Annotated[
     int | None, option("Running", "To share the work: one a GPU. Default: 1.", metavar="N")
 ]

@@ -11,6 +11,7 @@ def announce(
 ) -> None:
     run, start, schedule = trainer.run, trainer.start, trainer.start.schedule
     layers = "all layers" if schedule.layers == "all" else "the head"
+    batch = min(schedule.batch_size, len(start.train))
     lines = {
         "Model": [
             f"{start.model.source}, {counted(start.model.outputs, 'output')}",
@@ -20,7 +21,7 @@ def announce(
         "Input": [start.model.spec.describe()],
         "Images": images,
         "Training": [
-            f"{layers}, {counted(schedule.steps, 'step')} of {schedule.batch_size}, "
+            f"{layers}, {counted(schedule.steps, 'step')} of {batch}, "
             f"{schedule.optimiser} at {schedule.learning_rate:g}, on {run.device}; "
             f"{counted(trainer.plan.train.seeds, 'seed')}",
             *(["Each class is drawn equally often."] if schedule.balance else []),
