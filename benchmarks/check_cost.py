@@ -16,9 +16,9 @@ from cuecheck.models import huggingface, sources
 from cuecheck.runtime import engine
 
 CHECKS = [
-    (sources, "matched"),
-    (huggingface, "_spec"),
-    (cuecheck.Classifier, "_settle_channels"),
+    (sources, "match_transform"),
+    (huggingface, "_processor_spec"),
+    (cuecheck.Classifier, "_choose_channels"),
     (ordering, "settled"),
     (engine, "identity_of"),
 ]

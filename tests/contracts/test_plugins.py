@@ -15,7 +15,7 @@ from cuecheck.evidence.masks import with_masks
 from cuecheck.interventions import colour, overlay, swap, texture, transplant, triggers, watermark
 from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
 from cuecheck.learned import attacks
-from cuecheck.models.bagnet import BagNet9
+from cuecheck.models.builtin import BagNet9
 from cuecheck.probes.randomise.regions import TakeRegion
 from cuecheck.probes.slices import trials
 from cuecheck.results.finding import Finding, Ruling, judge

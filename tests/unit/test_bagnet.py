@@ -10,7 +10,7 @@ from torchvision.models import resnet50
 
 import cuecheck
 from cuecheck.data.imageset import TensorImages
-from cuecheck.models.bagnet import BagNet9, BagNet17, BagNet33
+from cuecheck.models.builtin import BagNet9, BagNet17, BagNet33
 from cuecheck.models.saved import save_model
 from cuecheck.report.pictures import heat_picture
 

@@ -15,7 +15,7 @@ from torch import nn
 import cuecheck
 from cuecheck.models import heads
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.models.ensembles import ensemble_of
+from cuecheck.models.heads import ensemble_of
 from cuecheck.models.saved import save_model
 from cuecheck.remedies import ensemble, swad
 from cuecheck.runtime.loading import check_images

@@ -8,7 +8,7 @@ from torch import nn
 
 import cuecheck
 from cuecheck.models import heads
-from cuecheck.models.ensembles import ensemble_of
+from cuecheck.models.heads import ensemble_of
 from cuecheck.results.record import TrainingRecord
 
 import helpers

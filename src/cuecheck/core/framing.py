@@ -1,4 +1,4 @@
-"""From a decoded image to pixels at the model's size."""
+"""Resizing, cropping and padding a decoded image to the model's input size."""
 
 import math
 from typing import Any
@@ -13,6 +13,7 @@ _MOST_ENLARGED = 64  # times the crop's area, above which only the crop is resiz
 
 
 def levels(image: Image.Image, spec: InputSpec) -> NDArray[Any]:
+    """The image's pixel values at the model's size, padded if need be with its mean colour."""
     ground: Any = 0
     if spec.pad and image.mode == "F":
         ground = sum(spec.mean) / 3

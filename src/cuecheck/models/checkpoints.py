@@ -1,4 +1,4 @@
-"""Weights as training scripts save them."""
+"""Finding a network's weights in a training script's checkpoint, and loading them strictly."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cuecheck.core.errors import InputError, listing
 from cuecheck.models import class_lists
 from cuecheck.models.labels import Vocabulary, vocabulary_of
-from cuecheck.models.unpickling import read_content
+from cuecheck.models.model_files import read_content
 
 _PLAIN_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights")
 _EMA_KEYS = ("state_dict_ema", "model_ema", "ema_state_dict", "ema")
@@ -50,7 +50,7 @@ class Checkpoint:
         return bool(missing) and missing == _head_keys(module) and saved.keys() <= own.keys()
 
     def load_into(self, module: nn.Module, source: str, *, headless: bool = False) -> list[str]:
-        """Strictly: a model with some random weights would give plausible, wrong numbers.
+        """Load the weights strictly, since a partly random model gives plausible, wrong numbers.
 
         Returns a note on any tensors that lie outside the network.
         """
@@ -94,7 +94,7 @@ class Checkpoint:
         return [note] if spare else []
 
     def renamed_for(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """With `own`'s keys, whatever wrapped the network or its parts when it was saved."""
+        """The saved tensors under the keys of `own`, without the prefixes that wrappers added."""
         if self.tensors.keys() == own.keys():
             return dict(self.tensors)
         tensors = _unwrapped(self.tensors)
@@ -104,7 +104,7 @@ class Checkpoint:
         fits = {prefix: sum(prefix + key in tensors for key in names) for prefix in prefixes}
         best = sorted(prefix for prefix in prefixes if fits[prefix] == max(fits.values()))
         if len(best) > 1 and best[0]:
-            raise _several(self.path, best)
+            raise _several_networks_error(self.path, best)
         prefix = best[0]
         layers = [
             key
@@ -136,7 +136,7 @@ def read_checkpoint(path: Path, *, ema: bool, trust: bool) -> Checkpoint:
         wanted = (here or plain) if ema else (plain or here)
         known = [key for key in (*_PLAIN_KEYS, *_EMA_KEYS) if key in wanted]
         if not known and len(wanted) > 1:
-            raise _several(path, wanted)
+            raise _several_networks_error(path, wanted)
         keys.append((known or wanted)[0])
         content = parts[keys[-1]]
     if not (tensors := _tensors_in(content)):
@@ -183,7 +183,7 @@ def _networks_in(content: object, depth: int = _DEEPEST) -> dict[str, Any]:
 
 
 def _classes_in(content: object, tensors: Mapping[str, Tensor]) -> Vocabulary | None:
-    """Names saved beside the weights, if some layer has an output for each."""
+    """The class names saved beside the weights, if some layer has an output for each."""
     if not isinstance(content, Mapping):
         return None
     sizes = {max(len(tensor), 2) for tensor in tensors.values() if tensor.ndim > 1}
@@ -211,11 +211,11 @@ def _head_keys(module: nn.Module) -> set[str]:
 
 
 def _is_step_count(key: str) -> bool:
-    """Older files lack it, and eval mode ignores it."""
+    """Whether the key is a batch norm's counter, which old files lack and eval mode ignores."""
     return key.endswith("num_batches_tracked")
 
 
-def _several(path: Path, keys: list[str]) -> InputError:
+def _several_networks_error(path: Path, keys: list[str]) -> InputError:
     return InputError(
         f"{path} holds several networks, under {listing(keys)}. "
         "Save the state_dict of the one to audit in a file of its own."

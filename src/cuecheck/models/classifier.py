@@ -1,4 +1,4 @@
-"""Pixels in, logits out."""
+"""`Classifier`, which wraps any model so that pixels go in and logits come out."""
 
 import copy
 import math
@@ -16,22 +16,17 @@ from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.need import Need
 from cuecheck.core.python_terms import advising_python
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
-from cuecheck.models.calling import class_scores, evaluating
+from cuecheck.models.inference_only import WrappedFunction
+from cuecheck.models.inspection import ModuleInfo, Squashing, find_stages, inspect_module, to_logits
 from cuecheck.models.labels import Vocabulary, vocabulary_of
-from cuecheck.models.outputs import candidates, place_of_scores
-from cuecheck.models.overrides import override
-from cuecheck.models.preprocessing import network_input
-from cuecheck.models.sealed import Function
-from cuecheck.models.stages import find_stages
-from cuecheck.models.traits import Squashing, Traits, traits_of, unsquashed
+from cuecheck.models.outputs import class_scores, evaluating, index_of_logits, score_candidates
+from cuecheck.models.preprocessing import network_input, override_spec
 from cuecheck.results.record import TrainingRecord
-
-__all__ = ["Classifier", "Pooling", "class_scores", "evaluating"]
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """Makes one output of each group: by its members' mean probability, or by the best of them."""
+    """Merges each group of outputs into one, by their mean probability or their largest logit."""
 
     members: tuple[tuple[int, ...], ...]
     by: Literal["mean", "max"]
@@ -80,32 +75,34 @@ class Classifier(nn.Module):
                 f"Classifier wraps an nn.Module or a function, not a {type(module).__name__}. "
                 "Build the network, load its weights, and pass that."
             )
-        self.module = module if isinstance(module, nn.Module) else Function(module)
+        self.module = module if isinstance(module, nn.Module) else WrappedFunction(module)
         self.training = False
         self.source = str(getattr(module, "__name__", type(module).__name__))
         self.notes: tuple[str, ...] = ()
         self.vocabulary = None if class_names is None else vocabulary_of(class_names, "class_names")
-        self.spec = override(InputSpec(), size, mean, std, crop, resize, interpolation, channels)
-        # By the user, as against a model's own config.
+        self.spec = override_spec(
+            InputSpec(), size, mean, std, crop, resize, interpolation, channels
+        )
+        # Stated means given by the user, and not read from a model's own config.
         self.crop_is_stated = crop not in (None, 1) or resize is not None
         self.channels_are_stated = channels is not None
         self.keep_order = keep_order
-        self.scores_place: int | None = None  # among several outputs
+        self.logits_index: int | None = None  # where the logits are among several outputs
         self.recipe: tuple[str, Mapping[str, Any]] | None = None  # the MODEL and its arguments
         self.remedied: TrainingRecord | None = None
         self.untrained = False
-        self.headless = False  # its last layer only holds the place for one
+        self.headless = False  # a backbone, whose last layer is a placeholder
         self.zero_shot: Callable[[Sequence[str]], nn.Module] | None = None  # awaits class names
-        self.files: tuple[Path, ...] = ()  # that its weights were read from
+        self.files: tuple[Path, ...] = ()  # the files that its weights were read from
         self._pooling: Pooling | None = None
         self._kept_outputs: list[int] | None = None
         self._full_vocabulary: Vocabulary | None = None
-        self._traits: Traits | None = None
-        self._planes = 3  # that the module takes
+        self._info: ModuleInfo | None = None
+        self._planes = 3  # the number of channels that the module takes
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """Empty for a model that carries none."""
+        """The name of each output. It is empty if the model has no names."""
         return self.vocabulary.names if self.vocabulary else ()
 
     @property
@@ -131,13 +128,13 @@ class Classifier(nn.Module):
 
     @property
     def squashing(self) -> Squashing | None:
-        """The module's closing step, which is undone."""
+        """The softmax or sigmoid that the module ends in, which `forward` undoes."""
         return self._inspected().squashing
 
     def forward(self, images: Tensor) -> Tensor:
         self.require_head()
-        traits = self._inspected(images)
-        scores = unsquashed(self._scores(images), traits.squashing)
+        info = self._inspected(images)
+        scores = to_logits(self._scores(images), info.squashing)
         if scores.shape[1] == 1:
             scores = functional.pad(scores, (1, 0))
         if self._pooling:
@@ -154,7 +151,7 @@ class Classifier(nn.Module):
             )
 
     def require_python(self, purpose: str) -> None:
-        """TorchScript hides its layers from hooks, and from the tracer that saves and exports."""
+        """Refuse TorchScript, which hides its layers from hooks and from the tracer."""
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
             raise InputError(
                 f"{self.source} is TorchScript, which can be audited but not {purpose}. Build "
@@ -162,7 +159,7 @@ class Classifier(nn.Module):
             )
 
     def asked_about(self, names: Sequence[str]) -> Self:
-        """A zero-shot model with these classes. Any other model, as it is."""
+        """Give a zero-shot model these classes. Any other model is returned as it is."""
         if self.zero_shot is None:
             return self
         other = self.variant(module=self.zero_shot(names), spec=self.spec)
@@ -181,7 +178,7 @@ class Classifier(nn.Module):
         other._modules = {"module": self.module if module is None else module}
         other.training = False
         if spec is not None:
-            other.spec, other._traits = spec, None
+            other.spec, other._info = spec, None
         if outputs is not None:
             other._kept_outputs, other._full_vocabulary = list(outputs), self.vocabulary
             if names := self.class_names:
@@ -189,7 +186,7 @@ class Classifier(nn.Module):
         return other
 
     def unrestricted(self) -> Self:
-        """With all its outputs again, after a subset was kept."""
+        """This classifier with all its outputs, if a subset of them was kept."""
         if not self._kept_outputs:
             return self
         other = self.variant()
@@ -202,7 +199,7 @@ class Classifier(nn.Module):
         return other
 
     def fixed_input(self, shape: Sequence[int] | None = None) -> Tensor:
-        """The same four pictures every time, from smooth to noisy, where the module is."""
+        """Four synthetic images, smooth to noisy and always the same, on the model's device."""
         generator = torch.Generator().manual_seed(0)
         size = tuple(shape or self.spec.shape)
         pictures = [
@@ -220,7 +217,7 @@ class Classifier(nn.Module):
         return network_input(images, self.spec, self._planes)
 
     def behaviour(self) -> Tensor:
-        """Logits that tell apart models with the same weights, also outside [0, 1]."""
+        """The logits for fixed images, which tell apart models that have the same weights."""
         images = self.fixed_input()
         with torch.no_grad():
             logits = [self(images)]
@@ -245,39 +242,39 @@ class Classifier(nn.Module):
 
     def _scores(self, images: Tensor) -> Tensor:
         output = self._output(images)
-        return class_scores(output, images.shape[0], self.source, self.scores_place).float()
+        return class_scores(output, images.shape[0], self.source, self.logits_index).float()
 
-    def _inspected(self, like: Tensor | None = None) -> Traits:
-        if self._traits is None:
+    def _inspected(self, like: Tensor | None = None) -> ModuleInfo:
+        if self._info is None:
             training, self.training = self.training, False
             try:
                 with torch.inference_mode(False):
-                    self._traits = self._inspect(None if like is None else like.shape[2:])
+                    self._info = self._inspect(None if like is None else like.shape[2:])
             finally:
                 self.training = training
-        return self._traits
+        return self._info
 
-    def _inspect(self, shape: Sequence[int] | None) -> Traits:
+    def _inspect(self, shape: Sequence[int] | None) -> ModuleInfo:
         images = self.fixed_input(shape)
-        self._settle_channels(images)
-        raw = getattr(self.module, "unsquashed", False)
+        self._choose_channels(images)
+        raw = getattr(self.module, "raw_outputs", False)
         try:
-            traits = traits_of(self._scores, images, self.source, raw is True)
+            info = inspect_module(self._scores, images, self.source, raw is True)
         except InputError:
             raise
         except Exception as error:
             raise self._failure(images, error) from error
         names, renamed = self.class_names, self._kept_outputs or self._pooling
-        if names and not renamed and len(names) != traits.outputs:
+        if names and not renamed and len(names) != info.outputs:
             raise InputError(
-                f"{self.source} has {traits.outputs} outputs, but {len(names)} class names "
+                f"{self.source} has {info.outputs} outputs, but {len(names)} class names "
                 f"were given ({listing(names, 4)}). Give one name for each output, "
                 "with no title or total."
             )
-        return traits
+        return info
 
-    def _settle_channels(self, images: Tensor) -> None:
-        """Colour unless that fails. Grey goes in one plane, or else repeated in three."""
+    def _choose_channels(self, images: Tensor) -> None:
+        """Find the channels that the module runs on: colour, one grey plane, or grey in three."""
         given, errors = self.spec, []
         ways = [(given.channels, 3)]
         even = len(set(given.mean)) == len(set(given.std)) == 1
@@ -305,12 +302,12 @@ class Classifier(nn.Module):
     def _find_scores(self, images: Tensor) -> None:
         with torch.no_grad():
             output = self._output(images)
-        found = candidates(output, len(images))
-        if len(found) > 1 and self.scores_place is None:
+        found = score_candidates(output, len(images))
+        if len(found) > 1 and self.logits_index is None:
             with torch.enable_grad(), suppress(Exception):  # some models cannot be differentiated
-                found = candidates(self._output(images.clone().requires_grad_()), len(images))
-            self.scores_place = place_of_scores(found, len(self.class_names))
-        class_scores(output, len(images), self.source, self.scores_place)
+                found = score_candidates(self._output(images.clone().requires_grad_()), len(images))
+            self.logits_index = index_of_logits(found, len(self.class_names))
+        class_scores(output, len(images), self.source, self.logits_index)
 
     def _failure(self, images: Tensor, error: Exception) -> InputError:
         kind = "grey" if self.spec.channels == "grey" else self.spec.channels.upper()

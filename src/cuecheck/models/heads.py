@@ -1,4 +1,4 @@
-"""A model's last linear layer: finding it, stopping before it, and replacing it."""
+"""A model's last linear layer: finding it, stopping before it, replacing it and averaging it."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from cuecheck.models.labels import Vocabulary
 
 
 def as_logits(scores: Tensor) -> Tensor:
-    """A single logit `z` stands for `[0, z]`."""
+    """Turn a single logit `z` into `[0, z]`, and leave several logits as they are."""
     return functional.pad(scores, (1, 0)) if scores.shape[-1] == 1 else scores
 
 
@@ -30,7 +30,7 @@ class RoutedHeads(nn.Module):
         nn.init.zeros_(self.router.bias)
 
     def each(self, features: Tensor) -> Tensor:
-        """[N, heads, outputs]."""
+        """Every head's logits, as [N, heads, outputs]."""
         return torch.stack([head(features) for head in self.heads], 1)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class RoutedHeads(nn.Module):
 
 
 def averaged(heads: Sequence[Any]) -> nn.Linear:
-    """The one layer whose logits are the mean of several's."""
+    """One linear layer whose logits are the mean of the given layers' logits."""
     mean: nn.Linear = copy.deepcopy(heads[0])
     for name, tensor in mean.named_parameters():
         tensor.data = torch.stack([getattr(head, name).detach() for head in heads]).mean(0)
@@ -51,8 +51,8 @@ def linear_form(head: nn.Module) -> nn.Linear:
     return averaged(list(head.heads) if isinstance(head, RoutedHeads) else [head])
 
 
-def replaced(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
-    """A module that shares all else with `module`. A layer with several names loses them all."""
+def replace_layer(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
+    """A shallow copy of `module`, with `layer` at `path` and at every alias of that path."""
     old = module.get_submodule(path)
     for alias, part in list(module.named_modules(remove_duplicate=False)):
         if part is old:
@@ -68,7 +68,7 @@ def _replaced_at(module: nn.Module, path: str, layer: nn.Module) -> nn.Module:
     return other
 
 
-class _Tap(nn.Module):
+class _FeatureRecorder(nn.Module):
     """Stands in for a head, and holds on to what it is given."""
 
     def __init__(self, head: Any) -> None:
@@ -82,13 +82,16 @@ class _Tap(nn.Module):
 
 
 class Body(nn.Module):
-    """What goes into a module's head, whatever follows it. It holds none of the head's weights."""
+    """A module without its head, which returns the features that the head would be given."""
 
-    unsquashed = True  # features stay as they are, even after a sigmoid
+    raw_outputs = True  # features stay as they are, even after a sigmoid
 
     def __init__(self, module: nn.Module, path: str) -> None:
         super().__init__()
-        self.module, self.path = replaced(module, path, _Tap(module.get_submodule(path))), path
+        self.module, self.path = (
+            replace_layer(module, path, _FeatureRecorder(module.get_submodule(path))),
+            path,
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         self.module(images)
@@ -144,7 +147,35 @@ def body_of(model: Classifier, path: str) -> Classifier:
 def with_head(
     model: Classifier, path: str, head: nn.Module, names: Sequence[str] | None = None
 ) -> Classifier:
-    other = model.variant(module=replaced(model.module, path, head), spec=model.spec)
+    other = model.variant(module=replace_layer(model.module, path, head), spec=model.spec)
     if names is not None:
         other.vocabulary = Vocabulary(tuple(names))
     return other
+
+
+class Ensemble(nn.Module):
+    """Averages its members' logits, with one linear head over all their features."""
+
+    def __init__(self, bodies: Sequence[nn.Module], layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(bodies)
+        self.head = averaged(layers)
+        weight = torch.cat([layer.weight.detach() for layer in layers], 1) / len(layers)
+        self.head.weight, self.head.in_features = nn.Parameter(weight), weight.shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(torch.cat([member(images) for member in self.members], 1))
+        return logits
+
+
+def ensemble_of(members: Sequence[Classifier], *, same_features: bool) -> Classifier:
+    """Average classifiers of one architecture. With `same_features`, only their heads differ."""
+    first, path = members[0], find_head(members[0])
+    assert path, "a head is checked for before training"
+    layers = [linear_form(member.module.get_submodule(path)) for member in members]
+    if same_features:
+        return with_head(first, path, averaged(layers))
+    module = Ensemble([Body(member.module, path) for member in members], layers)
+    whole = first.variant(module=module.eval(), spec=first.spec)
+    whole.recipe = None
+    return whole

@@ -1,26 +1,86 @@
-"""Image classifiers from the transformers library."""
+"""Models from the transformers library: classifiers, their PEFT adapters, and zero-shot CLIP."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from cuecheck.core.errors import InputError, listing
+from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.spec import INTERPOLATIONS, InputSpec
-from cuecheck.models.adapters import HEAD, Adapter
 from cuecheck.models.checkpoints import Checkpoint
-from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
-from cuecheck.models.preprocessing import matched, with_colours_of
-from cuecheck.models.sources import Arguments, Built, hushed
+from cuecheck.models.labels import WNID, Vocabulary, imagenet_vocabulary
+from cuecheck.models.preprocessing import match_transform, with_normalisation_of
+from cuecheck.models.sources import Arguments, LoadedNetwork, import_library, silenced
+
+_HEAD_KEY = re.compile(r"(\w+_)?classifier\.")
+_PROMPT = "a photo of a {}."
+_TEXTS_AT_ONCE = 256
 
 
-def from_transformers(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
-    transformers = library(f"hf:{name}")
+class Adapter:
+    """A PEFT adapter, such as LoRA, and the name of the model that it was trained on."""
+
+    def __init__(self, name: str, base: str | None) -> None:
+        self._peft = import_library("peft", f"hf:{name} is an adapter, which needs")
+        self.name, self.config = name, self._peft.PeftConfig.from_pretrained(name)
+        self.base = self._find_base(base or self.config.base_model_name_or_path)
+        weights = self._peft.load_peft_weights(name, device="cpu")
+        self.weights: dict[str, Tensor] = {
+            key.removeprefix("base_model.model."): tensor for key, tensor in weights.items()
+        }
+
+    @property
+    def outputs(self) -> int | None:
+        """The number of outputs of the head that was saved with the adapter, if one was."""
+        heads = [key for key in self.weights if _HEAD_KEY.match(key) and "lora_" not in key]
+        layers = sorted(key for key in heads if self.weights[key].ndim == 2)
+        return len(self.weights[layers[-1]]) if layers else None
+
+    def merged_into(self, module: Any) -> Any:
+        if getattr(self.config, "megatron_config", None):  # it names a module to import
+            self.config.megatron_config = None
+        try:
+            with silenced("peft", "transformers"):
+                adapted = self._peft.PeftModel(module, self.config)
+                loading = adapted.load_adapter(self.name, "default", torch_device="cpu")
+                merged = adapted.merge_and_unload()
+        except Exception as error:
+            raise self._mismatch_error(brief(error)) from error
+        # PEFT only warns of these, and the model would then be the base's or partly random.
+        if unmatched := [*loading.missing_keys, *loading.unexpected_keys]:
+            raise self._mismatch_error(f"only one of them has {listing(unmatched, 2)}")
+        return merged.requires_grad_(True).eval()
+
+    def _mismatch_error(self, cause: str) -> InputError:
+        return InputError(
+            f"The adapter hf:{self.name} does not fit {self.base} ({cause}). "
+            "Name the model that it was trained on with --model-arg base=NAME_OR_FOLDER."
+        )
+
+    def _find_base(self, base: str | None) -> str:
+        """Find the base model, whose path often starts from a folder above the adapter's."""
+        if not base:
+            raise InputError(
+                f"{Path(self.name, 'adapter_config.json')} does not name the model that it adapts. "
+                "Add --model-arg base=NAME_OR_FOLDER."
+            )
+        starts = [Path(), *Path(self.name).absolute().parents] if Path(self.name).is_dir() else []
+        found = (start / base for start in starts if (start / base / "config.json").is_file())
+        return str(next(found, base))
+
+
+def from_transformers(
+    name: str, checkpoint: Checkpoint | None, arguments: Arguments
+) -> LoadedNetwork:
+    transformers = _transformers(f"hf:{name}")
     kind, places, notes = transformers.AutoModelForImageClassification, [name], []
     if transformers.utils.find_adapter_config_file(name):
         options = dict(arguments)
@@ -31,19 +91,19 @@ def from_transformers(name: str, checkpoint: Checkpoint | None, arguments: Argum
     else:
         module, missing = pretrained(kind, name, arguments)
     headless = bool(missing) and checkpoint is None
-    if headless and not all(HEAD.match(key) for key in missing):
+    if headless and not all(_HEAD_KEY.match(key) for key in missing):
         raise InputError(
             f"hf:{name} has no trained weights for {listing(missing, 3)}, so its "
             "predictions would be random. Name a model fine-tuned for classification."
         )
     vocabulary = None if headless else _vocabulary(module.config)
-    built = Built(module, None, vocabulary, notes, headless=headless)
+    built = LoadedNetwork(module, None, vocabulary, notes, headless=headless)
     return with_preprocessing(built, places, getattr(module.config, "num_channels", 3) == 1)
 
 
 def _adapted(kind: Any, adapter: Adapter, arguments: Arguments) -> tuple[Any, list[str]]:
-    """An adapter often brings a head for other classes, and its folder may name them."""
-    configs = library(f"hf:{adapter.name}").PretrainedConfig
+    """Load the adapter's base model, with a head for the adapter's classes, and merge the two."""
+    configs = _transformers(f"hf:{adapter.name}").PretrainedConfig
     options = dict(arguments)
     with suppress(OSError):
         if names := configs.get_config_dict(adapter.name)[0].get("id2label"):
@@ -56,21 +116,15 @@ def _adapted(kind: Any, adapter: Adapter, arguments: Arguments) -> tuple[Any, li
     return adapter.merged_into(module), [key for key in missing if key not in adapter.weights]
 
 
-def library(source: str) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError(
-            f"{source} needs the transformers library. Run: pip install transformers"
-        ) from error
-    return transformers
+def _transformers(source: str) -> Any:
+    return import_library("transformers", f"{source} needs")
 
 
 def pretrained(kind: Any, name: str, arguments: Arguments) -> tuple[Any, list[str]]:
-    """The module, and the keys that its files have no weights for."""
+    """Load a model, and return it with the keys that its files have no weights for."""
     # --precision decides the type, and a config must not name an attention kernel to fetch.
     defaults = {"dtype": torch.float32, "attn_implementation": None}
-    with hushed("transformers"):
+    with silenced("transformers"):
         module, loading = kind.from_pretrained(
             name,
             use_kernels=False,
@@ -82,15 +136,17 @@ def pretrained(kind: Any, name: str, arguments: Arguments) -> tuple[Any, list[st
     return module, sorted([*missing, *(key for key, *_ in loading["mismatched_keys"])])
 
 
-def with_preprocessing(built: Built, places: list[str], grey: bool = False) -> Built:
-    """That of the first of `places` that has an image processor."""
+def with_preprocessing(
+    built: LoadedNetwork, places: list[str], grey: bool = False
+) -> LoadedNetwork:
+    """Add the preprocessing of the first of `places` that has an image processor."""
     for name in places:
         try:
-            processors = library(name).AutoImageProcessor
+            processors = _transformers(name).AutoImageProcessor
             processor = processors.from_pretrained(name, trust_remote_code=False)
         except OSError:  # a folder saved without its processor
             continue
-        spec, mismatch = _spec(name, processor, grey)
+        spec, mismatch = _processor_spec(name, processor, grey)
         return replace(built, spec=spec, mismatch=mismatch)
     return replace(built, lost_preprocessing=True)
 
@@ -110,8 +166,8 @@ def _vocabulary(config: Any) -> Vocabulary | None:
     return Vocabulary(names)
 
 
-def _spec(name: str, processor: Any, grey: bool) -> tuple[InputSpec, str]:
-    """Each processor reads its settings in its own way, so what it does is measured."""
+def _processor_spec(name: str, processor: Any, grey: bool) -> tuple[InputSpec, str]:
+    """Match a spec to the processor's pixels, since each reads its settings in its own way."""
     if hasattr(processor, "data_config"):
         raise InputError(f"hf:{name} is a timm model. Load it as timm:hf-hub:{name}.")
 
@@ -126,12 +182,12 @@ def _spec(name: str, processor: Any, grey: bool) -> tuple[InputSpec, str]:
             f"The processor of {name} gives {tuple(shape)}, not a picture. Wrap both in a function "
             "from pixels to scores, and name that as FILE.py:FUNCTION."
         )
-    plain = with_colours_of(own, InputSpec((shape[1], shape[2])))
-    return matched(own, _framings(plain, processor.to_dict()))
+    plain = with_normalisation_of(own, InputSpec((shape[1], shape[2])))
+    return match_transform(own, _framings(plain, processor.to_dict()))
 
 
 def _framings(plain: InputSpec, settings: Mapping[str, Any]) -> Iterator[InputSpec]:
-    """All that the settings might mean, likeliest first."""
+    """Every resize and crop that a processor's settings might mean, likeliest first."""
     size, short = dict(settings.get("size") or {}), min(plain.shape)
     stated = [*size.values(), settings.get("resize_short"), short]
     sides = [side for side in stated if isinstance(side, int)]
@@ -150,3 +206,92 @@ def _framings(plain: InputSpec, settings: Mapping[str, Any]) -> Iterator[InputSp
             yield spec  # nothing is rounded, so that readers of version 1 can still use it
         else:
             yield replace(spec, round_sides=round_sides, round_offsets=round_offsets)
+
+
+class ZeroShot(nn.Module):
+    """CLIP's image encoder (Radford et al., 2021), with the prompts' embeddings as its head."""
+
+    def __init__(self, clip: Any, rows: Tensor) -> None:
+        super().__init__()
+        self.vision_model, self.visual_projection = clip.vision_model, clip.visual_projection
+        self.head = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
+        self.head.weight = nn.Parameter(rows)
+
+    def forward(self, images: Tensor) -> Tensor:
+        pooled = self.vision_model(pixel_values=images, interpolate_pos_encoding=True).pooler_output
+        logits: Tensor = self.head(functional.normalize(self.visual_projection(pooled), dim=1))
+        return logits
+
+
+@dataclass(frozen=True)
+class ZeroShotBuilder:
+    """Builds the zero-shot network, once the class names are known."""
+
+    clip: Any
+    tokenizer: Any
+    prompts: tuple[str, ...]
+
+    def __call__(self, names: Sequence[str]) -> nn.Module:
+        words = _in_words(names)
+        with torch.inference_mode(False), torch.no_grad():
+            each = [self._embedded([p.replace("{}", w) for w in words]) for p in self.prompts]
+            rows = functional.normalize(torch.stack(each).mean(0), dim=1)
+            return ZeroShot(self.clip, rows * self.clip.logit_scale.exp()).eval()
+
+    def _embedded(self, texts: list[str]) -> Tensor:
+        longest, parts = self.clip.config.text_config.max_position_embeddings, []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            tokens = self.tokenizer(
+                texts[start : start + _TEXTS_AT_ONCE],
+                padding=True,
+                truncation=True,
+                max_length=longest,
+                return_tensors="pt",
+            )
+            text = self.clip.text_model(tokens["input_ids"], tokens["attention_mask"])
+            parts.append(self.clip.text_projection(text.pooler_output))
+        return functional.normalize(torch.cat(parts), dim=1)
+
+
+def from_clip(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> LoadedNetwork:
+    options = dict(arguments)
+    given = options.pop("prompt", _PROMPT)
+    prompts = tuple(map(str, given)) if isinstance(given, list | tuple) else (str(given),)
+    if not prompts or not all("{}" in prompt for prompt in prompts):
+        raise InputError(f"The prompt {given!r} lacks {{}} for the class's name, as in '{_PROMPT}'")
+    transformers = _transformers(f"clip:{name}")
+    kind = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+    if kind != "clip":
+        raise InputError(f"clip:{name} is a '{kind}' model, not CLIP. Try hf:{name}.")
+    clip, missing = pretrained(transformers.CLIPModel, name, options)
+    if checkpoint:
+        checkpoint.load_into(clip, f"clip:{name}")
+    elif missing:
+        raise InputError(
+            f"clip:{name} has no trained weights for {listing(missing, 3)}. "
+            "Name a whole CLIP model, with its image and text encoders."
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what a folder without one gives
+        raise InputError(f"clip:{name} has no tokenizer. Save it there with save_pretrained.")
+    built = LoadedNetwork(
+        ZeroShot(clip.eval(), torch.eye(2, clip.config.projection_dim, dtype=clip.dtype)),
+        notes=[f"Zero-shot, from the prompt {listing(prompts, 3)}"],
+        zero_shot=ZeroShotBuilder(clip, tokenizer, prompts),
+        has_weights=True,
+    )
+    return with_preprocessing(built, [name])
+
+
+def _in_words(names: Sequence[str]) -> list[str]:
+    known: dict[str, str] = {}
+    if any(WNID.fullmatch(name) for name in names):
+        imagenet = imagenet_vocabulary()
+        known = {one[0]: name for one, name in zip(imagenet.aliases, imagenet.names, strict=True)}
+    words = [known.get(name, name).replace("_", " ") for name in names]
+    if codes := [word for word in words if re.fullmatch(r"n\d{8}|-?\d+(\.0+)?", word)]:
+        raise InputError(
+            f"A zero-shot model needs words for its classes, not {listing(codes, 4)}. "
+            "List their names in order in a file, and pass it with --classes."
+        )
+    return words

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from cuecheck.models.classifier import Classifier, Pooling
-from cuecheck.models.labels import imagenet_vocabulary, loose
+from cuecheck.models.labels import imagenet_vocabulary, normalised_name
 
 _CARTON = 478
 
@@ -59,14 +59,17 @@ NINE = _members(
 
 
 def first_imagenet_output(model: Classifier) -> int | None:
-    """0, or 1 after a background output. None unless the outputs are ImageNet's classes."""
+    """The index of ImageNet's first class: 0, or 1 after a background. None for other models."""
     if model.outputs not in (1000, 1001):
         return None
     if model.class_names:
         known = imagenet_vocabulary(model.outputs).aliases
         pairs = zip(model.class_names, known, strict=True)
         # Class lists spell many names their own way, but another order matches next to none.
-        if sum(loose(name) in map(loose, aliases) for name, aliases in pairs) < 500:
+        if (
+            sum(normalised_name(name) in map(normalised_name, aliases) for name, aliases in pairs)
+            < 500
+        ):
             return None
     return model.outputs - 1000
 

@@ -26,7 +26,7 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Matching:
-    outputs: tuple[int, ...]  # for each of the data's classes
+    outputs: tuple[int, ...]  # the model's output for each of the data's classes
     method: str
     vocabulary: Vocabulary | None
 
@@ -52,7 +52,7 @@ def read_class_list(path: Path) -> Vocabulary:
 
 
 def vocabulary_of(names: Any, source: str) -> Vocabulary:
-    """From names in output order, {index: name} or {name: index}. A list stands for aliases."""
+    """Read names in output order, {index: name} or {name: index}. An inner list holds aliases."""
     try:
         if isinstance(names, Mapping):
             names = _in_order(names)
@@ -102,7 +102,7 @@ def _spellings(entry: Any) -> tuple[str, ...]:
 
 
 def as_number(label: object) -> int | None:
-    """A table with an empty cell turns 1 into 1.0."""
+    """The whole number that a label spells, if any. A table with empty cells writes 1 as 1.0."""
     found = re.fullmatch(r"([0-9]{1,9})(\.0+)?", str(label).strip())
     return int(found[1]) if found else None
 
@@ -138,18 +138,18 @@ def match_classes(
 
 
 def _is_numeric(vocabulary: Vocabulary) -> bool:
-    """Where classes are named by numbers, an unknown number is no index."""
+    """Whether every class is named by a number, in which case a label is never an index."""
     return all(name.isdigit() for name in vocabulary.names)
 
 
-def loose(name: str) -> str:
+def normalised_name(name: str) -> str:
     name = unicodedata.normalize("NFKC", name)  # macOS stores an accent apart from its letter
     return " ".join(re.sub(r"[_\-]", " ", name).casefold().split())
 
 
 def _look_up(labels: Sequence[str], vocabulary: Vocabulary) -> list[set[int]]:
     """The outputs that answer to each label, in the strictest spelling that any does."""
-    spellings: list[Callable[[str], str]] = [str, loose]
+    spellings: list[Callable[[str], str]] = [str, normalised_name]
     found: list[set[int]] = [set() for _ in labels]
     for spell in spellings:
         for groups in ([(name,) for name in vocabulary.names], vocabulary.aliases):

@@ -1,4 +1,4 @@
-"""MODEL, as users name it."""
+"""`load_model`, which turns a MODEL's name or path and its options into a `Classifier`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,21 +14,14 @@ from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
 from cuecheck.models import saved, sources
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.clip import from_clip
-from cuecheck.models.huggingface import from_transformers
-from cuecheck.models.kinds import Kind, kind_of
+from cuecheck.models.exported import ExportedNetwork, from_onnx, from_program
+from cuecheck.models.huggingface import from_clip, from_transformers
 from cuecheck.models.labels import Vocabulary, read_class_list, vocabulary_of
-from cuecheck.models.onnx_files import from_onnx
-from cuecheck.models.overrides import override
-from cuecheck.models.programs import from_program
+from cuecheck.models.model_files import FileType, file_type
+from cuecheck.models.preprocessing import override_spec
+from cuecheck.models.sources import Arguments, LoadedNetwork
 
-_LIBRARIES = {
-    "timm": sources.from_timm,
-    "torchvision": sources.from_torchvision,
-    "hf": from_transformers,
-    "clip": from_clip,
-    "builtin": sources.from_builtin,
-}
+_LIBRARIES = {**saved.BY_NAME, "hf": from_transformers, "clip": from_clip}
 
 
 def load_model(
@@ -62,7 +55,7 @@ def load_model(
         )
     source = printable(os.fspath(model))
     stated = size, mean, std, crop, resize, interpolation, channels
-    override(InputSpec(), *stated)  # fail before any download
+    override_spec(InputSpec(), *stated)  # fail before any download
     if isinstance(classes, str | os.PathLike):
         vocabulary: Vocabulary | None = read_class_list(Path(classes).expanduser())
     else:
@@ -92,18 +85,18 @@ def load_model(
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise sources.failure(source, error) from error
+        raise sources.loading_error(source, error) from error
 
     if isinstance(built.module, Classifier):
         classifier = built.module
         built.spec, built.vocabulary = classifier.spec, classifier.vocabulary
     else:
         classifier = Classifier(built.module)
-        classifier.recipe = _anywhere(str(model)), dict(arguments or {})
+        classifier.recipe = _absolute(str(model)), dict(arguments or {})
         classifier.untrained = checkpoint is None and str(model).startswith("builtin:")
         classifier.remedied, classifier.zero_shot = built.training, built.zero_shot
     if checkpoint:
-        _take(checkpoint, built, classifier.module, source, names_given=vocabulary is not None)
+        _load_checkpoint(checkpoint, built, classifier.module, source, vocabulary is not None)
     if arguments:
         built.notes.append(f"Built with {', '.join(f'{k}={v!r}' for k, v in arguments.items())}.")
     framed, normalised = (crop, resize) != (None, None), mean is not None or std is not None
@@ -112,14 +105,15 @@ def load_model(
         built.notes.append(
             "The crop is the library's. If training kept whole images, add --crop 1."
         )
-    carried = built.spec or InputSpec(built.port.size if built.port else None)
-    spec = override(carried, *stated)
+    graph_input = built.module.graph_input if isinstance(built.module, ExportedNetwork) else None
+    carried = built.spec or InputSpec(graph_input.size if graph_input else None)
+    spec = override_spec(carried, *stated)
     if resize is not None and size is None and carried.size is None:
         height, width = spec.shape
         built.notes.append(f"No --size was given, so the central {height}x{width} is taken.")
-    if built.port:
-        spec = built.port.settled(spec, source, channels is not None)
-    whole_numbers = built.port is not None and built.port.dtype == torch.uint8
+    if graph_input:
+        spec = graph_input.constrain(spec, source, channels is not None)
+    whole_numbers = graph_input is not None and graph_input.dtype == torch.uint8
     if built.spec is None and not normalised and not whole_numbers:
         built.notes.append("No --mean or --std was given, so pixels go in as they are, 0 to 1.")
     classifier = classifier.variant(spec=spec).eval()
@@ -139,9 +133,9 @@ def load_model(
 
 
 def _require_preprocessing(
-    built: sources.Built, source: str, framed: bool, normalised: bool
+    built: LoadedNetwork, source: str, framed: bool, normalised: bool
 ) -> None:
-    """The model's own, unless the user has stated what takes its place."""
+    """Stop if the model's own preprocessing is unknown or unmatched, and the user gave none."""
     if built.mismatch and not framed:
         raise InputError(
             f"{source} cannot be given its images as it expects: its own preprocessing "
@@ -155,10 +149,14 @@ def _require_preprocessing(
         )
 
 
-def _take(
-    checkpoint: Checkpoint, built: sources.Built, module: nn.Module, source: str, names_given: bool
+def _load_checkpoint(
+    checkpoint: Checkpoint,
+    built: LoadedNetwork,
+    module: nn.Module,
+    source: str,
+    names_given: bool,
 ) -> None:
-    """Its weights, and its class names if it has them."""
+    """Load the checkpoint's weights into `module`, and take its class names if it has any."""
     notes = [checkpoint.note]
     if not built.has_weights:
         built.headless = checkpoint.lacks_only_head(module)
@@ -169,19 +167,19 @@ def _take(
     built.notes[:0] = map(printable, notes)
 
 
-def _from_folder(folder: Path, trust: bool) -> sources.Built:
+def _from_folder(folder: Path, trust: bool) -> LoadedNetwork:
     model = saved.load_saved(folder, trust, _build)
     made = [f"Trained by the remedy {model.remedied.remedy}."] if model.remedied else []
-    return sources.Built(model, notes=made)
+    return LoadedNetwork(model, notes=made)
 
 
-def _anywhere(model: str) -> str:
-    """A MODEL that does not depend on the working folder."""
+def _absolute(model: str) -> str:
+    """Make the path in FILE.py:FUNCTION absolute, and leave any other MODEL as it is."""
     file, _, function = model.rpartition(":")
     return f"{Path(file).expanduser().absolute()}:{function}" if file.endswith(".py") else model
 
 
-def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -> sources.Built:
+def _build(model: str, checkpoint: Checkpoint | None, args: Arguments) -> LoadedNetwork:
     library, _, name = model.partition(":")
     if library in _LIBRARIES and name:
         with sources.weights_only():
@@ -191,8 +189,10 @@ def _build(model: str, checkpoint: Checkpoint | None, args: sources.Arguments) -
         return sources.from_file(Path(file).expanduser(), function, checkpoint, args)
     if model.endswith(".py"):
         raise InputError(f"Name the function in {model} that builds the model: {model}:FUNCTION.")
-    if (path := Path(model).expanduser()).is_file() and (kind := kind_of(path)) is not Kind.UNKNOWN:
-        raise kind.refusal(path, "a MODEL")
+    if (path := Path(model).expanduser()).is_file() and (
+        kind := file_type(path)
+    ) is not FileType.UNKNOWN:
+        raise kind.error(path, "a MODEL")
     raise InputError(
         f"'{model}' does not name a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
         "clip:NAME, builtin:NAME, FILE.py:FUNCTION, FILE.onnx, FILE.pt2 or a saved model's folder, "

@@ -1,12 +1,15 @@
-"""Which of a module's outputs holds the classes' scores, and which step made it."""
+"""Calling a user's module, and finding the classes' scores in whatever it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
+
+from cuecheck.core.errors import InputError, listing
 
 LINEAR = frozenset({"Addmm", "Mm", "Linear", "Convolution"})
 _CLOSING = LINEAR | {"Softmax", "LogSoftmax", "Sigmoid", "LogSigmoid"}
@@ -14,6 +17,53 @@ _RESHAPING = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias"}
     | {"Select", "Slice", "Index"}
 )
+
+
+@contextmanager
+def evaluating(module: nn.Module, unless: bool = False) -> Iterator[None]:
+    """Put `module` in eval mode, and give each submodule its own mode back afterwards."""
+    parts = () if unless else module.modules()
+    training = [part for part in parts if getattr(part, "training", False)]  # frozen: no mode
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def class_scores(output: object, count: int, source: str, place: int | None = None) -> Tensor:
+    """The [N, classes] tensor in whatever the module returned; of several, the one at `place`."""
+    found = score_candidates(output, count)
+    if len(found) == 1:
+        return found[0]
+    if not found or (place is None and (place := index_of_logits(found)) is None):
+        parts = parts_of(output)
+        shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in parts]
+        what, mend = (
+            listing(shapes),
+            "Wrap it in a module that returns one [images, classes] tensor.",
+        )
+        if source.lower().endswith(".onnx") and isinstance(output, Mapping):
+            what, mend = listing(output), "Name the right output with --model-arg output=NAME."
+        elif len({part.shape for part in found}) > 1:
+            mend += " Or list its classes with --classes, so that their number tells."
+        raise InputError(
+            f"{source} returns {what} for {count} images, so its logits cannot be told. {mend}"
+        )
+    return found[place]
+
+
+class ScoresOnly(nn.Module):
+    """Wraps `module` so that it returns only its [N, outputs] scores."""
+
+    def __init__(self, module: nn.Module, place: int | None = None) -> None:
+        super().__init__()
+        self.module, self.place = module, place
+
+    def forward(self, images: Tensor) -> Tensor:
+        return class_scores(self.module(images), images.shape[0], "the model", self.place)
 
 
 def parts_of(output: object) -> list[object]:
@@ -33,7 +83,7 @@ def _named_logits(output: object) -> object:
     return own if own is not None else next((one for one in inner if one is not None), None)
 
 
-def candidates(output: object, count: int) -> list[Tensor]:
+def score_candidates(output: object, count: int) -> list[Tensor]:
     """The least deeply nested tensors that have a row of numbers for each of `count` images."""
     named = _named_logits(output)
     parts = parts_of(output if named is None else named)
@@ -48,21 +98,21 @@ def candidates(output: object, count: int) -> list[Tensor]:
         and part.shape[:1] == (count,)
         and all(side == 1 for side in part.shape[2:])
     ]
-    return found or (candidates(nested, count) if nested else [])
+    return found or (score_candidates(nested, count) if nested else [])
 
 
-def place_of_scores(found: Sequence[Tensor], classes: int = 0) -> int | None:
-    """None if it cannot be told. Outputs that carry their graph can be told from features."""
+def index_of_logits(found: Sequence[Tensor], classes: int = 0) -> int | None:
+    """The index of the logits in `found`, or None. Autograd's graph tells them from features."""
     places = [
         n
         for n, part in enumerate(found)
         if not any(torch.equal(part, z) for z in found[:n])
-        and not any(_restates(part, z) for z in found)
+        and not any(_is_derived_from(part, z) for z in found)
     ]
     if fitting := [n for n in places if found[n].shape[1] == classes]:
         places = fitting
     if len(places) > 1:
-        before = {n: _ancestors(found[n].grad_fn) for n in places}
+        before = {n: ancestors(found[n].grad_fn) for n in places}
         closing = [n for n in places if last_step(found[n]) in _CLOSING]
         wide = [n for n in places if found[n].shape[1] > 1 or n in closing]
         places = [
@@ -75,11 +125,11 @@ def place_of_scores(found: Sequence[Tensor], classes: int = 0) -> int | None:
 
 
 def last_step(scores: Tensor) -> str:
-    """As autograd names it, less `Backward`; empty for a tensor with no graph."""
-    return _name(_origin(scores))
+    """The operation that made `scores`, such as `Sigmoid`. It is empty if there is no graph."""
+    return _step_name(_origin(scores))
 
 
-def _restates(part: Tensor, logits: Tensor) -> bool:
+def _is_derived_from(part: Tensor, logits: Tensor) -> bool:
     """Whether `part` is the probabilities, the top score or the top class of `logits`."""
     if torch.equal(part, logits):
         return False
@@ -96,22 +146,22 @@ def _restates(part: Tensor, logits: Tensor) -> bool:
     )
 
 
-def _name(node: Node | None) -> str:
+def _step_name(node: Node | None) -> str:
     return node.name().partition("Backward")[0] if node else ""
 
 
 def _origin(scores: Tensor) -> Node | None:
     node = scores.grad_fn
-    while node and _name(node) in _RESHAPING:
+    while node and _step_name(node) in _RESHAPING:
         node = node.next_functions[0][0]
     return node
 
 
-def _ancestors(node: Node | None) -> set[Node]:
-    """With the node itself."""
+def ancestors(node: Node | None, stop: Node | None = None) -> set[Node]:
+    """The node, and all that it was computed from by paths that avoid `stop`."""
     seen, waiting = set(), [node]
     while waiting:
-        if (here := waiting.pop()) is not None and here not in seen:
+        if (here := waiting.pop()) is not None and here is not stop and here not in seen:
             seen.add(here)
             waiting += [earlier for earlier, _ in here.next_functions]
     return seen

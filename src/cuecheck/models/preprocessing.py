@@ -1,5 +1,6 @@
-"""Finding the `InputSpec` that gives the pixels of a library's own transform, by trying both."""
+"""A model's `InputSpec`: applying it, overriding it, and matching it to a library's transform."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -8,20 +9,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cuecheck.core.errors import brief
+from cuecheck.core.errors import InputError, brief
 from cuecheck.core.framing import levels
-from cuecheck.core.spec import InputSpec, parse_colour
+from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, check_crop, parse_colour, parse_size
 
 Transform = Callable[[Image.Image], Tensor]  # to the [C, H, W] that the network is given
 
 _ASPECTS = ((1.13, 1.71), (1.57, 1.19), (0.83, 1.27))  # as multiples of the input's longer side
-_LEVELS = 2.5  # of 255: Pillow and torchvision round a resize differently
-_STRAYS = 0.04  # of the values: they also break ties between nearest neighbours differently
+_TOLERANCE = 2.5  # of 255: Pillow and torchvision round a resize differently
+_OUTLIER_SHARE = 0.04  # of the values: they also break ties between nearest neighbours differently
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and OpenCV
+_SPELLINGS = {"gray": "grey", "grayscale": "grey", "greyscale": "grey"}
 
 
 def network_input(images: Tensor, spec: InputSpec, planes: int = 3) -> Tensor:
-    """From [N, 3, H, W] RGB in [0, 1]. Grey fills as many `planes` as the network has."""
+    """Normalise [N, 3, H, W] RGB in [0, 1]. Grey is repeated in as many channels as `planes`."""
     mean, std = images.new_tensor([spec.mean, spec.std])[:, :planes, None, None]
     if spec.channels == "grey":
         images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
@@ -29,8 +31,8 @@ def network_input(images: Tensor, spec: InputSpec, planes: int = 3) -> Tensor:
     return inputs.flip(1) if spec.channels == "bgr" else inputs
 
 
-def with_colours_of(own: Transform, spec: InputSpec) -> InputSpec:
-    """Rescaling, normalising and reordering are affine, so flat colours reveal them."""
+def with_normalisation_of(own: Transform, spec: InputSpec) -> InputSpec:
+    """Read a transform's mean, std and channel order from what it does to flat colours."""
     height, width = spec.shape
     black, white, red = (
         own(Image.new("RGB", (width, height), colour)).double()
@@ -49,8 +51,8 @@ def with_colours_of(own: Transform, spec: InputSpec) -> InputSpec:
     )
 
 
-def matched(own: Transform, guesses: Iterable[InputSpec]) -> tuple[InputSpec, str]:
-    """The first guess that gives `own`'s pixels; or else the first of all, and how it differs."""
+def match_transform(own: Transform, guesses: Iterable[InputSpec]) -> tuple[InputSpec, str]:
+    """The guess that gives the pixels of `own`. If none does, the first, and how it differs."""
     first, *others = guesses
     pictures = [_picture(max(first.shape), aspect) for aspect in _ASPECTS]
     try:
@@ -66,7 +68,7 @@ def matched(own: Transform, guesses: Iterable[InputSpec]) -> tuple[InputSpec, st
 
 
 def _picture(side: int, aspect: tuple[float, float]) -> Image.Image:
-    """Coloured, and fine enough that a shift of one pixel or another filter shows."""
+    """A picture of coloured noise, in which a shift of one pixel or another filter shows."""
     height, width = (int(side * share) | 1 for share in aspect)
     noise = np.random.default_rng(0).integers(256, size=(height // 2, width // 2, 3))
     return Image.fromarray(noise.astype(np.uint8)).resize(
@@ -79,4 +81,55 @@ def _agree(spec: InputSpec, picture: Image.Image, expected: Tensor) -> bool:
         return False
     images = torch.tensor(levels(picture, spec)).permute(2, 0, 1)[None] / 255
     apart = (network_input(images, spec, len(expected))[0] - expected).abs()
-    return bool((apart * max(spec.std) * 255 > _LEVELS).float().mean() <= _STRAYS)
+    return bool((apart * max(spec.std) * 255 > _TOLERANCE).float().mean() <= _OUTLIER_SHARE)
+
+
+def override_spec(
+    spec: InputSpec,
+    size: SizeLike | None = None,
+    mean: ColourLike | None = None,
+    std: ColourLike | None = None,
+    crop: float | None = None,
+    resize: SizeLike | None = None,
+    interpolation: str | None = None,
+    channels: str | None = None,
+) -> InputSpec:
+    """Lay the options that a user gave over the preprocessing that a model carries."""
+    channels = spec.channels if channels is None else str(channels).lower()
+    shape = spec.size if size is None else parse_size(size)
+    spec = replace(
+        spec,
+        size=shape,
+        resize=spec.resize if shape == spec.size else None,  # `crop` then keeps the proportion
+        mean=spec.mean if mean is None else parse_colour(mean, "--mean"),
+        std=spec.std if std is None else parse_colour(std, "--std"),
+        interpolation=spec.interpolation if interpolation is None else str(interpolation).lower(),
+        channels=_SPELLINGS.get(channels, channels),
+    )
+    if crop is not None and resize is not None:
+        raise InputError("--crop and --resize both say how much of an image is kept. Give one.")
+    if crop is not None:
+        check_crop(float(crop))
+        return spec.cropping(float(crop), squash=crop == 1)
+    return spec if resize is None else _resizing(spec, resize)
+
+
+def _resizing(spec: InputSpec, resize: SizeLike) -> InputSpec:
+    """One number is the short side, and two are a shape to stretch to, as in torchvision."""
+    parts = resize if isinstance(resize, list | tuple) else re.split("[xX×]", str(resize))
+    if len(parts) not in (1, 2) or not all(str(part).strip().isdecimal() for part in parts):
+        raise InputError(f"--resize {resize} is not a number of pixels. Write 256, or 256x256.")
+    height, width = parse_size([int(part) for part in parts])
+    spec = replace(spec, size=spec.size or (height, width))
+    side, stretched = min(height, width), len(parts) == 2
+    if stretched and height * spec.shape[1] != width * spec.shape[0]:
+        raise InputError(
+            f"--resize {height}x{width} has other proportions than the input of "
+            f"{spec.shape[0]}x{spec.shape[1]}. Give the short side alone, or another --size."
+        )
+    if not min(spec.shape) <= side <= 10 * min(spec.shape):
+        raise InputError(
+            f"--resize {resize} does not suit an input of {spec.shape[0]}x{spec.shape[1]}, which "
+            f"is cut from its centre. Use {min(spec.shape)} or a little more, or another --size."
+        )
+    return spec.scaling_to(side, stretched)

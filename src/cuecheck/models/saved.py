@@ -1,9 +1,16 @@
-"""A model's folder: `model.safetensors`, and `model.json`, which says how to build the network."""
+"""A saved model's folder: `model.safetensors`, and `model.json`, which describes the network.
+
+A network that no library names is saved as a list of ATen operations. Loading runs only those,
+where a pickle could run anything.
+"""
 
 import copy
-import dataclasses
+import functools
 import json
-from collections.abc import Callable, Iterator
+import operator
+import re
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,22 +22,29 @@ from torch import Tensor, nn
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import atomic, printable, read_text, write_text
 from cuecheck.core.spec import InputSpec
-from cuecheck.models import graph, heads, sources
-from cuecheck.models.calling import Scores
+from cuecheck.models import heads, sources
 from cuecheck.models.checkpoints import Checkpoint, read_checkpoint
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import Vocabulary
+from cuecheck.models.outputs import ScoresOnly
 from cuecheck.results.record import TrainingRecord
 
 SCHEMA_VERSION = 2
 DESCRIPTION, WEIGHTS, CONSTANTS = "model.json", "model.safetensors", "constants.safetensors"
 
 _RESTORE = "Restore it, or repeat the command that wrote it."
-_BY_NAME = {
+BY_NAME = {
     "timm": sources.from_timm,
     "torchvision": sources.from_torchvision,
     "builtin": sources.from_builtin,
 }
+Graph = dict[str, Any]
+
+_ARITHMETIC = {
+    name: getattr(operator, name)
+    for name in "getitem add sub mul floordiv truediv mod neg eq ne lt le gt ge".split()  # noqa: SIM905
+}
+_ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 class Head(BaseModel):
@@ -55,26 +69,29 @@ class Description(BaseModel):
     classes: Vocabulary | None
     head: Head | None
     training: TrainingRecord | None
-    graph: dict[str, Any] | None = None
+    graph: Graph | None = None
 
 
 def save_model(model: Classifier, folder: Path) -> str | None:
-    """Returns a warning if the folder cannot be loaded by itself."""
+    """Write the model's folder. Returns a warning if it cannot be loaded without its code."""
     model = model.variant(module=copy.deepcopy(model.module).cpu().eval())
-    state = _packed(model.module.state_dict())
+    state = _cpu_copies(model.module.state_dict())
     checkpoint = Checkpoint(folder / WEIGHTS, state, "")
     reason = ""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for describe in list(_descriptions(model)):
+        plain = _describe(model)
+        named = (plain.model or "").partition(":")[0] in BY_NAME
+        for describe in (_by_name, _by_graph) if named else (_by_graph,):
             try:
-                description, constants = describe()
-                if description.built_from != "code":
-                    _require_alike(_assembled(description, checkpoint, constants, folder), model)
+                description, constants = describe(plain, model)
+                _require_alike(_assembled(description, checkpoint, constants, folder), model)
                 break
-            except Exception as error:  # the next way may still work, and the last always does
+            except Exception as error:  # the next way may still work, and its own code always does
                 reason = brief(error)
+        else:
+            description, constants = plain, {}
     (folder / DESCRIPTION).unlink(missing_ok=True)  # never beside weights that it does not describe
-    for name, tensors in ((WEIGHTS, state), (CONSTANTS, _packed(constants))):
+    for name, tensors in ((WEIGHTS, state), (CONSTANTS, _cpu_copies(constants))):
         (folder / name).unlink(missing_ok=True)
         if tensors:
             with atomic(folder / name) as file:
@@ -92,14 +109,12 @@ def _require_alike(again: Classifier, model: Classifier) -> None:
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def _packed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _cpu_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
-def _descriptions(
-    model: Classifier,
-) -> Iterator[Callable[[], tuple[Description, dict[str, Tensor]]]]:
-    """Ways to describe the model, best first, each as a function that may fail."""
+def _describe(model: Classifier) -> Description:
+    """Describe the model as one that only its own code can build."""
     name, arguments = model.recipe or (None, {})
     path, head = heads.find_head(model), None
     if path:
@@ -113,7 +128,7 @@ def _descriptions(
             bias=bias,
             routed=routed,
         )
-    plain = Description(
+    return Description(
         schema_version=SCHEMA_VERSION if model.spec.needs_version_2 else 1,
         built_from="code",
         model=name and printable(name),
@@ -124,23 +139,23 @@ def _descriptions(
         training=model.remedied,
     )
 
-    def traced() -> tuple[Description, dict[str, Tensor]]:
-        part = heads.Body(model.module, path) if path else Scores(model.module, model.scores_place)
-        steps, constants = graph.trace(part, model.network_input(model.fixed_input()))
-        return plain.model_copy(update={"built_from": "graph", "graph": steps}), constants
 
-    def named() -> tuple[Description, dict[str, Tensor]]:
-        json.dumps(plain.arguments)
-        return plain.model_copy(update={"built_from": "name"}), {}
-
-    if name and name.partition(":")[0] in _BY_NAME:
-        yield named
-    yield traced
-    yield lambda: (plain, {})
+def _by_name(plain: Description, model: Classifier) -> tuple[Description, dict[str, Tensor]]:
+    json.dumps(plain.arguments)  # raises if they cannot be saved
+    return plain.model_copy(update={"built_from": "name"}), {}
 
 
-def load_saved(folder: Path, trust: bool, build: Callable[..., sources.Built]) -> Classifier:
-    """`build(model, checkpoint, arguments)` makes a network from the user's own code."""
+def _by_graph(plain: Description, model: Classifier) -> tuple[Description, dict[str, Tensor]]:
+    module, head = model.module, plain.head
+    part = heads.Body(module, head.path) if head else ScoresOnly(module, model.logits_index)
+    graph, constants = _trace(part, model.network_input(model.fixed_input()))
+    return plain.model_copy(update={"built_from": "graph", "graph": graph}), constants
+
+
+def load_saved(
+    folder: Path, trust: bool, build: Callable[..., sources.LoadedNetwork]
+) -> Classifier:
+    """Open a saved model. `build(model, checkpoint, arguments)` runs the user's code if needed."""
     description = _read_description(folder / DESCRIPTION)
     if not (folder / WEIGHTS).is_file():
         raise InputError(f"{folder} has no {WEIGHTS}. {_RESTORE}")
@@ -172,18 +187,18 @@ def _assembled(
 ) -> Classifier:
     head = (description.head.path, description.head.built()) if description.head else None
     if description.graph is not None:
-        module = graph.SavedNetwork(description.graph, _packed(checkpoint.tensors), constants, head)
+        module = SavedNetwork(description.graph, _cpu_copies(checkpoint.tensors), constants, head)
     else:
         if module is None:
             library, _, name = (description.model or "").partition(":")
-            if library not in _BY_NAME:
+            if library not in BY_NAME:
                 raise InputError(f"{folder / DESCRIPTION} is damaged at 'model'. {_RESTORE}")
             with sources.weights_only():
-                module = _BY_NAME[library](name, checkpoint, description.arguments).module
+                module = BY_NAME[library](name, checkpoint, description.arguments).module
         if head:
-            module = heads.replaced(module, *head)
+            module = heads.replace_layer(module, *head)
     checkpoint.load_into(module, printable(folder))
-    model = Classifier(module).variant(spec=dataclasses.replace(description.preprocessing)).eval()
+    model = Classifier(module).variant(spec=description.preprocessing).eval()
     model.vocabulary, model.remedied = description.classes, description.training
     if description.built_from != "graph" and description.model:
         model.recipe = description.model, description.arguments
@@ -210,3 +225,143 @@ def _read_description(path: Path) -> Description:
         f"{path} has format version {version}, and this Cuecheck reads up to {SCHEMA_VERSION}. "
         "Upgrade Cuecheck."
     )
+
+
+def _trace(module: nn.Module, images: Tensor) -> tuple[Graph, dict[str, Tensor]]:
+    """The operations of `module`, and the tensors that they read besides its state."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        batch = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(module, (images,), dynamic_shapes=batch, strict=False)
+    state, constants, tensors = module.state_dict(), {}, {}
+    for spec in program.graph_signature.input_specs:
+        if spec.target is not None and spec.target not in state:
+            constants[spec.arg.name] = program.constants[spec.target].detach()
+        elif spec.target is not None:
+            tensors[spec.arg.name] = spec.target.removeprefix("module.")
+    steps = [
+        {
+            "name": node.name,
+            "operation": _name_of(node.target),
+            "arguments": _encoded(node.args),
+            "options": {key: _encoded(value) for key, value in node.kwargs.items()},
+        }
+        for node in program.graph.nodes
+        if node.op not in ("placeholder", "output") and "assert" not in str(node.target)
+    ]
+    (given,), (result,) = program.graph_signature.user_inputs, program.graph_signature.user_outputs
+    parameters = [name.removeprefix("module.") for name, _ in module.named_parameters()]
+    graph = {"input": given, "tensors": tensors, "parameters": parameters, "steps": steps}
+    return {**graph, "output": result}, constants
+
+
+def _name_of(target: Any) -> str:
+    name = str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
+    _operation(name)
+    return str(name)
+
+
+@functools.cache
+def _operation(name: str) -> Callable[..., Any]:
+    if name in _ARITHMETIC:
+        plain: Callable[..., Any] = _ARITHMETIC[name]
+        return plain
+    if (parts := re.fullmatch(r"aten\.(\w+)\.(\w+)", name)) and "file" not in name:
+        found: Any = getattr(getattr(torch.ops.aten, parts[1]), parts[2])
+        # One that returns nothing acts on the world, as saving and printing do.
+        if isinstance(found, torch._ops.OpOverload) and found._schema.returns:
+            return found
+    raise ValueError(f"the operation {name} is not allowed")
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, torch.fx.Node):
+        return {"value": value.name}
+    if isinstance(value, list | tuple):
+        return [_encoded(item) for item in value]
+    if isinstance(value, torch.device):
+        return {"device": None}
+    if isinstance(value, _ENUMERATIONS):
+        return {"torch": str(value).removeprefix("torch.")}
+    if isinstance(value, float):
+        return {"float": repr(value)}  # JSON has no infinity
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    raise ValueError(f"a {type(value).__name__} cannot be saved")
+
+
+class SavedNetwork(nn.Module):
+    """Runs a graph, then `head` if there is one. Its state has the original module's keys."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        state: Mapping[str, Tensor],
+        constants: Mapping[str, Tensor],
+        head: tuple[str, nn.Module] | None,
+    ) -> None:
+        super().__init__()
+        self._graph, self._constants, self._head = graph, dict(constants), head and head[0]
+        for step in graph["steps"]:
+            _operation(step["operation"])
+        learned = set(graph["parameters"])
+        for key, tensor in state.items():
+            if not (head and key.startswith(f"{head[0]}.")):
+                owner, name = self._owner(key)
+                if key in learned:
+                    owner.register_parameter(name, nn.Parameter(tensor, tensor.is_floating_point()))
+                else:
+                    owner.register_buffer(name, tensor)
+        if head:
+            owner, name = self._owner(head[0])
+            owner.add_module(name, head[1])
+        self._last_use = {
+            name: place
+            for place, step in enumerate(graph["steps"])
+            for name in _input_names([step["arguments"], *step["options"].values()])
+            if name != graph["output"]
+        }
+
+    def _owner(self, key: str) -> tuple[nn.Module, str]:
+        *parents, name = key.split(".")
+        owner: nn.Module = self
+        for parent in parents:
+            if parent not in owner._modules:
+                owner.add_module(parent, nn.Module())
+            owner = owner.get_submodule(parent)
+        return owner, name
+
+    def forward(self, images: Tensor) -> Tensor:
+        graph, device = self._graph, images.device
+        values: dict[str, Any] = {name: t.to(device) for name, t in self._constants.items()}
+        for name, key in graph["tensors"].items():
+            values[name] = functools.reduce(getattr, key.split("."), self)
+        values[graph["input"]] = images
+        for place, step in enumerate(graph["steps"]):
+            arguments = _decoded(step["arguments"], values, device)
+            options = {key: _decoded(v, values, device) for key, v in step["options"].items()}
+            values[step["name"]] = _operation(step["operation"])(*arguments, **options)
+            for name in _input_names(step["arguments"]):
+                if self._last_use.get(name) == place:
+                    values.pop(name, None)
+        output: Tensor = values[graph["output"]]
+        return self.get_submodule(self._head)(output) if self._head else output
+
+
+def _input_names(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [name for item in value for name in _input_names(item)]
+    return [value["value"]] if isinstance(value, dict) and "value" in value else []
+
+
+def _decoded(value: Any, values: Mapping[str, Any], device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item, values, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "value":
+        return values[content]
+    if kind == "torch" and isinstance(found := getattr(torch, content), _ENUMERATIONS):
+        return found
+    return device if kind == "device" else float(content)

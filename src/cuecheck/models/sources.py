@@ -1,4 +1,4 @@
-"""Where networks come from. Each library is imported only when it is named."""
+"""Building a network from timm, torchvision, the built-in ones or the user's Python file."""
 
 import importlib.util
 import logging
@@ -20,33 +20,33 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec, parse_colour, parse_size
 from cuecheck.models.builtin import BUILTIN
 from cuecheck.models.checkpoints import Checkpoint
+from cuecheck.models.inference_only import WrappedFunction
 from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
-from cuecheck.models.port import Port
-from cuecheck.models.preprocessing import matched
-from cuecheck.models.sealed import Function
+from cuecheck.models.preprocessing import match_transform
 from cuecheck.results.record import TrainingRecord
 
 Arguments = Mapping[str, Any]
 
 
 @dataclass
-class Built:
+class LoadedNetwork:
+    """A network, with all that its source says about it."""
+
     module: nn.Module
     spec: InputSpec | None = None  # None if the source says nothing of preprocessing
     vocabulary: Vocabulary | None = None
     notes: list[str] = field(default_factory=list)
     headless: bool = False
     zero_shot: Callable[[Sequence[str]], nn.Module] | None = None
-    has_weights: bool = False  # the checkpoint's, so that they are not loaded again
-    port: Port | None = None
+    has_weights: bool = False  # whether the checkpoint is loaded already
     training: TrainingRecord | None = None
     mismatch: str = ""  # how its own preprocessing differs from `spec`, after "its preprocessing"
-    lost_preprocessing: bool = False  # its kind has one, but its files do not
+    lost_preprocessing: bool = False  # it was saved without its image processor
 
 
 @contextmanager
 def weights_only() -> Iterator[None]:
-    """Whichever library calls `torch.load` meanwhile, and however, it unpickles no code."""
+    """Stop `torch.load` from unpickling code, whichever library calls it and with what options."""
     forcing = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
     before = {
         name: os.environ.pop(name, None) for name in (forcing, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
@@ -60,8 +60,8 @@ def weights_only() -> Iterator[None]:
 
 
 @contextmanager
-def hushed(*loggers: str) -> Iterator[None]:
-    """For libraries that print pages about what one message of ours will say."""
+def silenced(*loggers: str) -> Iterator[None]:
+    """Silence warnings and these loggers, where one message of ours will name the fault."""
     levels = {logger: logger.level for logger in map(logging.getLogger, loggers)}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)
@@ -73,14 +73,24 @@ def hushed(*loggers: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
-def from_builtin(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+def import_library(name: str, who_needs: str, packages: str = "") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        mend = f"Run: pip install {packages or name}"
+        raise InputError(f"{who_needs} the {name} library. {mend}") from error
+
+
+def from_builtin(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> LoadedNetwork:
     if name not in BUILTIN:
         raise InputError(f"There is no builtin:{name}. {choices(name, BUILTIN)}")
-    module = _with_head_of(checkpoint, BUILTIN[name], arguments)
-    return Built(module, notes=[] if checkpoint else ["Untrained: no --weights were given."])
+    module = _build_for_checkpoint(checkpoint, BUILTIN[name], arguments)
+    return LoadedNetwork(
+        module, notes=[] if checkpoint else ["Untrained: no --weights were given."]
+    )
 
 
-def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> LoadedNetwork:
     import timm
 
     if ":" not in name and not timm.is_model(name):
@@ -91,7 +101,7 @@ def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
         module: nn.Module = timm.create_model(name, pretrained=checkpoint is None, **options)
         return module
 
-    module: Any = _with_head_of(checkpoint, build, arguments)
+    module: Any = _build_for_checkpoint(checkpoint, build, arguments)
     if headless := module.num_classes == 0:
         module.reset_classifier(2)
         if checkpoint and (classes := checkpoint.head_size(module)):
@@ -106,7 +116,7 @@ def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
         elif subset := timm.data.infer_imagenet_subset(module):
             vocabulary = imagenet_vocabulary(module.num_classes, subset)
     headless = headless and checkpoint is None
-    return Built(module, spec, vocabulary, headless=headless, mismatch=mismatch)
+    return LoadedNetwork(module, spec, vocabulary, headless=headless, mismatch=mismatch)
 
 
 def _timm_preprocessing(module: nn.Module, arguments: Arguments) -> tuple[InputSpec, str]:
@@ -128,10 +138,12 @@ def _timm_preprocessing(module: nn.Module, arguments: Arguments) -> tuple[InputS
     )
     own = timm.data.create_transform(**{**config, "input_size": (3, *size)})
     mode = "L" if spec.channels == "grey" else "RGB"
-    return matched(lambda picture: own(picture.convert(mode)), [spec])
+    return match_transform(lambda picture: own(picture.convert(mode)), [spec])
 
 
-def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Arguments) -> Built:
+def from_torchvision(
+    name: str, checkpoint: Checkpoint | None, arguments: Arguments
+) -> LoadedNetwork:
     from torchvision import models
 
     known = models.list_models(module=models)
@@ -162,16 +174,16 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, arguments: Argume
         mean=parse_colour(preset.mean, "mean"),
         std=parse_colour(preset.std, "std"),
     )
-    spec, mismatch = matched(preset, [spec.scaling_to(preset.resize_size[0])])
-    module = _with_head_of(checkpoint, build, options)
+    spec, mismatch = match_transform(preset, [spec.scaling_to(preset.resize_size[0])])
+    module = _build_for_checkpoint(checkpoint, build, options)
     if checkpoint and options.get("aux_logits"):
         _resize_auxiliary_heads(module, checkpoint)
     vocabulary = None if checkpoint else imagenet_vocabulary()
-    return Built(module, spec, vocabulary, notes, mismatch=mismatch)
+    return LoadedNetwork(module, spec, vocabulary, notes, mismatch=mismatch)
 
 
 def _resize_auxiliary_heads(module: nn.Module, checkpoint: Checkpoint) -> None:
-    """Fine-tuning often replaces the main head alone."""
+    """Give auxiliary heads their saved sizes, since fine-tuning often replaces only the main."""
     saved = checkpoint.renamed_for(module.state_dict())
     for path, layer in list(module.named_modules()):
         if "aux" in path.lower() and isinstance(layer, nn.Linear) and f"{path}.weight" in saved:
@@ -180,7 +192,7 @@ def _resize_auxiliary_heads(module: nn.Module, checkpoint: Checkpoint) -> None:
 
 def from_file(
     path: Path, function: str, checkpoint: Checkpoint | None, arguments: Arguments
-) -> Built:
+) -> LoadedNetwork:
     if not path.is_file():
         raise InputError(f"{path} does not exist. MODEL is written FILE.py:FUNCTION.")
     name = f"cuecheck_model_{fingerprint(str(path.resolve()))[:12]}"
@@ -200,7 +212,7 @@ def from_file(
         raise InputError(
             f"{path}:{function} returned a {type(module).__name__}. Make it return an nn.Module."
         )
-    return Built(module if isinstance(module, nn.Module) else Function(module))
+    return LoadedNetwork(module if isinstance(module, nn.Module) else WrappedFunction(module))
 
 
 def _require_pretrained_head(source: str, checkpoint: Checkpoint | None, args: Arguments) -> None:
@@ -208,7 +220,7 @@ def _require_pretrained_head(source: str, checkpoint: Checkpoint | None, args: A
         raise InputError(f"{source} with num_classes would have a random head. Add --weights.")
 
 
-def _with_head_of(
+def _build_for_checkpoint(
     checkpoint: Checkpoint | None, build: Callable[..., nn.Module], arguments: Arguments
 ) -> nn.Module:
     module = build(**arguments)
@@ -230,7 +242,7 @@ def _take_grey_stem(module: nn.Module, checkpoint: Checkpoint) -> None:
             return
 
 
-def failure(source: str, error: BaseException) -> InputError:
+def loading_error(source: str, error: BaseException) -> InputError:
     if isinstance(error, pickle.UnpicklingError) and ".py:" not in source:
         return InputError(
             f"{source} has weights that are damaged or hold pickled objects, and loading those "

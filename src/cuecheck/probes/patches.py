@@ -19,7 +19,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
 from cuecheck.evidence import paired
 from cuecheck.interventions.base import quick_uniform, seeds_from
-from cuecheck.models.bagnet import STRIDE, BagNet
+from cuecheck.models.builtin import STRIDE, BagNet
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Job, Planned, register
 from cuecheck.results.finding import EXAMPLES, Finding

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.learned.attacks import wrongness
-from cuecheck.models.classifier import Classifier, evaluating
+from cuecheck.models.classifier import Classifier
+from cuecheck.models.outputs import evaluating
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context

@@ -10,7 +10,7 @@ from pydantic import Field
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.need import Need
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.ensembles import ensemble_of
+from cuecheck.models.heads import ensemble_of
 from cuecheck.plugins import register
 from cuecheck.runtime.run import Run
 from cuecheck.training.context import Context

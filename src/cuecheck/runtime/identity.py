@@ -11,7 +11,7 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.sealed import Sealed
+from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.runtime.makeup import makeup_of, unchanged
 from cuecheck.runtime.tuning import weights_fingerprint
 
@@ -29,7 +29,7 @@ def identity_of(model: Classifier) -> str:
     reactions = [_reaction(model, images) for images in _trials(model.fixed_input())]
     return fingerprint(
         weights_fingerprint(model),
-        model.module.nonce if isinstance(model.module, Sealed) else "",
+        model.module.nonce if isinstance(model.module, InferenceOnly) else "",
         dataclasses.asdict(model.spec),
         unchanged(before, makeup_of(model.module)),
         reactions,

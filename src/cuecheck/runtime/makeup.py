@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from cuecheck.core.hashing import fingerprint
-from cuecheck.models.sealed import Sealed
+from cuecheck.models.inference_only import InferenceOnly
 
 Makeup = str | dict[str, "Makeup"]
 
@@ -145,7 +145,7 @@ class _Reader:
         return self._each([kind.__qualname__, source, members, kind.__bases__], depth)
 
     def _instance(self, value: Any, depth: int) -> Makeup:
-        if isinstance(value, Sealed):
+        if isinstance(value, InferenceOnly):
             return value.digest
         if isinstance(value, torch.jit.ScriptModule):
             return self._each([_script(value), list(value.children())], depth)

@@ -45,11 +45,11 @@ class Progress:
     def within(self, title: str) -> Iterator[None]:
         """One line for all the tasks inside, which stay silent. Warnings still show."""
         self.say(f"{title}...")
-        hushed, self._hushed = self._hushed, True
+        silenced, self._hushed = self._hushed, True
         try:
             yield
         finally:
-            self._hushed = hushed
+            self._hushed = silenced
 
     @contextmanager
     def task(self, title: str, total: float) -> Iterator[None]:

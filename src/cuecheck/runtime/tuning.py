@@ -14,7 +14,7 @@ from cuecheck.core.errors import InputError, brief
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.need import Need
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.sealed import Sealed
+from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.runtime import memory
 from cuecheck.runtime.folding import fold_batch_norms
 from cuecheck.runtime.inplace import with_in_place_operations
@@ -69,7 +69,7 @@ def _tune(
         ) from error
     if not expected.isfinite().all():
         raise InputError(f"{model.source} gives NaN or infinite scores. Check --mean and --std.")
-    if isinstance(model.module, Sealed):
+    if isinstance(model.module, InferenceOnly):
         described = f"plain, by {model.module.runner}"
         described += ", which sets the precision" if autocast else ""
         return Tuned(model.variant(), torch.contiguous_format, False, described)
@@ -110,7 +110,7 @@ def _tune(
 
 def weights_fingerprint(model: Classifier) -> str:
     module = model.module
-    if isinstance(module, Sealed):
+    if isinstance(module, InferenceOnly):
         return fingerprint(module.digest or [_tensors_fingerprint(part) for part in module.inner])
     return _tensors_fingerprint(module)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cuecheck.learned.attacks import within, wrongness
-from cuecheck.models.classifier import evaluating
+from cuecheck.models.outputs import evaluating
 from cuecheck.training.objective import Student
 
 Norm = Literal["l2", "linf"]

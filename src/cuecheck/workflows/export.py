@@ -12,15 +12,15 @@ from cuecheck.core.errors import InputError, brief
 from cuecheck.core.paths import shareable
 from cuecheck.core.version import __version__
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.loading import load_model
-from cuecheck.models.onnx_files import (
+from cuecheck.models.exported import (
     FORMAT_VERSION,
     METADATA_KEY,
     Metadata,
     OnnxNetwork,
     onnx_library,
 )
-from cuecheck.models.sources import hushed
+from cuecheck.models.loading import load_model
+from cuecheck.models.sources import silenced
 from cuecheck.results.record import TrainingRecord
 from cuecheck.workflows.audit import as_classifier
 
@@ -61,7 +61,7 @@ def export(
 
 
 def check_target(file: str | os.PathLike[str], overwrite: bool) -> Path:
-    """All that can be refused before a model is loaded."""
+    """Refuse a bad file name or a missing library, before any model is loaded."""
     path = Path(file).expanduser()
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise InputError(f"{path} is no name for an ONNX file. Give one such as model.onnx.")
@@ -92,7 +92,7 @@ def _exportable(model: Classifier) -> Classifier:
 
 def _converted(model: Classifier) -> Any:
     try:
-        with hushed("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir"):
+        with silenced("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir"):
             program: Any = torch.onnx.export(
                 model,
                 (model.fixed_input(),),
@@ -142,7 +142,7 @@ def _without_paths(training: TrainingRecord) -> TrainingRecord:
 
 
 def _difference(model: Classifier, file: Path) -> float:
-    """On other images and batch sizes than it was traced with."""
+    """The largest difference in logits, on other images and batch sizes than were traced."""
     traced = model.fixed_input()
     images = torch.cat([1 - traced, traced.flip(2, 3) ** 3, traced[:1].round()])
     try:

@@ -15,8 +15,9 @@ from cuecheck.core.locks import holding_out
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
 from cuecheck.data.vectors import Vectors, read_vectors
-from cuecheck.models.classifier import Classifier, class_scores
+from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
+from cuecheck.models.outputs import class_scores
 from cuecheck.probes.randomise import Randomise
 from cuecheck.results import answer
 from cuecheck.results.finding import judge

@@ -17,10 +17,10 @@ from cuecheck.evidence import further, paired
 from cuecheck.evidence.binding import Bound, bind, common_size
 from cuecheck.learned.frequency.recipes import SMALL_IMAGE
 from cuecheck.models import heads
-from cuecheck.models.calling import Scores
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.models.labels import Vocabulary
-from cuecheck.models.sealed import Sealed
+from cuecheck.models.outputs import ScoresOnly
 from cuecheck.runtime.run import Run
 from cuecheck.training.schedule import Schedule, TrainSettings
 from cuecheck.workflows.class_order import check_order_before_training
@@ -46,7 +46,7 @@ class Start:
 
 
 def require_trainable(model: Classifier) -> None:
-    if isinstance(model.module, Sealed):
+    if isinstance(model.module, InferenceOnly):
         raise InputError(
             f"{model.source} can be audited, but not trained. Give the PyTorch network itself, "
             "by its library's name with --weights, or as FILE.py:FUNCTION."
@@ -173,7 +173,9 @@ def _with_new_head(
         or model.squashing not in (None, "softmax")
         or heads.find_head(fitted) is None
     ):
-        body = heads.Body(model.module, path) if path else Scores(model.module, model.scores_place)
+        body = (
+            heads.Body(model.module, path) if path else ScoresOnly(model.module, model.logits_index)
+        )
         fitted = model.variant(
             module=nn.Sequential(OrderedDict(body=body, head=head)), spec=model.spec
         )

@@ -1,4 +1,4 @@
-"""Models that can only be called: functions, and the base of ONNX files and exported programs."""
+"""Models that can be called but not trained: plain functions, and the base of exported models."""
 
 import functools
 import inspect
@@ -11,51 +11,51 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cuecheck.models.calling import evaluating
+from cuecheck.models.outputs import evaluating
 
 
-class Sealed(nn.Module):
-    """It shows no weights, so nothing tunes, trains or moves it. Images travel to `home`."""
+class InferenceOnly(nn.Module):
+    """A model that hides its weights, so that nothing tunes, trains or moves it."""
 
     runner = ""  # what runs it, for the record
 
     def __init__(self) -> None:
         super().__init__()
-        self.home = torch.device("cpu")
+        self.input_device = torch.device("cpu")  # where its images are sent
         self.inner: tuple[nn.Module, ...] = ()  # a tuple hides them from `eval` and `to`
-        self.digest = ""  # of the file that it came from
+        self.digest = ""  # the hash of the file that it came from
         self.nonce = ""  # keeps a model that cannot be fingerprinted from old cache entries
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
-class Function(Sealed):
+class WrappedFunction(InferenceOnly):
     """A callable from a [N, 3, H, W] tensor to scores, as a tensor, an array or lists."""
 
     runner = "your function"
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.function, self.inner = function, _modules_behind(function)
+        self.function, self.inner = function, _modules_named_by(function)
         self.nonce = uuid.uuid4().hex
         if weights := [weight for module in self.inner for weight in module.parameters()]:
-            self.home = weights[0].device
+            self.input_device = weights[0].device
 
     def forward(self, images: Tensor) -> object:
         with ExitStack() as stack:
             for module in self.inner:
                 stack.enter_context(evaluating(module))
-            output = self.function(images.to(self.home))
+            output = self.function(images.to(self.input_device))
         return _as_tensors(getattr(output, "logits", output), images.device)
 
 
-def _modules_behind(function: Any) -> tuple[nn.Module, ...]:
-    """Those that it names directly, as in `lambda images: net(images)`."""
+def _modules_named_by(function: Any) -> tuple[nn.Module, ...]:
+    """The modules that a function names directly, as in `lambda images: net(images)`."""
     if isinstance(function, nn.Module):
         return (function,)
     if isinstance(function, functools.partial):
-        near = [*_modules_behind(function.func), *function.args, *function.keywords.values()]
+        near = [*_modules_named_by(function.func), *function.args, *function.keywords.values()]
     else:
         owner = getattr(function, "__self__", function)
         near = (

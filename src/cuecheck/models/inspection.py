@@ -1,38 +1,40 @@
-"""What running a module on a few pictures reveals, and the faults that it shows."""
+"""What running a module on a few images reveals: its last activation, gradients and stages."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.need import Need
-from cuecheck.models.outputs import LINEAR, last_step
+from cuecheck.models.outputs import LINEAR, ancestors, last_step
 
 Scorer = Callable[[Tensor], Tensor]  # pixels to [N, outputs], as the module gives them
 Squashing = Literal["softmax", "sigmoid", "log sigmoid", "percent sigmoid"]
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModuleInfo:
     outputs: int
     squashing: Squashing | None  # the closing step that has to be undone
     offers: frozenset[Need]
 
 
-def traits_of(scorer: Scorer, images: Tensor, source: str, raw: bool) -> Traits:
-    """The outputs of a `raw` module are known not to be probabilities."""
-    scores = _steady_scores(scorer, images, source)
+def inspect_module(scorer: Scorer, images: Tensor, source: str, raw: bool) -> ModuleInfo:
+    """Check that the scores are sound, and describe them. `raw` ones are never probabilities."""
+    scores = _repeatable_scores(scorer, images, source)
     step, gradients = _backward(scorer, images[:2])
     squashing = None if raw else _squashing(scorer, scores, images, step)
     offers = frozenset({Need.GRADIENTS} if gradients else ())
-    return Traits(max(scores.shape[1], 2), squashing, offers)
+    return ModuleInfo(max(scores.shape[1], 2), squashing, offers)
 
 
-def unsquashed(scores: Tensor, squashing: Squashing | None) -> Tensor:
+def to_logits(scores: Tensor, squashing: Squashing | None) -> Tensor:
     if squashing is None:
         return scores
     tiny = torch.finfo(scores.dtype).tiny
@@ -43,7 +45,7 @@ def unsquashed(scores: Tensor, squashing: Squashing | None) -> Tensor:
     return logits if squashing == "softmax" else logits - (1 - shares).clamp_min(tiny).log()
 
 
-def _steady_scores(scorer: Scorer, images: Tensor, source: str) -> Tensor:
+def _repeatable_scores(scorer: Scorer, images: Tensor, source: str) -> Tensor:
     with torch.no_grad():
         scores, again = scorer(images), scorer(images)
         apart = scorer(images[:2])
@@ -103,3 +105,48 @@ def _backward(scorer: Scorer, images: Tensor) -> tuple[str, bool]:
     except Exception:  # whatever stops a backward pass, the model can still be audited
         return step, False
     return step, bool(gradient.isfinite().all() and gradient.any())
+
+
+class _FeatureMap(NamedTuple):
+    maker: nn.Module
+    resolution: tuple[int, ...]
+    node: Node | None  # read at once, since an in-place activation later replaces it
+
+
+def find_stages(
+    module: nn.Module, forward: Callable[[Tensor], Tensor], images: Tensor
+) -> list[nn.Module]:
+    """The submodules that give the last feature map at each resolution, as `forward` runs them."""
+    calls: Counter[nn.Module] = Counter()
+    maps: list[_FeatureMap] = []
+
+    def note(part: nn.Module, _: object, output: object) -> None:
+        calls[part] += 1
+        if isinstance(output, Tensor) and output.ndim == 4 and output.shape[2:] != (1, 1):
+            maps.append(_FeatureMap(part, tuple(output.shape[2:]), output.grad_fn))
+
+    hooks = [
+        part.register_forward_hook(note)
+        for part in module.modules()
+        if part is not module and not isinstance(part, torch.jit.ScriptModule)
+    ]
+    try:
+        with torch.enable_grad():
+            images = images.clone().requires_grad_()
+            end = forward(images).grad_fn
+    finally:
+        for hook in hooks:
+            hook.remove()
+    # Attention weights and channels-last tokens have four axes too.
+    resolutions = {made.resolution for made in maps if isinstance(made.maker, nn.Conv2d)}
+    stages: dict[tuple[int, ...], nn.Module] = {}
+    for made in reversed(maps):  # a module finishes after its parts, so the outermost comes first
+        wanted = made.resolution in resolutions and made.resolution not in stages
+        if wanted and calls[made.maker] == 1 and not _bypassed(made.node, end, images):
+            stages[made.resolution] = made.maker
+    return list(reversed(stages.values()))
+
+
+def _bypassed(node: Node | None, end: Node | None, images: Tensor) -> bool:
+    """Whether a path leads from the images to `end` without passing through `node`."""
+    return any(getattr(one, "variable", None) is images for one in ancestors(end, stop=node))
