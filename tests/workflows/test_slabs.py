@@ -196,6 +196,7 @@ def test_a_cut_file_is_refused():
     ("options", "message"),
     [
         ({"probes": ["colour"]}, "colour probe needs images"),
+        ({"budget": 5}, "budget= is for images"),
         ({"settings": {"randomise.region": "4"}}, "from 0 to 3"),
         ({"settings": {"randomise.region": "0-3"}}, "every coordinate"),
         ({"allow": "simpel"}, "Did you mean 'simple'"),
