@@ -25,7 +25,7 @@ from pyarrow import parquet
 
 import cuecheck
 from cuecheck.cli.options import AuditOptions, gather
-from cuecheck.data.table_files import MOST_BYTES, MOST_ROWS
+from cuecheck.data.tables import MOST_BYTES, MOST_ROWS
 from cuecheck.models.labels import MOST_CLASSES, read_class_list
 
 CAP = 256 * 2**20

@@ -12,8 +12,8 @@ import cuecheck
 from cuecheck import InputError, load_images, transforms
 from cuecheck.core.python_terms import in_python
 from cuecheck.core.spec import InputSpec
-from cuecheck.data import listing
-from cuecheck.data.loading import training_images
+from cuecheck.data import listing, locating
+from cuecheck.data.loading import load_beside, training_images
 from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 
 import helpers
@@ -288,3 +288,67 @@ def test_a_python_call_gets_advice_that_works_in_python():
 )
 def test_options_are_reworded_as_keywords(message, reworded):
     assert in_python(message, ["split", "settings", "overwrite", "probes"]) == reworded
+
+
+def test_paths_from_above_the_root_are_found_in_linear_time_with_their_patients(monkeypatch):
+    files = [f"valid/patient{n // 2:03}/study{n % 2}/view1.jpg" for n in range(40)]
+    for file in files:
+        write(f"CheXpert/{file}")
+    write("CheXpert/valid.csv", "Path,label\n" + "".join(f"CheXpert/{f},x\n" for f in files))
+    compared, compare = [], locating._in_other_split
+    monkeypatch.setattr(locating, "_in_other_split", lambda *a: compared.append(a) or compare(*a))
+    data = load_images("CheXpert/valid.csv")
+    assert (list(rows(data)), len(set(data.table["unit"])), len(compared)) == (files, 20, 40)
+
+
+def test_a_missing_file_is_never_taken_from_another_class():
+    write("cat/2.png"), write("dog/1.png")
+    data = load_images(write("t.csv", "path,label\n/old/cat/1.png,cat\n/old/cat/2.png,cat\n"))
+    assert list(rows(data)) == ["/old/cat/1.png", "cat/2.png"]
+
+
+def test_a_patients_folder_is_a_unit_unless_it_is_the_class():
+    for file in ("ill/sub-01/a.png", "ill/sub-01/b.png", "well/sub-02/a.png", "ill/sub-03/a.png"):
+        write(f"d/{file}")
+    assert len(set(load_images("d").table["unit"])) == 3
+    assert len(set(load_images("d/ill").table["unit"])) == 3
+
+
+@pytest.mark.parametrize(
+    ("heading", "train", "test"),
+    [("data set", "train", "test"), ("Usage", "Training", "valid"), ("is_valid", "False", "True")],
+)
+def test_a_split_under_another_heading_keeps_training_images_out(heading, train, test):
+    write("t.csv", f"class id,filepaths,labels,{heading}\n0,a,x,{train}\n1,b,y,{test}\n")
+    with pytest.raises(InputError, match="holds the splits"):
+        load_images("t.csv")
+    assert rows(load_images("t.csv", split="test" if test == "test" else "val")) == {"b": "y"}
+
+
+@pytest.mark.parametrize("heading", ["breed", "ClassId", "species", "category_id"])
+def test_other_usual_headings_of_labels(heading):
+    assert rows(load_images(write("t.csv", f"id,{heading},site\na,x,n\n"))) == {"a": "x"}
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [("training_set", "test_set"), ("seg_train", "seg_test", "seg_pred"), ("train", "test", "x")],
+)
+def test_splits_under_other_names_are_not_classes(folders):
+    for folder in folders:
+        write(f"d/{folder}/cat/{folder}.png"), write(f"d/{folder}/dog/1.png")
+    with pytest.raises(InputError, match="holds the splits"):
+        load_images("d")
+    assert f"cat/{folders[1]}.png" in rows(load_images("d", split="test"))
+
+
+def test_a_class_may_be_called_train():
+    write("d/train/1.png"), write("d/blood test/1.png"), write("d/cat/1.png")
+    data = load_images("d")
+    assert load_beside("d", data, "train").class_names == ("blood test", "cat", "train")
+
+
+@pytest.mark.parametrize(("images", "labels"), [("data", "targets"), ("X", "labels")])
+def test_arrays_under_other_names(images, labels):
+    np.savez("m.npz", **{images: np.zeros((2, 28, 28), np.uint8), labels: [b"cat", b"dog"]})
+    assert load_images("m.npz").class_names == ("cat", "dog")

@@ -230,3 +230,31 @@ def test_a_changed_loader_is_never_answered_from_the_cache():
     dim, bright = (checked(name, loader=lambda _, v=v: np.full((9, 9), v)) for v in (0.25, 0.75))
     assert dim.fingerprint() != bright.fingerprint()
     assert colours(bright)[0] == pytest.approx([0.75] * 3)
+
+
+def test_deep_jpeg_2000_and_avif_are_right_or_refused():
+    import cv2
+
+    def avif(name, value):
+        options = [cv2.IMWRITE_AVIF_DEPTH, 12, cv2.IMWRITE_AVIF_QUALITY, 100]
+        cv2.imwrite(name, np.full((40, 40, 3), value, np.uint16), options)
+        return name
+
+    assert colours(checked(avif("full.avif", 2048))) == pytest.approx(0.5, abs=0.01)
+    with pytest.raises(InputError, match="nearly black"):
+        checked(avif("dim.avif", 1023))
+    with pytest.raises(InputError, match="only from 0 to 4095"):
+        checked("dim.avif", value_range="0,1023")
+    cv2.imwrite("white.jp2", np.full((64, 64, 3), 65535, np.uint16))
+    with pytest.raises(InputError, match="JPEG2000 of 16 bits"):
+        checked("white.jp2")
+    with pytest.raises(InputError, match="nearly black"):
+        checked(grey("grey.j2k", 2048, np.uint16))
+    assert colours(checked("grey.j2k", value_range="0,4095")) == pytest.approx(0.5, abs=0.01)
+    # The same samples, which are stored around the middle of the range, in a header of 12 bits.
+    content = bytearray(Path(grey("twelve.j2k", 32768 - 512, np.uint16)).read_bytes())
+    content[42] = 11
+    Path("twelve.j2k").write_bytes(content)
+    for value_range in (None, "0,4095"):
+        found = colours(checked("twelve.j2k", "grey.j2k", value_range=value_range))
+        assert found[0] == pytest.approx(1536 / 4095)

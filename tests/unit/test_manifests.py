@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from cuecheck import InputError, load_images
-from cuecheck.data import table_files
+from cuecheck.data import tables as reading
 from cuecheck.data.loading import load_beside
 from cuecheck.data.pooling import values_of
 
@@ -145,15 +145,15 @@ def test_parquet_without_pyarrow_names_the_extra(monkeypatch):
 @pytest.mark.parametrize(("what", "most"), [("rows", 99), ("bytes", 5000), ("cells", 150)])
 def test_a_manifest_past_a_limit_is_refused(name, what, most, monkeypatch):
     save(name, [{"path": f"{number}.png", "label": "x" * 99} for number in range(100)])
-    monkeypatch.setattr(table_files, "MOST_ROWS", 100)
+    monkeypatch.setattr(reading, "MOST_ROWS", 100)
     assert len(load_images(name)) == 100
-    monkeypatch.setattr(table_files, f"MOST_{what.upper()}", most)
+    monkeypatch.setattr(reading, f"MOST_{what.upper()}", most)
     with pytest.raises(InputError, match=f"{name} holds more than the limit of {most:,} {what}"):
         load_images(name)
 
 
 def test_empty_lines_and_a_title_count_towards_no_limit(monkeypatch):
-    monkeypatch.setattr(table_files, "MOST_ROWS", 100)
+    monkeypatch.setattr(reading, "MOST_ROWS", 100)
     Path("m.csv").write_text("Title\npath,label\n" + "".join(f"{n},x\n\n" for n in range(100)))
     assert len(load_images("m.csv")) == 100
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cuecheck.core.errors import InputError
@@ -15,9 +16,10 @@ from cuecheck.data.decoder import Picture
 from cuecheck.data.imageset import FileImages, ListedImages
 from cuecheck.data.manifest import Manifest, list_manifest
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import Sheet, cell_of
+from cuecheck.data.tables import Sheet, cell_of
 
-_IMAGES = re.compile(r"(?:([a-z]+)_)?(images|x)(?:_([a-z]+))?", re.IGNORECASE)
+_IMAGES = re.compile(r"(?:([a-z]+)_)?(images?|imgs?|data|x)(?:_([a-z]+))?", re.IGNORECASE)
+_LABELS = ("labels", "label", "y", "targets", "target")
 
 
 class ArrayImages(ListedImages):
@@ -48,11 +50,13 @@ def image_arrays(source: str | os.PathLike[str]) -> dict[str, tuple[str, str]]:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
     except (OSError, zipfile.BadZipFile):
         return {}
+    if "vectors" in names:
+        return {}
     spelled, found = {name.casefold(): name for name in names}, {}
     for name in names:
         if match := _IMAGES.fullmatch(name):
-            word = "labels" if match[2].casefold() == "images" else "y"
-            if labels := spelled.get("_".join(filter(None, (match[1], word, match[3]))).casefold()):
+            wanted = ("_".join(filter(None, (match[1], w, match[3]))).casefold() for w in _LABELS)
+            if labels := next(filter(None, map(spelled.get, wanted)), None):
                 found[name] = labels, match[1] or match[3] or ""
     return found
 
@@ -85,7 +89,8 @@ def _labels(path: Path, name: str, labels: NDArray[Any]) -> list[str]:
     if not labels.ndim or not labels.size:
         raise InputError(f"{path} has no labels in '{name}'. Give one for each image.")
     if (rows := labels.reshape(len(labels), -1)).shape[1] == 1:
-        return list(map(cell_of, rows[:, 0].tolist()))
+        words = np.strings.decode(rows, "utf-8", "replace") if rows.dtype.kind == "S" else rows
+        return list(map(cell_of, words[:, 0].tolist()))
     if not (((rows == 1).sum(1) == 1) & ((rows == 0).sum(1) == rows.shape[1] - 1)).all():
         raise InputError(
             f"{path} has {rows.shape[1]} labels for each image in '{name}', and multi-label data "

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from cuecheck.core.errors import InputError
-from cuecheck.data.sheet import Sheet, number, tidy
+from cuecheck.data.tables import Sheet, number, tidy
 
 _MOST_VALUES = 20
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")

@@ -24,7 +24,7 @@ from cuecheck.data.items import Items
 from cuecheck.data.manifest import Manifest, list_manifest
 from cuecheck.data.masks import fitted_mask
 from cuecheck.data.request import Request, find_split
-from cuecheck.data.sheet import Sheet
+from cuecheck.data.tables import Sheet
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -16,7 +16,7 @@ from cuecheck.data.guards import strictly
 
 MOST_PIXELS = 178_956_970  # Pillow's own limit
 _FORMATS = {"JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"}
-_READABLE = "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif"
+_READABLE = "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm jp2 j2k jpx avif"
 # Listed so that they are reported as unreadable, instead of being left out in silence.
 _UNSUPPORTED = "heic heif dcm dicom svs ndpi mrxs nii jxl exr cr2 cr3 nef arw dng"
 IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_READABLE} {_UNSUPPORTED}".split())

@@ -139,6 +139,10 @@ class Decoder:
             if content is None:
                 stored.load()  # which closes its file
             return Picture(stored, planes, planes[0].size, content, self.value_range)
+        if stored.format in ("JPEG2000", "AVIF") and (content or getattr(stored, "fp", None)):
+            bits, signed = deep_colour.stated_depth(stored, content or _file_of(stored))
+            if bits > 8:
+                return self._rescaled(stored, content, bits, signed)
         size = decode.drafted(stored) if draft and content is not None else None
         image = decode.upright(stored, self.value_range, self.max_pixels)
         return Picture(stored, [image], size or image.size, content, self.value_range)
@@ -148,6 +152,29 @@ class Decoder:
             return decode.geometry(path, self.max_pixels)
         picture = self.read(path)
         return picture.size, decode.geometry_of(picture.stored)[1]
+
+    def _rescaled(
+        self, stored: Image.Image, content: bytes | None, bits: int, signed: bool
+    ) -> Picture:
+        """Reads a deep JPEG 2000 or AVIF, which Pillow rescales from its own bits to 16 or to 8."""
+        if stored.mode.startswith("I"):
+            offset, step = signed * 2 ** (bits - 1), 2.0 ** (16 - bits)
+            low, high = self.value_range or (-offset, 2**bits - 1 - offset)
+            whole = decode.upright(stored, (0, 65535), self.max_pixels)
+            values = np.rint(np.asarray(whole) * 65535 / step) - offset
+            image = Image.fromarray(decode.scaled(values.astype(np.float32), low, high))
+            return Picture(stored, [image], image.size, content, self.value_range)
+        # In a JPEG 2000, Pillow's rounding to 8 bits turns white into black.
+        if stored.format == "JPEG2000" or self.value_range not in (None, (0, 2**bits - 1)):
+            how = "wrongly" if stored.format == "JPEG2000" else f"only from 0 to {2**bits - 1}"
+            raise UnreadableError(
+                f"{stored.format} of {bits} bits, which Pillow reads {how}, so it needs your own "
+                "decoder, given as --loader"
+            )
+        image = decode.upright(stored, None, self.max_pixels)
+        # Its brightest value is rounded down, so that 10 bits in 12 stay under a quarter.
+        filled = max(int(np.asarray(image).max()) - 1, 0) / 255
+        return Picture(stored, [image], image.size, content, self.value_range, filled)
 
     def _dicom(self, path: Path) -> Picture:
         values, filled = dicom.shown(path, self.value_range, self.max_pixels)

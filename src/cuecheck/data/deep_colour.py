@@ -25,6 +25,15 @@ def is_deep(image: Image.Image) -> bool:
     return max(bits) > 8 or bool(re.search(";16[BLN]", _raw_mode(image))) or _most(image) > 255
 
 
+def stated_depth(image: Image.Image, content: bytes) -> tuple[int, bool]:
+    """The bits of a JPEG 2000 or AVIF file, which Pillow does not tell, and if they are signed."""
+    if image.format == "AVIF":
+        flags = content[content.find(b"av1C") + 6 :][:1] or b"\0"
+        return {0x40: 10, 0x60: 12}.get(flags[0] & 0x60, 8), False
+    size = content[content.find(b"\xff\x4f\xff\x51") + 42 :][:1] or b"\0"  # in the SIZ marker
+    return (size[0] & 0x7F) + 1, size[0] > 0x7F
+
+
 def planes_of(content: bytes, value_range: ValueRange | None, max_pixels: int) -> list[Image.Image]:
     """Red, green and blue, upright, as floats in [0, 1]."""
     image = decode.opened(content, max_pixels)

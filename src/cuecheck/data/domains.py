@@ -15,7 +15,7 @@ from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet
 from cuecheck.data.loading import Source, as_files, load_dataset, load_origin, origin_of
 from cuecheck.data.request import DOMAIN, Request, parse_mask_values
 from cuecheck.data.splitting import Index
-from cuecheck.data.table_files import table_named
+from cuecheck.data.tables import table_named
 
 _HOW = (
     "Give a manifest with a domain column (or --column domain=NAME), or folders DOMAIN/CLASS/image."

@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,9 +14,14 @@ from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.listing import contents, is_image, names_under
 from cuecheck.data.mask_files import Sorted, sort_out
-from cuecheck.data.request import DOMAIN, SPLIT_NAMES, find_split
+from cuecheck.data.request import DOMAIN, SPLIT_NAMES, find_split, split_role
 from cuecheck.data.spelling import one_spelling
 from cuecheck.data.stimuli import shape_in_name
+
+_SPLIT = re.compile(
+    rf"(?:.*[ _-])?({'|'.join(SPLIT_NAMES)})(?:[ _-]?(?:set|data|dataset|images|dir))?",
+    re.IGNORECASE,
+)
 
 
 def read_folders(
@@ -24,7 +30,12 @@ def read_folders(
     """With `lenient`, a folder that has no splits is taken whole."""
     folders, loose = _entries(root)
     names = [folder.name for folder in folders]
-    if split is not None and (chosen := find_split(split, names)):
+    splits = _split_folders(folders)
+    # In a folder that is taken whole, a `train` full of images is a class, as in CIFAR-100.
+    offered = names if splits or not lenient else [f.name for f in folders if contents(f)[0]]
+    if split is not None and (
+        chosen := find_split(split, offered) or splits.get(split_role(split))
+    ):
         return read_folders(root / chosen, any_file=any_file)
     holding = (folder for folder in folders if any(names_under(folder, any_file, True)))
     filled = list(itertools.islice(holding, 2))
@@ -32,10 +43,9 @@ def read_folders(
         inner_folders, inner_images = _entries(filled[0], any_file)
         if inner_folders and not inner_images:  # a wrapper, as archives unpack
             return read_folders(filled[0], split, lenient, any_file)
-    only_splits = len(names) > 1 and all(name.casefold() in SPLIT_NAMES for name in names)
-    if split is not None and (only_splits or not lenient):
+    if split is not None and (splits or not lenient):
         raise InputError(f"{root} has no folder for --split {split}. {choices(split, names)}")
-    if only_splits:
+    if splits:
         raise InputError(
             f"{root} holds the splits {listing(names)}, not classes. "
             "Name one of those folders, or add --split NAME."
@@ -68,6 +78,16 @@ def read_folders(
         notes += (f"No images are in {listing(empty)}, so that is no class.",)
     images.notes = (*notes, *images.notes)
     return images
+
+
+def _split_folders(folders: list[Path]) -> dict[str, str]:
+    """The folders that are splits, such as `seg_train` and `seg_test`, by role. Else none."""
+    named = {SPLIT_NAMES[m[1].lower()]: f for f in folders if (m := _SPLIT.fullmatch(f.name))}
+    plain = all(folder.name.casefold() in SPLIT_NAMES for folder in folders)
+    # The classes `bullet_train` and `test_tube` hold images, where splits hold class folders.
+    nested = sum(bool(contents(folder)[0]) for folder in named.values()) > 1
+    are_splits = len(folders) > 1 and (plain or nested or len(named) == len(folders))
+    return {role: folder.name for role, folder in named.items()} if are_splits else {}
 
 
 def _listed(

@@ -14,8 +14,7 @@ import numpy as np
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.data.decode import UnreadableError
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import NESTED, cell_of, tidy
-from cuecheck.data.table_files import check_size
+from cuecheck.data.tables import NESTED, cell_of, check_size, tidy
 
 Fields = dict[str, Any]  # by tidied heading
 

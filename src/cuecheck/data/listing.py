@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cuecheck.core.errors import InputError
 from cuecheck.data import decode, dicom
-from cuecheck.data.table_files import is_table
+from cuecheck.data.tables import is_table
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 _NEVER_IMAGES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".md", ".db", ".ini", ".py")

@@ -19,7 +19,7 @@ from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
 from cuecheck.data.manifest import list_manifest, read_manifest
 from cuecheck.data.patients import with_patients
 from cuecheck.data.request import Request, parse_mask_values, split_role
-from cuecheck.data.table_files import is_table
+from cuecheck.data.tables import is_table
 from cuecheck.data.vectors import refuse_vectors
 
 # ISIC 2017 calls its test set Test_v2.

@@ -5,8 +5,8 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from cuecheck.core.errors import listing
@@ -14,7 +14,7 @@ from cuecheck.data.decode import IMAGE_SUFFIXES
 from cuecheck.data.listing import names_under
 from cuecheck.data.mask_files import in_mask_folder
 from cuecheck.data.request import SPLIT_NAMES
-from cuecheck.data.sheet import Sheet
+from cuecheck.data.tables import Sheet
 
 
 def posix(file: str) -> str:
@@ -38,6 +38,7 @@ class Locator:
     def __init__(self, root: Path, any_file: bool = False) -> None:
         self.root, self._any_file = root, any_file
         self._prefix = os.path.join(root, "")  # noqa: PTH118 - a Path for each row is far slower
+        self._by_tail: dict[str, dict[str, list[str]]] = {}  # for each name that files share
         self.notes: list[str] = []
 
     def images(self, sheet: Sheet, heading: str) -> list[str]:
@@ -63,6 +64,12 @@ class Locator:
             by_stem[posixpath.splitext(posixpath.basename(file))[0]].append(file)
         return dict(by_stem)
 
+    @cached_property
+    def _folders(self) -> Collection[str]:
+        """Every ending of the path of a folder that holds images."""
+        files = itertools.chain.from_iterable(self._by_stem.values())
+        return _by_tail({posixpath.dirname(file) + "/" for file in files}).keys()
+
     def _matches(self, cells: Sequence[str]) -> dict[str, list[str]]:
         absent = (cell for cell in cells if cell and not self._is(os.path.isfile, cell))
         return {cell: self._named(cell) for cell in absent}
@@ -71,21 +78,32 @@ class Locator:
         return kind(os.path.join(self._prefix, cell))  # noqa: PTH118
 
     def _named(self, cell: str) -> list[str]:
+        """The files with the cell's name, and with as many of its innermost folders as any has."""
         folder, name = posixpath.split(cell)
+        if not folder:
+            return self._called(name)
+        if (by_tail := self._by_tail.get(name)) is None:
+            by_tail = _by_tail(files := self._called(name))
+            if len(files) > 1:  # CheXpert calls most of its images view1_frontal.jpg
+                self._by_tail[name] = by_tail
+        parts = folder.split("/")
+        if self._is(os.path.isdir, folder):  # the folder is here, so no other's file will do
+            return [file for file in by_tail.get(folder, ()) if posixpath.dirname(file) == folder]
+        for start in range(len(parts) + 1):
+            files = by_tail.get("/".join(parts[start:]), [])
+            if files := [file for file in files if not _in_other_split(file, folder)]:
+                return files
+            if "/".join(parts[start:]) in self._folders:  # its folder is here, without the file
+                break
+        return []
+
+    def _called(self, name: str) -> list[str]:
         stem, suffix = posixpath.splitext(name)
         same_stem = self._by_stem.get(stem, [])
         files = [file for file in same_stem if posixpath.basename(file) == name]
         files = files or self._by_stem.get(name, [])
-        if not files and suffix.lower() in IMAGE_SUFFIXES:  # converted since the table was made
-            files = same_stem
-        if not folder or not files:
-            return files
-        if self._is(os.path.isdir, folder):  # the folder is here, so no other's file will do
-            return [file for file in files if posixpath.dirname(file) == folder]
-        files = [file for file in files if not _in_other_split(file, folder)]
-        shared = list(map(partial(_shared_folders, folder), files))
-        most = max(shared, default=0)
-        return [file for file, count in zip(files, shared, strict=True) if count == most]
+        converted = not files and suffix.lower() in IMAGE_SUFFIXES  # since the table was made
+        return same_stem if converted else files
 
     def _chosen(
         self, sheet: Sheet, heading: str, cells: list[str], found: dict[str, list[str]]
@@ -106,10 +124,14 @@ class Locator:
         return [chosen.get(cell, cell) for cell in cells]
 
 
-def _shared_folders(folder: str, file: str) -> int:
-    """How many of the innermost folders are the same."""
-    pairs = zip(folder.split("/")[::-1], file.split("/")[-2::-1], strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+def _by_tail(files: Iterable[str]) -> dict[str, list[str]]:
+    """Indexes `a/b/c.png` under each ending of its folder's path: `a/b`, `b` and ``."""
+    index = defaultdict(list)
+    for file in files:
+        parts = file.split("/")[:-1]
+        for start in range(len(parts) + 1):
+            index["/".join(parts[start:])].append(file)
+    return dict(index)
 
 
 def _in_other_split(file: str, folder: str) -> bool:

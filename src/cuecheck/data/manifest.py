@@ -17,10 +17,9 @@ from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
 from cuecheck.data.locating import Locator, posix
 from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
-from cuecheck.data.sheet import NESTED, Sheet, tidy
 from cuecheck.data.spelling import blanked, missing_words, one_spelling
 from cuecheck.data.stimuli import TEXTURE_LABEL
-from cuecheck.data.tables import read_sheet
+from cuecheck.data.tables import NESTED, Sheet, read_sheet, tidy
 
 _SPOILT = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")
 _SEVERAL = re.compile(r"\s*[|;,]\s*")
@@ -61,6 +60,7 @@ def read_manifest(path: Path, request: Request, label_needed: bool = True) -> Ma
         for heading in set(headings) - {label}:
             del cells[heading]
         cells[label] = labels
+    notes += roles.add_split_column(sheet, request)
 
     root = request.root or path.parent
     files = (locator := Locator(root, request.any_file)).images(sheet, key)

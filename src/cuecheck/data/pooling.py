@@ -18,8 +18,8 @@ from cuecheck.data.listing import contents
 from cuecheck.data.loading import as_files, list_source, request_of
 from cuecheck.data.manifest import has_labels
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
-from cuecheck.data.sheet import tidy
 from cuecheck.data.spelling import one_spelling
+from cuecheck.data.tables import tidy
 
 ALL = "all"
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.attributes import is_categorical
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import Sheet, number, tidy
+from cuecheck.data.tables import Sheet, number, tidy
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from cuecheck.core.errors import InputError, choices
-from cuecheck.data.sheet import tidy
+from cuecheck.data.tables import tidy
 
 DOMAIN = "domain"
 ROLES = ("path", "label", "split", "unit", "mask", "box", "attribute", DOMAIN)

@@ -1,26 +1,36 @@
 """Which columns hold the path, the label and the unit, where the user has not said."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.attributes import is_categorical
-from cuecheck.data.request import ROLES, Request
-from cuecheck.data.sheet import Sheet, number, tidy
+from cuecheck.data.request import ROLES, SPLIT_NAMES, Request
+from cuecheck.data.tables import Sheet, number, tidy
 
 # The surest come first.
 _OF_PATHS = (
     *("path", "file path", "image path", "img path", "relative path", "file name", "file"),
     *("image file", "image file name", "img file name", "fname", "image", "img", "image name"),
-    *("img name", "image id", "img id", "image index", "isic id", "file id", "id code", "id"),
+    *("img name", "image id", "img id", "image index", "isic id", "file id", "id code"),
+    *("paths", "file paths", "image paths", "file names", "files", "images"),
+    *("photo", "picture", "dicom id", "sop instance uid", "image uid", "id"),
 )
-PATHS = tuple(dict.fromkeys(h.replace(" ", gap) for h in _OF_PATHS for gap in ("_", "", " ", "-")))
+_GAPS = ("_", "", " ", "-")
+PATHS = tuple(dict.fromkeys(h.replace(" ", gap) for h in _OF_PATHS for gap in _GAPS))
 LABELS = ("label", "labels", "class", "class_name", "category", "target", "diagnosis")
+_OF_LABELS = ("class name", "label name", "class id", "label id", "category id", "breed", "species")
+_RARER_LABELS = frozenset(h.replace(" ", gap) for h in _OF_LABELS for gap in _GAPS)
 HEADINGS = frozenset((*PATHS, *LABELS))
 
 _UNITS = ("patient", "subject", "participant", "person", "case", "study", "lesion")
-_UNIT = re.compile(rf"({'|'.join(_UNITS)})[ _.-]?(id|uid|no|nr|num|number|code|name|)")
+_UNIT = re.compile(
+    rf"({'|'.join(_UNITS)})[ _.-]?(id|uid|no|nr|num|number|code|name|identifier|instanceuid|#|)"
+)
+_PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|participant|sub)[ _-]?\d+)/", re.I)
+_SPLIT_FLAG = re.compile(rf"(?:is[ _]?)({'|'.join(SPLIT_NAMES)})(?:_image)?")
 _MARKS = {"": False, "false": False, "true": True, 0: False, 1: True}
 
 
@@ -46,6 +56,8 @@ def label_headings(sheet: Sheet, request: Request) -> list[str]:
     is_one_hot = len(marked) > 1 and all(sum(map(bool, map(_mark, row))) == 1 for row in rows)
     if usual:  # beside a `target`, one-hot columns may be the classes or `male` and `female`
         return usual if len(usual) == 1 and not is_one_hot else []
+    if not is_one_hot and len(rarer := [h for h in free if h in _RARER_LABELS]) == 1:
+        return rarer
     if not is_one_hot:  # a column with a stray cell is taken too, so that the error names the cell
         marked = [h for h in free if h in marked or _is_nearly_marks(sheet.cells[h])]
     return marked if len(marked) > 1 else []
@@ -89,6 +101,33 @@ def unit_heading(sheet: Sheet, request: Request) -> str | None:
         and (match[2] or not _is_description(match[1], values))
     ]
     return min(found)[2] if found else None
+
+
+def patients_in_paths(paths: Sequence[str]) -> list[str] | None:
+    """Each image's folder such as `patient00001` or `sub-01`, if all have one and they differ."""
+    found = list(itertools.takewhile(bool, map(_PATIENT_FOLDER.search, paths)))
+    patients = [match[1] for match in found if match]
+    return patients if len(patients) == len(paths) and len(set(patients)) > 1 else None
+
+
+def add_split_column(sheet: Sheet, request: Request) -> list[str]:
+    """Renames a column of `train` and `test`, or one like `is_valid`, to `split`. Returns notes."""
+    cells = sheet.cells
+    if "split" in cells or "split" in request.named:
+        return []
+    taken = {*request.headings(), request.heading("label"), request.heading("path")}
+    for heading in [heading for heading in cells if heading not in taken]:
+        values = {tidy(value) for value in set(cells[heading])} - {""}
+        if len({SPLIT_NAMES[value] for value in values & SPLIT_NAMES.keys()}) > 1:
+            cells["split"] = cells.pop(heading)
+        elif (flag := _SPLIT_FLAG.fullmatch(heading)) and _is_marks(cells[heading]):
+            on = SPLIT_NAMES[flag[1]]
+            off = "test" if on == "train" else "train"
+            cells["split"] = [on if _mark(cell) else off for cell in cells.pop(heading)]
+        else:
+            continue
+        return [f"The column {heading} gives the split."]
+    return []
 
 
 def no_column(sheet: Sheet, role: str, heading: str) -> InputError:

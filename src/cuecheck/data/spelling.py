@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from cuecheck.core.files import printable
-from cuecheck.data.sheet import number
+from cuecheck.data.tables import number
 
 _MISSING = frozenset({"nan", "n/a", "#n/a", "<na>", "null", "nat", "\\n"})
 _MISSING_NUMBER = frozenset({"na", "none", "-", "?"})  # elsewhere, NA may be North America

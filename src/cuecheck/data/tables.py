@@ -1,54 +1,173 @@
-"""Reading a table's file into a sheet, through `csv`, `json` or pyarrow."""
+"""Reads a table's file with `csv`, `json` or pyarrow, within limits on its size."""
 
 import csv
+import gzip
 import itertools
 import json
+import math
 import re
 import sys
+import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cuecheck.core.errors import InputError, brief
-from cuecheck.core.files import printable
+from cuecheck.core.errors import InputError, brief, choices
+from cuecheck.core.files import as_text, printable
 from cuecheck.data.decode import IMAGE_SUFFIXES
-from cuecheck.data.sheet import CORNERS, NESTED, Sheet, cell_of, tidy
-from cuecheck.data.table_files import check_size, is_json_lines, is_parquet, lines_of
 
 Row = tuple[int, list[str]]  # its number in the file, and its cells
 Rows = Callable[[], Iterator[Row]]  # each call reads them afresh
 
+MOST_ROWS, MOST_CELLS, MOST_BYTES = 2_000_000, 100_000_000, 500_000_000  # unpacked
+NESTED = "[…]"  # stands for a value that no cell can hold
+CORNERS = 4  # of a box, which is the one list that a cell can hold
+
+_JSON_LINES, _PARQUET = (".jsonl", ".ndjson"), (".parquet", ".pq")
+_SUFFIXES = (".csv", ".tsv", *_JSON_LINES, *_PARQUET)
 _SEPARATORS = ",;\t|"
+_LONGEST_LINE = 1_000_000  # characters
 _HEADER_WITHIN = 20  # rows, to pass over a title
 _BATCH = 256  # rows; in Parquet, a repeated value can unpack to any size
 _IMAGE = rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})"
 _LISTED = re.compile(rf'\s*"?([^"]+?{_IMAGE})"?[\s{_SEPARATORS}]+"?([^"{_SEPARATORS}\s]+)"?[\s,;]*')
-_EXCEL_TEXT = re.compile(r'="([^"]*)"')  # how exports stop Excel from dropping leading zeros
-_OPEN_QUOTE = "Check for a quote that is never closed."
+_AS_UTF8 = "Save it as UTF-8; Excel calls that 'CSV UTF-8'."
 
 
-def peek(path: Path, hoped: Collection[str]) -> set[str]:
-    """The headings of the row near the top that has most of `hoped`. A bad file has none."""
+@dataclass(frozen=True)
+class Sheet:
+    """A table as columns of text, with the line that each row came from.
+
+    `cells` is keyed by lower-case heading, and `spelling` has each heading as it was written.
+    """
+
+    path: Path
+    lines: list[int]
+    cells: dict[str, list[str]]
+    spelling: dict[str, str] = field(default_factory=dict)
+    noun: str = "line"  # what `lines` count
+
+    def column(self, heading: str) -> list[str]:
+        if heading not in self.cells:
+            known = self.cells | self.spelling
+            raise InputError(f"{self.path} has no column '{heading}'. {choices(heading, known)}")
+        return self.cells[heading]
+
+    def error(self, row: int, problem: str) -> InputError:
+        return InputError(f"{self.path}, {self.noun} {self.lines[row]}: {problem}")
+
+    def filled(self, heading: str, role: str) -> list[str]:
+        if not self.lines:
+            raise InputError(f"{self.path} has headings but no rows. Add a row for each image.")
+        if "" in (values := self.column(heading)):
+            raise self.error(
+                values.index(""), f"the {role} is empty. Fill it in, or remove the row."
+            )
+        return values
+
+    def rows_by(self, keys: list[str]) -> dict[str, int]:
+        """The row of each image's name, which may appear only once."""
+        rows: dict[str, int] = {}
+        for row, key in enumerate(keys):
+            if rows.setdefault(key, row) != row:
+                raise InputError(
+                    f"{self.path} lists {key} on {self.noun}s {self.lines[rows[key]]} and "
+                    f"{self.lines[row]}. Keep one row for each image, with one label."
+                )
+        return rows
+
+    def decoded(
+        self, heading: str, meanings: Mapping[int, str], optional: bool = False
+    ) -> list[str]:
+        """A column of whole-number codes, in words. The words themselves are accepted too."""
+        known: dict[float | str, str] = {"": ""} if optional else {}
+        for code, word in meanings.items():
+            known[code] = known[tidy(word)] = word
+        found: dict[str, str] = {}
+        for value in dict.fromkeys(values := self.column(heading)):
+            plain = tidy(value) if (parsed := number(value)) is None else parsed
+            if plain not in known:
+                raise self.error(
+                    values.index(value),
+                    f"{self.spelling.get(heading, heading)} is '{value}'. "
+                    f"Write {' or '.join(map(str, meanings))}.",
+                )
+            found[value] = known[plain]
+        return [found[value] for value in values]
+
+
+def tidy(heading: str) -> str:
+    return heading.strip().casefold()
+
+
+def number(text: str) -> float | None:
+    """A decimal comma is accepted, except in 1,234, which could be read in two ways."""
     try:
-        return set(map(tidy, _opened(path, hoped, _HEADER_WITHIN)[0]))
+        value = float(re.sub(r",(?!\d{3}$)", ".", text))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def cell_of(value: object) -> str:
+    """A typed value as the text that a CSV file would hold.
+
+    A column with a gap turns 1 into 1.0 and the gap into NaN, so both are turned back.
+    """
+    if isinstance(value, str):
+        return printable(value).strip()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, list | tuple) and len(value) in (0, CORNERS):
+        numbers = all(isinstance(item, int | float) for item in value)
+        return f"[{', '.join(map(str, value))}]" * bool(value) if numbers else NESTED
+    return NESTED if isinstance(value, list | tuple | dict | bytes) else str(value)
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file is named like a table. HAM10000's is published without a suffix."""
+    if not path.suffix:
+        return bool(re.search("metadata|labels|annotations", path.name, re.IGNORECASE))
+    return _ends_in(path, *_SUFFIXES, ".tab", ".txt")
+
+
+def table_named(folder: Path, stem: str) -> Path | None:
+    return next(filter(Path.is_file, (folder / f"{stem}{suffix}" for suffix in _SUFFIXES)), None)
+
+
+def check_size(path: Path, rows: int = 0, cells: int = 0, size: int = 0) -> None:
+    limits = (rows, MOST_ROWS, "rows"), (cells, MOST_CELLS, "cells"), (size, MOST_BYTES, "bytes")
+    for count, most, what in limits:
+        if count > most:
+            raise InputError(
+                f"{path} holds more than the limit of {most:,} {what}. "
+                "Use a sample of its rows, or fewer columns."
+            )
+
+
+def peek(path: Path, expected: Collection[str]) -> set[str]:
+    """Returns the headings that `read_sheet` would find, or none if the file is unreadable."""
+    try:
+        return set(map(tidy, _opened(path, expected, _HEADER_WITHIN)[0]))
     except InputError:
         return set()
 
 
-def read_sheet(path: Path, hoped: Collection[str], only: Collection[str] | None = None) -> Sheet:
-    """The table under the row that has most of the `hoped` headings. `only` limits its columns."""
-    written, rows = _opened(path, hoped)
+def read_sheet(path: Path, expected: Collection[str], only: Collection[str] | None = None) -> Sheet:
+    """Reads the table under the row that has most of the `expected` headings."""
+    written, rows = _opened(path, expected)
     if not written:
         raise InputError(f"{path} is empty. It needs path and label columns, and a row an image.")
     return sheet_of(path, written, rows, only)
 
 
-def sheet_of(
-    path: Path, written: list[str], rows: Rows, only: Collection[str] | None = None
-) -> Sheet:
-    """The columns of `rows` under the headings `written`."""
+def sheet_of(path: Path, written: list[str], rows: Rows, only: Collection[str] | None) -> Sheet:
+    """Collects `rows` under the headings `written`, keeping all columns or `only` some."""
     header = [tidy(cell) for cell in written]
     for heading, count in Counter(filter(None, header)).items():
         if count > 1:
@@ -60,10 +179,10 @@ def sheet_of(
         check_size(path, count, count * len(header), size)
     kept = {at: name for at, name in enumerate(header) if name and (only is None or name in only)}
     spelling = {tidy(name): name for name in written if name}
-    noun = "row" if is_parquet(path) else "line"
+    noun = "row" if _ends_in(path, *_PARQUET) else "line"
     sheet = Sheet(path, [], {name: [] for name in kept.values()}, spelling, noun)
     for line, cells in rows():
-        if cells == written:  # files joined end to end repeat their headings
+        if not any(cells) or cells == written:  # files joined end to end repeat their headings
             continue
         if any(cells[len(header) :]):
             raise InputError(
@@ -77,44 +196,77 @@ def sheet_of(
     return sheet
 
 
-def _opened(path: Path, hoped: Collection[str], most: int | None = None) -> tuple[list[str], Rows]:
-    """The headings as they are written, and the rows below. `most` lines are searched for keys."""
-    if is_parquet(path):
+def lines_of(path: Path) -> Iterator[str]:
+    """Yields the lines of a text file, which is refused as soon as it passes a limit."""
+    opener, size = gzip.open if path.suffix.lower() == ".gz" else open, 0
+    try:
+        check_size(path, size=path.stat().st_size)
+        with opener(path, "rb") as file, as_text(file) as text:
+            while line := text.readline(_LONGEST_LINE):
+                if (size := size + len(line)) > MOST_BYTES:
+                    check_size(path, size=size)
+                if "\0" in line:
+                    raise InputError(f"{path} is not UTF-8 text, but binary. {_AS_UTF8}")
+                if len(line) == _LONGEST_LINE:
+                    raise InputError(
+                        f"{path} has a line of over {_LONGEST_LINE:,} characters. "
+                        "Give each image a line of its own, without its pixels."
+                    )
+                yield line
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. {_AS_UTF8}") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path} is not gzipped UTF-8 text ({brief(error)}). Unpack it."
+        ) from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be opened: {error.strerror}. Check the path.") from error
+
+
+def _ends_in(path: Path, *suffixes: str) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(suffixes)
+
+
+def _opened(
+    path: Path, expected: Collection[str], most: int | None = None
+) -> tuple[list[str], Rows]:
+    """Returns the headings as written, and the rows. `most` JSON lines are searched for keys."""
+    if _ends_in(path, *_PARQUET):
         return next(_parquet(path))[1], lambda: itertools.islice(_parquet(path), 1, None)
-    if is_json_lines(path):
+    if _ends_in(path, *_JSON_LINES):
         keys: dict[str, object] = {}
-        for count, (_, fields) in enumerate(itertools.islice(_objects(path), most), 1):
+        for count, (_, fields) in enumerate(itertools.islice(_json_lines(path), most), 1):
             keys |= fields
             check_size(path, count, count * len(keys))
-        rows = partial(_json_rows, path, list(keys))
-        return list(map(printable, keys)), rows
+        return list(map(printable, keys)), lambda: (
+            (line, [cell_of(fields.get(key)) for key in keys]) for line, fields in _json_lines(path)
+        )
     top = list(itertools.islice(filter(str.strip, lines_of(path)), _HEADER_WITHIN))
-    tried = [(sep, cells) for sep in _SEPARATORS for line in top for cells in _cells([line], sep)]
+    tried = [
+        (separator, list(map(_plain, row)))
+        for separator, line in itertools.product(_SEPARATORS, top)
+        for row in csv.reader(
+            [line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True
+        )
+    ]
     separator, header = max(
         tried,
-        key=lambda one: (len({*hoped} & {*map(tidy, one[1])}), len(one[1])),
+        key=lambda one: (len({*expected} & {*map(tidy, one[1])}), len(one[1])),
         default=(",", []),
     )
-    if top and _LISTED.fullmatch(top[0]) and len({*hoped} & {*map(tidy, header)}) < 2:
-        return ["path", "label"], partial(_listed, path)
-    return header, partial(_separated, path, separator, header)
-
-
-def _cells(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    try:
-        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
-            yield [_plain(cell) for cell in row]
-    except csv.Error:  # a cell too long to be a heading
-        return
+    if top and _LISTED.fullmatch(top[0]) and len({*expected} & {*map(tidy, header)}) < 2:
+        return ["path", "label"], partial(_path_list, path)
+    return header, partial(_csv, path, separator, header)
 
 
 def _plain(cell: str) -> str:
+    """Strips a cell. `="007"` is how exports stop Excel from dropping leading zeros."""
     cell = cell.strip().strip("\ufeff\u200b")
-    return text[1] if cell[:1] == "=" and (text := _EXCEL_TEXT.fullmatch(cell)) else cell
+    return cell[2:-1] if cell[:2] == '="' and cell[2:].endswith('"') else cell
 
 
-def _separated(path: Path, separator: str, header: list[str]) -> Iterator[Row]:
-    """The rows below `header`. What stands above it is a title, unless it names an image."""
+def _csv(path: Path, separator: str, header: list[str]) -> Iterator[Row]:
+    """Yields the rows below `header`. What stands above it is a title, unless it names an image."""
     reader = csv.reader(lines_of(path), delimiter=separator, skipinitialspace=True)
     below, line = False, 0
     try:
@@ -132,11 +284,13 @@ def _separated(path: Path, separator: str, header: list[str]) -> Iterator[Row]:
                 )
             below = below or cells == header
     except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}. {_OPEN_QUOTE}") from error
+        raise InputError(
+            f"{path}, line {reader.line_num}: {error}. Check for a quote that is never closed."
+        ) from error
 
 
-def _listed(path: Path) -> Iterator[Row]:
-    """Lines of a path and a label, without headings, as DomainNet and Caffe have them."""
+def _path_list(path: Path) -> Iterator[Row]:
+    """Yields lines of a path and a label, without headings, as DomainNet and Caffe have them."""
     for number, line in enumerate(lines_of(path), 1):
         if found := _LISTED.fullmatch(line):
             yield number, [found[1], found[2]]
@@ -147,7 +301,7 @@ def _listed(path: Path) -> Iterator[Row]:
             )
 
 
-def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines_of(path), 1):
         try:
             if not isinstance(fields := json.loads(line.strip() or "{}"), dict):
@@ -161,13 +315,8 @@ def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, fields
 
 
-def _json_rows(path: Path, keys: list[str]) -> Iterator[Row]:
-    rows = ((line, [cell_of(fields.get(key)) for key in keys]) for line, fields in _objects(path))
-    return (row for row in rows if any(row[1]))
-
-
 def _parquet(path: Path) -> Iterator[Row]:
-    """The headings, and then the rows. Embeddings and pixels are never read."""
+    """Yields the headings, and then the rows. Embeddings and pixels are never read."""
     try:
         import pyarrow
         from pyarrow import parquet
@@ -191,8 +340,7 @@ def _parquet(path: Path) -> Iterator[Row]:
             check_size(path, about.num_rows, size=sum(sizes[name] for name in plain))
             for batch in file.iter_batches(_BATCH, columns=plain, use_threads=False):
                 columns = [_texts(batch[n]) if n in plain else [NESTED] * len(batch) for n in names]
-                rows = zip(map(list, zip(*columns, strict=True)), numbers, strict=False)
-                yield from ((number, cells) for cells, number in rows if any(cells))
+                yield from ((next(numbers), list(cells)) for cells in zip(*columns, strict=True))
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:

@@ -12,8 +12,7 @@ from cuecheck.data.listing import names_under
 from cuecheck.data.manifest import Manifest, read_manifest
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
 from cuecheck.data.spelling import folded
-from cuecheck.data.table_files import is_table
-from cuecheck.data.tables import peek
+from cuecheck.data.tables import is_table, peek
 
 _MOST_TABLES = 24  # more are a caption for each image
 _NO_MANIFEST = re.compile("submission|predict|result", re.IGNORECASE)

@@ -9,9 +9,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.data.layouts.common import SPLIT_CODES, above, look_in
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import Request, split_role
-from cuecheck.data.sheet import Sheet
-from cuecheck.data.table_files import is_table, lines_of
-from cuecheck.data.tables import Row, peek, read_sheet, sheet_of
+from cuecheck.data.tables import Row, Sheet, is_table, lines_of, peek, read_sheet, sheet_of
 
 _ID = "image_id"
 _TRAINING = 162_770  # images, so a longer table holds those of several splits
@@ -113,7 +111,7 @@ def _joined(
         if len(rest := [name for name in other.cells if name != _ID]) == 1:
             heading = rest[0]
     else:
-        other = sheet_of(path, [_ID, heading], partial(_of_width, path, 2))
+        other = sheet_of(path, [_ID, heading], partial(_of_width, path, 2), None)
     values = other.column(heading) if codes is None else other.decoded(heading, codes)
     rows = other.rows_by(other.cells[_ID])
     for name in sheet.cells[_ID]:

@@ -10,8 +10,7 @@ from cuecheck.data.layouts.isic_files import Found, find_files
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.regions import is_region
 from cuecheck.data.request import Request
-from cuecheck.data.sheet import Sheet
-from cuecheck.data.tables import peek, read_sheet
+from cuecheck.data.tables import Sheet, peek, read_sheet
 
 IDS = ("image", "image_id", "image_name")
 _ONE_HOT = frozenset({"mel", "nv", "bcc", "ak", "akiec", "bkl", "df", "vasc", "scc", "unk"})

@@ -11,8 +11,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.data import dicom
 from cuecheck.data.layouts.common import above, files_under, is_part, look_in
 from cuecheck.data.locating import distinct
-from cuecheck.data.sheet import Sheet
-from cuecheck.data.table_files import is_table
+from cuecheck.data.tables import Sheet, is_table
 
 _DEPTH = 4
 _MASK = "_segmentation"

@@ -9,8 +9,7 @@ from cuecheck.data.layouts import beside, celeba, isic, urbancars, waterbirds
 from cuecheck.data.layouts.common import choose_table, files_under, is_part, look_in
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import Request
-from cuecheck.data.table_files import is_table
-from cuecheck.data.tables import peek
+from cuecheck.data.tables import is_table, peek
 
 Reader = Callable[[Path, Request], Manifest]
 _NAMES = ("img_filename", *isic.IDS)  # the headings under which layouts name their images

@@ -8,7 +8,7 @@ from cuecheck.data.layouts.common import look_in
 from cuecheck.data.listing import contents
 from cuecheck.data.manifest import Manifest
 from cuecheck.data.request import SPLIT_NAMES, Request, split_role
-from cuecheck.data.sheet import Sheet
+from cuecheck.data.tables import Sheet
 
 _ORDER = ("urban", "country")
 _RATIO = re.compile(r"bg-[\d.]+_co_occur_obj-[\d.]+")

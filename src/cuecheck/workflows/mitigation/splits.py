@@ -17,7 +17,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import Source, load_beside, load_images
 from cuecheck.data.request import find_split
 from cuecheck.data.splitting import split_by_unit
-from cuecheck.data.table_files import table_named
+from cuecheck.data.tables import table_named
 from cuecheck.models.labels import check_class_count
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
