@@ -243,3 +243,26 @@ def test_a_lora_adapter_gives_pefts_logits_with_its_own_head():
     safetensors.torch.save_file({key: tensor.clone() for key, tensor in weights.items()}, file)
     with pytest.raises(InputError, match=r"adapter hf:lora does not fit .*base.*lora_B"):
         load_model("hf:lora")
+
+
+def test_an_adapter_may_train_every_bias_or_adapt_a_bare_backbone():
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    _, inputs = saved_transformer("ViT", "base")
+
+    def adapted(kind, folder, **options):
+        lora = peft.LoraConfig(r=2, target_modules="all-linear", **options)
+        network = peft.get_peft_model(kind.from_pretrained("base"), lora).eval()
+        for weight in network.parameters():
+            weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+        network.save_pretrained(folder)
+        return network
+
+    classifier = transformers.AutoModelForImageClassification
+    whole = adapted(classifier, "whole", bias="all", modules_to_save=["classifier"])
+    bare = adapted(transformers.AutoModel, "bare")
+    with torch.no_grad():
+        assert_same_logits(load_model("hf:whole"), whole(inputs).logits, share=5e-3)
+        backbone = load_model("hf:bare")
+        assert backbone.headless
+        features = backbone.module.base_model(inputs).last_hidden_state
+        torch.testing.assert_close(features, bare(inputs).last_hidden_state, atol=1e-3, rtol=0)

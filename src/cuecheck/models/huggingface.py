@@ -21,6 +21,8 @@ from cuecheck.models.preprocessing import match_transform, with_normalisation_of
 from cuecheck.models.sources import Arguments, LoadedNetwork, import_library, silenced
 
 _HEAD_KEY = re.compile(r"(\w+_)?classifier\.")
+# PEFT saves some biases twice, and a classifier may have no use for its backbone's pooler.
+_SPARE_KEY = re.compile(r"\.(modules_to_save\.bias$|pooler\.)")
 _PROMPT = "a photo of a {}."
 _TEXTS_AT_ONCE = 256
 
@@ -44,20 +46,20 @@ class Adapter:
         layers = sorted(key for key in heads if self.weights[key].ndim == 2)
         return len(self.weights[layers[-1]]) if layers else None
 
-    def merged_into(self, module: Any) -> Any:
+    def merge_into(self, module: Any) -> None:
         if getattr(self.config, "megatron_config", None):  # it names a module to import
             self.config.megatron_config = None
         try:
             with silenced("peft", "transformers"):
                 adapted = self._peft.PeftModel(module, self.config)
                 loading = adapted.load_adapter(self.name, "default", torch_device="cpu")
-                merged = adapted.merge_and_unload()
+                adapted.merge_and_unload()  # in place
         except Exception as error:
             raise self._mismatch_error(brief(error)) from error
         # PEFT only warns of these, and the model would then be the base's or partly random.
-        if unmatched := [*loading.missing_keys, *loading.unexpected_keys]:
+        extra = [key for key in loading.unexpected_keys if not _SPARE_KEY.search(key)]
+        if unmatched := [*loading.missing_keys, *extra]:
             raise self._mismatch_error(f"only one of them has {listing(unmatched, 2)}")
-        return merged.requires_grad_(True).eval()
 
     def _mismatch_error(self, cause: str) -> InputError:
         return InputError(
@@ -113,7 +115,12 @@ def _adapted(kind: Any, adapter: Adapter, arguments: Arguments) -> tuple[Any, li
         options.setdefault("num_labels", adapter.outputs)
     options["ignore_mismatched_sizes"] = True
     module, missing = pretrained(kind, adapter.base, options)
-    return adapter.merged_into(module), [key for key in missing if key not in adapter.weights]
+    if any(key.partition(".")[0] in module._modules for key in adapter.weights):
+        adapter.merge_into(module)
+    else:  # it was trained on the bare backbone, so the base's head no longer fits
+        adapter.merge_into(module.base_model)
+        missing += filter(_HEAD_KEY.match, module.state_dict())
+    return module.requires_grad_(True).eval(), [k for k in missing if k not in adapter.weights]
 
 
 def _transformers(source: str) -> Any:

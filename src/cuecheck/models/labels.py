@@ -119,10 +119,11 @@ def match_classes(
 
     if vocabulary is not None:
         found = _look_up(labels, vocabulary)
-        if _is_numeric(vocabulary):  # 01 and 1.0 are the class that is called 1
+        numeric = all(name.isdigit() for name in vocabulary.names)  # a label is then no index
+        if numeric:  # 01 and 1.0 are the class that is called 1
             plain = _look_up([str(as_number(label)) for label in labels], vocabulary)
             found = [hit or other for hit, other in zip(found, plain, strict=True)]
-        if all(found) or not by_index or (any(found) and _is_numeric(vocabulary)):
+        if all(found) or not by_index or (any(found) and numeric):
             matched = _single_outputs(labels, found, vocabulary, source)
             return _checked(labels, matched, "wnid" if wnids else "name", vocabulary, source)
     if by_index:
@@ -135,11 +136,6 @@ def match_classes(
         )
     place = {label: index for index, label in enumerate(sorted(labels))}
     return Matching(tuple(place[label] for label in labels), "sorted name", None)
-
-
-def _is_numeric(vocabulary: Vocabulary) -> bool:
-    """Whether every class is named by a number, in which case a label is never an index."""
-    return all(name.isdigit() for name in vocabulary.names)
 
 
 def normalised_name(name: str) -> str:

@@ -40,7 +40,7 @@ BY_NAME = {
 }
 Graph = dict[str, Any]
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in "getitem add sub mul floordiv truediv mod neg eq ne lt le gt ge".split()  # noqa: SIM905
 }
@@ -211,16 +211,17 @@ def _read_description(path: Path) -> Description:
             f"{path.parent} has no {DESCRIPTION}. Name a folder under mitigate's models/, or for "
             f"a transformers folder write hf:{path.parent}."
         )
-    text, mend = read_text(path), _RESTORE
+    text = read_text(path)
     try:
         content = json.loads(text)
         if (version := int(content["schema_version"])) <= SCHEMA_VERSION:
             return Description.model_validate(content)
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise InputError(f"{path} is damaged at '{where}'. {mend}") from error
+        raise InputError(f"{path} is damaged at '{where}'. {_RESTORE}") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} does not describe a model ({brief(error)}). {mend}") from error
+        cause = brief(error)
+        raise InputError(f"{path} does not describe a model ({cause}). {_RESTORE}") from error
     raise InputError(
         f"{path} has format version {version}, and this Cuecheck reads up to {SCHEMA_VERSION}. "
         "Upgrade Cuecheck."
@@ -256,16 +257,15 @@ def _trace(module: nn.Module, images: Tensor) -> tuple[Graph, dict[str, Tensor]]
 
 
 def _name_of(target: Any) -> str:
-    name = str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
-    _operation(name)
-    return str(name)
+    name: str = str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
+    _operation(name)  # raises if it could not be loaded again
+    return name
 
 
 @functools.cache
 def _operation(name: str) -> Callable[..., Any]:
     if name in _ARITHMETIC:
-        plain: Callable[..., Any] = _ARITHMETIC[name]
-        return plain
+        return _ARITHMETIC[name]
     if (parts := re.fullmatch(r"aten\.(\w+)\.(\w+)", name)) and "file" not in name:
         found: Any = getattr(getattr(torch.ops.aten, parts[1]), parts[2])
         # One that returns nothing acts on the world, as saving and printing do.

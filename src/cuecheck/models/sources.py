@@ -97,9 +97,8 @@ def from_timm(name: str, checkpoint: Checkpoint | None, arguments: Arguments) ->
         near = choices(name.split(".")[0], timm.list_models())
         raise InputError(f"timm has no model '{name}'. {near}")
 
-    def build(**options: Any) -> nn.Module:
-        module: nn.Module = timm.create_model(name, pretrained=checkpoint is None, **options)
-        return module
+    def build(**options: Any) -> Any:
+        return timm.create_model(name, pretrained=checkpoint is None, **options)
 
     module: Any = _build_for_checkpoint(checkpoint, build, arguments)
     if headless := module.num_classes == 0:
@@ -163,9 +162,8 @@ def from_torchvision(
                 "trained from scratch, add --model-arg transform_input=false."
             )
 
-    def build(**more: Any) -> nn.Module:
-        module: nn.Module = models.get_model(name, weights=None if checkpoint else weights, **more)
-        return module
+    def build(**more: Any) -> Any:
+        return models.get_model(name, weights=None if checkpoint else weights, **more)
 
     preset = weights.transforms()
     spec = InputSpec(
