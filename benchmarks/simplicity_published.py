@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import cuecheck
-from cuecheck.data.vectors import read_vectors
+from cuecheck.data.npz import read_vectors
 from cuecheck.workflows.make import run_make
 
 import common

@@ -5,14 +5,14 @@ import torch
 from PIL import Image
 
 from cuecheck.core.spec import InputSpec
-from cuecheck.data.decode import UnreadableError, as_floats, survey
-from cuecheck.data.decoder import read_levels
+from cuecheck.data.decoder import Decoder
+from cuecheck.data.image_files import UnreadableError, as_floats
 
 SPEC = InputSpec((32, 32))
 
 
 def read_pixels(path, spec):
-    return as_floats(read_levels(path, spec))
+    return as_floats(Decoder().read(path).levels(spec))
 
 
 def noise(height, width):
@@ -46,7 +46,7 @@ def test_exif_orientation_is_applied(tmp_path, suffix):
     exif[274] = 6
     image.save(path := tmp_path / f"turned.{suffix}", exif=exif)
     pixels = read_pixels(path, SPEC)
-    assert survey(path)[1:] == (80, 40)
+    assert Decoder().read(path, draft=True).size == (40, 80)
     assert pixels[:12].mean() > 0.95
     assert pixels[-12:].mean() < 0.05
 
@@ -70,11 +70,11 @@ def test_framing_equals_timms(tmp_path, shape, crop):
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
-def test_a_cut_file_is_caught_by_the_survey(tmp_path, suffix):
+def test_a_cut_file_is_caught_in_a_draft(tmp_path, suffix):
     noise(200, 200).save(path := tmp_path / f"a.{suffix}")
     path.write_bytes(path.read_bytes()[:-2000])
     with pytest.raises(UnreadableError, match=r"truncated|damaged"):
-        survey(path)
+        Decoder().read(path, draft=True)
 
 
 def test_what_is_not_one_picture_says_why(tmp_path):
@@ -85,4 +85,4 @@ def test_what_is_not_one_picture_says_why(tmp_path):
     reasons = {"empty.png": "empty", "text.png": "not a JPEG", "stack.tif": "2 pages"}
     for name, reason in {**reasons, "wide.tif": "outside 0 to 1", "gone.png": "no such"}.items():
         with pytest.raises(UnreadableError, match=reason):
-            survey(tmp_path / name)
+            Decoder().read(tmp_path / name, draft=True)

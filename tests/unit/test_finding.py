@@ -12,8 +12,8 @@ import cuecheck
 from cuecheck import InputError, load_images, transforms
 from cuecheck.core.python_terms import in_python
 from cuecheck.core.spec import InputSpec
-from cuecheck.data import listing, locating
-from cuecheck.data.loading import load_beside, training_images
+from cuecheck.data import files as finding
+from cuecheck.data.loading import load_like, training_images
 from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 
 import helpers
@@ -81,8 +81,8 @@ def test_masks_are_found_by_name_and_are_never_the_image():
 def test_each_folder_is_listed_once_however_many_rows(monkeypatch):
     for number in range(50):
         write(f"images/{number}.png")
-    listed, names = [], listing._names
-    monkeypatch.setattr(listing, "_names", lambda folder: listed.append(folder) or names(folder))
+    listed, names = [], finding._names
+    monkeypatch.setattr(finding, "_names", lambda folder: listed.append(folder) or names(folder))
     data = load_images(write("t.csv", "id,label\n" + "".join(f"{n},x\n" for n in range(50))))
     assert (data.table["path"][49], listed) == ("images/49.png", [Path(), Path("images")])
 
@@ -295,8 +295,8 @@ def test_paths_from_above_the_root_are_found_in_linear_time_with_their_patients(
     for file in files:
         write(f"CheXpert/{file}")
     write("CheXpert/valid.csv", "Path,label\n" + "".join(f"CheXpert/{f},x\n" for f in files))
-    compared, compare = [], locating._in_other_split
-    monkeypatch.setattr(locating, "_in_other_split", lambda *a: compared.append(a) or compare(*a))
+    compared, compare = [], finding._in_other_split
+    monkeypatch.setattr(finding, "_in_other_split", lambda *a: compared.append(a) or compare(*a))
     data = load_images("CheXpert/valid.csv")
     assert (list(rows(data)), len(set(data.table["unit"])), len(compared)) == (files, 20, 40)
 
@@ -345,7 +345,7 @@ def test_splits_under_other_names_are_not_classes(folders):
 def test_a_class_may_be_called_train():
     write("d/train/1.png"), write("d/blood test/1.png"), write("d/cat/1.png")
     data = load_images("d")
-    assert load_beside("d", data, "train").class_names == ("blood test", "cat", "train")
+    assert load_like("d", data, "train").class_names == ("blood test", "cat", "train")
 
 
 @pytest.mark.parametrize(("images", "labels"), [("data", "targets"), ("X", "labels")])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cuecheck import InputError, load_images
 from cuecheck.core.table import Table
-from cuecheck.data.loading import load_beside, training_images
+from cuecheck.data.loading import load_like, training_images
 from cuecheck.data.splitting import balanced_sample, split_by_unit
 
 
@@ -266,14 +266,14 @@ def test_another_source_takes_the_roles_that_apply():
     Path("plain.csv").write_text("path,label,split\nd,x,extra\n")
     touch("d/x/e.png", "d/y/f.png", "s/train/x/g.png", "s/valid/x/h.png")
 
-    same = load_beside(Path("same.csv"), like, "val")
+    same = load_like(Path("same.csv"), like, "val")
     assert (rows(same), values(same, "age"), same.mask_values) == ([("c", "x")], ["<40"], (1, 3))
-    assert rows(load_beside(Path("plain.csv"), like, "train")) == [("d", "x")]
-    assert len(load_beside(Path("d"), like, "train")) == 2
-    assert rows(load_beside(Path("s"), like, "val")) == [("x/h.png", "x")]
+    assert rows(load_like(Path("plain.csv"), like, "train")) == [("d", "x")]
+    assert len(load_like(Path("d"), like, "train")) == 2
+    assert rows(load_like(Path("s"), like, "val")) == [("x/h.png", "x")]
     for source in ("same.csv", "s"):
         with pytest.raises(InputError, match="test"):
-            load_beside(Path(source), like, "test")
+            load_like(Path(source), like, "test")
 
 
 def test_training_images_of_the_same_source():

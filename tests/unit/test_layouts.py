@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from cuecheck import InputError, load_images
-from cuecheck.data.layouts import celeba
-from cuecheck.data.loading import load_beside, training_images
+from cuecheck.data import published
+from cuecheck.data.loading import load_like, training_images
 
 import helpers
 
@@ -155,12 +155,12 @@ def test_celeba(copy):
         assert values(data, "male") == ["not Male", "not Male"]
         assert units(data) == [0, 0]
         assert values(training_images(data), "male") == ["Male"]
-        assert labels(load_beside(Path(source), data, "train")) == ["not Blond_Hair"]
+        assert labels(load_like(Path(source), data, "train")) == ["not Blond_Hair"]
 
 
 def test_all_of_celeba_needs_its_splits(monkeypatch):
     write("list_attr_celeba.txt", FACES)
-    monkeypatch.setattr(celeba, "_TRAINING", 2)
+    monkeypatch.setattr(published, "_CELEBA_TRAINING", 2)
     with pytest.raises(InputError, match="lists training and test images"):
         load_images(".", columns=HAIR)
     assert len(load_images(".", columns=HAIR, split="all")) == 3

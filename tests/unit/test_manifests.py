@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from cuecheck import InputError, load_images
 from cuecheck.data import tables as reading
-from cuecheck.data.loading import load_beside
+from cuecheck.data.loading import load_like
 from cuecheck.data.pooling import values_of
 
 ROWS = [
@@ -165,7 +165,7 @@ def test_paths_start_at_the_root():
     Path("other.csv").write_text("path,label\nb.png,x\n")
     data = load_images("m.csv", root="images")
     assert (data.place("a.png"), data.notes) == ("images/a.png", ("Paths are taken from images.",))
-    assert [load_beside(name, data).root.name for name in ("m.csv", "other.csv")] == ["images", ""]
+    assert [load_like(name, data).root.name for name in ("m.csv", "other.csv")] == ["images", ""]
     with pytest.raises(InputError, match='root="gone" is not a folder'):
         load_images("m.csv", root="gone")
 

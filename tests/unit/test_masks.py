@@ -8,8 +8,8 @@ from PIL import Image
 
 import cuecheck
 from cuecheck.core.spec import InputSpec
-from cuecheck.data.decode import UnreadableError, as_floats
-from cuecheck.data.decoder import read_levels
+from cuecheck.data.decoder import Decoder
+from cuecheck.data.image_files import UnreadableError, as_floats
 from cuecheck.data.masks import box_mask, read_mask
 
 SPEC = InputSpec((32, 32))
@@ -88,7 +88,7 @@ def test_a_mask_lines_up_with_a_turned_and_cropped_image(turn, crop, kind):
     Image.fromarray(stored).save("untagged.png")
     Image.fromarray(stored).save(f"tagged.{kind}", exif=tags)
     spec = InputSpec((32, 32), crop, crop == 1, "nearest")
-    bright = as_floats(read_levels(photo, spec))[..., 0] > 0.5
+    bright = as_floats(Decoder().read(photo).levels(spec))[..., 0] > 0.5
     assert bright.any()
     for name in ("untagged.png", f"tagged.{kind}"):
         assert np.array_equal(read_mask(Path(name), photo, spec, ()), bright), name

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cuecheck import InputError, load_model
-from cuecheck.data.decode import frame
+from cuecheck.data.image_files import frame
 from cuecheck.models.builtin import SmallCnn
 
 IMAGES = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))

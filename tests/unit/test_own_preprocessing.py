@@ -16,7 +16,7 @@ from torchvision import transforms
 
 import cuecheck
 from cuecheck import InputError, load_model
-from cuecheck.data.decode import frame
+from cuecheck.data.image_files import frame
 from cuecheck.data.masks import box_mask
 from cuecheck.models.builtin import SmallCnn
 

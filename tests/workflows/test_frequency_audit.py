@@ -181,8 +181,13 @@ def test_a_patients_images_stay_on_one_side(striped_folder):
 
 
 def test_a_small_set_is_decoded_once(striped_folder, monkeypatch):
-    decoded, read = Counter(), imageset.read_levels
-    monkeypatch.setattr(imageset, "read_levels", lambda p, s: decoded.update([p]) or read(p, s))
+    decoded, read = Counter(), imageset.FileImages._levels
+
+    def counted(data, rows, row, spec):
+        decoded.update([data.root / rows["path"][row]])
+        return read(data, rows, row, spec)
+
+    monkeypatch.setattr(imageset.FileImages, "_levels", counted)
     most = []
     for budget in ("3", "90"):
         decoded.clear()

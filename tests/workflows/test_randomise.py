@@ -111,7 +111,7 @@ def test_a_region_that_moves_leaves_nothing_of_the_old_one():
     masks[0, :, 2:8, 2:8] = masks[1, :, 20:26, 20:26] = True
     images = (masks * torch.tensor([0.5, 1]).view(2, 1, 1, 1)).repeat(1, 3, 1, 1)
     data = TensorImages(images, torch.arange(2), "ab", masks={"tag": masks})
-    data, spec = data.carrying("tag", np.arange(2)), InputSpec((32, 32))
+    data, spec = data.with_mask("tag", np.arange(2)), InputSpec((32, 32))
     edit = TakeRegion("tag", Donors(data, spec, np.arange(2), np.array([1, 0])))
     assert torch.equal(edit(data.load([0, 1], spec), None).images, images.flip(0))
 

@@ -14,7 +14,7 @@ from cuecheck.benchmarks.record import read_record
 from cuecheck.benchmarks.slabs import Slabs, slab
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import read_arrays
-from cuecheck.data.vectors import read_vectors
+from cuecheck.data.npz import read_vectors
 from cuecheck.workflows.make import run_make
 
 import helpers

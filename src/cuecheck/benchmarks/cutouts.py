@@ -13,7 +13,7 @@ from torch import Tensor
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
-from cuecheck.data import decode
+from cuecheck.data import image_files
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.folders import read_folders
 from cuecheck.data.imageset import MASK
@@ -91,7 +91,7 @@ def deal(items: Sequence[Item], needs: Sequence[int], seed: int) -> list[list[It
 
 def load_backgrounds(items: Sequence[Item], side: int) -> Tensor:
     spec = InputSpec((side, side), squash=False)
-    pixels = np.stack([decode.frame(_picture(item), spec) for item in items])
+    pixels = np.stack([image_files.frame(_picture(item), spec) for item in items])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
@@ -113,11 +113,11 @@ def _digest(file: Path) -> str:
 
 def _picture(item: Item, keep_alpha: bool = False) -> Image.Image:
     try:
-        image = decode.loaded(item.path)
+        image = image_files.load_image(item.path)
         if keep_alpha and image.has_transparency_data and not image.mode.startswith("I"):
             return ImageOps.exif_transpose(image).convert("RGBA")
-        return decode.upright(image)
-    except decode.UnreadableError as error:
+        return image_files.upright(image)
+    except image_files.UnreadableError as error:
         raise InputError(f"{item.path} cannot be read: {error}. Replace or remove it.") from error
 
 
@@ -141,7 +141,7 @@ def _mask(path: Path, image: Path, size: tuple[int, int]) -> Image.Image:
     spec = InputSpec((max(size[1], SMALLEST_SIDE), max(size[0], SMALLEST_SIDE)))
     try:
         marked = read_mask(path, image, spec, ())
-    except decode.UnreadableError as error:
+    except image_files.UnreadableError as error:
         raise InputError(f"{path} cannot be used as a mask: {error}. Replace it.") from error
     except InputError as error:  # its own mend is an option that `make` lacks
         raise InputError(f"{path} is not black and white. {_HOW_TO_CUT}") from error

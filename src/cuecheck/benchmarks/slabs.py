@@ -11,8 +11,8 @@ from pydantic import Field
 from cuecheck.benchmarks.record import SPLITS, PlantedCue, Split
 from cuecheck.core.errors import InputError
 from cuecheck.core.hashing import derive_seed
+from cuecheck.data.npz import Vectors
 from cuecheck.data.splitting import Index
-from cuecheck.data.vectors import Vectors
 from cuecheck.plugins import register
 from cuecheck.runtime.progress import Progress
 

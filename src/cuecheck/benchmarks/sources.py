@@ -11,8 +11,8 @@ from cuecheck.benchmarks.record import SPLITS, Split
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
+from cuecheck.data.files import contents
 from cuecheck.data.imageset import ATTRIBUTE, FileImages, ImageSet
-from cuecheck.data.listing import contents
 from cuecheck.data.loading import load_images
 from cuecheck.data.request import SPLIT_NAMES
 from cuecheck.data.splitting import split_by_unit

@@ -22,7 +22,7 @@ from cuecheck.core.cells import neutral
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import atomic, printable, write_arrays, write_text
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.vectors import Vectors
+from cuecheck.data.npz import Vectors
 from cuecheck.runtime.progress import Progress
 
 

@@ -97,7 +97,7 @@ def audit(
 
 def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "AuditRecord":
     from cuecheck.data.loading import load_images
-    from cuecheck.data.vectors import is_vector_file
+    from cuecheck.data.npz import is_vector_file
     from cuecheck.workflows.audit import run_audit
     from cuecheck.workflows.request import Request
     from cuecheck.workflows.vector_audit import audit_vectors

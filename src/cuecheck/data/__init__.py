@@ -1,1 +1,1 @@
-"""Labelled images: class folders, manifests and tensors."""
+"""Reads labelled images from folders, tables, arrays and datasets. Start at `loading.py`."""

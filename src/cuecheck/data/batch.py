@@ -1,4 +1,4 @@
-"""Decoded images with what is known about them."""
+"""`Batch`: decoded images with their ids, labels, attributes and masks."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Batch:
         return replace(self, images=images)
 
     def select(self, rows: np.ndarray) -> Batch:
-        """A copy of some rows."""
+        """Returns a copy of some rows."""
         import torch
 
         index = torch.from_numpy(rows)

@@ -1,4 +1,4 @@
-"""Noticing that a file has changed, and refusing files that cannot be read."""
+"""Checks that every image decodes, and reports those that do not."""
 
 import os
 from collections import Counter
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.text import counted
-from cuecheck.data.decode import UnreadableError
 from cuecheck.data.groups import combinations
+from cuecheck.data.image_files import UnreadableError
 from cuecheck.data.imageset import ATTRIBUTE, FileImages, ListedImages
 from cuecheck.results.record import SkippedImage
 
@@ -22,8 +22,8 @@ _GROUPS_SHOWN = 20
 _DIM = 16383 / 65535  # the white of 14 bits
 
 
-def stamp(file: Path) -> list[object]:
-    """Changes whenever the file does, without reading it."""
+def file_stamp(file: Path) -> list[object]:
+    """Returns a file's path, size and times, which change whenever the file does."""
     try:
         status = file.stat()
     except (OSError, ValueError):
@@ -31,8 +31,8 @@ def stamp(file: Path) -> list[object]:
     return [os.fspath(file.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
-    """Proves that each image decodes. `peak` is the brightest value of a deep one, else NaN."""
+def decode_all(data: ListedImages, paths: Sequence[str]) -> Arrays:
+    """Decodes each image, and returns its hash, size, any problem, and if deep its `peak` value."""
     rows = []
     for place, path in enumerate(paths):
         try:
@@ -40,7 +40,7 @@ def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
             digest = data.digest(path, picture)
             twice = data.runs_users_code and place < READ_TWICE
             if twice and data.digest(path, data.picture(path, draft=True)) != digest:
-                raise data.unsteady(path)
+                raise data.unstable_error(path)
             rows.append((digest, *picture.size, picture.peak, ""))
         except UnreadableError as error:
             rows.append(("", 0, 0, np.nan, printable(str(error))))
@@ -48,8 +48,8 @@ def survey(data: ListedImages, paths: Sequence[str]) -> Arrays:
     return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
-def darkness(data: ListedImages, peaks: NDArray[Any]) -> tuple[str, ...]:
-    """A note of how bright the deep images get. Fewer bits that are stored in 16 are refused."""
+def check_brightness(data: ListedImages, peaks: NDArray[Any]) -> tuple[str, ...]:
+    """Refuses deep images that are nearly black, as 12 bits in 16 are. Otherwise returns a note."""
     deep = peaks[np.isfinite(peaks)]
     if data.decoder.value_range or not len(deep):
         return ()
@@ -63,8 +63,8 @@ def darkness(data: ListedImages, peaks: NDArray[Any]) -> tuple[str, ...]:
     return (f"At their brightest, {found}.",)
 
 
-def losses(data: ListedImages, lost: NDArray[np.bool_]) -> tuple[str, ...]:
-    """A note of the unreadable images in each group, since they are seldom a random sample."""
+def unreadable_by_group(data: ListedImages, lost: NDArray[np.bool_]) -> tuple[str, ...]:
+    """Returns a note that counts unreadable images by group, as they are seldom a random sample."""
     if not lost.any():
         return ()
     names = [name for name, values in data.attribute_values.items() if len(values) > 1]
@@ -85,10 +85,10 @@ def losses(data: ListedImages, lost: NDArray[np.bool_]) -> tuple[str, ...]:
     return (f"Unreadable, and left out: {'; '.join(shown)}{rest}.",)
 
 
-def left_out(
+def skipped_images(
     data: ListedImages, problems: NDArray[Any], skip_unreadable: bool
 ) -> list[SkippedImage]:
-    """The images with a problem, if they may be skipped. `problems` is "" for the others."""
+    """Lists the images whose `problems` are not empty, and stops if they may not be skipped."""
     bad = np.flatnonzero(problems != "")
     if len(bad) and (not skip_unreadable or len(bad) == len(data)):
         mend = (

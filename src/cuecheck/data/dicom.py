@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuecheck.core.errors import InputError, brief
-from cuecheck.data import decode
-from cuecheck.data.decode import UnreadableError, ValueRange
+from cuecheck.data import image_files
+from cuecheck.data.image_files import UnreadableError, ValueRange
 
 SUFFIXES = (".dcm", ".dicom")
 
 
 def is_dicom(file: Path) -> bool:
-    """By its mark. A file that is named as another kind of image is not opened."""
+    """Whether a file has DICOM's signature. One named as another kind of image is not opened."""
     if not may_be_dicom(file.name):
         return False
     try:
-        decode.size_of(file)
+        image_files.size_of(file)
         with file.open("rb") as opened:
             return opened.read(132)[128:] == b"DICM"
     except (UnreadableError, OSError):
@@ -28,7 +28,7 @@ def is_dicom(file: Path) -> bool:
 
 def may_be_dicom(name: str) -> bool:
     suffix = name[name.rfind(".") :].lower()
-    return suffix in SUFFIXES or suffix not in decode.IMAGE_SUFFIXES
+    return suffix in SUFFIXES or suffix not in image_files.IMAGE_SUFFIXES
 
 
 def patient_of(path: Path) -> str:
@@ -43,7 +43,7 @@ def patient_of(path: Path) -> str:
         return ""
 
 
-def shown(
+def read_pixels(
     file: Path, value_range: ValueRange | None, max_pixels: int
 ) -> tuple[NDArray[Any], float]:
     """The picture from 0 to 1, and the share of 16 bits that it fills if nothing else scales it.
@@ -60,7 +60,7 @@ def shown(
                 f"a DICOM file of {frames} frames, where one picture is needed; volumes and whole "
                 "slides are not supported"
             )
-        decode.check_pixels((data.Columns, data.Rows), max_pixels)
+        image_files.check_pixels((data.Columns, data.Rows), max_pixels)
         stored = data.pixel_array
         if data.PhotometricInterpretation == "PALETTE COLOR":
             colours = pydicom.pixels.apply_color_lut(stored, data)

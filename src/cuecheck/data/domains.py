@@ -1,8 +1,8 @@
-"""One DATA whose images each belong to a domain."""
+"""Loads DATA in which each image belongs to a domain, such as a site or a style."""
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from cuecheck.core.text import counted
 from cuecheck.data.decoder import Decoder
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet
 from cuecheck.data.loading import Source, as_files, load_dataset, load_origin, origin_of
+from cuecheck.data.pooling import values_of
 from cuecheck.data.request import DOMAIN, Request, parse_mask_values
 from cuecheck.data.splitting import Index
 from cuecheck.data.tables import table_named
@@ -33,12 +34,12 @@ class Domains:
 
     @property
     def names(self) -> dict[int, str]:
-        """By code, of those that have images."""
+        """Maps the code of each domain that has images to its name."""
         values = self.images.attribute_values[self.attribute]
         return {int(code): values[code] for code in np.unique(self.codes)}
 
     def check(self) -> None:
-        """Every image has a domain, there are several, and each has every class."""
+        """Stops unless every image has a domain, there are several, and each has every class."""
         images, labels = self.images, self.images.table["label"]
         if blank := int((self.codes < 0).sum()):
             raise InputError(
@@ -95,7 +96,7 @@ def _of_set(images: ImageSet) -> Domains:
 
 
 def _pooled(folder: Path, sets: Sequence[FileImages]) -> FileImages:
-    """The rows of manifests that share a folder. An image that several list counts once."""
+    """Joins the rows of manifests that share a folder. An image that several list counts once."""
     ids = np.concatenate([one.table["id"] for one in sets])
     kept = np.sort(np.unique(ids, return_index=True)[1])
 
@@ -103,12 +104,8 @@ def _pooled(folder: Path, sets: Sequence[FileImages]) -> FileImages:
         parts = [one.table.get(name, np.array([blank] * len(one))) for one in sets]
         return np.concatenate(parts)[kept]
 
-    def words(name: str, meanings: Sequence[Sequence[str]]) -> list[str]:
-        found = [
-            known[code] if code >= 0 else ""
-            for one, known in zip(sets, meanings, strict=True)
-            for code in one.table.get(name, [-1] * len(one))
-        ]
+    def words(parts: Iterable[list[str]]) -> list[str]:
+        found = [word for part in parts for word in part]
         return [found[row] for row in kept]
 
     attributes = dict.fromkeys(name for one in sets for name in one.attribute_values)
@@ -117,11 +114,8 @@ def _pooled(folder: Path, sets: Sequence[FileImages]) -> FileImages:
         source=folder,
         root=sets[0].root,
         paths=column("path").tolist(),
-        labels=words("label", [one.class_names for one in sets]),
-        attributes={
-            name: words(ATTRIBUTE + name, [one.attribute_values.get(name, ()) for one in sets])
-            for name in attributes
-        },
+        labels=words([one.class_names[code] for code in one.table["label"]] for one in sets),
+        attributes={name: words(values_of(one, name) for one in sets) for name in attributes},
         masks={name: column(MASK + name).tolist() for name in masks},
         boxes=column("box", [np.nan] * 4) if any("box" in one.table for one in sets) else None,
     )

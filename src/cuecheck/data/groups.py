@@ -13,7 +13,7 @@ SLICE = "slice"  # the attribute that the slices probe exports, numbered within 
 
 
 def attributes_of(data: ImageSet, named: Sequence[str] = ()) -> tuple[str, ...]:
-    """Those named, or else all that vary."""
+    """Returns the attributes that are `named`, or else all that have more than one value."""
     known = {name.casefold(): name for name in data.attribute_values}
     for name in named:
         if name.casefold() not in known:
@@ -36,26 +36,28 @@ def combinations(*columns: np.ndarray) -> Index:
 
 
 def domains_of(data: ImageSet, names: Sequence[str]) -> Index:
+    """Numbers each image's combination of the attributes `names`."""
     return combinations(*(data.table[ATTRIBUTE + name] for name in names))
 
 
 def groups_of(data: ImageSet, names: Sequence[str]) -> Index:
+    """Numbers each image's combination of its class and the attributes `names`."""
     return combinations(data.table["label"], domains_of(data, names))
 
 
 def complete(data: ImageSet, names: Sequence[str]) -> np.ndarray:
-    """Which rows have every attribute. A few blank cells must not count as a whole group."""
+    """Marks the rows that have every attribute, so that blank cells do not form a group."""
     return np.asarray(np.all([data.table[ATTRIBUTE + name] >= 0 for name in names], 0))
 
 
 def equal_weights(groups: Index, known: np.ndarray) -> np.ndarray:
-    """Under these, each group is drawn equally. Rows that are not `known` keep their share."""
+    """Returns sampling weights that draw each group equally. Rows not `known` get the mean."""
     weights = known / np.bincount(groups)[groups]
     return np.where(known, weights, weights[known].mean() if known.any() else 1.0)
 
 
 def equal_rows(data: ImageSet, groups: Index, known: np.ndarray, seed: int) -> Index:
-    """As many random `known` rows of each group as the smallest has."""
+    """Subsamples the `known` rows of each group to the size of the smallest group."""
     order = np.lexsort((scramble(data.table["id"], seed), groups))
     turn = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
     return np.sort(order[known[order] & (turn < np.bincount(groups)[groups[known]].min())])

@@ -1,10 +1,10 @@
-"""Images with stable ids, labels, attributes, masks and units."""
+"""`ImageSet`: images with stable ids, labels, attributes, masks and units."""
 
 from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,13 +18,10 @@ from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Rows, Table
-from cuecheck.data import dicom
-from cuecheck.data.arrays import ScaleError
 from cuecheck.data.batch import OBJECT, Batch
-from cuecheck.data.decode import UnreadableError, as_floats
-from cuecheck.data.decoder import Decoder, Picture, read_levels
-from cuecheck.data.kept import KeptPixels
-from cuecheck.data.masks import Marked, box_mask, read_mask
+from cuecheck.data.decoder import DecodedImage, Decoder, ScaleError
+from cuecheck.data.image_files import UnreadableError, as_floats
+from cuecheck.data.masks import MaskArray, box_mask, read_mask
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,10 +32,28 @@ _EDITS = "edits"
 
 MaskMaker = Callable[[Table, InputSpec], "Tensor"]  # boolean [N, 1, H, W] for some rows
 
+_MOST_BYTES = 192 * 2**20
+
+
+class PixelCache:
+    """Keeps the first images that fit. Passes read a set in order, so evicting would not help."""
+
+    def __init__(self, room: int = _MOST_BYTES) -> None:
+        self._room = room
+        self._held: dict[Hashable, NDArray[Any]] = {}
+
+    def get(self, key: Hashable, read: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        if (pixels := self._held.get(key)) is None:
+            pixels = read()
+            if pixels.nbytes <= self._room:
+                self._room -= pixels.nbytes
+                self._held[key] = pixels = pixels.copy()  # a crop would keep its whole image alive
+        return pixels
+
 
 @dataclass(frozen=True)
 class Origin:
-    """What `load_images` was asked for."""
+    """The arguments of `load_images`, kept so that another split can be read in the same way."""
 
     path: Path
     split: str | None
@@ -75,17 +90,17 @@ class ImageSet(ABC):
         return tuple(dict.fromkeys((*self._given_masks(), *self._makers)))
 
     def masks(self, rows: Rows, spec: InputSpec, name: str) -> Tensor:
-        """Boolean [N, 1, H, W], and blank for an image that has none."""
+        """Returns the masks called `name` as boolean [N, 1, H, W], blank where there is none."""
         return self._marked(self.table.select(rows), spec, name)
 
-    def carrying(self, name: str, digests: NDArray[Any], maker: MaskMaker | None = None) -> Self:
-        """A set whose batches hold the mask `name`. `digests` identifies each image's."""
+    def with_mask(self, name: str, digests: NDArray[Any], maker: MaskMaker | None = None) -> Self:
+        """Returns a copy whose batches hold the mask `name`. `digests` has a hash of each mask."""
         changed = self.with_table(self.table.with_columns(**{MASK_DIGEST + name: digests}))
         changed._makers = {**self._makers, name: maker} if maker else self._makers
         return changed
 
     def without_masks(self) -> Self:
-        """No longer carrying any."""
+        """Returns a copy whose batches hold no masks."""
         kept = {name: self.table[name] for name in self.table if not name.startswith(MASK_DIGEST)}
         return self.with_table(Table(kept))
 
@@ -94,7 +109,7 @@ class ImageSet(ABC):
         return bool(self._edits)
 
     def edited(self, edit: Callable[[Batch], Batch], key: str) -> Self:
-        """A set whose images pass through `edit` as they load. `key` identifies the edit."""
+        """Returns a copy whose images pass through `edit` as they load. `key` identifies it."""
         keys = np.full(len(self), fingerprint(key, self.table.get(_EDITS, np.array([]))[:1]))
         changed = self.with_table(self.table.with_columns(**{_EDITS: keys}))
         changed._edits = (*self._edits, edit)
@@ -123,7 +138,7 @@ class ImageSet(ABC):
         return changed
 
     def fingerprint(self) -> str:
-        """Changes with any pixel, label, unit or carried mask, but not when the folder moves."""
+        """Hashes the pixels, labels, units and loaded masks. Moving the folder changes nothing."""
         masks = [MASK_DIGEST + name for name in _named(self.table, MASK_DIGEST)]
         names = "id", "label", "unit", "digest", *masks, *[_EDITS] * bool(self._edits)
         return fingerprint([self.table[name] for name in names])
@@ -150,7 +165,7 @@ class ImageSet(ABC):
 
 
 def unit_ids(units: Sequence[str], ids: Sequence[int]) -> NDArray[np.int64]:
-    """An image without a unit is its own."""
+    """Gives each unit a stable number. An image without a unit keeps its own id."""
     known = {unit: derive_seed("unit", unit) for unit in set(units) if unit}
     return np.array([known.get(unit, own) for unit, own in zip(units, ids, strict=True)], np.int64)
 
@@ -166,49 +181,49 @@ def _named(table: Table, prefix: str) -> list[str]:
 
 
 class ListedImages(ImageSet):
-    """Decoded on demand. The table adds `path`, and once checked `digest`, `height`, `width`."""
+    """Images decoded on demand. `table` adds `path`, and once checked `digest` and the size."""
 
     def __init__(self, source: str, class_names: Sequence[str], table: Table) -> None:
         super().__init__(source, class_names, table)
         self.mask_values: tuple[int, ...] = ()
         self.origin: Origin | None = None
         self.decoder = Decoder()
-        self.kept = KeptPixels(0)  # an audit gives its own copy room, so no file outlives a change
+        self.pixel_cache = PixelCache(0)  # an audit sets its own, so changed files are read anew
 
-    @abstractmethod
     def place(self, path: str) -> str:
-        """An image, as a message names it."""
+        """Names an image for an error message."""
+        return f"{self.source}, {path},"
 
     @property
-    @abstractmethod
     def runs_users_code(self) -> bool:
-        """If so, only the pixels themselves show whether anything has changed."""
+        """Whether a loader or dataset decodes, so that only the pixels can show a change."""
+        return False
 
-    def picture(self, path: str, draft: bool = False) -> Picture:
-        """Raises `UnreadableError`."""
+    def picture(self, path: str, draft: bool = False) -> DecodedImage:
+        """Decodes one image, or raises `UnreadableError`."""
         try:
             return self._picture(path, draft)
         except ScaleError as error:
             raise InputError(f"{self.place(path)} {error}") from error
 
-    def digest(self, path: str, picture: Picture) -> str:
+    def digest(self, path: str, picture: DecodedImage) -> str:
         return picture.digest
 
-    def unsteady(self, path: str) -> InputError:
+    def unstable_error(self, path: str) -> InputError:
         return InputError(
             f"{self.place(path)} differs from one read to the next, so an edit's effect could not "
             "be told from chance. Take random crops, flips and other augmentation out."
         )
 
     @abstractmethod
-    def _picture(self, path: str, draft: bool) -> Picture: ...
+    def _picture(self, path: str, draft: bool) -> DecodedImage: ...
 
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
         pixels = np.empty((rows.row_count, *spec.shape, 3), dtype=np.float32)
         for row, path in enumerate(rows["path"]):
             try:
                 read = partial(self._levels, rows, row, spec)
-                pixels[row] = as_floats(self.kept.get((path, spec), read))
+                pixels[row] = as_floats(self.pixel_cache.get((path, spec), read))
             except UnreadableError as error:
                 raise InputError(
                     f"{self.place(path)} cannot be read: {error}. Replace or remove it."
@@ -219,7 +234,7 @@ class ListedImages(ImageSet):
         picture = self.picture(path := rows["path"][row])
         checked = self.runs_users_code and "digest" in rows
         if checked and self.digest(path, picture) != rows["digest"][row]:
-            raise self.unsteady(path)
+            raise self.unstable_error(path)
         return picture.levels(spec)
 
 
@@ -264,27 +279,22 @@ class FileImages(ListedImages):
     def runs_users_code(self) -> bool:
         return self.decoder.loader is not None
 
-    def _picture(self, path: str, draft: bool) -> Picture:
+    def _picture(self, path: str, draft: bool) -> DecodedImage:
         return self.decoder.read(self.root / path, draft)
 
-    def _levels(self, rows: Table, row: int, spec: InputSpec) -> NDArray[Any]:
-        if self.decoder == Decoder() and not dicom.may_be_dicom(rows["path"][row]):
-            return read_levels(self.root / rows["path"][row], spec)
-        return super()._levels(rows, row, spec)
-
-    def mask_of(self, rows: Table, row: int, spec: InputSpec, name: str) -> Marked | None:
-        """None where there is none. Raises `UnreadableError`."""
+    def mask_of(self, rows: Table, row: int, spec: InputSpec, name: str) -> MaskArray | None:
+        """Reads one image's mask or box, if it has either. Raises `UnreadableError`."""
         image = self.root / rows["path"][row]
         if file := rows[MASK + name][row]:
             how = spec, self.mask_values, name == OBJECT, self.decoder
             read = partial(read_mask, self.root / file, image, *how)
-            return self.kept.get((rows["path"][row], name, spec), read)
+            return self.pixel_cache.get((rows["path"][row], name, spec), read)
         if name == OBJECT and "box" in rows and np.isfinite(rows["box"][row]).all():
             return box_mask(rows["box"][row].tolist(), image, spec, self.decoder)
         return None
 
     def mask_file(self, rows: Table, row: int, name: str) -> Path:
-        """The file to blame for a bad mask, which for a box is the image."""
+        """Returns the mask's file for an error message, or the image's if the mask is a box."""
         return self.root / str(rows[MASK + name][row] or rows["path"][row])
 
     def _given_masks(self) -> Sequence[str]:

@@ -1,26 +1,36 @@
-"""DATA, as users name it."""
+"""`load_images`: chooses the reader for whatever the user gives as DATA."""
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from cuecheck.core.errors import InputError, listing
-from cuecheck.data.array_files import image_arrays, list_arrays
+from cuecheck.data import dicom, layouts, published
+from cuecheck.data.columns import patients_in_paths
 from cuecheck.data.datasets import list_dataset
 from cuecheck.data.decoder import Decoder, Loader
 from cuecheck.data.folders import read_domain_folders, read_folders
-from cuecheck.data.imageset import FileImages, ImageSet, ListedImages, Origin
-from cuecheck.data.layouts import beside, urbancars
-from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
+from cuecheck.data.imageset import (
+    SPLIT,
+    UNIT_NAME,
+    FileImages,
+    ImageSet,
+    ListedImages,
+    Origin,
+    unit_ids,
+)
+from cuecheck.data.layouts import layout_of_folder, layout_of_table
 from cuecheck.data.manifest import list_manifest, read_manifest
-from cuecheck.data.patients import with_patients
+from cuecheck.data.npz import image_arrays, list_arrays, refuse_vectors
 from cuecheck.data.request import Request, parse_mask_values, split_role
 from cuecheck.data.tables import is_table
-from cuecheck.data.vectors import refuse_vectors
 
 # ISIC 2017 calls its test set Test_v2.
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing|_v2)?|val(id|idation)?)(?![a-z])", re.IGNORECASE)
@@ -89,7 +99,7 @@ def load_dataset(
     return images
 
 
-def load_beside(source: Source, like: ImageSet, split: str | None = None) -> ImageSet:
+def load_like(source: Source, like: ImageSet, split: str | None = None) -> ImageSet:
     """Another DATA, read as `like` was, with the column roles and the root where they apply.
 
     `split` is taken if the source has several splits; otherwise the source is taken whole.
@@ -123,11 +133,11 @@ def training_images(data: ImageSet) -> ImageSet | None:
 
 
 def _training_sources(origin: Origin) -> Iterator[tuple[Path, bool]]:
-    """Where to look, and whether that source may be taken whole."""
+    """Yields each place where training images may be, and whether it may be taken whole."""
     path = origin.path
     if origin.split is not None:
         yield path, False
-    if path.is_dir() and (root := urbancars.root_above(path)):
+    if path.is_dir() and (root := published.urbancars_root(path)):
         yield root, False
     path = path if path.name else path.resolve()
     for word in ("train", "training", "Train", "Training"):
@@ -160,7 +170,7 @@ def request_of(origin: Origin, lenient: bool = False) -> Request:
 
 
 def as_files(images: ListedImages) -> FileImages:
-    """For a part of a source that is made of folders and tables."""
+    """Narrows the type of a set that was read from folders or tables."""
     assert isinstance(images, FileImages)
     return images
 
@@ -182,7 +192,7 @@ def _list_files(path: Path, request: Request) -> FileImages:
         if request.domains:
             return read_domain_folders(path, request.any_file)
         images = read_folders(path, request.split, request.lenient, request.any_file)
-        if tables := listing(table.name for table in beside.tables_in(path, request)):
+        if tables := listing(table.name for table in layouts.tables_in(path, request)):
             images.notes += (f"The folders are the classes. To use {tables}, name it as DATA.",)
         return images
     if not path.exists():
@@ -193,3 +203,35 @@ def _list_files(path: Path, request: Request) -> FileImages:
             "Unpack an archive first, and save a spreadsheet as CSV."
         )
     return list_manifest(layout_of_table(path, request) or read_manifest(path, request), request)
+
+
+def with_patients(images: FileImages, request: Request) -> FileImages:
+    """Makes each patient a unit, by folders' names or DICOM headers, unless a table gave units."""
+    table = images.table
+    if (table["unit"] != table["id"]).any():
+        return images
+    patients = patients_in_paths(table["path"].tolist())
+    if patients and patients[0] not in images.class_names:  # telling people apart is the task
+        note = f"Each folder such as {patients[0]} is a unit."
+    elif request.any_file and not importlib.util.find_spec("pydicom"):
+        return images
+    else:
+        note = "Each PatientID is a unit."
+        patients = [
+            dicom.patient_of(images.root / path) if dicom.may_be_dicom(path) else ""
+            for path in table["path"]
+        ]
+    if not any(patients):
+        return images
+    if len(set(patients)) == 1:
+        images.notes += ("All files have one PatientID, as if anonymised, so it is no unit.",)
+        return images
+    columns = {"unit": unit_ids(patients, table["id"].tolist())}
+    if request.pooled:
+        columns |= {
+            SPLIT: table.get(SPLIT, np.full(len(images), "")),
+            UNIT_NAME: np.array(patients),
+        }
+    images.table = table.with_columns(**columns)
+    images.notes += (note,)
+    return images

@@ -1,4 +1,4 @@
-"""A table with a row for each image."""
+"""Reads a manifest, which is a table with a row for each image, and lists its images."""
 
 import os
 import re
@@ -11,24 +11,38 @@ import numpy as np
 
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
-from cuecheck.data import roles
-from cuecheck.data.attributes import is_categorical, read_attribute
+from cuecheck.data.columns import (
+    HEADINGS,
+    add_split_column,
+    blank_missing,
+    box_headings,
+    is_categorical,
+    is_region,
+    label_headings,
+    mask_headings,
+    missing_words,
+    no_column,
+    one_hot,
+    path_heading,
+    read_attribute,
+    read_boxes,
+    unify_spelling,
+    unit_heading,
+)
+from cuecheck.data.files import Locator, posix
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
-from cuecheck.data.locating import Locator, posix
-from cuecheck.data.regions import box_headings, is_region, mask_headings, read_boxes
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
-from cuecheck.data.spelling import blanked, missing_words, one_spelling
 from cuecheck.data.stimuli import TEXTURE_LABEL
 from cuecheck.data.tables import NESTED, Sheet, read_sheet, tidy
 
-_SPOILT = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")
+_EXCEL_DAMAGE = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")
 _SEVERAL = re.compile(r"\s*[|;,]\s*")
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|__index_level_\d+__")  # as pandas names them
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """A published layout is read into one of these too, so --column and --split act alike."""
+    """A table of images. Published layouts become one too, so --column and --split act alike."""
 
     sheet: Sheet
     root: Path
@@ -39,28 +53,28 @@ class Manifest:
 
 
 def read_manifest(path: Path, request: Request, label_needed: bool = True) -> Manifest:
-    """The sheet gains the files' paths and the labels under the headings that `request` expects."""
-    sheet = read_sheet(path, roles.HEADINGS | request.headings())
+    """Reads a table, finds its files, and puts paths and labels under the headings of `request`."""
+    sheet = read_sheet(path, HEADINGS | request.headings())
     cells, request = sheet.cells, request.within(sheet.cells)
-    if (key := roles.path_heading(cells, request)) is None:
-        raise roles.no_column(sheet, "path", request.heading("path"))
+    if (key := path_heading(cells, request)) is None:
+        raise no_column(sheet, "path", request.heading("path"))
     _check_single_values(sheet, key, "path")
-    headings, label = roles.label_headings(sheet, request), request.heading("label")
+    headings, label = label_headings(sheet, request), request.heading("label")
     notes, orders = [], {}
     if len(headings) > 1:
-        labels = roles.one_hot(sheet, headings)
+        labels = one_hot(sheet, headings)
         orders[label] = tuple(sheet.spelling[heading] for heading in headings)
         notes.append("The column marked 1 is the label.")
     elif headings:
         labels = cells[headings[0]]
         notes += [f"The column {headings[0]} is the label."] * (headings[0] != label)
     elif label_needed:
-        raise roles.no_column(sheet, "label", label)
+        raise no_column(sheet, "label", label)
     if headings:
         for heading in set(headings) - {label}:
             del cells[heading]
         cells[label] = labels
-    notes += roles.add_split_column(sheet, request)
+    notes += add_split_column(sheet, request)
 
     root = request.root or path.parent
     files = (locator := Locator(root, request.any_file)).images(sheet, key)
@@ -74,21 +88,22 @@ def read_manifest(path: Path, request: Request, label_needed: bool = True) -> Ma
     cells[request.heading("path")] = files
     free = [heading for heading in cells if heading not in request.headings()]
     for heading in mask_headings(sheet, request, free).values():
-        cells[heading] = blanked(sheet.column(heading), of_names=True)
+        cells[heading] = blank_missing(sheet.column(heading), of_names=True)
         cells[heading] = locator.masks(sheet, heading, files)
     return Manifest(sheet, root, orders=orders, notes=(*notes, *map(printable, locator.notes)))
 
 
 def has_labels(path: Path, request: Request) -> bool:
-    """A competition's test table has none."""
+    """Whether a table has labels, which a competition's test table lacks."""
     try:
-        sheet = read_sheet(path, roles.HEADINGS | request.headings())
+        sheet = read_sheet(path, HEADINGS | request.headings())
     except InputError:
         return True  # reading it as a manifest will say what is wrong
-    return bool(roles.label_headings(sheet, request))
+    return bool(label_headings(sheet, request))
 
 
 def list_manifest(manifest: Manifest, request: Request) -> FileImages:
+    """Checks a manifest, and lists the images of the split that was asked for."""
     sheet = manifest.sheet
     request = request.within(sheet.cells)
     for role in request.named.keys() - {"box"}:
@@ -98,7 +113,7 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     sheet.rows_by([file.removeprefix(here) for file in files])
     order = manifest.orders.get(request.heading("label"), ())
     labels, respelled = _labels(sheet, request.heading("label"), order)
-    unit = roles.unit_heading(sheet, request)
+    unit = unit_heading(sheet, request)
     units = None if unit is None else _units(sheet, unit)
 
     # A column called `mask` is no mask once it is given another role.
@@ -111,10 +126,10 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
         if heading != unit
     }
     for name, values in attributes.items():
-        attributes[name], changed = one_spelling(name, blanked(values))
+        attributes[name], changed = unify_spelling(name, blank_missing(values))
         respelled += changed
     if request.domains:
-        attributes[request.heading(DOMAIN)] = one_spelling(DOMAIN, _domains(sheet, request))[0]
+        attributes[request.heading(DOMAIN)] = unify_spelling(DOMAIN, _domains(sheet, request))[0]
     kept, notes = _rows_of_split(manifest, request)
 
     def rows(values: list[str]) -> list[str]:
@@ -146,11 +161,11 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
 
 
 def _labels(sheet: Sheet, heading: str, order: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
-    """With a note of any that are spelled anew. Classes that have an `order` are as declared."""
+    """Returns the checked labels, and a note of any respelled. Classes with an `order` stay."""
     labels = sheet.filled(heading, "label")
     _check_single_values(sheet, heading, "label")
     _check_single_labels(sheet, labels)
-    _check_unspoilt(sheet, heading, "label")
+    _check_excel_damage(sheet, heading, "label")
     if order:
         return labels, ()
     counts = Counter(labels)
@@ -160,14 +175,14 @@ def _labels(sheet: Sheet, heading: str, order: Sequence[str]) -> tuple[list[str]
                 labels.index(word),
                 f"the label is '{word}', which stands for none. Fill it in, or remove the row.",
             )
-    return one_spelling("the labels", labels)
+    return unify_spelling("the labels", labels)
 
 
 def _units(sheet: Sheet, heading: str) -> list[str]:
-    _check_unspoilt(sheet, heading, "unit")
+    _check_excel_damage(sheet, heading, "unit")
     # A column with a gap is saved as 17.0, which is the 17 of another split's file.
     units = [u[:-2] if re.fullmatch(r"\d+\.0", u) else u for u in sheet.cells[heading]]
-    units, usual = blanked(units, of_names=True), dict[str, str]()
+    units, usual = blank_missing(units, of_names=True), dict[str, str]()
     return [usual.setdefault(unit.casefold(), unit) for unit in units]
 
 
@@ -197,10 +212,10 @@ def _check_single_labels(sheet: Sheet, labels: list[str]) -> None:
             )
 
 
-def _check_unspoilt(sheet: Sheet, heading: str, role: str) -> None:
-    """Excel rounds a long number to 1.23457E+11, which would merge patients."""
+def _check_excel_damage(sheet: Sheet, heading: str, role: str) -> None:
+    """Refuses values such as 1.23457E+11, to which Excel rounds long ids, merging patients."""
     values = sheet.cells.get(heading, [])
-    for value in filter(_SPOILT.fullmatch, dict.fromkeys(values)):
+    for value in filter(_EXCEL_DAMAGE.fullmatch, dict.fromkeys(values)):
         raise sheet.error(
             values.index(value),
             f"the {role} is '{value}', which a spreadsheet has put in the place of the real one. "
@@ -238,7 +253,7 @@ def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
 
 
 def _rows_of_split(manifest: Manifest, request: Request) -> tuple[list[int], tuple[str, ...]]:
-    """The rows, and a note of those left out, where a mistyped split shows up."""
+    """Returns the rows of the chosen split, and a note that counts the others by value."""
     path, split = manifest.sheet.path, request.split
     every_row = list(range(len(manifest.sheet.lines)))
     splits = [tidy(value) for value in manifest.sheet.cells.get(request.heading("split"), ())]

@@ -11,11 +11,11 @@ from PIL import Image
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.framing import resized
 from cuecheck.core.spec import InputSpec
-from cuecheck.data import decode
-from cuecheck.data.decode import UnreadableError
+from cuecheck.data import image_files
 from cuecheck.data.decoder import Decoder
+from cuecheck.data.image_files import UnreadableError
 
-Marked = NDArray[np.bool_]
+MaskArray = NDArray[np.bool_]
 
 _PLAIN = Decoder()
 _TURNS = {
@@ -36,10 +36,10 @@ def read_mask(
     values: Sequence[int],
     is_object: bool = True,
     decoder: Decoder = _PLAIN,
-) -> Marked:
-    """[H, W], turned, resized and cropped as `image` is. `values` are those of --mask-values."""
-    stored = decode.loaded(path, decoder.max_pixels)
-    own_turn = decode.geometry(path, decoder.max_pixels)[1]
+) -> MaskArray:
+    """Reads a mask as [H, W], framed as `image` is. `values` are those of --mask-values."""
+    stored = image_files.load_image(path, decoder.max_pixels)
+    own_turn = image_files.geometry(path, decoder.max_pixels)[1]
     return fitted_mask(path, stored, own_turn, decoder.geometry(image), spec, values, is_object)
 
 
@@ -47,11 +47,11 @@ def fitted_mask(
     name: object,
     stored: Image.Image,
     own_turn: int,
-    image: decode.Geometry,
+    image: image_files.Geometry,
     spec: InputSpec,
     values: Sequence[int],
     is_object: bool,
-) -> Marked:
+) -> MaskArray:
     mask = Image.fromarray(_marked(name, stored, values, is_object))
     size, turn = image
     if own_turn in _TURNS:
@@ -70,8 +70,8 @@ def fitted_mask(
 
 def box_mask(
     box: Sequence[float], image: Path, spec: InputSpec, decoder: Decoder = _PLAIN
-) -> Marked:
-    """`box` is x0, y0, x1, y1 in pixels of the upright image."""
+) -> MaskArray:
+    """Draws the box x0, y0, x1, y1, in the upright image's pixels, at the model's size."""
     (width, height), _ = decoder.geometry(image)
     left, top, right, bottom = box
     # Annotators overshoot an edge a little. A box far outside was drawn on another size.
@@ -84,16 +84,16 @@ def box_mask(
     return _framed(Image.fromarray(marked), spec)
 
 
-def _framed(mask: Image.Image, spec: InputSpec) -> Marked:
+def _framed(mask: Image.Image, spec: InputSpec) -> MaskArray:
     return resized(mask.convert("L"), spec, Image.Resampling.NEAREST) > 0
 
 
 def _fits(mask: tuple[int, int], image: tuple[int, int]) -> bool:
-    """The same aspect, to within the rounding of a resize."""
+    """Whether two sizes have the same aspect ratio, to within the rounding of a resize."""
     return abs(mask[0] * image[1] - mask[1] * image[0]) <= max(*image, *mask)
 
 
-def _marked(name: object, stored: Image.Image, values: Sequence[int], is_object: bool) -> Marked:
+def _marked(name: object, stored: Image.Image, values: Sequence[int], is_object: bool) -> MaskArray:
     if stored.format == "JPEG":
         bright = np.asarray(np.asarray(stored.convert("RGB")).max(2) >= 128)
         return ~bright if is_object and 0 in values and 255 not in values else bright

@@ -1,4 +1,4 @@
-"""Every split of DATA in one set, so that what they share can be found."""
+"""Lists every split of DATA in one set, so that a scan can find what the splits share."""
 
 import contextlib
 import dataclasses
@@ -11,14 +11,13 @@ import numpy as np
 
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
-from cuecheck.data.attributes import is_categorical
+from cuecheck.data import layouts
+from cuecheck.data.columns import is_categorical, unify_spelling
+from cuecheck.data.files import contents
 from cuecheck.data.imageset import ATTRIBUTE, SPLIT, UNIT_NAME, FileImages, ListedImages, Origin
-from cuecheck.data.layouts import beside
-from cuecheck.data.listing import contents
 from cuecheck.data.loading import as_files, list_source, request_of
 from cuecheck.data.manifest import has_labels
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
-from cuecheck.data.spelling import one_spelling
 from cuecheck.data.tables import tidy
 
 ALL = "all"
@@ -26,13 +25,13 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class Pool:
-    """The table of `images` adds `SPLIT` and `UNIT_NAME`, each "" where there is none."""
+    """All splits in one set, whose table adds the text columns `SPLIT` and `UNIT_NAME`."""
 
     images: ListedImages
     addresses: Mapping[str, list[str]]  # for each split, the words that give it to `audit`
 
     def named(self, *roles: str) -> str | None:
-        """The split with the first of these roles that any has."""
+        """Returns the name of the first split that has one of these roles, such as `test`."""
         found = (name for role in roles for name in self.addresses if split_role(name) == role)
         return next(found, None)
 
@@ -44,7 +43,7 @@ class Pool:
 
 
 def load_pool(origin: Origin) -> Pool:
-    """Every split, or only the origin's."""
+    """Lists every split, or only the one that `origin` names."""
     pool = _listed(origin)
     pool.images.decoder = origin.decoder
     pool.images.notes += origin.decoder.notes()
@@ -64,16 +63,18 @@ def _listed(origin: Origin) -> Pool:
     parts = {name: list_source(source, request) for name, source in sources.items()}
     images = _joined(path, parts, request)
     images.notes += notes
-    return Pool(images, {name: _address(source, None, origin) for name, source in sources.items()})
+    return Pool(
+        images, {name: _cli_arguments(source, None, origin) for name, source in sources.items()}
+    )
 
 
 def pool_of(images: ListedImages) -> Pool:
-    """A set that has been listed already, as one split."""
+    """Wraps a set that is already listed as a pool of one split."""
     table, origin = images.table, images.origin
     _, units, counts = np.unique(table["unit"], return_inverse=True, return_counts=True)
     names = np.where(counts[units] > 1, np.strings.add("unit ", units.astype(str)), "")
     table = table.with_columns(**{SPLIT: np.full(len(images), ""), UNIT_NAME: names})
-    address = _address(origin.path, origin.split, origin) if origin else [images.source]
+    address = _cli_arguments(origin.path, origin.split, origin) if origin else [images.source]
     return Pool(images.with_table(table), {"": address})
 
 
@@ -93,15 +94,15 @@ def _one_source(path: Path, request: Request, origin: Origin) -> Pool:
         images.table = images.table.with_columns(**{SPLIT: blank, UNIT_NAME: blank})
     splits = np.unique(images.table[SPLIT]).tolist()
     asked = {name: request.split if len(splits) == 1 else name or ALL for name in splits}
-    return Pool(images, {name: _address(path, asked[name], origin) for name in splits})
+    return Pool(images, {name: _cli_arguments(path, asked[name], origin) for name in splits})
 
 
 def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple[str, ...]]:
     """The manifests or else the folders that are named as splits, and a note of other folders."""
     if not path.is_dir():
         return {}, ()
-    folders, tables = contents(path)[0], beside.tables_in(path, request)
-    if any(map(beside.is_metadata, tables)):
+    folders, tables = contents(path)[0], layouts.tables_in(path, request)
+    if any(map(layouts.is_metadata, tables)):
         return {}, ()
     manifests = {
         name: file
@@ -115,7 +116,7 @@ def _split_sources(path: Path, request: Request) -> tuple[dict[str, Path], tuple
     named = {tidy(folder.name): folder for folder in folders if tidy(folder.name) in SPLIT_NAMES}
     # A split that holds no class folders belongs to a published layout, or is a class itself.
     if len(named) < 2 or not any(
-        contents(folder)[0] or beside.tables_in(folder, request) for folder in named.values()
+        contents(folder)[0] or layouts.tables_in(folder, request) for folder in named.values()
     ):
         return {}, ()
     if any(inner.name.startswith("obj-") for f in named.values() for inner in contents(f)[0]):
@@ -138,9 +139,9 @@ def _joined(source: Path, parts: Mapping[str, ListedImages], request: Request) -
         for name in dict.fromkeys(name for one in sets for name in one.attribute_values)
     }
     labels = [one.class_names[label] for one in sets for label in one.table["label"].tolist()]
-    labels, respelled = one_spelling("the labels", labels)
+    labels, respelled = unify_spelling("the labels", labels)
     for name, values in attributes.items():
-        attributes[name], changed = one_spelling(name, values)
+        attributes[name], changed = unify_spelling(name, values)
         respelled += changed
     images = FileImages(
         source,
@@ -157,14 +158,14 @@ def _joined(source: Path, parts: Mapping[str, ListedImages], request: Request) -
 
 
 def values_of(images: ListedImages, attribute: str) -> list[str]:
-    """Each image's value in words, and "" where it has none."""
+    """Returns each image's value of an attribute as text, or an empty string if it has none."""
     if attribute not in images.attribute_values:
         return [""] * len(images)
     words = (*images.attribute_values[attribute], "")
     return [words[code] for code in images.table[ATTRIBUTE + attribute].tolist()]
 
 
-def _address(path: Path, split: str | None, origin: Origin) -> list[str]:
+def _cli_arguments(path: Path, split: str | None, origin: Origin) -> list[str]:
     words = [printable(path), *(("--split", split) if split else ())]
     words += [word for pair in origin.columns.items() for word in ("--column", "=".join(pair))]
     return words + (["--root", printable(origin.root)] if origin.root else [])

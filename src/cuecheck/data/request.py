@@ -1,4 +1,4 @@
-"""What was asked of a source: which split, and which heading plays which role."""
+"""`Request`: the split and the column roles that the user asked for."""
 
 import dataclasses
 import re
@@ -21,7 +21,7 @@ SPLIT_NAMES = {
 
 @dataclass(frozen=True)
 class Request:
-    """A `lenient` request was made for another source, so what does not apply is dropped."""
+    """What to read from a source. If `lenient`, options that do not apply to it are dropped."""
 
     split: str | None
     named: Mapping[str, str]  # role -> tidied heading
@@ -46,11 +46,12 @@ class Request:
         return self.named.get(role, role)
 
     def headings(self) -> set[str]:
-        """Every heading that the request may mean."""
+        """Returns every heading that the request mentions."""
         words = {*self.named.values(), *self.attributes}
         return words | {part for word in words for part in _parts(word)}
 
     def within(self, headings: Collection[str]) -> Self:
+        """Drops from a lenient request the columns that a table with `headings` lacks."""
         if not self.lenient:
             return self
 
@@ -65,7 +66,7 @@ class Request:
 
 
 def split_role(name: str) -> str:
-    """`train`, `val` or `test` for any usual spelling; another name stays."""
+    """Returns `train`, `val` or `test` for any usual spelling, and another name in lower case."""
     return SPLIT_NAMES.get(tidy(name), tidy(name))
 
 
@@ -102,3 +103,9 @@ def _names(joined: str) -> list[str]:
 def _parts(word: str) -> list[str]:
     """The headings in `age:40:60`, or in the four that make a box."""
     return [tidy(name.partition(":")[0]) for name in _names(word)]
+
+
+def split_of(table: Path) -> str | None:
+    """Returns the split that a table's file is named for, if any."""
+    words = re.findall("[a-z]+", table.name.casefold())
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)

@@ -1,4 +1,4 @@
-"""Rows in chunks, and seeded choices of rows that depend on the images' ids, not on their order."""
+"""Samples and splits rows by a seed and the images' ids, so that their order does not matter."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ Index = NDArray[np.int64]
 
 
 def chunks(rows: Index, size: int) -> list[Index]:
-    """`rows` in order, `size` at a time."""
+    """Cuts `rows` into consecutive pieces of `size`."""
     return np.split(rows, range(size, len(rows), size))
 
 
 def scramble(ids: NDArray[Any], seed: int) -> NDArray[np.uint64]:
-    """An independent-looking number for each id, by SplitMix64's finaliser."""
+    """Hashes each id with the seed into a pseudo-random number, by SplitMix64's finaliser."""
     mixed = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -24,7 +24,7 @@ def scramble(ids: NDArray[Any], seed: int) -> NDArray[np.uint64]:
 
 
 def turns(table: Table, rows: Index, seed: int) -> Index:
-    """Each of `rows`' place in a seeded order of its own class."""
+    """Returns each row's rank in a seeded shuffle of its own class."""
     draw, labels = scramble(table["id"][rows], seed), table["label"][rows]
     order, turn = np.lexsort((draw, labels)), np.empty(len(rows), np.int64)
     turn[order] = np.arange(len(rows)) - np.searchsorted(labels[order], labels[order])
@@ -32,13 +32,13 @@ def turns(table: Table, rows: Index, seed: int) -> Index:
 
 
 def balanced_sample(table: Table, rows: Index, count: int, seed: int) -> Index:
-    """Up to `count` of `rows`, taking one from each class in turn."""
+    """Samples up to `count` of `rows`, taking one from each class in turn."""
     keys = table["label"][rows], scramble(table["id"][rows], seed), turns(table, rows, seed)
     return rows[np.lexsort(keys)[:count]]
 
 
 def split_by_unit(table: Table, quotas: dict[int, int], seed: int) -> tuple[Index, Index]:
-    """About `quotas[label]` rows of each class, and the rest. No unit is on both sides."""
+    """Splits off about `quotas[label]` rows of each class, with no unit on both sides."""
     order = np.lexsort((table["id"], table["unit"], scramble(table["unit"], seed)))
     units = table["unit"][order]
     left = dict(quotas)

@@ -1,4 +1,4 @@
-"""Images whose shape is one class's and whose texture is another's."""
+"""Recognises cue-conflict images, whose shape is one class's and whose texture is another's."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def shape_in_name(path: str) -> str:
 
 
 def conflicts(data: ImageSet) -> Conflicts | None:
-    """From a `texture_label` column, or from names like Geirhos' `dog10-bird2.png`."""
+    """Reads each image's texture from `texture_label`, or a name like `dog10-bird2.png`."""
     if TEXTURE_LABEL in data.attribute_values:
         names = (*data.attribute_values[TEXTURE_LABEL], "")
         return Conflicts([names[code] for code in data.table[ATTRIBUTE + TEXTURE_LABEL]], None)

@@ -17,7 +17,7 @@ from typing import Any
 
 from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.files import as_text, printable
-from cuecheck.data.decode import IMAGE_SUFFIXES
+from cuecheck.data.image_files import IMAGE_SUFFIXES
 
 Row = tuple[int, list[str]]  # its number in the file, and its cells
 Rows = Callable[[], Iterator[Row]]  # each call reads them afresh
@@ -60,6 +60,7 @@ class Sheet:
         return InputError(f"{self.path}, {self.noun} {self.lines[row]}: {problem}")
 
     def filled(self, heading: str, role: str) -> list[str]:
+        """Returns a column, which must have a value in every row."""
         if not self.lines:
             raise InputError(f"{self.path} has headings but no rows. Add a row for each image.")
         if "" in (values := self.column(heading)):
@@ -69,7 +70,7 @@ class Sheet:
         return values
 
     def rows_by(self, keys: list[str]) -> dict[str, int]:
-        """The row of each image's name, which may appear only once."""
+        """Maps each image's name to its row, and refuses a name that appears twice."""
         rows: dict[str, int] = {}
         for row, key in enumerate(keys):
             if rows.setdefault(key, row) != row:
@@ -82,7 +83,7 @@ class Sheet:
     def decoded(
         self, heading: str, meanings: Mapping[int, str], optional: bool = False
     ) -> list[str]:
-        """A column of whole-number codes, in words. The words themselves are accepted too."""
+        """Turns a column of whole-number codes into their words, which it may hold already."""
         known: dict[float | str, str] = {"": ""} if optional else {}
         for code, word in meanings.items():
             known[code] = known[tidy(word)] = word
@@ -100,11 +101,12 @@ class Sheet:
 
 
 def tidy(heading: str) -> str:
+    """Returns a heading in the form in which headings are compared."""
     return heading.strip().casefold()
 
 
 def number(text: str) -> float | None:
-    """A decimal comma is accepted, except in 1,234, which could be read in two ways."""
+    """Parses a finite number, or returns None. A decimal comma is accepted, except in 1,234."""
     try:
         value = float(re.sub(r",(?!\d{3}$)", ".", text))
     except ValueError:

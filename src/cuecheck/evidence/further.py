@@ -8,7 +8,7 @@ import numpy as np
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import load_beside, training_images
+from cuecheck.data.loading import load_like, training_images
 from cuecheck.data.splitting import Index
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import match_classes
@@ -21,7 +21,7 @@ NO_OUTPUT = -1
 def training_set(named: Path | None, data: ImageSet) -> ImageSet | None:
     """The set that a setting names, else the one that plainly belongs with `data`."""
     if named:
-        return load_beside(named, data, "train")
+        return load_like(named, data, "train")
     return training_images(data) if data.trained_on is None else data.trained_on
 
 

@@ -17,11 +17,11 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.batch import OBJECT
-from cuecheck.data.checking import stamp
+from cuecheck.data.checking import file_stamp
 from cuecheck.data.datasets import DatasetImages
-from cuecheck.data.decode import UnreadableError
+from cuecheck.data.image_files import UnreadableError
 from cuecheck.data.imageset import MASK, FileImages, ImageSet
-from cuecheck.data.masks import Marked
+from cuecheck.data.masks import MaskArray
 from cuecheck.data.splitting import chunks
 from cuecheck.runtime import loading
 from cuecheck.runtime.cache import code_fingerprint
@@ -79,7 +79,7 @@ def with_masks(
             f"{found['problem'][bad[0]]}.{more} Mend it, leave its cell in the manifest empty, "
             "or add --skip-unreadable."
         )
-    carrying = data.carrying(name, found["digest"])
+    carrying = data.with_mask(name, found["digest"])
     return usable(carrying, name, found["coverage"], found["problem"] != "", optional)
 
 
@@ -87,7 +87,7 @@ def usable(
     data: ImageSet,
     name: str,
     coverage: NDArray[Any],
-    unreadable: Marked | None = None,
+    unreadable: MaskArray | None = None,
     optional: bool = False,
 ) -> Masked:
     """`coverage` is the share of each image that its mask marks, or NaN where it has none."""
@@ -135,10 +135,10 @@ def with_centres(data: ImageSet, share: float) -> ImageSet:
         masks[..., top:-top, left:-left] = True
         return masks
 
-    return data.carrying(OBJECT, np.full(len(data), f"centre {share}"), maker)
+    return data.with_mask(OBJECT, np.full(len(data), f"centre {share}"), maker)
 
 
-def _note(text: str, table: Table, rows: Marked) -> str:
+def _note(text: str, table: Table, rows: MaskArray) -> str:
     files = f"{FILES}{listing(map(printable, table['path'][rows]), 3)}." if "path" in table else ""
     return text.replace("{}", counted(int(rows.sum()), "image")) + files
 
@@ -148,11 +148,11 @@ def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:
         masks = data.masks(range(len(data)), spec, name).numpy()
         return _columns([(float(mask.mean()), fingerprint(mask), "") for mask in masks])
     table = data.table
-    files = [stamp(data.root / file) for file in table[MASK + name] if file]
+    files = [file_stamp(data.root / file) for file in table[MASK + name] if file]
     framing = spec.framing()
     given = table["digest"], table[MASK + name].tolist(), table.get("box"), data.mask_values
     key = fingerprint(
-        "masks", code_fingerprint(), name, framing, files, given, data.decoder.words()
+        "masks", code_fingerprint(), name, framing, files, given, data.decoder.options()
     )
     if (known := run.cache.get(key)) is not None:
         return known

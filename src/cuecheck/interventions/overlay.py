@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from cuecheck.core.errors import InputError
-from cuecheck.data import decode
+from cuecheck.data import image_files
 from cuecheck.data.batch import Batch
 from cuecheck.interventions.base import uniform
 
@@ -40,11 +40,12 @@ _PLACES = {
 def read_stamp(path: Path) -> Image.Image:
     """RGBA. What is transparent stays so."""
     try:
-        image = ImageOps.exif_transpose(decode.loaded(path))
+        image = ImageOps.exif_transpose(image_files.load_image(path))
         if image.mode == "F" or image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(decode.upright(image)) * 255).round()).convert("L")
+            grey = np.asarray(image_files.upright(image))
+            image = Image.fromarray((grey * 255).round()).convert("L")
         stamp = image.convert("RGBA")
-    except (decode.UnreadableError, ValueError) as error:
+    except (image_files.UnreadableError, ValueError) as error:
         raise InputError(
             f"{path} cannot be read as a stamp: {error}. Give a picture, ideally a PNG that is "
             "transparent around the stamp."

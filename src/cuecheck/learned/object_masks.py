@@ -91,7 +91,7 @@ def with_automatic_masks(masker: Classifier, data: ImageSet, run: Run) -> tuple[
         return _marked(torch.stack([scores[image] for image in rows["id"].tolist()]), spec)
 
     digests = np.array([fingerprint(row) for row in found["scores"]])
-    return data.carrying(OBJECT, digests, maker), found
+    return data.with_mask(OBJECT, digests, maker), found
 
 
 def _marked(scores: Tensor, spec: InputSpec) -> Tensor:

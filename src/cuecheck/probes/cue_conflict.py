@@ -13,7 +13,7 @@ from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import load_beside
+from cuecheck.data.loading import load_like
 from cuecheck.data.stimuli import TEXTURE_LABEL, Conflicts, conflicts
 from cuecheck.evidence import further, paired
 from cuecheck.evidence.flattery import same_generator, style_method_of
@@ -46,7 +46,7 @@ class CueConflictProbe(Planned):
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         stimuli, notes = data, list[str]()
         if self.images:
-            stimuli, notes = further.checked(load_beside(self.images, data, "test"), run)
+            stimuli, notes = further.checked(load_like(self.images, data, "test"), run)
         if (found := conflicts(stimuli)) is None:
             if self.images:
                 raise InputError(f"{self.images} names no textures. It needs {_RECOGNISED}.")

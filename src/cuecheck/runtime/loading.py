@@ -10,9 +10,14 @@ import torch
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import joined
-from cuecheck.data.checking import darkness, left_out, losses, stamp, survey
-from cuecheck.data.imageset import FileImages, ImageSet, ListedImages
-from cuecheck.data.kept import KeptPixels
+from cuecheck.data.checking import (
+    check_brightness,
+    decode_all,
+    file_stamp,
+    skipped_images,
+    unreadable_by_group,
+)
+from cuecheck.data.imageset import FileImages, ImageSet, ListedImages, PixelCache
 from cuecheck.results.record import SkippedImage
 from cuecheck.runtime.cache import Cache, code_fingerprint
 from cuecheck.runtime.progress import Progress
@@ -71,21 +76,21 @@ def check_images(
     with progress.task("Checking images", len(files)):
         found = joined((team or Team()).on_each_machine("survey", len(blocks), surveyed))
     problems, peaks = found.pop("problem"), found.pop("peak")
-    skipped = left_out(data, problems, skip_unreadable)
+    skipped = skipped_images(data, problems, skip_unreadable)
     checked = data.with_table(data.table.with_columns(**found).select(problems == ""))
-    checked.kept = KeptPixels()
-    checked.notes += darkness(data, peaks) + losses(data, problems != "")
+    checked.pixel_cache = PixelCache()
+    checked.notes += check_brightness(data, peaks) + unreadable_by_group(data, problems != "")
     return checked, skipped
 
 
 def _survey(data: ListedImages, paths: list[str], cache: Cache) -> Arrays:
     if data.runs_users_code or not isinstance(data, FileImages):
-        return survey(data, paths)
-    stamps, decoder = [stamp(data.root / path) for path in paths], data.decoder
+        return decode_all(data, paths)
+    stamps, decoder = [file_stamp(data.root / path) for path in paths], data.decoder
     key = fingerprint("survey", code_fingerprint(), stamps, decoder.value_range, decoder.max_pixels)
     if (known := cache.get(key)) is not None:
         return known
-    found = survey(data, paths)
+    found = decode_all(data, paths)
     if not any(found["problem"]):  # a newer Pillow may read what this one cannot
         cache.put(key, found)
     return found

@@ -17,7 +17,7 @@ from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import Source, as_images, training_images
-from cuecheck.data.vectors import is_vector_file
+from cuecheck.data.npz import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
 from cuecheck.evidence.causes import Cause
 from cuecheck.models.classifier import Classifier

@@ -192,7 +192,8 @@ def _filed(
         data = [printable(folder / name / offer.manifest), *offer.audit]
     elif offer.manifest:  # it is not on disk
         data = survey.pool.addresses[survey.pool.held_out]
-    result.details["audit"] = ["cuecheck", "audit", "MODEL", *data, *survey.images.decoder.words()]
+    options = survey.images.decoder.options()
+    result.details["audit"] = ["cuecheck", "audit", "MODEL", *data, *options]
     if result.allowed or name in survey.allowed:
         result.allowed, result.verdict, result.images_needed = True, "measured", None
         for judgement in result.classes.values():

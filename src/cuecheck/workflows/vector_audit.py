@@ -14,7 +14,7 @@ from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.locks import holding_out
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
-from cuecheck.data.vectors import Vectors, read_vectors
+from cuecheck.data.npz import Vectors, read_vectors
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.models.outputs import class_scores

@@ -12,8 +12,8 @@ import numpy as np
 from cuecheck.core.errors import brief
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table, joined
-from cuecheck.data.checking import READ_TWICE, left_out, survey
-from cuecheck.data.decode import UnreadableError
+from cuecheck.data.checking import READ_TWICE, decode_all, skipped_images
+from cuecheck.data.image_files import UnreadableError
 from cuecheck.data.imageset import ListedImages
 from cuecheck.data.pooling import Pool
 from cuecheck.data.splitting import chunks
@@ -83,14 +83,14 @@ def take_survey(
     """The readable images, what each scan made of them or why it failed, and those left out."""
     images = pool.images.select(np.lexsort((pool.images.table["id"], pool.images.table["label"])))
     if images.runs_users_code:  # refuses what is random on each read
-        survey(images, images.table["path"][:READ_TWICE].tolist())
+        decode_all(images, images.table["path"][:READ_TWICE].tolist())
     blocks = []
     with progress.task("Reading images", len(images)):
         for block in _read_all(partial(_read, images, scans), len(images)):
             blocks.append(block)
             progress.advance(len(block.problems))
     problems = np.array([problem for block in blocks for problem in block.problems], dtype=object)
-    skipped = left_out(images, problems, skip_unreadable)
+    skipped = skipped_images(images, problems, skip_unreadable)
     blocks = [block for block in blocks if block.facts]
     facts = joined([block.facts for block in blocks])
     table = images.table.select(problems == "")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from cuecheck.core.files import printable
-from cuecheck.data.decoder import Picture
+from cuecheck.data.decoder import DecodedImage
 
 Floats = NDArray[np.float32]
 
@@ -90,7 +90,7 @@ class Views:
         return (_YCBCR @ levels.T).reshape(3, -1, SIDE, SIDE)
 
 
-def view_of(picture: Picture) -> View:
+def view_of(picture: DecodedImage) -> View:
     digest, image = picture.digest, picture.eight_bit()
     header = _header(picture.stored, image.size)
     if image.size == (SIDE, SIDE):
@@ -102,7 +102,7 @@ def view_of(picture: Picture) -> View:
     return View(digest, header, _squeezed(image, SIDE), lattice.tobytes(), _patches(image))
 
 
-def portraits(pictures: Iterable[Picture], side: int) -> NDArray[np.uint8]:
+def portraits(pictures: Iterable[DecodedImage], side: int) -> NDArray[np.uint8]:
     """[N, side, side, 3], for a gallery."""
     pixels = b"".join(_squeezed(picture.eight_bit(), side) for picture in pictures)
     return np.frombuffer(pixels, np.uint8).reshape(-1, side, side, 3)

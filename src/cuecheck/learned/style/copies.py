@@ -11,8 +11,7 @@ from torch import Tensor
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import Batch
-from cuecheck.data.imageset import ImageSet
-from cuecheck.data.kept import KeptPixels
+from cuecheck.data.imageset import ImageSet, PixelCache
 from cuecheck.data.splitting import Index, scramble
 from cuecheck.interventions.base import quick_uniform
 from cuecheck.interventions.redraw import picks
@@ -41,7 +40,7 @@ class StylisedCopies:
         self._transfer, self._styles, self._same_style = transfer, styles, same_style
         self._size = max(_BLOCK_PIXELS // (spec.shape[0] * spec.shape[1]), 1)
         self._by_id = np.argsort(data.table["id"])
-        self._held = KeptPixels(_HELD_BYTES)
+        self._held = PixelCache(_HELD_BYTES)
 
     def fingerprint(self) -> str:
         return self._identity

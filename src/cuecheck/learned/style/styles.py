@@ -15,9 +15,8 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
-from cuecheck.data.imageset import FileImages, ImageSet
-from cuecheck.data.kept import KeptPixels
-from cuecheck.data.listing import names_under
+from cuecheck.data.files import names_under
+from cuecheck.data.imageset import FileImages, ImageSet, PixelCache
 from cuecheck.interventions.style.procedural import texture
 from cuecheck.runtime.loading import check_images
 from cuecheck.runtime.run import Run
@@ -33,7 +32,7 @@ class Styles:
     count: int
     draw: Callable[[int], Tensor]  # [3, H, W]
     identity: str
-    kept: KeptPixels = field(default_factory=KeptPixels)
+    kept: PixelCache = field(default_factory=PixelCache)
 
     def fingerprint(self) -> str:
         return self.identity

@@ -15,8 +15,8 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.table import joined
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.npz import Vectors
 from cuecheck.data.splitting import Index, chunks
-from cuecheck.data.vectors import Vectors
 from cuecheck.evidence.pictures import examples
 from cuecheck.interventions.swap import Donors
 from cuecheck.models.classifier import Classifier

@@ -79,7 +79,7 @@ def with_region(data: ImageSet, typed: str, spec: InputSpec, run: Run) -> tuple[
         masks[..., top:bottom, left:right] = True
         return masks
 
-    return name, Masked(data.carrying(name, np.full(len(data), str(box)), maker))
+    return name, Masked(data.with_mask(name, np.full(len(data), str(box)), maker))
 
 
 def share_of_object(data: ImageSet, name: str, spec: InputSpec, run: Run) -> float:

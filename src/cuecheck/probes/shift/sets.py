@@ -10,7 +10,7 @@ from cuecheck.core.errors import InputError
 from cuecheck.core.files import printable
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import load_beside
+from cuecheck.data.loading import load_like
 from cuecheck.evidence import further
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import (
@@ -64,7 +64,7 @@ def open_set(
     class_map: Mapping[str, str],
     restricted: bool,
 ) -> FurtherSet:
-    other, notes = further.checked(load_beside(path, data, "test"), run)
+    other, notes = further.checked(load_like(path, data, "test"), run)
     labels = other.class_names
     nine = None if class_map.keys() & set(other.class_names) else nine_categories(other.class_names)
     if nine and (coarse := with_nine_categories(model)):

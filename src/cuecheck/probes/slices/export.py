@@ -11,11 +11,11 @@ import numpy as np
 
 from cuecheck.core.cells import neutral
 from cuecheck.data.batch import OBJECT
+from cuecheck.data.columns import is_region
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages
-from cuecheck.data.layouts.recognising import layout_of_folder, layout_of_table
+from cuecheck.data.layouts import layout_of_folder, layout_of_table
 from cuecheck.data.loading import request_of
 from cuecheck.data.manifest import Manifest, read_manifest
-from cuecheck.data.regions import is_region
 from cuecheck.data.request import Request
 
 Columns = dict[str, list[str]]

@@ -14,7 +14,7 @@ from cuecheck.core.files import printable
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.datasets import splits_of
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import Source, load_beside, load_images
+from cuecheck.data.loading import Source, load_images, load_like
 from cuecheck.data.request import find_split
 from cuecheck.data.splitting import split_by_unit
 from cuecheck.data.tables import table_named
@@ -51,7 +51,7 @@ def find_splits(
     given = {name: other for name, other in {"val": val, "test": test}.items() if other is not None}
     own = {"train": train} if isinstance(train, ImageSet) else _own_splits(train, reading, given)
     train = own["train"]
-    own |= {split: load_beside(other, train, split) for split, other in given.items()}
+    own |= {split: load_like(other, train, split) for split, other in given.items()}
     if "test" not in own:
         raise InputError(
             f"{train.source} has no test split. Name the test images with --test DATA."

@@ -1,7 +1,8 @@
-"""Labelled vectors in an .npz file. docs/making.md describes the format for users."""
+"""Reads .npz files: images as MedMNIST and Keras publish them, or labelled vectors."""
 
 import os
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,17 +15,94 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays, printable, read_arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import Table
-from cuecheck.data.array_files import image_arrays
+from cuecheck.data.decoder import DecodedImage
+from cuecheck.data.imageset import FileImages, ListedImages
+from cuecheck.data.manifest import Manifest, list_manifest
+from cuecheck.data.request import Request
 from cuecheck.data.splitting import Index
+from cuecheck.data.tables import Sheet, cell_of
+
+_IMAGES = re.compile(r"(?:([a-z]+)_)?(images?|imgs?|data|x)(?:_([a-z]+))?", re.IGNORECASE)
+_LABELS = ("labels", "label", "y", "targets", "target")
 
 FORMAT_VERSION = 1
 _SET = "set_"
 _MOST_CLASSES = 100_000
 
 
+class ArrayImages(ListedImages):
+    """Images in an .npz file. `path` holds each one's place, such as `test_images[17]`."""
+
+    def __init__(self, listed: FileImages, arrays: Mapping[str, NDArray[Any]]) -> None:
+        super().__init__(listed.source, listed.class_names, listed.table)
+        self.notes, self._arrays = listed.notes, arrays
+
+    def _picture(self, path: str, draft: bool) -> DecodedImage:
+        name, _, index = path.removesuffix("]").partition("[")
+        return self.decoder.take(self._arrays[name][int(index)])
+
+
+def image_arrays(source: str | os.PathLike[str]) -> dict[str, tuple[str, str]]:
+    """For each array of images in an .npz file, its labels' array and its split."""
+    if (path := Path(source).expanduser()).suffix.casefold() != ".npz":
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+    except (OSError, zipfile.BadZipFile):
+        return {}
+    if "vectors" in names:
+        return {}
+    spelled, found = {name.casefold(): name for name in names}, {}
+    for name in names:
+        if match := _IMAGES.fullmatch(name):
+            wanted = ("_".join(filter(None, (match[1], w, match[3]))).casefold() for w in _LABELS)
+            if labels := next(filter(None, map(spelled.get, wanted)), None):
+                found[name] = labels, match[1] or match[3] or ""
+    return found
+
+
+def list_arrays(path: Path, request: Request) -> ArrayImages:
+    named = image_arrays(path)
+    labelled = read_arrays(path, [labels for labels, _ in named.values()])
+    cells: dict[str, list[str]] = {"path": [], "label": [], "split": []}
+    for name, (labels, split) in named.items():
+        own = _labels(path, labels, labelled[labels])
+        cells["path"] += [f"{name}[{index}]" for index in range(len(own))]
+        cells["label"] += own
+        cells["split"] += [split] * len(own)
+    if not any(cells["split"]):
+        del cells["split"]
+    sheet = Sheet(path, list(range(len(cells["path"]))), cells, noun="image")
+    listed = list_manifest(Manifest(sheet, path.parent, attributes=()), request)
+    arrays = read_arrays(path, {place.partition("[")[0] for place in listed.table["path"]})
+    for name, images in arrays.items():
+        labels = named[name][0]
+        if images.ndim < 3 or len(images) != len(labelled[labels]):
+            raise InputError(
+                f"{path} has '{name}' of shape {images.shape} for {len(labelled[labels]):,} "
+                "labels. Give it one picture for each label, as in [N, H, W] or [N, H, W, 3]."
+            )
+    return ArrayImages(listed, arrays)
+
+
+def _labels(path: Path, name: str, labels: NDArray[Any]) -> list[str]:
+    if not labels.ndim or not labels.size:
+        raise InputError(f"{path} has no labels in '{name}'. Give one for each image.")
+    if (rows := labels.reshape(len(labels), -1)).shape[1] == 1:
+        words = np.strings.decode(rows, "utf-8", "replace") if rows.dtype.kind == "S" else rows
+        return list(map(cell_of, words[:, 0].tolist()))
+    if not (((rows == 1).sum(1) == 1) & ((rows == 0).sum(1) == rows.shape[1] - 1)).all():
+        raise InputError(
+            f"{path} has {rows.shape[1]} labels for each image in '{name}', and multi-label data "
+            "is not supported. Save it with one of those columns."
+        )
+    return list(map(str, rows.argmax(1).tolist()))
+
+
 @dataclass(frozen=True)
 class Vectors:
-    """`rows` are coordinates times the orthogonal `rotation`. `sets` name some coordinates."""
+    """Labelled `rows`, which are coordinates times an orthogonal `rotation`. `sets` name some."""
 
     source: str
     rows: NDArray[np.float32]  # [N, D]
@@ -41,7 +119,7 @@ class Vectors:
         return fingerprint(self.rows, self.labels, self.rotation, dict(self.sets))
 
     def coordinates(self, named: str) -> Index:
-        """Those of a set, or of a list such as `0,3-5`."""
+        """Returns the coordinates of a named set, or of a list such as `0,3-5`."""
         if named in self.sets:
             return self.sets[named]
         spans = [re.fullmatch(r" *([0-9]{1,9})(?:-([0-9]{1,9}))? *", s) for s in named.split(",")]
@@ -55,7 +133,7 @@ class Vectors:
         return np.array(sorted(set().union(*ranges)), np.int64)
 
     def mixed(self, hosts: Index, donors: Index, coordinates: Index) -> NDArray[np.float32]:
-        """The rows `hosts`, with the donors' values of `coordinates` as they were unrotated."""
+        """Returns the rows `hosts`, with their unrotated `coordinates` taken from `donors`."""
         own, lent = self.rows[hosts], self.rows[donors]
         if self.rotation is None:
             own[:, coordinates] = lent[:, coordinates]
@@ -81,7 +159,7 @@ def is_vector_file(source: object) -> bool:
 
 
 def refuse_vectors(path: Path) -> None:
-    """For what takes only images."""
+    """Stops a command that needs images if it was given vectors."""
     made = all((path / name).is_file() for name in ("benchmark.json", "test.npz"))
     if made or (is_vector_file(path) and path.exists()):
         raise InputError(

@@ -1,28 +1,117 @@
-"""Finding the file that a table's cell stands for, when the cell is no path here."""
+"""Finds image files: all those under a folder, or the one that a table's cell names."""
 
 import itertools
 import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from cuecheck.core.errors import listing
-from cuecheck.data.decode import IMAGE_SUFFIXES
-from cuecheck.data.listing import names_under
-from cuecheck.data.mask_files import in_mask_folder
+from cuecheck.core.errors import InputError, listing
+from cuecheck.data import dicom, image_files
+from cuecheck.data.image_files import IMAGE_SUFFIXES
 from cuecheck.data.request import SPLIT_NAMES
-from cuecheck.data.tables import Sheet
+from cuecheck.data.tables import Sheet, is_table
+
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_NEVER_IMAGES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".md", ".db", ".ini", ".py")
+MASK_WORDS = r"(masks?|segs?|segmentations?|trimaps?|gt|ground[ _-]?truths?)"
+MASK_FOLDER = re.compile(rf"(.*[ _-])?{MASK_WORDS}", re.IGNORECASE)
+
+
+def contents(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Lists sub-folders and files, without the litter of editors and operating systems."""
+    folders, files = _names(folder)
+    return [folder / name for name in folders], [folder / name for name in files]
+
+
+def is_image(folder: Path, file: str, any_file: bool = False) -> bool:
+    """Tells an image by its suffix, or else by its content, since scanners often give no suffix."""
+    if (suffix := posixpath.splitext(file)[1].lower()) in image_files.IMAGE_SUFFIXES:
+        return True
+    path = folder / file
+    if suffix in _NEVER_IMAGES or is_table(path) or path.name.upper() == "DICOMDIR":
+        return False
+    if any_file or dicom.is_dicom(path):
+        return True
+    try:
+        return not suffix and bool(image_files.open_image(image_files.content_of(path)))
+    except image_files.UnreadableError:
+        return False
+
+
+def names_under(
+    folder: Path, any_file: bool = False, strict: bool = False, seen: set[Path] | None = None
+) -> Iterator[str]:
+    """The images at any depth, by their paths from `folder`.
+
+    Unless `strict`, a folder that cannot be listed is passed over.
+    """
+    seen = set() if seen is None else seen
+    if (real := folder.resolve()) in seen:  # a link back to a parent
+        return
+    seen.add(real)
+    try:
+        folders, files = _names(folder)
+    except InputError:
+        if strict:
+            raise
+        return
+    yield from (name for name in files if is_image(folder, name, any_file))
+    for inner in folders:
+        yield from (f"{inner}/{n}" for n in names_under(folder / inner, any_file, strict, seen))
+
+
+def _names(folder: Path) -> tuple[list[str], list[str]]:
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted(
+                (entry.name, entry.is_dir())
+                for entry in scan
+                if not entry.name.startswith(".") and entry.name not in _LITTER
+            )
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be listed: {error.strerror}. Check its permissions."
+        ) from error
+    return [name for name, inner in entries if inner], [n for n, inner in entries if not inner]
+
+
+def contents_or_nothing(folder: Path) -> tuple[list[Path], list[Path]]:
+    """As `contents`, but a folder that cannot be listed counts as empty."""
+    try:
+        return contents(folder)
+    except InputError:
+        return [], []
+
+
+def files_under(
+    folder: Path, depth: int, enter: Callable[[Path], bool] = lambda _: True
+) -> Iterator[Path]:
+    folders, files = contents_or_nothing(folder)
+    yield from files
+    if depth:
+        for inner in filter(enter, folders):
+            yield from files_under(inner, depth - 1, enter)
+
+
+def parent_of(folder: Path) -> Path:
+    """Returns a folder's parent, even for `.` and `..`."""
+    return folder.parent if folder.name not in ("", "..") else folder / ".."
+
+
+def in_mask_folder(file: str) -> bool:
+    return any(map(MASK_FOLDER.fullmatch, file.split("/")[:-1]))
 
 
 def posix(file: str) -> str:
     return file and posixpath.normpath(file.replace("\\", "/"))
 
 
-def distinct(root: Path, files: Sequence[str]) -> Sequence[str]:
-    """`files` without repeats in another letter case, as Kaggle's copy of HAM10000 has them."""
+def without_case_repeats(root: Path, files: Sequence[str]) -> Sequence[str]:
+    """Drops files that repeat in another letter case, as in Kaggle's copy of HAM10000."""
     if len(files) < 2:
         return files
     first: dict[tuple[str, int], str] = {}
@@ -33,7 +122,7 @@ def distinct(root: Path, files: Sequence[str]) -> Sequence[str]:
 
 
 class Locator:
-    """Walks `root` once, and only if a cell needs it, so the time is linear in rows and files."""
+    """Finds the file for each cell that is no path, by name. It walks `root` at most once."""
 
     def __init__(self, root: Path, any_file: bool = False) -> None:
         self.root, self._any_file = root, any_file
@@ -42,7 +131,7 @@ class Locator:
         self.notes: list[str] = []
 
     def images(self, sheet: Sheet, heading: str) -> list[str]:
-        """A path for each cell. One that matches nothing stays, and is reported when it is read."""
+        """Returns a path for each cell. One that matches no file stays, and is reported later."""
         found = self._matches(cells := list(map(posix, sheet.filled(heading, "path"))))
         # A folder called `mask` may be a class, unless it repeats the names of other folders.
         twins = (files for files in self._by_stem.values() if len(files) > 1) if found else ()
@@ -110,7 +199,7 @@ class Locator:
     ) -> list[str]:
         chosen = {}
         for cell, files in found.items():
-            if len(files := list(distinct(self.root, files))) > 1:
+            if len(files := list(without_case_repeats(self.root, files))) > 1:
                 raise sheet.error(
                     cells.index(cell),
                     f"{cell} could be any of {listing(files, 4)}. Write its path, or name the "

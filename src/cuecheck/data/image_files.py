@@ -1,18 +1,22 @@
-"""From an image file to pixels at the model's size."""
+"""Opens and decodes image files with Pillow, at their full depth."""
 
 import hashlib
 import io
+import re
 import stat
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from cuecheck.core.framing import levels as levels
+from cuecheck.core.framing import levels
 from cuecheck.core.spec import InputSpec
-from cuecheck.data.guards import strictly
 
 MOST_PIXELS = 178_956_970  # Pillow's own limit
 _FORMATS = {"JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"}
@@ -30,26 +34,24 @@ _SIGNATURES = {  # by offset and bytes
     (0, b"version https://git-lfs"): "a Git LFS pointer, whose image has not been pulled",
 }
 _HEADER_FIRST = 2**24  # bytes, above which a file must pass by its header before it is read
-_BITS, _PHOTOMETRIC = 258, 262  # TIFF tags
+_BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284  # TIFF tags
 
 ValueRange = tuple[float, float]
 Geometry = tuple[tuple[int, int], int]  # upright (width, height), and the EXIF turn to it
 
+_LOCK = threading.Lock()
+_USERS: list[tuple[Any, bool]] = []  # the caller's own values, once for each decode under way
+
+_WHITE = 65535
+_OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
 
 class UnreadableError(Exception):
-    """Says why, in words that can follow a file's name."""
+    """An image cannot be decoded. The message gives the cause, to follow the file's name."""
 
 
-def survey(path: Path) -> tuple[str, int, int]:
-    """Prove that the whole file decodes. Returns its hash, and its upright height and width."""
-    image = opened(content := content_of(path))
-    width, height = drafted(image)
-    upright(image)
-    return digest_of(content), height, width
-
-
-def drafted(image: Image.Image) -> tuple[int, int]:
-    """Returns the full size, upright. A reduced JPEG still reads every byte, far more cheaply."""
+def reduce_to_draft(image: Image.Image) -> tuple[int, int]:
+    """Makes a JPEG decode small, which still checks every byte. Returns its full, upright size."""
     size, _ = geometry_of(image)
     image.draft(None, (1, 1))
     return size
@@ -60,18 +62,18 @@ def digest_of(content: bytes) -> str:
 
 
 def as_floats(levels: NDArray[Any]) -> NDArray[np.float32]:
-    """[H, W, 3] in [0, 1]."""
+    """Converts bytes or grey floats to [H, W, 3] floats in [0, 1]."""
     if levels.dtype == np.uint8:
         return np.asarray(np.divide(levels, 255, dtype=np.float32))
     values = levels.astype(np.float32).clip(0, 1)
     return np.repeat(values[..., None], 3, axis=2) if levels.ndim == 2 else values
 
 
-def loaded(path: Path, max_pixels: int = MOST_PIXELS) -> Image.Image:
-    """Decoded in its own mode, and, unless it is a TIFF, not yet turned."""
-    image = opened(content_of(path, max_pixels), max_pixels)
+def load_image(path: Path, max_pixels: int = MOST_PIXELS) -> Image.Image:
+    """Decodes a file in its own colour mode. EXIF orientation is applied only to a TIFF."""
+    image = open_image(content_of(path, max_pixels), max_pixels)
     try:
-        with strictly(max_pixels):
+        with strict_pillow(max_pixels):
             image.load()
     except Exception as error:
         raise damaged(error, max_pixels) from error
@@ -79,7 +81,7 @@ def loaded(path: Path, max_pixels: int = MOST_PIXELS) -> Image.Image:
 
 
 def geometry(path: Path, max_pixels: int = MOST_PIXELS) -> Geometry:
-    return geometry_of(opened(content_of(path, max_pixels), max_pixels))
+    return geometry_of(open_image(content_of(path, max_pixels), max_pixels))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -92,7 +94,7 @@ def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:
 
 
 def size_of(path: Path) -> int:
-    """In bytes, of a file that has some."""
+    """Returns a file's size in bytes, and raises `UnreadableError` if it is missing or empty."""
     try:
         status = path.stat()
     except (OSError, ValueError) as error:
@@ -122,15 +124,15 @@ def _unopened(error: Exception) -> UnreadableError:
     return UnreadableError(str(getattr(error, "strerror", error)).lower())
 
 
-def opened(content: bytes, max_pixels: int = MOST_PIXELS) -> Image.Image:
-    """Only its header is read yet."""
+def open_image(content: bytes, max_pixels: int = MOST_PIXELS) -> Image.Image:
+    """Opens an image from its file's bytes, and reads only the header."""
     return _identified(io.BytesIO(content), max_pixels)
 
 
 def _identified(file: BinaryIO, max_pixels: int) -> Image.Image:
     Image.init()
     try:
-        with strictly(max_pixels):
+        with strict_pillow(max_pixels):
             image = Image.open(file, formats=sorted(_FORMATS & Image.OPEN.keys()))
             pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
     except UnidentifiedImageError as error:
@@ -161,7 +163,7 @@ def _too_large(count: str, max_pixels: int) -> UnreadableError:
 
 def geometry_of(image: Image.Image) -> Geometry:
     try:
-        with strictly(0):
+        with strict_pillow(0):
             turn = _orientation(image)
     except Exception as error:  # a PNG is read to its end in search of the tag
         raise damaged(error) from error
@@ -173,10 +175,10 @@ def geometry_of(image: Image.Image) -> Geometry:
 def upright(
     image: Image.Image, value_range: ValueRange | None = None, max_pixels: int = MOST_PIXELS
 ) -> Image.Image:
-    """RGB, or float in [0, 1] for grey images deeper than 8 bits."""
+    """Applies EXIF orientation. Returns RGB, or floats in [0, 1] for grey deeper than 8 bits."""
     deep, tags = image.mode == "F" or image.mode.startswith("I"), getattr(image, "tag_v2", {})
     try:
-        with strictly(max_pixels):
+        with strict_pillow(max_pixels):
             image.load()
             if _orientation(image) != 1:
                 image = ImageOps.exif_transpose(image)
@@ -213,3 +215,103 @@ def damaged(error: Exception, max_pixels: int = MOST_PIXELS) -> UnreadableError:
     if "truncated" in str(error).lower():
         return UnreadableError("truncated file")
     return UnreadableError(f"damaged file: {error}")
+
+
+@contextmanager
+def strict_pillow(max_pixels: int) -> Iterator[None]:
+    """Makes Pillow refuse truncated files while we decode, whatever the caller has set."""
+    with _LOCK:
+        theirs = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        _USERS.append(_USERS[0] if _USERS else theirs)
+        if Image.MAX_IMAGE_PIXELS is not None:
+            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
+        ImageFile.LOAD_TRUNCATED_IMAGES = False
+    try:
+        yield
+    finally:
+        with _LOCK:
+            theirs = _USERS.pop()
+            if not _USERS:
+                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = theirs
+
+
+def is_deep_colour(image: Image.Image) -> bool:
+    """Whether an image has colour deeper than 8 bits. Ask before Pillow loads it and drops them."""
+    if len(image.getbands()) < 2 or not getattr(image, "tile", None):
+        return False
+    bits = getattr(image, "tag_v2", {}).get(_BITS, (8,))
+    return max(bits) > 8 or bool(re.search(";16[BLN]", _raw_mode(image))) or _ppm_white(image) > 255
+
+
+def stated_depth(image: Image.Image, content: bytes) -> tuple[int, bool]:
+    """The bits of a JPEG 2000 or AVIF file, which Pillow does not tell, and if they are signed."""
+    if image.format == "AVIF":
+        flags = content[content.find(b"av1C") + 6 :][:1] or b"\0"
+        return {0x40: 10, 0x60: 12}.get(flags[0] & 0x60, 8), False
+    size = content[content.find(b"\xff\x4f\xff\x51") + 42 :][:1] or b"\0"  # in the SIZ marker
+    return (size[0] & 0x7F) + 1, size[0] > 0x7F
+
+
+def deep_colour_planes(
+    content: bytes, value_range: ValueRange | None, max_pixels: int
+) -> list[Image.Image]:
+    """Decodes 16-bit colour into upright red, green and blue planes of floats in [0, 1]."""
+    image = open_image(content, max_pixels)
+    white = _ppm_white(image) or _WHITE
+    try:
+        with strict_pillow(max_pixels):
+            values = _deep_values(image, content, max_pixels).astype(np.float32)
+    except UnreadableError:
+        raise
+    except Exception as error:  # decoders raise many kinds on damaged files
+        raise damaged(error, max_pixels) from error
+    colour = scaled(values[..., :3], *(value_range or (0, white)))
+    if values.shape[2] == 4:
+        alpha = values[..., 3:]  # which may be on the colours' scale, or fill its bits
+        opaque = value_range[1] if value_range and alpha.max() <= value_range[1] else white
+        colour = 1 + (colour - 1) * alpha / np.float32(opaque)
+    return [Image.fromarray(np.ascontiguousarray(colour[..., plane])) for plane in range(3)]
+
+
+def _decoder_arguments(image: Any) -> tuple[Any, ...]:
+    """Returns the arguments of Pillow's decoder, of which the first is usually the raw mode."""
+    given = image.tile[0].args
+    return given if isinstance(given, tuple) and given else (given,)
+
+
+def _raw_mode(image: Image.Image) -> str:
+    return str(_decoder_arguments(image)[0])
+
+
+def _ppm_white(image: Any) -> int:
+    """Returns the white that a binary PPM states if that is not 255, and otherwise 0."""
+    return int(_decoder_arguments(image)[-1]) if image.tile[0].codec_name == "ppm" else 0
+
+
+def _deep_values(image: Any, content: bytes, max_pixels: int) -> NDArray[Any]:
+    if _ppm_white(image):
+        shape = image.height, image.width, 3
+        count, offset = int(np.prod(shape)), image.tile[0].offset
+        return np.frombuffer(content, ">u2", count, offset).reshape(shape)
+    mode = _raw_mode(image)
+    if mode == "LA;16B":  # its four bytes are read as they lie
+        both = _read_as(image, "RGBA")
+        return 256 * both[..., [0, 0, 0, 2]] + both[..., [1, 1, 1, 3]]
+    apart = getattr(image, "tag_v2", {}).get(_PLANAR) == 2
+    if apart or not re.fullmatch("RGB[AX]?;16[BLN]", mode):
+        raise UnreadableError(
+            "16-bit colour in separate planes, as CMYK or premultiplied, which needs your own "
+            "decoder, given as --loader"
+        )
+    # In the other byte order, the bits that Pillow keeps are the lower eight.
+    low = _read_as(open_image(content, max_pixels), mode[:-1] + _OTHER_ORDER[mode[-1]])
+    return 256 * _read_as(image, mode) + low
+
+
+def _read_as(image: Any, mode: str) -> NDArray[np.uint16]:
+    image.tile = [
+        tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+        for tile in image.tile
+    ]
+    image.load()
+    return np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)

@@ -1,1 +1,0 @@
-"""Published data sets as they unpack, each read into a manifest."""
