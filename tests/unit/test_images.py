@@ -216,7 +216,7 @@ def test_a_continuous_attribute_is_put_in_bins():
 @pytest.mark.parametrize(
     ("first", "asked", "message"),
     [
-        ("NA", "age", "25 different numbers.*attribute=age:40:60"),
+        ("NA", "age", "25 different numbers.*age:40:60"),
         (1, "age:60:40", "rising numbers"),
         (1, "age:old", "rising numbers"),
         ("1,234", "age:40", "line 2: age is '1,234'"),

@@ -179,7 +179,7 @@ def test_celeba_says_what_it_lacks():
 @pytest.mark.parametrize(
     ("faces", "parts", "columns", "message"),
     [
-        (FACES, PARTS, {}, "label=NAME, from '5_o_Clock_Shadow', 'Blond_Hair', 'Male'"),
+        (FACES, PARTS, {}, "NAME}, from '5_o_Clock_Shadow', 'Blond_Hair', 'Male'"),
         (FACES, PARTS, {"label": "Blonde_Hair"}, "Did you mean 'blond_hair'"),
         (FACES.replace("2.jpg  1", "2.jpg"), PARTS, HAIR, "line 4: 3 values where 4 are due"),
         (FACES.replace("-1  1", "-1  7"), PARTS, HAIR, "line 3: Blond_Hair is '7'"),
