@@ -352,3 +352,53 @@ def test_a_class_may_be_called_train():
 def test_arrays_under_other_names(images, labels):
     np.savez("m.npz", **{images: np.zeros((2, 28, 28), np.uint8), labels: [b"cat", b"dog"]})
     assert load_images("m.npz").class_names == ("cat", "dog")
+
+
+def test_beside_class_folders_a_species_is_an_attribute():
+    write("d/healthy/a.png"), write("d/healthy/b.png"), write("d/ill/c.png")
+    write(
+        "d/metadata.csv", "file_name,species\nhealthy/a.png,oak\nhealthy/b.png,ash\nill/c.png,ash"
+    )
+    data = load_images("d")
+    assert (data.class_names, list(data.attribute_values)) == (("healthy", "ill"), ["species"])
+
+
+@pytest.mark.parametrize(
+    ("files", "table"),
+    [
+        ("train_images/10/1.png train_images/11/2.png", "patient_id,image_id,ill\n10,1,0\n11,2,1"),
+        (
+            "v/patient1/study1/1.png v/patient1/study2/2.png v/patient2/study1/3.png",
+            "image,a,b\n1,1,1\n2,0,1",
+        ),
+        ("train/1.png train/2.png", "image,level\n1,0\n2,3"),
+    ],
+)
+def test_folders_that_only_store_a_tables_images_are_no_classes(files, table):
+    for file in files.split():
+        write(f"d/{file}")
+    write("d/train.csv", table)
+    with pytest.raises(InputError, match=r"train\.csv.*label"):
+        load_images("d")
+
+
+@pytest.mark.parametrize("folders", [("train", "test1"), ("Meta", "Test", "Train")])
+def test_splits_without_class_folders_are_not_classes(folders):
+    for folder in folders:
+        write(f"d/{folder}/1.png")
+    with pytest.raises(InputError, match="holds the splits"):
+        load_images("d")
+
+
+def test_a_list_named_for_a_split_picks_it_out_of_class_folders():
+    write("d/real/ant/a.jpg"), write("d/real/ant/b.jpg"), write("d/real/bee/c.jpg")
+    write("d/real_test.txt", "real/ant/a.jpg 0\nreal/bee/c.jpg 1\n")
+    write("d/real_train.txt", "real/ant/b.jpg 0\n")
+    assert rows(load_images("d", split="test")) == {"real/ant/a.jpg": "0", "real/bee/c.jpg": "1"}
+
+
+def test_images_without_a_patient_still_share_their_lesion():
+    write("t.csv", "path,label,patient_id,lesion_id\na,x,,1\nb,x,,1\nc,y,1,2\nd,y,,\n")
+    a, b, c, d = load_images("t.csv").table["unit"]
+    assert a == b
+    assert len({a, c, d}) == 3

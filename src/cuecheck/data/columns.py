@@ -26,7 +26,10 @@ _OF_PATHS = (
 _GAPS = ("_", "", " ", "-")
 PATHS = tuple(dict.fromkeys(h.replace(" ", gap) for h in _OF_PATHS for gap in _GAPS))
 LABELS = ("label", "labels", "class", "class_name", "category", "target", "diagnosis")
-_OF_LABELS = ("class name", "label name", "class id", "label id", "category id", "breed", "species")
+_OF_LABELS = (
+    *("class name", "label name", "class id", "label id", "category id", "breed", "species"),
+    *("finding labels", "diagnostic"),
+)
 _RARER_LABELS = frozenset(h.replace(" ", gap) for h in _OF_LABELS for gap in _GAPS)
 HEADINGS = frozenset((*PATHS, *LABELS))
 
@@ -34,7 +37,7 @@ _UNITS = ("patient", "subject", "participant", "person", "case", "study", "lesio
 _UNIT = re.compile(
     rf"({'|'.join(_UNITS)})[ _.-]?(id|uid|no|nr|num|number|code|name|identifier|instanceuid|#|)"
 )
-_PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|participant|sub)[ _-]?\d+)/", re.I)
+PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|participant|sub)[ _-]?\d+)/", re.I)
 _SPLIT_FLAG = re.compile(rf"(?:is[ _]?)({'|'.join(SPLIT_NAMES)})(?:_image)?")
 _FLAGS = {"": False, "false": False, "true": True, 0: False, 1: True}
 
@@ -58,20 +61,24 @@ def path_heading(headings: Collection[str], request: Request) -> str | None:
     )
 
 
-def label_headings(sheet: Sheet, request: Request) -> list[str]:
-    """Returns the label's heading, the several headings of one-hot labels, or none."""
+def label_headings(sheet: Sheet, request: Request, in_class_folders: bool = False) -> list[str]:
+    """Returns the label's heading, the several headings of one-hot labels, or none.
+
+    For images `in_class_folders`, a column such as `breed` only describes them.
+    """
     if (asked := request.heading("label")) in sheet.cells:
         return [asked]
     if "label" in request.named:
         return [tidy(part) for part in asked.split(",")] if "," in asked else []
     free = [h for h in sheet.cells if h not in (*request.headings(), *ROLES, *PATHS, "fold")]
     usual = [heading for heading in free if heading in LABELS]
-    marked = [h for h in free if h not in usual and _is_flags(sheet.cells[h])]
+    marked = [h for h in free if h not in (*usual, *_RARER_LABELS) and _is_flags(sheet.cells[h])]
     rows = set(zip(*(sheet.cells[heading] for heading in marked), strict=True))
     is_one_hot = len(marked) > 1 and all(sum(map(bool, map(_as_flag, row))) == 1 for row in rows)
     if usual:  # beside a `target`, one-hot columns may be the classes or `male` and `female`
         return usual if len(usual) == 1 and not is_one_hot else []
-    if not is_one_hot and len(rarer := [h for h in free if h in _RARER_LABELS]) == 1:
+    rarer = [heading for heading in free if heading in _RARER_LABELS]
+    if len(rarer) == 1 and len(marked) < 2 and not in_class_folders:
         return rarer
     if not is_one_hot:  # a column with a stray cell is taken too, so that the error names the cell
         marked = [h for h in free if h in marked or _is_mostly_flags(sheet.cells[h])]
@@ -104,9 +111,13 @@ def one_hot(sheet: Sheet, headings: Sequence[str], neither: str = "") -> list[st
 
 
 def unit_heading(sheet: Sheet, request: Request) -> str | None:
-    """Returns the column named as the unit, or else one named for a patient or the like."""
+    return next(iter(unit_headings(sheet, request)), None)
+
+
+def unit_headings(sheet: Sheet, request: Request) -> list[str]:
+    """Returns the column named as the unit, or else those for a patient or lesion, widest first."""
     if (asked := request.heading("unit")) in sheet.cells:
-        return asked
+        return [asked]
     found = [
         (_UNITS.index(match[1]), not match[2], heading)
         for heading, values in sheet.cells.items()
@@ -115,12 +126,12 @@ def unit_heading(sheet: Sheet, request: Request) -> str | None:
         and any(values)
         and (match[2] or not _is_description(match[1], values))
     ]
-    return min(found)[2] if found else None
+    return [heading for *_, heading in sorted(found)]
 
 
 def patients_in_paths(paths: Sequence[str]) -> list[str] | None:
     """Each image's folder such as `patient00001` or `sub-01`, if all have one and they differ."""
-    found = list(itertools.takewhile(bool, map(_PATIENT_FOLDER.search, paths)))
+    found = list(itertools.takewhile(bool, map(PATIENT_FOLDER.search, paths)))
     patients = [match[1] for match in found if match]
     return patients if len(patients) == len(paths) and len(set(patients)) > 1 else None
 
@@ -146,6 +157,11 @@ def add_split_column(sheet: Sheet, request: Request) -> list[str]:
 
 
 def no_column(sheet: Sheet, role: str, heading: str) -> InputError:
+    if role == "path" and len(sheet.cells) == 1:
+        return InputError(
+            f"{sheet.path} has no column '{heading}', but only {listing(sheet.cells)}. Give it "
+            "headings such as path,label, with commas or tabs between the columns."
+        )
     return InputError(
         f"{sheet.path} has no column '{heading}'; it has {listing(sheet.cells, 16)}. "
         f"Say which one holds the {role} with --column {role}=NAME."

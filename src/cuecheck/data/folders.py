@@ -35,8 +35,9 @@ _SAMPLED = 3  # files of each kind, whose pixels are looked at
 _FEW_COLOURS = 8
 _MOST_TWINS = 8  # folders looked into; more are the frames of many videos
 
+_PLAIN_SPLIT = re.compile(rf"({'|'.join(SPLIT_NAMES)})\d?", re.IGNORECASE)
 _SPLIT = re.compile(
-    rf"(?:.*[ _-])?({'|'.join(SPLIT_NAMES)})(?:[ _-]?(?:set|data|dataset|images|dir))?",
+    rf"(?:.*[ _-])?({'|'.join(SPLIT_NAMES)})(?:[ _-]?(?:set|data|dataset|images|dir|\d))?",
     re.IGNORECASE,
 )
 
@@ -206,7 +207,7 @@ def read_folders(
 def _split_folders(folders: list[Path]) -> dict[str, str]:
     """The folders that are splits, such as `seg_train` and `seg_test`, by role. Else none."""
     named = {SPLIT_NAMES[m[1].lower()]: f for f in folders if (m := _SPLIT.fullmatch(f.name))}
-    plain = all(folder.name.casefold() in SPLIT_NAMES for folder in folders)
+    plain = sum(bool(_PLAIN_SPLIT.fullmatch(folder.name)) for folder in folders) > 1
     # The classes `bullet_train` and `test_tube` hold images, where splits hold class folders.
     nested = sum(bool(contents(folder)[0]) for folder in named.values()) > 1
     are_splits = len(folders) > 1 and (plain or nested or len(named) == len(folders))

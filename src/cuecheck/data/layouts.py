@@ -8,7 +8,14 @@ from pathlib import Path
 
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.data import published
-from cuecheck.data.columns import HEADINGS, no_column, path_heading, spelling_key, unit_heading
+from cuecheck.data.columns import (
+    HEADINGS,
+    PATIENT_FOLDER,
+    no_column,
+    path_heading,
+    spelling_key,
+    unit_heading,
+)
 from cuecheck.data.files import contents_or_nothing, files_under, names_under
 from cuecheck.data.image_files import IMAGE_SUFFIXES
 from cuecheck.data.manifest import Manifest, read_manifest
@@ -162,10 +169,11 @@ def _as_manifest(
     table: Path, folder: Path, request: Request, is_own: bool, alone: bool
 ) -> Manifest | None:
     """Reads a table if it describes this folder. With `is_own`, its labels outrank the folders'."""
+    has_classes = _has_classes(folder, request)
     try:
-        manifest = read_manifest(table, request, label_needed=False)
+        manifest = read_manifest(table, request, label_needed=False, in_class_folders=has_classes)
     except InputError:
-        if is_own or request.named or not _has_classes(folder, request):
+        if is_own or request.named or not has_classes:
             raise
         return None
     cells, request = manifest.sheet.cells, request.within(manifest.sheet.cells)
@@ -173,22 +181,29 @@ def _as_manifest(
     if not any((manifest.root / path).is_file() for path in paths):
         return None  # it describes other images
     homes, labels = _class_folders(paths), cells.get(request.heading("label"))
-    classes = sorted({home for home in homes if home and not _STORE.search(home)})
+    stores = {h for h in set(homes) if _STORE.search(h) or PATIENT_FOLDER.search(f"{h}/")}
+    classes = sorted(set(homes) - stores - {""})
     if labels is not None:
+        # DomainNet's `real_test.txt` picks a split out of class folders that have none.
+        split = request.split and split_of(table)
+        lists_split = split and not find_split(split, {path.partition("/")[0] for path in paths})
         pairs = set(zip(homes, map(spelling_key, labels), strict=True))
         # The table agrees with the folders if each has one label, and each label one folder.
         mixed = any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True))
-        if is_own or request.named or not _has_classes(folder, request):
+        if is_own or request.named or not has_classes:
             return manifest
         if mixed and len(classes) > 1:
             raise InputError(
                 f"{folder} has the class folders {listing(classes, 4)}, but {table.name} labels "
                 "their images in another way. Name that table to use it, or move it out."
             )
-        if mixed:
+        if mixed or lists_split:
             return manifest
+    elif cells.get(unit_heading(manifest.sheet, request) or "") == homes:  # folders of patients
+        raise no_column(manifest.sheet, "label", "label")
     elif len(classes) < 2 or not all(homes):
-        if is_own and not _has_classes(folder, request):
+        stored = stores or _STORE.search(posixpath.dirname(paths[0]))
+        if (is_own or (alone and stored)) and not has_classes:
             raise no_column(manifest.sheet, "label", "label")
         return None
     # The folders are the classes. The table is used if it ties all their images to patients.
@@ -212,6 +227,7 @@ def _class_folders(paths: list[str]) -> list[str]:
 def _has_classes(folder: Path, request: Request, depth: int = 2) -> bool:
     """Whether two folders of images are named like classes, here or inside a split or `images`."""
     inner = [f for f in contents_or_nothing(folder)[0] if any(names_under(f, request.any_file))]
+    inner = [one for one in inner if not PATIENT_FOLDER.search(f"{one.name}/")]
     stores = [one for one in inner if len(inner) == 1 or _STORE.search(one.name)]
     if len(inner) - len(stores) > 1:
         return True

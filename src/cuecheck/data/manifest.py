@@ -28,6 +28,7 @@ from cuecheck.data.columns import (
     read_boxes,
     unify_spelling,
     unit_heading,
+    unit_headings,
 )
 from cuecheck.data.files import Locator, posix
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
@@ -52,14 +53,16 @@ class Manifest:
     notes: tuple[str, ...] = ()
 
 
-def read_manifest(path: Path, request: Request, label_needed: bool = True) -> Manifest:
+def read_manifest(
+    path: Path, request: Request, label_needed: bool = True, in_class_folders: bool = False
+) -> Manifest:
     """Reads a table, finds its files, and puts paths and labels under the headings of `request`."""
     sheet = read_sheet(path, HEADINGS | request.headings())
     cells, request = sheet.cells, request.within(sheet.cells)
     if (key := path_heading(cells, request)) is None:
         raise no_column(sheet, "path", request.heading("path"))
     _check_single_values(sheet, key, "path")
-    headings, label = label_headings(sheet, request), request.heading("label")
+    headings, label = label_headings(sheet, request, in_class_folders), request.heading("label")
     notes, orders = [], {}
     if len(headings) > 1:
         labels = one_hot(sheet, headings)
@@ -115,6 +118,10 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     labels, respelled = _labels(sheet, request.heading("label"), order)
     unit = unit_heading(sheet, request)
     units = None if unit is None else _units(sheet, unit)
+    for narrower in unit_headings(sheet, request)[1:]:
+        if units and "" in units:  # an unknown patient's images may still share a lesion
+            pairs = zip(units, _units(sheet, narrower), strict=True)
+            units = [own or (other and f"{narrower} {other}") for own, other in pairs]
 
     # A column called `mask` is no mask once it is given another role.
     free = [heading for heading in sheet.cells if heading not in request.headings()]

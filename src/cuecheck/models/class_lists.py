@@ -163,6 +163,13 @@ def _from_lines(lines: list[str], path: Path) -> list[Entry]:
         counting = {int(m[1]) - place for place, m in enumerate(found)} in ({0}, {1})
         if all(m[2] for m in found) or (counting and len({m[3] for m in found}) > len(found) / 2):
             return _ordered(entries, path)
+    pairs = {name.rpartition(" ")[0].strip(): name for name in names}  # Places' `/a/airfield 0`
+    if all(pairs) and {n.rpartition(" ")[2] for n in pairs.values()} == {
+        *map(str, range(len(names)))
+    }:
+        return _ordered(
+            [(line.rpartition(" ")[2], [line, name]) for name, line in pairs.items()], path
+        )
     return [_entry(name) for name in names]
 
 
