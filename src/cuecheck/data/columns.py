@@ -130,7 +130,7 @@ def unit_headings(sheet: Sheet, request: Request) -> list[str]:
 
 
 def patients_in_paths(paths: Sequence[str]) -> list[str] | None:
-    """Each image's folder such as `patient00001` or `sub-01`, if all have one and they differ."""
+    """Returns each path's folder such as `patient01` or `sub-01`, if all have one and they differ."""
     found = list(itertools.takewhile(bool, map(PATIENT_FOLDER.search, paths)))
     patients = [match[1] for match in found if match]
     return patients if len(patients) == len(paths) and len(set(patients)) > 1 else None
@@ -279,7 +279,7 @@ def box_headings(sheet: Sheet, request: Request, free: Collection[str]) -> list[
 
 
 def read_boxes(sheet: Sheet, headings: list[str]) -> NDArray[np.float64] | None:
-    """[N, 4] corners in pixels, NaN where a row has none; None if no row has one."""
+    """Returns [N, 4] corners in pixels, with NaN for a row without a box, or None if none has one."""
     boxes = np.full((len(sheet.lines), 4), np.nan)
     for row, cells in enumerate(zip(*map(sheet.column, headings), strict=True)):
         if not any(cells):
@@ -335,7 +335,7 @@ def blank_missing(values: list[str], of_names: bool = False) -> list[str]:
 
 
 def unify_spelling(name: str, values: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Each value in its commonest spelling, with a note of what changed.
+    """Returns each value in its commonest spelling, with a note of what changed.
 
     Letters such as `A` and `a`, and ImageNet's `Cardigan` and `cardigan`, stay apart if both are
     in real use.

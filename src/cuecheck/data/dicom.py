@@ -32,7 +32,7 @@ def may_be_dicom(name: str) -> bool:
 
 
 def patient_of(path: Path) -> str:
-    """The PatientID, or "". A damaged file is reported when its pixels are read."""
+    """Returns the PatientID, or "". A damaged file is reported when its pixels are read."""
     if not is_dicom(path):
         return ""
     read = _pydicom().dcmread
@@ -46,7 +46,7 @@ def patient_of(path: Path) -> str:
 def read_pixels(
     file: Path, value_range: ValueRange | None, max_pixels: int
 ) -> tuple[NDArray[Any], float]:
-    """The picture from 0 to 1, and the share of 16 bits that it fills if nothing else scales it.
+    """Returns the pixels from 0 to 1, and the share of 16 bits they fill if no window applies.
 
     `value_range` takes the place of the file's window, in rescaled units such as Hounsfield's.
     """

@@ -67,7 +67,7 @@ def load_domains(
     root: Path | None = None,
     decoder: Decoder | None = None,
 ) -> Domains:
-    """Every row of a manifest, of a folder that `make` wrote, or of DOMAIN/CLASS/image."""
+    """Loads every row of a manifest, of a folder that `make` wrote, or of DOMAIN/CLASS/image."""
     if isinstance(source, ImageSet):
         return _of_set(source)
     decoder = decoder or Decoder()

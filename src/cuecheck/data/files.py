@@ -45,7 +45,7 @@ def is_image(folder: Path, file: str, any_file: bool = False) -> bool:
 def names_under(
     folder: Path, any_file: bool = False, strict: bool = False, seen: set[Path] | None = None
 ) -> Iterator[str]:
-    """The images at any depth, by their paths from `folder`.
+    """Yields the images at any depth, by their paths from `folder`.
 
     Unless `strict`, a folder that cannot be listed is passed over.
     """

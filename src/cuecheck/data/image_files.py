@@ -244,7 +244,7 @@ def is_deep_colour(image: Image.Image) -> bool:
 
 
 def stated_depth(image: Image.Image, content: bytes) -> tuple[int, bool]:
-    """The bits of a JPEG 2000 or AVIF file, which Pillow does not tell, and if they are signed."""
+    """Reads from a JPEG 2000 or AVIF header how many bits it has, and whether they are signed."""
     if image.format == "AVIF":
         flags = content[content.find(b"av1C") + 6 :][:1] or b"\0"
         return {0x40: 10, 0x60: 12}.get(flags[0] & 0x60, 8), False

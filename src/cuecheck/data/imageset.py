@@ -63,9 +63,9 @@ class Origin:
 
 
 class ImageSet(ABC):
-    """`table` has `id`, `label`, `unit` and a column `attribute:NAME` for each attribute.
+    """Labelled images. It holds no pixels: `load` decodes the rows that it is asked for.
 
-    It holds no pixels: `load` decodes the rows that it is asked for.
+    `table` has `id`, `label`, `unit` and a column `attribute:NAME` for each attribute.
     """
 
     def __init__(self, source: str, class_names: Sequence[str], table: Table) -> None:

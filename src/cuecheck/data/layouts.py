@@ -215,7 +215,7 @@ def _as_manifest(
 
 
 def _class_folders(paths: list[str]) -> list[str]:
-    """Each image's outermost folder below its split's and any that all of them share."""
+    """Returns each image's outermost folder, apart from splits and folders that all share."""
     folders = {
         folder: [part for part in folder.split("/") if part.casefold() not in SPLIT_NAMES]
         for folder in set(map(posixpath.dirname, paths))

@@ -100,7 +100,7 @@ def load_dataset(
 
 
 def load_like(source: Source, like: ImageSet, split: str | None = None) -> ImageSet:
-    """Another DATA, read as `like` was, with the column roles and the root where they apply.
+    """Loads another source with the options that `like` was loaded with, where they apply.
 
     `split` is taken if the source has several splits; otherwise the source is taken whole.
     """
@@ -116,7 +116,7 @@ def load_like(source: Source, like: ImageSet, split: str | None = None) -> Image
 
 
 def training_images(data: ImageSet) -> ImageSet | None:
-    """The training images that plainly belong with `data`, which is held out from them."""
+    """Finds the training split that `data` is held out from, in its own source or one beside it."""
     if not isinstance(data, ListedImages) or data.origin is None:
         return None
     origin = data.origin

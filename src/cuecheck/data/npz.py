@@ -43,7 +43,7 @@ class ArrayImages(ListedImages):
 
 
 def image_arrays(source: str | os.PathLike[str]) -> dict[str, tuple[str, str]]:
-    """For each array of images in an .npz file, its labels' array and its split."""
+    """Maps each array of images in an .npz file to the name of its labels, and its split."""
     if (path := Path(source).expanduser()).suffix.casefold() != ".npz":
         return {}
     try:

@@ -71,7 +71,7 @@ def split_role(name: str) -> str:
 
 
 def find_split(split: str, known: Iterable[str]) -> str | None:
-    """The known name that `split` means, so that `val` finds `validation`."""
+    """Returns the known name that `split` means, so that `val` finds `validation`."""
     names = list(known)
     for spell in (str, tidy, split_role):
         if len(found := [name for name in names if spell(name) == spell(split)]) == 1:

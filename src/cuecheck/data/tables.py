@@ -115,7 +115,7 @@ def number(text: str) -> float | None:
 
 
 def cell_of(value: object) -> str:
-    """A typed value as the text that a CSV file would hold.
+    """Converts a typed value to the text that a CSV file would hold.
 
     A column with a gap turns 1 into 1.0 and the gap into NaN, so both are turned back.
     """
