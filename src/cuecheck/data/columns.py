@@ -130,7 +130,7 @@ def unit_headings(sheet: Sheet, request: Request) -> list[str]:
 
 
 def patients_in_paths(paths: Sequence[str]) -> list[str] | None:
-    """Returns each path's folder such as `patient01` or `sub-01`, if all have one and they differ."""
+    """Returns each path's folder such as `patient01`, if all have one and some differ."""
     found = list(itertools.takewhile(bool, map(PATIENT_FOLDER.search, paths)))
     patients = [match[1] for match in found if match]
     return patients if len(patients) == len(paths) and len(set(patients)) > 1 else None
@@ -279,7 +279,7 @@ def box_headings(sheet: Sheet, request: Request, free: Collection[str]) -> list[
 
 
 def read_boxes(sheet: Sheet, headings: list[str]) -> NDArray[np.float64] | None:
-    """Returns [N, 4] corners in pixels, with NaN for a row without a box, or None if none has one."""
+    """Returns [N, 4] corners in pixels, NaN in a row without a box, or None if no row has one."""
     boxes = np.full((len(sheet.lines), 4), np.nan)
     for row, cells in enumerate(zip(*map(sheet.column, headings), strict=True)):
         if not any(cells):

@@ -1,5 +1,6 @@
 """Turns a file, a PIL image, an array or a tensor into upright pixels on one scale."""
 
+import hashlib
 import math
 import re
 import runpy
@@ -58,7 +59,7 @@ class DecodedImage:
         """Hashes the file's bytes, or the pixels if the user's code made them."""
         if self.content is None:
             return fingerprint([np.asarray(plane) for plane in self.planes])
-        digest = image_files.digest_of(self.content)
+        digest = hashlib.sha256(self.content).hexdigest()[:32]
         return fingerprint(digest, self.value_range) if self.deep and self.value_range else digest
 
     def levels(self, spec: InputSpec) -> NDArray[Any]:

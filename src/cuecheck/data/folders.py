@@ -66,7 +66,7 @@ def _separate_masks(root: Path, files: Sequence[str], depth: int = 1) -> _Images
     for folder, ending in sorted(named):
         held = kinds[folder, ending]
         paired = any(_pairing_key(file) in plain for file in held)
-        looks = _look_like_masks(root, held, if_unreadable=paired)
+        looks = all(_looks_like_mask(root / file, if_unreadable=paired) for file in held[:_SAMPLED])
         if paired and looks:
             masks += held
         # A class may be called `mask`, so there only the pixels raise a doubt.
@@ -126,10 +126,6 @@ def _pairing_key(file: str) -> tuple[str, str]:
 def _folder_key(folder: str) -> str:
     parts = folder.split("/")
     return "/".join(p for p in parts if not (MASK_FOLDER.fullmatch(p) or _OF_IMAGES.fullmatch(p)))
-
-
-def _look_like_masks(root: Path, files: Sequence[str], if_unreadable: bool) -> bool:
-    return all(_looks_like_mask(root / file, if_unreadable) for file in files[:_SAMPLED])
 
 
 def _looks_like_mask(path: Path, if_unreadable: bool) -> bool:

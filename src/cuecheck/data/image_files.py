@@ -1,6 +1,5 @@
 """Opens and decodes image files with Pillow, at their full depth."""
 
-import hashlib
 import io
 import re
 import stat
@@ -55,10 +54,6 @@ def reduce_to_draft(image: Image.Image) -> tuple[int, int]:
     size, _ = geometry_of(image)
     image.draft(None, (1, 1))
     return size
-
-
-def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def as_floats(levels: NDArray[Any]) -> NDArray[np.float32]:

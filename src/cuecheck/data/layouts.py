@@ -7,15 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cuecheck.core.errors import InputError, choices, listing
-from cuecheck.data import published
-from cuecheck.data.columns import (
-    HEADINGS,
-    PATIENT_FOLDER,
-    no_column,
-    path_heading,
-    spelling_key,
-    unit_heading,
-)
+from cuecheck.data import columns, published
 from cuecheck.data.files import contents_or_nothing, files_under, names_under
 from cuecheck.data.image_files import IMAGE_SUFFIXES
 from cuecheck.data.manifest import Manifest, read_manifest
@@ -84,7 +76,7 @@ def layout_of_folder(folder: Path, request: Request) -> Manifest | None:
 def _reader(path: Path, headings: set[str]) -> Reader | None:
     if {"path", "label"} <= headings:
         return None
-    if published.is_waterbirds(headings):
+    if headings >= published.WATERBIRDS_HEADINGS:
         return published.read_waterbirds
     if published.is_celeba(path, headings):
         return published.read_celeba
@@ -130,8 +122,10 @@ def tables_in(folder: Path, request: Request) -> list[Path]:
     ]
     if len(files) > _MOST_TABLES:
         files = [file for file in files if file.suffix.lower() != ".txt"][:_MOST_TABLES]
-    headings = {file: peek(file, HEADINGS | request.headings()) for file in files}
-    return [f for f, found in headings.items() if path_heading(found, request.within(found))]
+    headings = {file: peek(file, columns.HEADINGS | request.headings()) for file in files}
+    return [
+        f for f, found in headings.items() if columns.path_heading(found, request.within(found))
+    ]
 
 
 def _table_beside_images(folder: Path, request: Request) -> Manifest | None:
@@ -181,13 +175,13 @@ def _as_manifest(
     if not any((manifest.root / path).is_file() for path in paths):
         return None  # it describes other images
     homes, labels = _class_folders(paths), cells.get(request.heading("label"))
-    stores = {h for h in set(homes) if _STORE.search(h) or PATIENT_FOLDER.search(f"{h}/")}
+    stores = {h for h in set(homes) if _STORE.search(h) or columns.PATIENT_FOLDER.search(f"{h}/")}
     classes = sorted(set(homes) - stores - {""})
     if labels is not None:
         # DomainNet's `real_test.txt` picks a split out of class folders that have none.
         split = request.split and split_of(table)
         lists_split = split and not find_split(split, {path.partition("/")[0] for path in paths})
-        pairs = set(zip(homes, map(spelling_key, labels), strict=True))
+        pairs = set(zip(homes, map(columns.spelling_key, labels), strict=True))
         # The table agrees with the folders if each has one label, and each label one folder.
         mixed = any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True))
         if is_own or request.named or not has_classes:
@@ -199,15 +193,17 @@ def _as_manifest(
             )
         if mixed or lists_split:
             return manifest
-    elif cells.get(unit_heading(manifest.sheet, request) or "") == homes:  # folders of patients
-        raise no_column(manifest.sheet, "label", "label")
+    elif (
+        cells.get(columns.unit_heading(manifest.sheet, request) or "") == homes
+    ):  # folders of patients
+        raise columns.no_column(manifest.sheet, "label", "label")
     elif len(classes) < 2 or not all(homes):
         stored = stores or _STORE.search(posixpath.dirname(paths[0]))
         if (is_own or (alone and stored)) and not has_classes:
-            raise no_column(manifest.sheet, "label", "label")
+            raise columns.no_column(manifest.sheet, "label", "label")
         return None
     # The folders are the classes. The table is used if it ties all their images to patients.
-    adds = is_own or request.named or (alone and unit_heading(manifest.sheet, request))
+    adds = is_own or request.named or (alone and columns.unit_heading(manifest.sheet, request))
     if not (adds and set(paths) >= set(names_under(folder, request.any_file))):
         return None
     cells[request.heading("label")] = homes
@@ -227,7 +223,7 @@ def _class_folders(paths: list[str]) -> list[str]:
 def _has_classes(folder: Path, request: Request, depth: int = 2) -> bool:
     """Whether two folders of images are named like classes, here or inside a split or `images`."""
     inner = [f for f in contents_or_nothing(folder)[0] if any(names_under(f, request.any_file))]
-    inner = [one for one in inner if not PATIENT_FOLDER.search(f"{one.name}/")]
+    inner = [one for one in inner if not columns.PATIENT_FOLDER.search(f"{one.name}/")]
     stores = [one for one in inner if len(inner) == 1 or _STORE.search(one.name)]
     if len(inner) - len(stores) > 1:
         return True

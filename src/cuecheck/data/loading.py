@@ -73,10 +73,6 @@ def load_images(
     return load_dataset(source, Request.of(split, columns or {}), decoder, values)
 
 
-def as_images(source: Source) -> ImageSet:
-    return source if isinstance(source, ImageSet) else load_images(source)
-
-
 def origin_of(
     path: str | os.PathLike[str],
     split: str | None,
@@ -228,10 +224,8 @@ def with_patients(images: FileImages, request: Request) -> FileImages:
         return images
     columns = {"unit": unit_ids(patients, table["id"].tolist())}
     if request.pooled:
-        columns |= {
-            SPLIT: table.get(SPLIT, np.full(len(images), "")),
-            UNIT_NAME: np.array(patients),
-        }
+        columns[SPLIT] = table.get(SPLIT, np.full(len(images), ""))
+        columns[UNIT_NAME] = np.array(patients)
     images.table = table.with_columns(**columns)
     images.notes += (note,)
     return images

@@ -11,25 +11,7 @@ import numpy as np
 
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
-from cuecheck.data.columns import (
-    HEADINGS,
-    add_split_column,
-    blank_missing,
-    box_headings,
-    is_categorical,
-    is_region,
-    label_headings,
-    mask_headings,
-    missing_words,
-    no_column,
-    one_hot,
-    path_heading,
-    read_attribute,
-    read_boxes,
-    unify_spelling,
-    unit_heading,
-    unit_headings,
-)
+from cuecheck.data import columns
 from cuecheck.data.files import Locator, posix
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
@@ -57,27 +39,30 @@ def read_manifest(
     path: Path, request: Request, label_needed: bool = True, in_class_folders: bool = False
 ) -> Manifest:
     """Reads a table, finds its files, and puts paths and labels under the headings of `request`."""
-    sheet = read_sheet(path, HEADINGS | request.headings())
+    sheet = read_sheet(path, columns.HEADINGS | request.headings())
     cells, request = sheet.cells, request.within(sheet.cells)
-    if (key := path_heading(cells, request)) is None:
-        raise no_column(sheet, "path", request.heading("path"))
+    if (key := columns.path_heading(cells, request)) is None:
+        raise columns.no_column(sheet, "path", request.heading("path"))
     _check_single_values(sheet, key, "path")
-    headings, label = label_headings(sheet, request, in_class_folders), request.heading("label")
+    headings, label = (
+        columns.label_headings(sheet, request, in_class_folders),
+        request.heading("label"),
+    )
     notes, orders = [], {}
     if len(headings) > 1:
-        labels = one_hot(sheet, headings)
+        labels = columns.one_hot(sheet, headings)
         orders[label] = tuple(sheet.spelling[heading] for heading in headings)
         notes.append("The column marked 1 is the label.")
     elif headings:
         labels = cells[headings[0]]
         notes += [f"The column {headings[0]} is the label."] * (headings[0] != label)
     elif label_needed:
-        raise no_column(sheet, "label", label)
+        raise columns.no_column(sheet, "label", label)
     if headings:
         for heading in set(headings) - {label}:
             del cells[heading]
         cells[label] = labels
-    notes += add_split_column(sheet, request)
+    notes += columns.add_split_column(sheet, request)
 
     root = request.root or path.parent
     files = (locator := Locator(root, request.any_file)).images(sheet, key)
@@ -90,8 +75,8 @@ def read_manifest(
         del cells[key]
     cells[request.heading("path")] = files
     free = [heading for heading in cells if heading not in request.headings()]
-    for heading in mask_headings(sheet, request, free).values():
-        cells[heading] = blank_missing(sheet.column(heading), of_names=True)
+    for heading in columns.mask_headings(sheet, request, free).values():
+        cells[heading] = columns.blank_missing(sheet.column(heading), of_names=True)
         cells[heading] = locator.masks(sheet, heading, files)
     return Manifest(sheet, root, orders=orders, notes=(*notes, *map(printable, locator.notes)))
 
@@ -99,10 +84,10 @@ def read_manifest(
 def has_labels(path: Path, request: Request) -> bool:
     """Whether a table has labels, which a competition's test table lacks."""
     try:
-        sheet = read_sheet(path, HEADINGS | request.headings())
+        sheet = read_sheet(path, columns.HEADINGS | request.headings())
     except InputError:
         return True  # reading it as a manifest will say what is wrong
-    return bool(label_headings(sheet, request))
+    return bool(columns.label_headings(sheet, request))
 
 
 def list_manifest(manifest: Manifest, request: Request) -> FileImages:
@@ -116,27 +101,29 @@ def list_manifest(manifest: Manifest, request: Request) -> FileImages:
     sheet.rows_by([file.removeprefix(here) for file in files])
     order = manifest.orders.get(request.heading("label"), ())
     labels, respelled = _labels(sheet, request.heading("label"), order)
-    unit = unit_heading(sheet, request)
+    unit = columns.unit_heading(sheet, request)
     units = None if unit is None else _units(sheet, unit)
-    for narrower in unit_headings(sheet, request)[1:]:
+    for narrower in columns.unit_headings(sheet, request)[1:]:
         if units and "" in units:  # an unknown patient's images may still share a lesion
             pairs = zip(units, _units(sheet, narrower), strict=True)
             units = [own or (other and f"{narrower} {other}") for own, other in pairs]
 
     # A column called `mask` is no mask once it is given another role.
     free = [heading for heading in sheet.cells if heading not in request.headings()]
-    masks = mask_headings(sheet, request, free)
-    boxes = read_boxes(sheet, box_headings(sheet, request, free))
-    attributes = dict(read_attribute(sheet, asked) for asked in request.attributes) or {
+    masks = columns.mask_headings(sheet, request, free)
+    boxes = columns.read_boxes(sheet, columns.box_headings(sheet, request, free))
+    attributes = dict(columns.read_attribute(sheet, asked) for asked in request.attributes) or {
         heading: sheet.cells[heading]
         for heading in _default_attributes(manifest, request)
         if heading != unit
     }
     for name, values in attributes.items():
-        attributes[name], changed = unify_spelling(name, blank_missing(values))
+        attributes[name], changed = columns.unify_spelling(name, columns.blank_missing(values))
         respelled += changed
     if request.domains:
-        attributes[request.heading(DOMAIN)] = unify_spelling(DOMAIN, _domains(sheet, request))[0]
+        attributes[request.heading(DOMAIN)] = columns.unify_spelling(
+            DOMAIN, _domains(sheet, request)
+        )[0]
     kept, notes = _rows_of_split(manifest, request)
 
     def rows(values: list[str]) -> list[str]:
@@ -176,20 +163,20 @@ def _labels(sheet: Sheet, heading: str, order: Sequence[str]) -> tuple[list[str]
     if order:
         return labels, ()
     counts = Counter(labels)
-    for word in sorted(words := missing_words(labels)):
+    for word in sorted(words := columns.missing_words(labels)):
         if all(counts[word] < count for name, count in counts.items() if name not in words):
             raise sheet.error(
                 labels.index(word),
                 f"the label is '{word}', which stands for none. Fill it in, or remove the row.",
             )
-    return unify_spelling("the labels", labels)
+    return columns.unify_spelling("the labels", labels)
 
 
 def _units(sheet: Sheet, heading: str) -> list[str]:
     _check_excel_damage(sheet, heading, "unit")
     # A column with a gap is saved as 17.0, which is the 17 of another split's file.
     units = [u[:-2] if re.fullmatch(r"\d+\.0", u) else u for u in sheet.cells[heading]]
-    units, usual = blank_missing(units, of_names=True), dict[str, str]()
+    units, usual = columns.blank_missing(units, of_names=True), dict[str, str]()
     return [usual.setdefault(unit.casefold(), unit) for unit in units]
 
 
@@ -247,15 +234,15 @@ def _default_attributes(manifest: Manifest, request: Request) -> list[str]:
     domain = request.heading(DOMAIN)
     if manifest.attributes is not None:
         own = [heading for heading in manifest.attributes if heading not in taken]
-        return [*own, domain] if is_categorical(cells.get(domain, ())) else own
+        return [*own, domain] if columns.is_categorical(cells.get(domain, ())) else own
     return [
         heading
         for heading, values in cells.items()
         if (heading not in taken or heading == domain)
         and not _ROW_NUMBERS.fullmatch(heading)
-        and not is_region(heading, values)
+        and not columns.is_region(heading, values)
         and NESTED not in values
-        and (is_categorical(values, 1 if request.pooled else 2) or heading == TEXTURE_LABEL)
+        and (columns.is_categorical(values, 1 if request.pooled else 2) or heading == TEXTURE_LABEL)
     ]
 
 

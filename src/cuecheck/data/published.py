@@ -72,10 +72,6 @@ def is_download_folder(folder: Path) -> bool:
     return bool(_PART.match(folder.name)) or folder.name.casefold() in SPLIT_NAMES
 
 
-def is_waterbirds(headings: set[str]) -> bool:
-    return headings >= WATERBIRDS_HEADINGS
-
-
 def read_waterbirds(path: Path, request: Request) -> Manifest:
     """Reads `metadata.csv`, which has codes for the bird, the place and the split."""
     sheet = read_sheet(path, WATERBIRDS_HEADINGS)

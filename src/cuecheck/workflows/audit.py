@@ -16,7 +16,7 @@ from cuecheck.core.locks import holding_out
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import Source, as_images, training_images
+from cuecheck.data.loading import Source, load_images, training_images
 from cuecheck.data.npz import is_vector_file
 from cuecheck.evidence.binding import Bound, bind
 from cuecheck.evidence.causes import Cause
@@ -108,7 +108,7 @@ def _audit(
     request = asking(out=out if run.team.leads else None)
     if not isinstance(data, ImageSet) and is_vector_file(data):
         return audit_vectors(model, data, request, run, batch_size)
-    images = as_images(data)
+    images = data if isinstance(data, ImageSet) else load_images(data)
     return run_audit(as_classifier(model), images, request, run)
 
 
