@@ -9,11 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 import cuecheck
-from cuecheck.benchmarks.cues import draw_ruler
-from cuecheck.benchmarks.planted import Planted
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
+from cuecheck.synthetic.planted import Planted
+from cuecheck.synthetic.planting import draw_ruler
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

@@ -14,7 +14,7 @@ from PIL import Image
 from scipy import signal
 
 import cuecheck
-from cuecheck.interventions.overlay import fitted, read_stamp
+from cuecheck.cues.marks.overlay import fitted, read_stamp
 
 import common
 from artefact_models import HOME, built, cases

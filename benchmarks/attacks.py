@@ -9,8 +9,8 @@ import foolbox
 import torch
 
 import cuecheck
-from cuecheck.evidence import paired
-from cuecheck.learned.attacks import Fgsm, Pgd
+from cuecheck.cues.robustness.attacks import Fgsm, Pgd
+from cuecheck.probing import paired
 
 import common
 

@@ -11,15 +11,15 @@ import time
 from collections import Counter
 
 import cuecheck
-from cuecheck.evidence import ordering
+from cuecheck.engine import engine
 from cuecheck.models import huggingface, sources
-from cuecheck.runtime import engine
+from cuecheck.probing import binding
 
 CHECKS = [
     (sources, "match_transform"),
     (huggingface, "_processor_spec"),
     (cuecheck.Classifier, "_choose_channels"),
-    (ordering, "settled"),
+    (binding, "settled"),
     (engine, "identity_of"),
 ]
 

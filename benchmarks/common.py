@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 import cuecheck
+from cuecheck.cues.frequency import outcomes
+from cuecheck.cues.frequency.task import SearchTask
 from cuecheck.data.splitting import balanced_sample, split_by_unit
-from cuecheck.evidence.binding import bind
-from cuecheck.learned.frequency.task import SearchTask
-from cuecheck.probes.frequency import outcomes
-from cuecheck.runtime.loading import check_images
-from cuecheck.runtime.run import Run
+from cuecheck.engine.loading import check_images
+from cuecheck.engine.run import Run
+from cuecheck.probing.binding import bind
 
 from scoring import store
 

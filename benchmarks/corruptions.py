@@ -16,8 +16,8 @@ import torch
 
 import cuecheck
 from cuecheck.core.spec import InputSpec
+from cuecheck.cues.robustness.corruptions import BENCHMARK, VALIDATION, Corrupt
 from cuecheck.data.splitting import balanced_sample
-from cuecheck.interventions.corruptions import BENCHMARK, VALIDATION, Corrupt
 
 import common
 
@@ -25,6 +25,8 @@ SIDE, BATCH = 224, 8
 NAMES = BENCHMARK + VALIDATION
 SEVERITIES = range(1, 6)
 DETERMINISTIC = {"defocus_blur", "zoom_blur", "gaussian_blur", "brightness", "contrast"}
+
+
 DETERMINISTIC |= {"saturate", "pixelate", "jpeg_compression"}
 # These two ignore NumPy's global seed.
 OWN_SEED = {"impulse_noise", "glass_blur"}

@@ -12,8 +12,8 @@ from audit_speed import MODEL, bare_pass
 import cuecheck
 from cuecheck.cues.border.probe import BorderProbe
 from cuecheck.cues.capture.probe import CaptureProbe
-from cuecheck.evidence.binding import bind
-from cuecheck.runtime.loading import check_images
+from cuecheck.engine.loading import check_images
+from cuecheck.probing.binding import bind
 
 import common
 import zoo

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.planted import Planted
-from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.models.builtin import SmallCnn
+from cuecheck.synthetic.planted import Planted
+from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

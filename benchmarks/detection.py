@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.planted import choose_gratings, plant
-from cuecheck.benchmarks.shapes import draw_shapes
 from cuecheck.core.spec import InputSpec
+from cuecheck.cues.frequency.probe import FrequencyProbe
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.probes.frequency import FrequencyProbe
 from cuecheck.results.finding import judge
+from cuecheck.synthetic.drawing import draw_shapes
+from cuecheck.synthetic.planted import plant
+from cuecheck.synthetic.planting import choose_gratings
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

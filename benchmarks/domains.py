@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import cuecheck
-from cuecheck.interventions.style.procedural import texture
+from cuecheck.cues.texture.styles import texture
 from cuecheck.report.domains import figures, in_points
 
 import common

@@ -15,8 +15,8 @@ from skimage import feature
 
 import cuecheck
 from cuecheck.core.spec import InputSpec
-from cuecheck.interventions import edges, spline
-from cuecheck.interventions.colour import grey
+from cuecheck.cues.texture import edge_generator, edits
+from cuecheck.edits.colour import grey
 
 import common
 
@@ -37,9 +37,14 @@ def informative_pixels(image):
 def looped(images, seeds, floor):
     side = images.shape[2]
     axis = np.linspace(-1, 1, side)
-    pixels, corners = np.stack(np.meshgrid(axis, axis), 2).reshape(-1, 2), spline.corners(GRID)
+    pixels, corners = (
+        np.stack(np.meshgrid(axis, axis), 2).reshape(-1, 2),
+        edge_generator.corners(GRID),
+    )
     results = []
-    for image, moved in zip(images[:, 0], spline.moved_corners(seeds, GRID, STRENGTH), strict=True):
+    for image, moved in zip(
+        images[:, 0], edge_generator.moved_corners(seeds, GRID, STRENGTH), strict=True
+    ):
         image = image.numpy()
         lines = feature.canny(image, 1, max(floor, 0.2), 0.3).astype(np.float32)
         marked = (lines + informative_pixels(image)) / 2
@@ -50,7 +55,9 @@ def looped(images, seeds, floor):
 
 
 def batched(images, seeds, floor):
-    return spline.Bend(images, seeds, STRENGTH, GRID)(edges.edge_map(images, floor))[:, 0].numpy()
+    return edge_generator.Bend(images, seeds, STRENGTH, GRID)(edits.edge_map(images, floor))[
+        :, 0
+    ].numpy()
 
 
 def timed(work, *inputs):

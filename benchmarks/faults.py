@@ -22,9 +22,9 @@ import torch
 from cuecheck.cli.app import app
 from cuecheck.core.files import read_arrays
 from cuecheck.core.hashing import fingerprint
-from cuecheck.runtime import resuming
-from cuecheck.runtime.cache import Cache
-from cuecheck.runtime.engine import Engine
+from cuecheck.engine import resuming
+from cuecheck.engine.cache import Cache
+from cuecheck.engine.engine import Engine
 from cuecheck.training.loop import Loop
 
 import common

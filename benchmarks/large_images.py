@@ -10,8 +10,8 @@ import time
 import numpy as np
 
 import cuecheck
-from cuecheck.probes.frequency.searching import mask_searches
-from cuecheck.probes.frequency.settings import FrequencySettings
+from cuecheck.cues.frequency.searching import mask_searches
+from cuecheck.cues.frequency.settings import FrequencySettings
 
 import common
 

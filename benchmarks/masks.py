@@ -5,8 +5,8 @@ import torch
 
 import cuecheck
 from cuecheck.core.spec import InputSpec
-from cuecheck.learned.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
-from cuecheck.runtime.loading import check_images
+from cuecheck.engine.loading import check_images
+from cuecheck.probing.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
 
 import common
 

@@ -11,8 +11,9 @@ import time
 import torch
 
 import cuecheck
+from cuecheck import plugins
 from cuecheck.results.finding import judge
-from cuecheck.workflows import discovery
+from cuecheck.workflows import settings
 
 import common
 
@@ -39,7 +40,7 @@ def main():
     baseline = [common.eager_rate(module, images, best, options.baseline_images)]
     seconds = eager_seconds = 0.0
     for name in PROBES:
-        probe = discovery.build(discovery.plugins("probe")[name], {})
+        probe = settings.build(plugins.plugins("probe")[name], {})
         began = time.perf_counter()
         with run.meter() as cost:
             judge(probe.measure(model, data, run), data.class_names)

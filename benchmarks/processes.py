@@ -24,7 +24,7 @@ COMMAND = [sys.executable, "-m", "cuecheck"]
 SPAWNING = [
     sys.executable,
     "-c",
-    "from cuecheck.runtime import launch; launch._can_fork = lambda: False\n"
+    "from cuecheck.engine import launch; launch._can_fork = lambda: False\n"
     "from cuecheck.cli import main; main()",
 ]
 

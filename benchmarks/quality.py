@@ -6,8 +6,8 @@ Cost is counted in evaluations: one for an image forward, three with a backward 
 import matplotlib.pyplot as plt
 
 import cuecheck
-from cuecheck.probes.frequency.searching import mask_searches
-from cuecheck.probes.frequency.settings import FrequencySettings
+from cuecheck.cues.frequency.searching import mask_searches
+from cuecheck.cues.frequency.settings import FrequencySettings
 
 import common
 

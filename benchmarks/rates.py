@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.planted import Planted
 from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
+from cuecheck.synthetic.planted import Planted
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import cuecheck
+from cuecheck.engine.run import Run
 from cuecheck.models import heads
-from cuecheck.runtime.run import Run
 
 import common
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import cuecheck
+from cuecheck.cues.frequency.probe import FrequencyProbe
 from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.probes.frequency import FrequencyProbe
 from cuecheck.results.finding import judge
 
 import common

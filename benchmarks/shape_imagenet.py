@@ -8,9 +8,9 @@ import remembered
 from torchvision.utils import save_image
 
 import cuecheck
-from cuecheck.benchmarks.swatches import swatches
 from cuecheck.models.imagenet import SIXTEEN
-from cuecheck.stats.consistency import kappa
+from cuecheck.stats.changes import kappa
+from cuecheck.synthetic.restyled import swatches
 
 import common
 

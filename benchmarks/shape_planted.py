@@ -7,23 +7,24 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.planted import Planted
-from cuecheck.benchmarks.textured_shapes import TexturedShapes
+from cuecheck.cues.texture import remedies as cues
+from cuecheck.cues.watermark import remedies as watermark_remedies
 from cuecheck.data.imageset import TensorImages
 from cuecheck.plugins import register
-from cuecheck.treatments import cues
-from cuecheck.treatments.redrawing import Redrawing
+from cuecheck.synthetic.planted import Planted
+from cuecheck.synthetic.textured_shapes import TexturedShapes
+from cuecheck.training.augmentation import AugmentingRemedy
 
 import common
 
 
 @register("stacked", revision=1)
 @dataclass(frozen=True)
-class Stacked(Redrawing):
+class Stacked(AugmentingRemedy):
     """The edits of stylize and watermark-aug together."""
 
     def treatments(self, model, context):
-        return [cues.texture(model, context), cues.watermark(model, context)]
+        return [cues.texture(model, context), watermark_remedies.watermark(model, context)]
 
 
 def compared(name, splits, remedies, probes, seed, settings=None, model="builtin:small-cnn"):

@@ -11,10 +11,10 @@ import torch
 from torch.nn import functional
 
 import cuecheck
-from cuecheck.benchmarks.cue_conflict import CueConflict
-from cuecheck.benchmarks.planted import Planted
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import TensorImages
+from cuecheck.synthetic.planted import Planted
+from cuecheck.synthetic.restyled import CueConflict
 
 import common
 

@@ -9,7 +9,7 @@ import statistics
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.coloured import Coloured
+from cuecheck.synthetic.coloured import Coloured
 
 import common
 import digits

@@ -13,7 +13,7 @@ import statistics
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.coloured import Coloured
+from cuecheck.synthetic.coloured import Coloured
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.planted import Planted
-from cuecheck.benchmarks.record import SPLITS
-from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.models.builtin import SmallCnn
+from cuecheck.synthetic.planted import Planted
+from cuecheck.synthetic.record import SPLITS
+from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

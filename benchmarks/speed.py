@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 
 import cuecheck
-from cuecheck.learned.frequency.gradient import gradient_search
-from cuecheck.learned.frequency.hfss import BUDGETS, hfss_search
-from cuecheck.learned.frequency.task import Goal
+from cuecheck.cues.frequency.gradient import gradient_search
+from cuecheck.cues.frequency.hfss import BUDGETS, hfss_search
+from cuecheck.cues.frequency.task import Goal
 
 import common
 

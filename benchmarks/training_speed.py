@@ -11,15 +11,16 @@ import torch
 from torch.nn import functional
 
 import cuecheck
-from cuecheck.benchmarks.two_cues import TwoCues
-from cuecheck.evidence.masks import with_masks
-from cuecheck.interventions.recompose import Bank, Recompose
+from cuecheck.cues.scene.edits import Recompose
+from cuecheck.edits.swap import Bank
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.remedies.spectral_decoupling import SmallLogits
+from cuecheck.probing.masks import with_masks
+from cuecheck.remedies.baselines import SmallLogits
+from cuecheck.synthetic.two_cues import TwoCues
+from cuecheck.training.augmentation import Edited
 from cuecheck.training.fit import fit, fit_head
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
-from cuecheck.treatments.redrawing import Edited
 
 import common
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cuecheck.workflows.discovery import catalogue
+from cuecheck.workflows.catalogue import catalogue
 
 PAGE = Path(__file__).with_name("settings.md")
 OPENING = """\

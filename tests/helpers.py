@@ -8,12 +8,12 @@ from torch import nn
 from typer.testing import CliRunner
 
 import cuecheck
-from cuecheck.benchmarks.planted import plant, write_folders
 from cuecheck.cli.app import app
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import TensorImages
-from cuecheck.interventions.spectrum import AddGratings
-from cuecheck.runtime.run import Run
+from cuecheck.edits.spectrum import AddGratings
+from cuecheck.engine.run import Run
+from cuecheck.synthetic.planted import plant, write_folders
 
 TESTS = Path(__file__).resolve().parent
 REFERENCE_DATA = Path(os.environ.get("CUECHECK_DATA", TESTS.parents[1] / "shared" / "data"))

@@ -14,15 +14,18 @@ from torch import Tensor
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.python_terms import advising_python
 from cuecheck.core.spec import InputSpec, SizeLike, parse_size
+from cuecheck.cues.colour import edits as redraw
+from cuecheck.cues.marks.overlay import read_stamp
+from cuecheck.cues.marks.remedies import RandomStamp
+from cuecheck.cues.scene.edits import Recompose
+from cuecheck.cues.watermark import edits
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
-from cuecheck.evidence.masks import regions_of, with_masks
-from cuecheck.interventions import redraw
-from cuecheck.interventions.base import Intervention
-from cuecheck.interventions.overlay import read_stamp
-from cuecheck.interventions.recompose import Bank, Recompose
-from cuecheck.runtime.loading import check_images
-from cuecheck.runtime.run import Run
+from cuecheck.edits.base import Edit, Together
+from cuecheck.edits.swap import Bank
+from cuecheck.engine.loading import check_images
+from cuecheck.engine.run import Run
+from cuecheck.probing.masks import regions_of, with_masks
 
 __all__ = ["RandomColour", "RandomOverlay", "RandomScene", "RandomWatermark"]
 
@@ -36,10 +39,10 @@ class _Transform:
         if not 0 <= p <= 1:
             raise InputError(f"p is the share of images to edit, from 0 to 1, not {p}.")
         self.p = p
-        self._edits: dict[Shape, Intervention] = {}
+        self._edits: dict[Shape, Edit] = {}
 
     def _apply(
-        self, images: Tensor, make: Callable[[Shape], Intervention], masks: Mapping[str, Tensor]
+        self, images: Tensor, make: Callable[[Shape], Edit], masks: Mapping[str, Tensor]
     ) -> Tensor:
         shaped = isinstance(images, Tensor) and images.ndim in (3, 4) and images.shape[-3] == 3
         if not (
@@ -67,7 +70,7 @@ class _Transform:
         }
         ids = torch.arange(len(pixels))
         batch = Batch(ids, pixels, ids.to(pixels.device), masks=marked)
-        edit = redraw.Together((self._edits[shape],), (self.p,))
+        edit = Together((self._edits[shape],), (self.p,))
         return edit(batch, torch.randint(2**62, (len(ids),))).images.reshape(images.shape)
 
 
@@ -79,7 +82,7 @@ class RandomWatermark(_Transform):
         self.font = None if font is None else Path(font)
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self._apply(images, lambda shape: redraw.RandomWatermark.drawn(shape, self.font), {})
+        return self._apply(images, lambda shape: edits.RandomWatermark.drawn(shape, self.font), {})
 
 
 class RandomOverlay(_Transform):
@@ -90,9 +93,7 @@ class RandomOverlay(_Transform):
         self.stamp, self.scale = read_stamp(Path(image)), scale
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self._apply(
-            images, lambda shape: redraw.RandomStamp.of(self.stamp, shape, self.scale), {}
-        )
+        return self._apply(images, lambda shape: RandomStamp.of(self.stamp, shape, self.scale), {})
 
 
 class RandomColour(_Transform):

@@ -7,27 +7,32 @@ import pytest
 import torch
 
 import cuecheck
+from cuecheck import plugins
 from cuecheck.core.table import Table
 from cuecheck.cues.border.edits import BorderOnly, SwapBorder
 from cuecheck.cues.capture.edits import DIALS, Recapture
-from cuecheck.evidence import donors
-from cuecheck.evidence.masks import with_masks
-from cuecheck.interventions import colour, overlay, swap, texture, transplant, triggers, watermark
-from cuecheck.interventions.spectrum import AddGratings, KeepFrequencies
-from cuecheck.learned import attacks
+from cuecheck.cues.colour import edits as colour
+from cuecheck.cues.groups import slice_trials
+from cuecheck.cues.marks import backdoor, overlay, transplant
+from cuecheck.cues.robustness import attacks
+from cuecheck.cues.scene import edits as swap
+from cuecheck.cues.simplicity.randomise import TakeRegion
+from cuecheck.cues.texture import edits as texture
+from cuecheck.cues.watermark import edits as watermark
+from cuecheck.edits.spectrum import AddGratings, KeepFrequencies
+from cuecheck.engine.loading import check_images
 from cuecheck.models.builtin import BagNet9
-from cuecheck.probes.randomise.regions import TakeRegion
-from cuecheck.probes.slices import trials
+from cuecheck.probing import donors
+from cuecheck.probing.masks import with_masks
 from cuecheck.results.finding import Finding, Ruling, judge
-from cuecheck.runtime.loading import check_images
 from cuecheck.stats.rules import overall
-from cuecheck.workflows import discovery
+from cuecheck.workflows import catalogue
 
 import helpers
 import photos
 import scenes
 
-PROBES = discovery.plugins("probe")
+PROBES = plugins.plugins("probe")
 
 
 class TwoParts(torch.nn.Module):
@@ -74,7 +79,7 @@ def audit(name, folder, **options):
 @pytest.mark.parametrize("name", PROBES)
 def test_a_probe_describes_itself(name):
     assert PROBES[name].build.__dataclass_params__.frozen
-    entry = discovery.catalogue()["probes"][name]
+    entry = catalogue.catalogue()["probes"][name]
     assert entry["description"]
     assert len(entry["settings"]) == len(dataclasses.fields(PROBES[name].build))
     assert all(setting["description"] for setting in entry["settings"])
@@ -95,7 +100,7 @@ def test_a_probe_repeats_itself_at_any_batch_size(name, scene_folder, monkeypatc
 def rulings_by_trials(opened, result):
     settings, verdicts = opened.plan.probes["slices"].settings, {0: [], 1: []}
     for rows in Table(opened.arrays[result.exhibits["trials"]]).split("trial").values():
-        trial = trials.tried(rows, result.details["level"])
+        trial = slice_trials.tried(rows, result.details["level"])
         verdict = trial.verdict(settings["tolerance"], settings["pull_tolerance"])
         verdicts[rows["target"][0]].append(verdict)
     rulings = {label: Ruling(overall(own), 120) for label, own in verdicts.items()}
@@ -159,8 +164,8 @@ def edits(data, model, run):
         overlay.Stamp(np.ones((4, 5, 7), np.float32)),
         overlay.NeutralPatch(np.full((4, 5, 7), 0.5, np.float32)),
         *(
-            triggers.Trigger(kind, opacity, decoy)
-            for kind, opacity in triggers.OPACITIES.items()
+            backdoor.Trigger(kind, opacity, decoy)
+            for kind, opacity in backdoor.OPACITIES.items()
             for decoy in (False, True)
         ),
         *transplants(),

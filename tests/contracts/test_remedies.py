@@ -10,12 +10,13 @@ import safetensors.torch
 import torch
 
 import cuecheck
+from cuecheck import plugins
 from cuecheck.core.spec import InputSpec
-from cuecheck.workflows import discovery
+from cuecheck.workflows import catalogue
 
 import scenes
 
-REMEDIES = discovery.plugins("remedy")
+REMEDIES = plugins.plugins("remedy")
 
 
 @pytest.fixture(scope="module", params=["all", "head"])
@@ -55,7 +56,7 @@ def mitigated(request, scene_folder, tmp_path_factory):
 
 @pytest.mark.parametrize("name", REMEDIES)
 def test_a_remedy_describes_itself(name):
-    entry = discovery.catalogue()["remedies"][name]
+    entry = catalogue.catalogue()["remedies"][name]
     assert entry["description"]
     assert len(entry["settings"]) == len(dataclasses.fields(REMEDIES[name].build))
     assert all(setting["description"] for setting in entry["settings"])

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import cuecheck
-from cuecheck.benchmarks.textured_shapes import TexturedShapes
 from cuecheck.models.builtin import ResNet20
+from cuecheck.synthetic.textured_shapes import TexturedShapes
 
 import helpers
 

@@ -11,16 +11,11 @@ import pytest
 
 import cuecheck
 from cuecheck.cli.compare import finish
-from cuecheck.report.comparison_terminal import print_comparison
-from cuecheck.results.matrix import COLLAPSED
+from cuecheck.report.comparison.building import Entry
+from cuecheck.report.comparison.matrix import COLLAPSED
+from cuecheck.report.comparison.output import print_comparison
 from cuecheck.results.record import ProbeResult, Stage, TrainingRecord
-from cuecheck.workflows.compare import (
-    Entry,
-    compare,
-    compare_entries,
-    load_comparison,
-    save_comparison,
-)
+from cuecheck.workflows.compare import compare, compare_entries, load_comparison, save_comparison
 
 import helpers
 import scenes

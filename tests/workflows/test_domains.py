@@ -14,12 +14,11 @@ import cuecheck
 from cuecheck import plugins
 from cuecheck.data.domains import Domains, load_domains
 from cuecheck.data.imageset import TensorImages
-from cuecheck.training.equal_draws import by_domain
+from cuecheck.training.context import Unconditional
 from cuecheck.training.objective import Objective
-from cuecheck.training.sampling import Sampling
+from cuecheck.training.sampling import Sampling, by_domain
 from cuecheck.training.schedule import Schedule
-from cuecheck.treatments.redrawing import Unconditional
-from cuecheck.workflows.mitigation.domains import folds
+from cuecheck.workflows.mitigation import held_out_domains
 from cuecheck.workflows.mitigation.plan import Plan
 
 import helpers
@@ -115,7 +114,7 @@ def test_the_record_holds_what_the_saved_models_score_and_repeating_resumes(root
     assert chosen.training.group_labels == ["domain"]
 
     domains, model = load_domains(root), cuecheck.load_model(f"fixes/{chosen.model}")
-    small = folds.small_parts(domains, helpers.quiet_run().seed_for("domains", 1))
+    small = held_out_domains.small_parts(domains, helpers.quiet_run().seed_for("domains", 1))
     batch = domains.images.load(range(80), model.spec)
     right = (model(batch.images).argmax(1) == batch.labels).numpy()
     assert (chosen.images, chosen.accuracy > 0.5) == (16, True)
@@ -191,7 +190,7 @@ def test_an_oracle_scores_on_the_held_out_domain_and_is_labelled_everywhere(root
     assert "no standard error" in done.stdout
     (chosen,) = record.rows["erm"].domains["art"].chosen
     domains, model = load_domains(root), cuecheck.load_model(f"cuecheck-fixes/{chosen.model}")
-    small = folds.small_parts(domains, helpers.quiet_run().seed_for("domains", 0))
+    small = held_out_domains.small_parts(domains, helpers.quiet_run().seed_for("domains", 0))
     batch = domains.images.load(np.flatnonzero(small & (domains.codes == 0)), model.spec)
     right = (model(batch.images).argmax(1) == batch.labels).float().mean()
     assert chosen.trials[chosen.trial].score == right != chosen.training_domains_accuracy
@@ -233,10 +232,10 @@ def test_no_unit_is_on_two_sides_of_a_fold(seed):
     draw = np.random.default_rng(seed)
     codes, units = draw.integers(3, size=600), draw.integers(400, size=600)
     domains = Domains(in_memory([*map(str, codes)], draw.integers(2, size=600), units), "domain")
-    small = folds.small_parts(domains, seed)
-    assert (small != folds.small_parts(domains, seed + 1)).any()
+    small = held_out_domains.small_parts(domains, seed)
+    assert (small != held_out_domains.small_parts(domains, seed + 1)).any()
     for code in range(3):
-        fold = folds.fold(domains, code, small)
+        fold = held_out_domains.fold_without(domains, code, small)
         parts = fold.splits.train, fold.splits.val, fold.splits.test, fold.oracle
         each = [set(part.table["unit"]) for part in parts]
         assert len(set.union(*each)) == sum(map(len, each))

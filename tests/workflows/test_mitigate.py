@@ -9,9 +9,9 @@ from torch import nn
 
 import cuecheck
 from cuecheck import plugins
-from cuecheck.benchmarks.planted import Planted
+from cuecheck.synthetic.planted import Planted
+from cuecheck.training.context import Unconditional
 from cuecheck.training.objective import Objective
-from cuecheck.treatments.redrawing import Unconditional
 from cuecheck.workflows.mitigation import trainer as workflow
 
 import helpers

@@ -10,8 +10,8 @@ from torch import nn
 
 import cuecheck
 from cuecheck import InputError, load_model
-from cuecheck.evidence.binding import bind
 from cuecheck.models.builtin import SmallCnn
+from cuecheck.probing.binding import bind
 from cuecheck.training.schedule import TrainSettings
 from cuecheck.workflows.mitigation.splits import checked, find_splits
 from cuecheck.workflows.mitigation.start import start_from

@@ -13,12 +13,10 @@ from scipy import stats
 import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import TensorImages
-from cuecheck.results.recommending import recommend
+from cuecheck.report.comparison.recommending import recommend
 from cuecheck.results.record import TrainingRecord
-from cuecheck.stats.changes import over_images
-from cuecheck.stats.ranking import read_auroc
-from cuecheck.training.balancing import by_class
-from cuecheck.training.sampling import Sampling
+from cuecheck.stats.changes import over_images, read_auroc
+from cuecheck.training.sampling import Sampling, by_class
 
 import helpers
 import scenes

@@ -15,16 +15,7 @@ from cuecheck.cli.gate import apply_gate, gate
 from cuecheck.cli.make import make
 from cuecheck.cli.mitigate import mitigate
 from cuecheck.cli.scan import scan
-from cuecheck.cli.shared import (
-    PROBE_FAILED,
-    Device,
-    Json,
-    Overwrite,
-    Quiet,
-    Seed,
-    option,
-    working,
-)
+from cuecheck.cli.shared import PROBE_FAILED, Device, Json, Overwrite, Quiet, Seed, option, working
 from cuecheck.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -77,8 +68,12 @@ def report(
         return
     with working():
         from cuecheck.results.store import holds_scan
-        from cuecheck.workflows.saved import redraw, results_folder
-        from cuecheck.workflows.unpicturing import remove_pictures, with_companions
+        from cuecheck.workflows.saved import (
+            redraw,
+            remove_pictures,
+            results_folder,
+            with_companions,
+        )
 
         stopping = gate(fail_on or (), of_scan=holds_scan(results_folder(folder)))
         for one in with_companions(results_folder(folder)) if no_images else ():
@@ -100,7 +95,7 @@ def list_plugins(as_json: Json = False) -> None:
     """Show the probes, scans, remedies and benchmarks with their settings, and built-in models."""
     with working():
         from cuecheck.report.terminal import print_catalogue
-        from cuecheck.workflows.discovery import catalogue
+        from cuecheck.workflows.catalogue import catalogue
 
         entries = catalogue()
     if as_json:
@@ -120,7 +115,7 @@ def demo(
 ) -> None:
     """Plant two shortcuts, train, audit, mitigate and compare. Needs no network."""
     with working():
-        from cuecheck.runtime.run import Run
+        from cuecheck.engine.run import Run
         from cuecheck.workflows.demo import run_demo
 
         run = Run(seed=seed or 0, device=device or "auto", quiet=quiet)

@@ -20,7 +20,7 @@ def cache(
 ) -> None:
     """Show the cache's folder, size and limit, or clear it."""
     with working():
-        from cuecheck.runtime import cache_folder
+        from cuecheck.engine import cache as cache_folder
 
         folder, limit = cache_folder.default_folder(), cache_folder.size_limit()
         held = cache_folder.entries(folder)

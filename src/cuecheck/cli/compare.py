@@ -92,7 +92,7 @@ def finish(comparison: "AnyComparison", folder: Path, as_json: bool, gated: bool
 
 
 def _show(comparison: "AnyComparison", folder: Path, as_json: bool) -> None:
-    from cuecheck.report.comparison_terminal import print_comparison
+    from cuecheck.report.comparison.output import print_comparison
     from cuecheck.report.domains import print_domains
     from cuecheck.results.domains import DomainRecord
     from cuecheck.results.store import to_json

@@ -6,27 +6,42 @@ from typing import Annotated
 
 import typer
 
-from cuecheck.cli import flags
-from cuecheck.cli.shared import option, working
+from cuecheck.cli.shared import (
+    Channels,
+    Classes,
+    Crop,
+    Ema,
+    Interpolation,
+    Mean,
+    Model,
+    ModelArgs,
+    Resize,
+    Size,
+    Std,
+    Trust,
+    Weights,
+    option,
+    working,
+)
 from cuecheck.core.text import harmless
 
 
 def export(
     context: typer.Context,
-    model: flags.Model,
+    model: Model,
     file: Annotated[Path, typer.Argument(help="The FILE.onnx to write.")],
-    weights: flags.Weights = None,
-    size: flags.Size = None,
-    crop: flags.Crop = None,
-    resize: flags.Resize = None,
-    interpolation: flags.Interpolation = None,
-    channels: flags.Channels = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    classes: flags.Classes = None,
-    model_arg: flags.ModelArgs = None,
-    ema: flags.Ema = False,
-    trust: flags.Trust = False,
+    weights: Weights = None,
+    size: Size = None,
+    crop: Crop = None,
+    resize: Resize = None,
+    interpolation: Interpolation = None,
+    channels: Channels = None,
+    mean: Mean = None,
+    std: Std = None,
+    classes: Classes = None,
+    model_arg: ModelArgs = None,
+    ema: Ema = False,
+    trust: Trust = False,
     overwrite: Annotated[bool, option("Results", "Replace the file.", "--overwrite")] = False,
 ) -> None:
     """Write a model as one ONNX file, with its preprocessing and class names."""

@@ -1,18 +1,14 @@
 """The `make` command."""
 
-import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from cuecheck.cli.shared import Json, Quiet, Seed, option, working
 from cuecheck.core.errors import InputError
 from cuecheck.core.text import harmless
-
-if TYPE_CHECKING:
-    from cuecheck.benchmarks.record import BenchmarkRecord, PlantedCue
 
 
 def make(
@@ -44,6 +40,7 @@ def make(
                 f"settings go under [{name}]."
             )
 
+        from cuecheck.synthetic.record import summary
         from cuecheck.workflows.make import run_make
 
         record = run_make(
@@ -57,46 +54,5 @@ def make(
     if as_json:
         sys.stdout.write(record.to_json())
     else:
-        for line in _summary(record, folder):
+        for line in summary(record, folder):
             print(harmless(line, sys.stdout.encoding))
-
-
-def _summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
-    if record.holds_vectors:
-        return _vector_summary(record, folder)
-    splits = ", ".join(f"{name}.csv ({split.images:,})" for name, split in record.splits.items())
-    lines = [
-        f"Made {record.benchmark} in {folder}, at {record.size[0]}x{record.size[1]}: {splits}."
-    ]
-    lines += [_planted(cue) for cue in record.planted]
-    if record.clean:
-        lines.append(f"The same images without the cue are in {folder / 'clean'}.")
-    for cue in record.planted:
-        if "image" in cue.details:
-            settings = {**cue.details, "image": folder / cue.details["image"]}
-            words = (f"--set overlay.{key}={settings[key]}" for key in ("image", "place", "scale"))
-            lines.append(f"Audit its stamp with: {' '.join(words)}")
-        if cue.cue == "backdoor":
-            pairs = (f"backdoor.{k}={cue.details[k]}" for k in ("trigger", "target", "strength"))
-            options = " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
-            lines.append(f"Audit a model trained on it with: --probe backdoor {options}")
-    return [*lines, *record.notes]
-
-
-def _vector_summary(record: "BenchmarkRecord", folder: Path) -> list[str]:
-    splits = ", ".join(f"{name}.npz ({split.images:,})" for name, split in record.splits.items())
-    words = ["cuecheck", "audit", "FILE.py:FUNCTION", str(folder / "test.npz")]
-    words += [] if record.planted else ["--set", "randomise.region=0"]
-    return [
-        f"Made {record.benchmark} in {folder}, as vectors of {record.size[1]}: {splits}.",
-        f"Audit a network trained on them with: {shlex.join(words)}",
-    ]
-
-
-def _planted(cue: "PlantedCue") -> str:
-    if cue.cue != "backdoor":
-        return f"Planted: {cue.cue}, in {', '.join(cue.classes)}."
-    return (
-        f"Planted: backdoor. {100 * cue.details['share']:g}% of the training images got the "
-        f"{cue.details['trigger']} trigger and the label {cue.details['target']}."
-    )

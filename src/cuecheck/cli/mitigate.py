@@ -6,19 +6,56 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cuecheck.cli import flags
 from cuecheck.cli.compare import FailOnAmplified, amplification_gate, finish
-from cuecheck.cli.shared import Device, Json, Overwrite, Quiet, Seed, option, working
+from cuecheck.cli.shared import (
+    Allow,
+    BatchSize,
+    Channels,
+    Classes,
+    Columns,
+    Config,
+    Crop,
+    Device,
+    Ema,
+    Interpolation,
+    Json,
+    KeepOrder,
+    Loader,
+    MaskValues,
+    MaxPixels,
+    Mean,
+    Model,
+    ModelArgs,
+    NoImages,
+    Overwrite,
+    Precision,
+    Probes,
+    Processes,
+    Quiet,
+    Resize,
+    Root,
+    Seed,
+    Settings,
+    Size,
+    SkipUnreadable,
+    Std,
+    Thorough,
+    Trust,
+    ValueRange,
+    Weights,
+    option,
+    working,
+)
 
 if TYPE_CHECKING:
     from cuecheck.cli.compare import AnyComparison
     from cuecheck.cli.options import MitigateOptions
-    from cuecheck.runtime.run import Run
+    from cuecheck.engine.run import Run
 
 
 def mitigate(
     context: typer.Context,
-    model: flags.Model,
+    model: Model,
     train: Annotated[str, typer.Argument(help="Training images, or a DATA with splits.")],
     remedy: Annotated[
         list[str] | None, option("Remedies", "Repeatable; also all. Default: auto.", metavar="NAME")
@@ -33,42 +70,42 @@ def mitigate(
             "--leave-one-domain-out",
         ),
     ] = False,
-    probe: flags.Probes = None,
-    set: flags.Settings = None,
-    allow: flags.Allow = None,
-    thorough: flags.Thorough = False,
-    config: flags.Config = None,
-    weights: flags.Weights = None,
-    size: flags.Size = None,
-    crop: flags.Crop = None,
-    resize: flags.Resize = None,
-    interpolation: flags.Interpolation = None,
-    channels: flags.Channels = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    classes: flags.Classes = None,
-    keep_order: flags.KeepOrder = False,
-    model_arg: flags.ModelArgs = None,
-    ema: flags.Ema = False,
-    trust: flags.Trust = False,
-    column: flags.Columns = None,
-    mask_values: flags.MaskValues = None,
-    root: flags.Root = None,
-    value_range: flags.ValueRange = None,
-    max_pixels: flags.MaxPixels = None,
-    loader: flags.Loader = None,
-    skip_unreadable: flags.SkipUnreadable = False,
+    probe: Probes = None,
+    set: Settings = None,
+    allow: Allow = None,
+    thorough: Thorough = False,
+    config: Config = None,
+    weights: Weights = None,
+    size: Size = None,
+    crop: Crop = None,
+    resize: Resize = None,
+    interpolation: Interpolation = None,
+    channels: Channels = None,
+    mean: Mean = None,
+    std: Std = None,
+    classes: Classes = None,
+    keep_order: KeepOrder = False,
+    model_arg: ModelArgs = None,
+    ema: Ema = False,
+    trust: Trust = False,
+    column: Columns = None,
+    mask_values: MaskValues = None,
+    root: Root = None,
+    value_range: ValueRange = None,
+    max_pixels: MaxPixels = None,
+    loader: Loader = None,
+    skip_unreadable: SkipUnreadable = False,
     out: Annotated[Path | None, option("Results", "Default: cuecheck-fixes.")] = None,
     fail_on: FailOnAmplified = None,
-    no_images: flags.NoImages = False,
+    no_images: NoImages = False,
     as_json: Json = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     seed: Seed = None,
     device: Device = None,
-    precision: flags.Precision = None,
-    batch_size: flags.BatchSize = None,
-    processes: flags.Processes = None,
+    precision: Precision = None,
+    batch_size: BatchSize = None,
+    processes: Processes = None,
 ) -> None:
     """Train remedies beside plain training, and see whether any made something else worse."""
     with working(joining=processes != 1):
@@ -84,10 +121,7 @@ def mitigate(
 def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") -> "AnyComparison":
     from cuecheck.data.decoder import Decoder
     from cuecheck.data.domains import load_domains
-    from cuecheck.workflows.mitigation.domains.evaluation import (
-        refuse_other_splits,
-        run_domains,
-    )
+    from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
     from cuecheck.workflows.mitigation.mitigate import run_mitigation
     from cuecheck.workflows.mitigation.plan import Plan
     from cuecheck.workflows.mitigation.splits import find_splits

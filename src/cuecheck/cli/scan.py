@@ -5,10 +5,24 @@ from typing import Annotated
 
 import typer
 
-from cuecheck.cli import flags
 from cuecheck.cli.audit import show
 from cuecheck.cli.gate import FailOn, apply_gate, gate
-from cuecheck.cli.shared import PROBE_FAILED, Json, Overwrite, Quiet, Seed, option, working
+from cuecheck.cli.shared import (
+    PROBE_FAILED,
+    Columns,
+    Json,
+    Loader,
+    MaxPixels,
+    NoImages,
+    Overwrite,
+    Quiet,
+    Root,
+    Seed,
+    SkipUnreadable,
+    ValueRange,
+    option,
+    working,
+)
 
 
 def scan(
@@ -27,15 +41,15 @@ def scan(
     ] = None,
     config: Annotated[Path | None, option("Scans", "These options in a TOML file.")] = None,
     split: Annotated[str | None, option("Data", "Only this split. Default: all together.")] = None,
-    column: flags.Columns = None,
-    root: flags.Root = None,
-    value_range: flags.ValueRange = None,
-    max_pixels: flags.MaxPixels = None,
-    loader: flags.Loader = None,
-    skip_unreadable: flags.SkipUnreadable = False,
+    column: Columns = None,
+    root: Root = None,
+    value_range: ValueRange = None,
+    max_pixels: MaxPixels = None,
+    loader: Loader = None,
+    skip_unreadable: SkipUnreadable = False,
     out: Annotated[Path | None, option("Results", "Default: cuecheck-scan.")] = None,
     fail_on: FailOn = None,
-    no_images: flags.NoImages = False,
+    no_images: NoImages = False,
     as_json: Json = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,

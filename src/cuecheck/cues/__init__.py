@@ -1,11 +1,4 @@
-"""One folder for each family of shortcuts, with its edits, probe, words and template.
+"""One folder for each family of shortcuts, with its edits, probes, scans, remedies and words.
 
-No family imports another, and importing this package imports no torch.
+A family's `__init__.py` registers its `Cue`, and imports no torch. No family imports another.
 """
-
-from cuecheck.cues import border, capture
-from cuecheck.report.views import VIEWS
-
-CUES = (border.CUE, capture.CUE)
-
-VIEWS.update({cue.name: cue.view for cue in CUES})

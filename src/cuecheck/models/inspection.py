@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.need import Need
 from cuecheck.models.outputs import LINEAR, ancestors, last_step
+from cuecheck.plugins import Need
 
 Scorer = Callable[[Tensor], Tensor]  # pixels to [N, outputs], as the module gives them
 Squashing = Literal["softmax", "sigmoid", "log sigmoid", "percent sigmoid"]

@@ -1,19 +1,92 @@
-"""AugMix (Hendrycks et al., 2020)."""
+"""AugMix and its descendants, AugMax and PixMix."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Annotated
 
+import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
-from torchvision.transforms import v2
+from torchvision.transforms import InterpolationMode, v2
+from torchvision.transforms.v2 import functional as edits
 
+from cuecheck.edits.base import uniform
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.outputs import evaluating
 from cuecheck.plugins import register
-from cuecheck.runtime.run import Run
-from cuecheck.training.context import Context
+from cuecheck.training.adversarial import wrongness
+from cuecheck.training.context import Context, Unconditional, WholeNetwork
 from cuecheck.training.objective import Objective, Step, Student
-from cuecheck.treatments.augmenting import Consistency, Severity, in_groups, jensen_shannon
-from cuecheck.treatments.redrawing import Unconditional
+
+Severity = Annotated[int, Field(ge=1, le=10, description="Of each augmentation.")]
+Consistency = Annotated[
+    float, Field(ge=0, description="The weight of the Jensen-Shannon divergence.")
+]
+
+_TOGETHER = 32  # images that share their operations, though not the weights that blend them
+
+_CHAINS = 3
+_STRIDE = 0.1
+
+_FRACTALS = 256
+_LARGEST_SIDE = 128  # larger images get enlarged fractals
+
+_ITERATIONS = 40
+_ESCAPED = 16.0  # far enough out for the count of steps to be interpolated smoothly
+_BACKWARDS = 12
+
+
+def jensen_shannon(logits: Tensor) -> Tensor:
+    """Between the [views, N, classes] predictions, as a mean over images."""
+    each = logits.log_softmax(2)
+    mixture = each.exp().mean(0).clamp_min(1e-7).log()
+    return (each.exp() * (each - mixture)).sum(2).mean()
+
+
+def in_groups(edit: Callable[[Tensor], Tensor], images: Tensor, copies: int = 1) -> Tensor:
+    """`edit` on `copies` of the images, as bytes. It is called anew for each group."""
+    levels = (images * 255).round().byte().contiguous().repeat(copies, 1, 1, 1)
+    groups = levels.split(min(_TOGETHER, len(images)))
+    return torch.cat([edit(group) for group in groups]) / 255
+
+
+def operation(levels: Tensor, severity: int) -> Tensor:
+    """One of AugMix's nine operations, none of which resembles a corruption that is tested."""
+    which, amount = int(torch.randint(9, ())), float(2 * torch.rand(()) - 1) * severity / 10
+    height, width = levels.shape[2:]
+
+    def moved(
+        angle: float = 0, x: float = 0, y: float = 0, shear: tuple[float, float] = (0, 0)
+    ) -> Tensor:
+        found: Tensor = edits.affine(
+            levels, angle, [x, y], 1.0, list(shear), InterpolationMode.BILINEAR
+        )
+        return found
+
+    operations: tuple[Callable[[], Tensor], ...] = (
+        lambda: moved(angle=30 * amount),
+        lambda: moved(x=width / 3 * amount),
+        lambda: moved(y=height / 3 * amount),
+        lambda: moved(shear=(17 * amount, 0)),
+        lambda: moved(shear=(0, 17 * amount)),
+        lambda: edits.posterize(levels, 4 - int(3.99 * abs(amount))),
+        lambda: edits.solarize(levels, 255 * (1 - abs(amount))),
+        lambda: edits.autocontrast(levels),
+        lambda: edits.equalize(levels),
+    )
+    return operations[which]()
+
+
+def chain(levels: Tensor, severity: int) -> Tensor:
+    """One to three operations in a row."""
+    for _ in range(int(torch.randint(1, 4, ()))):
+        levels = operation(levels, severity)
+    return levels
 
 
 class Consistent(Objective):
@@ -40,3 +113,166 @@ class AugMix(Unconditional):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         return context.fit(model, Consistent(self.severity, self.consistency))
+
+
+def blended(images: Tensor, chains: Tensor, mix: Tensor) -> Tensor:
+    """`mix` is [1 + chains, N]: the share of the image that is kept, then the chains' logits."""
+    kept, weights = mix[0, :, None, None, None], mix[1:].softmax(0)[..., None, None, None]
+    return (weights * chains).sum(0).lerp(images, kept)
+
+
+def hardened(
+    student: Student, images: Tensor, chains: Tensor, labels: Tensor, mix: Tensor, steps: int
+) -> Tensor:
+    """`mix` after sign steps that raise the student's loss."""
+    with evaluating(student):
+        for _ in range(steps):
+            mix = mix.detach().requires_grad_()
+            loss = wrongness(student(blended(images, chains, mix)), labels).sum()
+            mix = mix.detach() + _STRIDE * torch.autograd.grad(loss, mix)[0].sign()
+            mix[0].clamp_(0, 1)
+    return mix
+
+
+class HardestBlend(Objective):
+    def __init__(self, severity: int, weight: float, steps: int) -> None:
+        super().__init__()
+        self.augment, self.weight, self.steps = partial(chain, severity=severity), weight, steps
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        images = step.inputs()
+        chains = step.encoded(in_groups(self.augment, images, _CHAINS)).unflatten(0, (_CHAINS, -1))
+        # AugMix's own draw: a softmax of negated Gumbel noise is uniform on the simplex.
+        draws = step.draws("augmax")
+        kept, logits = draws.random((1, len(images))), -draws.gumbel(size=chains.shape[:2])
+        start = torch.cat([torch.from_numpy(kept), torch.from_numpy(logits)]).to(images)
+        hardest = hardened(student, images, chains, step.labels, start, self.steps)
+        views = torch.cat([images, *(blended(images, chains, mix) for mix in (start, hardest))])
+        scores = student(step.encoded(views)).unflatten(0, (3, -1))
+        clean = functional.cross_entropy(scores[0], step.labels)
+        return clean + self.weight * jensen_shannon(scores)
+
+
+@register("augmax", revision=1)
+@dataclass(frozen=True)
+class AugMax(WholeNetwork):
+    """AugMix, with one of its two blends tuned to raise the loss. It has no DuBIN layers."""
+
+    severity: Severity = 3
+    consistency: Consistency = 10.0
+    steps: Annotated[int, Field(ge=1, description="That tune each batch's blend.")] = 5
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        return context.fit(model, HardestBlend(self.severity, self.consistency, self.steps))
+
+
+def added(images: Tensor, others: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """The weighted sum, with pixels from −1 to 1."""
+    return (own * (images - 0.5) + other * (others - 0.5) + 0.5).clamp_(0, 1)
+
+
+def multiplied(images: Tensor, others: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """The product of powers, with pixels from 0 to 2."""
+    first, second = ((2 * pixels).clamp_min(1e-37).log() for pixels in (images, others))
+    return ((own * first + other * second).exp() / 2).clamp_(0, 1)
+
+
+def mixing_weights(draws: np.random.Generator, count: int, beta: float) -> Tensor:
+    """[2, count]: the image's and the other's. Half of the pairs push away from the other."""
+    small = draws.beta(1, beta, (2, count))
+    away = np.where(draws.random(count) < 0.5, 1, -1)
+    return torch.from_numpy(np.stack([1 + away * small[0], -away * small[1]])).float()
+
+
+def _coins(draws: np.random.Generator, count: int) -> Tensor:
+    return torch.from_numpy(draws.random(count) < 0.5)
+
+
+class PixMixed(Objective):
+    def __init__(self, shape: tuple[int, int], rounds: int, beta: float, severity: int) -> None:
+        super().__init__()
+        self.shape, self.rounds, self.beta = shape, rounds, beta
+        self.augment = partial(operation, severity=severity)
+
+    @cached_property
+    def _pool(self) -> Tensor:
+        height, width = (min(side, _LARGEST_SIDE) for side in self.shape)
+        parts = torch.arange(_FRACTALS).split(16)
+        return torch.cat([fractals(seeds, (height, width)) for seeds in parts])
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        images = self.mixed(step.batch.images, step.draws("pixmix"))
+        return functional.cross_entropy(student(step.encoded(images)), step.labels)
+
+    def mixed(self, images: Tensor, draws: np.random.Generator) -> Tensor:
+        mixed, rounds = images.clone(), draws.integers(self.rounds + 1, size=len(images))
+        for done in range(rounds.max()):
+            rows = torch.from_numpy(np.flatnonzero(rounds > done))
+            others, sums = self._others(images[rows], draws), _coins(draws, len(rows))
+            weights = mixing_weights(draws, len(rows), self.beta).to(images)[..., None, None, None]
+            for mix, chosen in ((added, sums), (multiplied, ~sums)):
+                mixed[rows[chosen]] = mix(mixed[rows[chosen]], others[chosen], *weights[:, chosen])
+        return mixed
+
+    def _others(self, images: Tensor, draws: np.random.Generator) -> Tensor:
+        """For each image, a fractal or an augmented copy of itself."""
+        others, own = torch.empty_like(images), _coins(draws, len(images))
+        if own.any():
+            others[own] = in_groups(self.augment, images[own])
+        if not own.all():
+            pictures = self._pool[draws.integers(_FRACTALS, size=int((~own).sum()))]
+            flips = [axis for axis in (2, 3) if draws.random() < 0.5]
+            pictures = pictures[:, draws.permutation(3)].flip(flips).to(images)
+            others[~own] = functional.interpolate(pictures, self.shape, mode="bilinear")
+        return others
+
+
+@register("pixmix", revision=1)
+@dataclass(frozen=True)
+class PixMix(Unconditional):
+    """Mixes each image a few times with fractals and with augmented copies of itself."""
+
+    rounds: Annotated[int, Field(ge=1, le=20, description="The most times an image is mixed.")] = 4
+    beta: Annotated[float, Field(gt=0, description="Higher keeps more of the image.")] = 3.0
+    severity: Severity = 3
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        return context.fit(model, PixMixed(model.spec.shape, self.rounds, self.beta, self.severity))
+
+
+def fractals(seeds: Tensor, shape: tuple[int, int]) -> Tensor:
+    """[N, 3, H, W] from 0 to 1, on the CPU. Each depends on its own seed alone."""
+    draws = uniform(seeds, 10 + _BACKWARDS)
+    angle, margin, zoom, turn = draws[:, :4].T
+    pace, phase = draws[:, 4:7, None, None], draws[:, 7:10, None, None]
+    # Julia sets are most intricate for constants just outside the Mandelbrot set's main body.
+    rim = torch.polar(1 + 0.15 * margin, 2 * math.pi * (0.1 + 0.8 * angle))
+    constants = rim / 2 - rim.square() / 4
+    reach = torch.polar(1.5 * 0.1**zoom, 2 * math.pi * turn)
+    rows, columns = (torch.linspace(-1, 1, side) * side / max(shape) for side in shape)
+    plane = torch.complex(*torch.meshgrid(rows, columns, indexing="ij"))
+    points = _on_the_set(constants, draws[:, 10:])[:, None, None] + reach[:, None, None] * plane
+    steps = escape_steps(points, constants[:, None, None])
+    depth = steps.clamp_min(0).sqrt()[:, None]
+    return (1 + torch.cos((1 + 3 * pace) * depth + 2 * math.pi * phase)) / 2
+
+
+def _on_the_set(constants: Tensor, coins: Tensor) -> Tensor:
+    """Running z² + c backwards is drawn to the set, so a view centred there is never blank."""
+    points = torch.ones_like(constants)
+    for coin in coins.T:
+        points = (points - constants).sqrt() * torch.where(coin < 0.5, 1, -1)
+    return points
+
+
+def escape_steps(points: Tensor, constants: Tensor) -> Tensor:
+    """How many rounds of z² + c each point takes to escape, as a continuous number."""
+    x, y = points.real.clone(), points.imag.clone()
+    steps = torch.zeros_like(x)
+    for _ in range(_ITERATIONS):
+        xx, yy = x * x, y * y
+        inside = xx + yy < _ESCAPED**2
+        y = torch.where(inside, 2 * x * y + constants.imag, y)
+        x = torch.where(inside, xx - yy + constants.real, x)
+        steps += inside
+    return steps - (x.hypot(y).clamp_min(_ESCAPED).log() / math.log(_ESCAPED)).log2()

@@ -1,12 +1,159 @@
-"""Feature reconstruction regularisation (Addepalli et al., 2023)."""
+"""Feature reconstruction regularisation (Addepalli et al., 2023).
 
+The paper's settings were not to be had. docs/simplicity.md says how ours were chosen.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
 
+import torch
+from pydantic import BeforeValidator, Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.plugins import register
-from cuecheck.runtime.run import Run
+from cuecheck.models.heads import as_logits
+from cuecheck.plugins import Need, register
+from cuecheck.remedies.distillation import Daft
 from cuecheck.training.context import Context
-from cuecheck.treatments.reconstruction import Reconstruction
+from cuecheck.training.objective import NewHead, Objective, Step, Student
+from cuecheck.training.schedule import OwnPace
+
+Outputs = Literal["logits", "probabilities"]
+
+_DECODER_RATE = 0.01
+_BATCHES_JOINED = 5
+_NORMS = {"1": 1.0, "2": 2.0, "inf": torch.inf}
+
+
+class Reconstructing(Objective):
+    """Cross-entropy, plus `strength` times the error of features decoded from the outputs."""
+
+    state_is_shared = True
+
+    def __init__(self, strength: float, norm: float, outputs: Outputs, steps: int) -> None:
+        super().__init__()
+        self.strength, self.norm, self.outputs, self.steps = strength, norm, outputs, steps
+        self.centre: Tensor
+        self.spread: Tensor
+
+    def start(self, student: Student) -> None:
+        outputs, features = student.head.get_parameter("weight").shape
+        self.decoder = nn.Linear(max(outputs, 2), features)
+        # From zero, so that the labels settle the logits' sign. A random decoder settles it first,
+        # and half the time backwards.
+        nn.init.zeros_(self.decoder.weight)
+        nn.init.zeros_(self.decoder.bias)
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("spread", torch.zeros(()))
+
+    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+        return [(self.decoder, OwnPace(_DECODER_RATE, cut=self.steps * 3 // 4))]
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        features = student.body(step.inputs())
+        logits = as_logits(student.head(features)).float()
+        loss = functional.cross_entropy(logits, step.labels)
+        if not self.strength:
+            return loss
+        return loss + self.strength * self.error(step.whole(features.float()), step.whole(logits))
+
+    def error(self, features: Tensor, logits: Tensor) -> Tensor:
+        """In units of the first batch's spread, so that one strength suits every network."""
+        with torch.no_grad():
+            unset = self.spread == 0
+            spread = features.var(0, correction=0).mean().sqrt()
+            self.centre = torch.where(unset, features.mean(0), self.centre)
+            self.spread = torch.where(unset, spread, self.spread)
+        # Softmax ignores the logits' mean, which would carry a feature that no decision uses.
+        outputs = logits.softmax(1) if self.outputs == "probabilities" else logits
+        decoded = self.decoder(outputs - outputs.mean(1, keepdim=True))
+        wanted = (features - self.centre) / self.spread.clamp_min(1e-12)
+        errors: Tensor = torch.linalg.vector_norm(wanted - decoded, self.norm, dim=1)
+        return errors.mean()
+
+
+class ReconstructingHead(Reconstructing):
+    """FRR-L: a new head on frozen features."""
+
+    def start(self, student: Student) -> None:
+        NewHead().start(student)
+        super().start(student)
+
+
+class ReconstructingBody(Reconstructing):
+    """FRR-FLFT: the head stays, and the features move, both as inputs and as targets."""
+
+    def start(self, student: Student) -> None:
+        student.head.requires_grad_(False)
+        super().start(student)
+
+    def final_head(self, head: nn.Module) -> nn.Module:
+        return head.requires_grad_(True)
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    """The settings of every remedy that ends in FRR."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset({Need.FEATURES})
+
+    strength: Annotated[
+        float, Field(ge=0, description="λ. With 0, each stage is plain training of its layers.")
+    ] = 1.0
+    p: Annotated[
+        Literal["1", "2", "inf"],
+        Field(description="The norm of an image's reconstruction error."),
+        BeforeValidator(str),
+    ] = "inf"
+    head_rate: Annotated[
+        float, Field(gt=0, description="The new head's learning rate, for one batch.")
+    ] = 0.01
+    finetune: Annotated[
+        bool | None,
+        Field(description="Run the second stage. Default: if the control trains all layers."),
+    ] = None
+    finetune_from: Annotated[
+        Outputs, Field(description="What the second stage decodes. The paper decodes logits.")
+    ] = "probabilities"
+    finetune_pace: Annotated[
+        float, Field(gt=0, description="The second stage's learning rate, over the shared one.")
+    ] = 0.4
+
+    def check_stages(self, context: Context) -> None:
+        if self.finetune and context.schedule.layers == "head":
+            raise UnmetNeedError(
+                "Its second stage trains the whole network, but the control would train only the "
+                "head. Add --set train.layers=all, which holds for both."
+            )
+
+    def reconstructed(self, model: Classifier, context: Context) -> Classifier:
+        schedule, norm = context.schedule, _NORMS[self.p]
+        finetune = schedule.layers == "all" if self.finetune is None else self.finetune
+        # On cached features, a step costs about the same whatever its batch.
+        joined = _BATCHES_JOINED if schedule.layers == "all" else 1
+        steps = max(schedule.steps // joined, 1)
+        model = context.fit(
+            model,
+            ReconstructingHead(self.strength, norm, "logits", steps),
+            stage="head" if finetune else None,
+            layers="head",
+            steps=steps,
+            batch_size=schedule.batch_size * joined,
+            learning_rate=self.head_rate * joined,
+            optimiser="adamw",
+        )
+        if not finetune:
+            context.record.notes.append("Only FRR's first stage ran, which trains the head.")
+            return model
+        return context.fit(
+            model,
+            ReconstructingBody(self.strength, norm, self.finetune_from, schedule.steps),
+            learning_rate=schedule.learning_rate * self.finetune_pace,
+        )
 
 
 @register("frr", revision=1)
@@ -22,3 +169,19 @@ class FeatureReconstruction(Reconstruction):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         return self.reconstructed(context.control(), context)
+
+
+@register("frr-daft", revision=1)
+@dataclass(frozen=True)
+class FrrDaft(Reconstruction, Daft):
+    """Distils a student as daft does, and then treats it as frr treats the control."""
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        self.check_daft(model, context)
+        self.check_stages(context)
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        student = self.daft_student(model, context)
+        last = context.record.stages[-1]
+        last.name, last.extra = "student", True
+        return self.reconstructed(student, context)

@@ -11,10 +11,9 @@ from torch.nn.utils import parameters_to_vector
 from torch.optim.swa_utils import update_bn
 
 from cuecheck.core.errors import UnmetNeedError
-from cuecheck.core.need import Need
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.plugins import register
-from cuecheck.runtime.run import Run
+from cuecheck.plugins import Need, register
 from cuecheck.training.context import Context
 from cuecheck.training.objective import Objective, Step, Student
 

@@ -2,93 +2,70 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from cuecheck.core.hashing import fingerprint
-from cuecheck.report import slices
-from cuecheck.report.numbers import worst_first
-from cuecheck.report.replication import next_fix
+from cuecheck.plugins import view_of
 from cuecheck.results import answer
 from cuecheck.results.record import AuditRecord
-
-_MOST_CLASSES_NAMED = 20
-
-
-@dataclass(frozen=True)
-class NextStep:
-    advice: str
-    command: str
+from cuecheck.results.views import NextStep
 
 
 def next_step(audit: AuditRecord) -> NextStep:
-    if fix := next_fix(audit):
-        return NextStep(*fix)
+    """The most useful thing to do next: mend the run, fix a shortcut, or test further."""
+    ran = [(view_of(name), r) for name, r in audit.results.items() if r.status == "ok"]
+    fixes = [fix for view, result in ran if (fix := view.fix(audit, result))]
+    if any(fix.explains_low_accuracy for fix in fixes) and not audit.failed_probes():
+        return fixes[0]
     if audit.guessing and (few := answer.guessing_advice(audit)) != answer.GUESSING_CAUSES:
-        return NextStep(few, _command(audit, "more", {}, {}))
+        return NextStep(few, audit_again(audit, "more", {}, {}))
     if any(warning.startswith("Accuracy") for warning in audit.warnings):
         return NextStep(
             "Mend the accuracy first: the warning lists the likely causes. To rule out the class "
             "order, list the model's classes in output order, one a line, in classes.txt.",
-            _command(audit, "with-classes", {}, {"classes": "classes.txt"}),
+            audit_again(audit, "with-classes", {}, {"classes": "classes.txt"}),
         )
     if failed := sorted(audit.failed_probes()):
         return NextStep(
             "Run what failed again, at full precision.",
-            _command(audit, "again", {}, {"precision": "fp32"}, failed),
+            audit_again(audit, "again", {}, {"precision": "fp32"}, failed),
         )
-    if fix := slices.next_fix(audit, lambda: _command(audit, "slices", {}, {}, ["slices"])):
-        return NextStep(*fix)
+    if fixes:
+        return fixes[0]
     flagged, unsettled = audit.probes_with(["relies"]), answer.unsettled(audit)
-    if "randomise" in audit.results and (
-        flagged == ["randomise"] or "coordinates" in audit.results["randomise"].details
-    ):
-        return _after_randomise(audit)
-    if "backdoor" in flagged:
-        target = audit.results["backdoor"].details["target"]
-        return NextStep(
-            f"Look for the trigger in the training images labelled “{target}”, remove those that "
-            "carry it, and train again. Then test the new model for that target.",
-            _command(audit, "retrained", {"backdoor.target": target}, {}, ["backdoor"]),
-        )
     if flagged and (audit.verdict == "relies" or not (audit.shortcuts or unsettled)):
         return _mitigation(audit, flagged)
     if audit.shortcuts:
         return NextStep(
             "Test the model on images in which that cue does not go with the class, such as those "
             "from another source. Put them in place of OTHER_IMAGES.",
-            _command(audit, "elsewhere", {}, {}, data="OTHER_IMAGES"),
+            audit_again(audit, "elsewhere", {}, {}, data="OTHER_IMAGES"),
         )
-    if unsettled == ["frequency"]:
-        return _after_frequency(audit)
-    if "background" in unsettled and audit.results["background"].details["proxy"]:
-        return NextStep(
-            "The border only stands in for the background. Settle it with masks of the objects.",
-            _command(audit, "masks", {"background.masks": "automatic"}, {}, ["background"]),
-        )
+    if more := next(filter(None, (view.follow_up(audit, result) for view, result in ran)), None):
+        return more
     if doubted := [name for name in unsettled if audit.results[name].cannot_clear]:
         return NextStep(
             f"Mend what the warning under {doubted[0]} names, then run it again.",
-            _command(audit, "mended", {}, {}, doubted),
+            audit_again(audit, "mended", {}, {}, doubted),
         )
     if unsettled:
-        more = {}
-        if "colour" in unsettled:
-            more["colour.other_images"] = 5 * audit.plan.probes["colour"].settings["other_images"]
+        raised = {
+            f"{name}.{setting}": value
+            for name in unsettled
+            for setting, value in view_of(name).to_settle(audit.plan.probes[name].settings).items()
+        }
         return NextStep(
             "Add images, then run the tests that are not settled.",
-            _command(audit, "unsettled", more, {}, unsettled),
+            audit_again(audit, "unsettled", raised, {}, unsettled),
         )
-    if list(audit.plan.probes) == ["frequency"] and not audit.results["frequency"].allowed:
-        return _after_frequency(audit)
-    if not {"attacks", "corruptions"} <= audit.plan.probes.keys():
+    if "all" not in audit.environment.given_probes:
         return NextStep(
             "These tests found nothing to mend. To go further, run every probe.",
-            _command(audit, "all", {}, {}, ["all"]),
+            audit_again(audit, "all", {}, {}, ["all"]),
         )
     return NextStep(
         "Nothing was found to mend. For more assurance, repeat the audit with other draws.",
-        _command(audit, "again", {}, {"seed": audit.plan.seed + 1}),
+        audit_again(audit, "again", {}, {"seed": audit.plan.seed + 1}),
     )
 
 
@@ -129,40 +106,7 @@ def _choices(probes: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def _after_randomise(audit: AuditRecord) -> NextStep:
-    advice = (
-        "If that part is legitimate for this task, add --allow randomise. Otherwise confirm it "
-        "with fresh shuffles, then train on data in which it varies apart from the label."
-        if audit.results["randomise"].verdict == "relies"
-        else "For more assurance, repeat it with fresh shuffles."
-    )
-    fresh = {"seed": audit.plan.seed + 1}
-    return NextStep(advice, _command(audit, "confirm", {}, fresh, ["randomise"]))
-
-
-def _after_frequency(audit: AuditRecord) -> NextStep:
-    frequency, alone = audit.results["frequency"], ["frequency"]
-    used, fresh = audit.plan.probes["frequency"].settings, {"seed": audit.plan.seed + 1}
-    outputs = {match.name: str(match.output) for match in audit.subject.classes}
-    suspects = [
-        outputs[name] if "," in name else name
-        for name, judgement in worst_first(frequency)
-        if judgement.verdict == frequency.verdict
-    ]
-    changes: dict[str, Any] = {"frequency.classes": suspects[:_MOST_CLASSES_NAMED]}
-    if frequency.verdict == "inconclusive":
-        changes["frequency.other_images"] = 5 * used["other_images"]
-        return NextStep(
-            "Add images of the unsettled classes, then test those classes alone.",
-            _command(audit, "unsettled", changes, fresh, alone),
-        )
-    return NextStep(
-        "Nothing was flagged. For more assurance, search three times as long.",
-        _command(audit, "longer", {"frequency.steps": 3 * used["steps"]}, fresh, alone),
-    )
-
-
-def _command(
+def audit_again(
     audit: AuditRecord,
     purpose: str,
     changes: Mapping[str, Any],

@@ -1,14 +1,54 @@
-"""The top of every report: the model's name, one sentence, and what its accuracy is worth."""
+"""What an audit found, in plain sentences: each probe's headline, and the one answer."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from cuecheck.core.text import counted
-from cuecheck.report.numbers import Headline, percent
-from cuecheck.report.summary import headlines, images_needed
+from cuecheck.plugins import view_of
+from cuecheck.report.numbers import VERDICT_ORDER, outcome, percent
 from cuecheck.results import answer
-from cuecheck.results.record import AuditRecord, Shortcut
+from cuecheck.results.record import AuditRecord, ProbeResult, Shortcut
+from cuecheck.results.views import Headline
 from cuecheck.stats.intervals import Estimate
+
+
+def headlines(audit: AuditRecord) -> list[Headline]:
+    """Worst first."""
+    found = [
+        replace(headline, probe=name)
+        for name, result in audit.results.items()
+        for headline in _of(name, audit, result)
+    ]
+    return sorted(found, key=lambda headline: VERDICT_ORDER.index(headline.verdict))
+
+
+def _of(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline]:
+    verdict = outcome(result)
+    if result.status != "ok":
+        text = f"The {name} probe {'failed' if verdict == 'failed' else 'was skipped'}."
+        return [Headline(verdict, text, result.reason or "")]
+    view = view_of(name)
+    if not result.allowed and (several := view.headlines(audit, result)):
+        return several
+    text, detail = view.sentences(audit, result)
+    if result.allowed:
+        text = f"You allowed what the {name} probe looks for, so it is only measured."
+    elif verdict == "inconclusive" and audit.guessing:
+        text, detail = f"The {name} probe cannot clear a model that may be guessing.", ""
+    elif (
+        verdict == "inconclusive" and not result.cannot_clear and (needed := images_needed(result))
+    ):
+        each = " a class" if result.too_small else ""
+        detail += f" About {needed:,} more {audit.noun}s{each} would settle it."
+    return [Headline(verdict, text, detail.strip())]
+
+
+def images_needed(result: ProbeResult) -> int | None:
+    """Enough for most of what is open. A value that sits on its tolerance is never settled."""
+    counts = [result.images_needed, *(j.images_needed for j in result.classes.values())]
+    known = sorted(count for count in counts if count)
+    return known[round(0.9 * (len(known) - 1))] if known else None
 
 
 @dataclass(frozen=True)
@@ -87,7 +127,7 @@ def _without_reliance(audit: AuditRecord) -> str:
     if audit.failed_probes():
         return "No shortcut was found, but a test failed, so one cannot be ruled out."
     needed = max((images_needed(audit.results[name]) or 0 for name in unsettled), default=0)
-    each = " a class" * any(audit.results[name].details.get("too_small") for name in unsettled)
+    each = " a class" * any(audit.results[name].too_small for name in unsettled)
     each += ", from new units," * (audit.subject.data.units < audit.images.used)
     more = f" About {needed:,} more {audit.noun}s{each} would settle it." if needed else ""
     return f"No shortcut was found, but one cannot be ruled out yet.{more}"

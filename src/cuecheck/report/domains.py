@@ -5,10 +5,10 @@ from typing import Any
 from urllib.parse import quote
 
 from cuecheck.core.text import counted
-from cuecheck.report.comparison_terminal import _print_tables
+from cuecheck.report.comparison.output import print_tables
 from cuecheck.report.numbers import decimal
 from cuecheck.report.page import templates
-from cuecheck.report.terminal import _Printer
+from cuecheck.report.terminal import Printer
 from cuecheck.results.domains import Chosen, DomainRecord, DomainRow, HeldOut, OverSeeds
 
 ORACLE = (
@@ -69,7 +69,7 @@ def render(record: DomainRecord, linked: bool = True) -> str:
 
 
 def print_domains(record: DomainRecord, report_path: Path) -> None:
-    out, (what, *how) = _Printer(), protocol(record)
+    out, (what, *how) = Printer(), protocol(record)
     out.line()
     if record.oracle:
         out.line(ORACLE, "bold yellow")
@@ -89,7 +89,7 @@ def print_domains(record: DomainRecord, report_path: Path) -> None:
     out.line(f"Report: {report_path}", "bold")
 
 
-def _print_accuracies(out: _Printer, record: DomainRecord) -> None:
+def _print_accuracies(out: Printer, record: DomainRecord) -> None:
     names, lines = [], []
     for name, row in record.rows.items():
         if row.failure is not None:
@@ -103,10 +103,10 @@ def _print_accuracies(out: _Printer, record: DomainRecord) -> None:
             lines.append([out.text(in_points(each, signed=True), "dim") for each in changes])
     headings = [*([name] for name in record.held_out), ["Mean"], ["Training", "domains"]]
     columns = [(heading, [line[at] for line in lines]) for at, heading in enumerate(headings)]
-    _print_tables(out, names, columns)
+    print_tables(out, names, columns)
 
 
-def _print_settings(out: _Printer, record: DomainRecord) -> None:
+def _print_settings(out: Printer, record: DomainRecord) -> None:
     out.line("Chosen settings" + " (oracle)" * record.oracle, "bold")
     for name, row in record.rows.items():
         for domain, held in row.domains.items():

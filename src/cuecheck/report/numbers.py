@@ -1,9 +1,11 @@
 """How estimates and verdicts are written."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from cuecheck.core.text import counted
 from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
 from cuecheck.stats.intervals import Estimate
 
@@ -12,14 +14,6 @@ VERDICT_ORDER = ("relies", "failed", "inconclusive", "clear", "measured", "skipp
 Unit = Literal["%", "points", ""]  # a share, a difference of shares, and any other number
 _NEGLIGIBLE = 0.02  # a smaller difference that chance may explain is "about the same"
 _SUFFIXES = {"%": "%", "points": " points", "": ""}
-
-
-@dataclass(frozen=True)
-class Headline:
-    verdict: str
-    text: str
-    detail: str = ""
-    probe: str = ""
 
 
 class Titles(dict[str, str]):
@@ -134,3 +128,37 @@ def worst_first(result: ProbeResult) -> list[tuple[str, Judgement]]:
         return VERDICT_ORDER.index(item[1].verdict), -deciding(margins, default=0)
 
     return sorted(result.classes.items(), key=rank)
+
+
+def sample_size(audit: AuditRecord, result: ProbeResult) -> int | None:
+    """None if it took every image."""
+    table = audit.arrays.get(result.table or "", {})
+    if "described" in table:
+        return len(np.unique(table["id"][table["described"].astype(bool)]))
+    return None
+
+
+def rate(estimate: Estimate, places: int = 0) -> str:
+    """A share with its interval, as in "12% (9% to 15%)"."""
+    value, low, high = (percent(x, places) for x in (estimate.value, estimate.low, estimate.high))
+    return "an unknown share" if estimate.value is None else f"{value} ({low} to {high})"
+
+
+def flagged_titles(audit: AuditRecord, result: ProbeResult) -> list[str]:
+    """The classes that rely on the cue, worst first, as a person would name them."""
+    titles = Titles(audit)
+    return [titles[name] for name, j in worst_first(result) if j.verdict == "relies"]
+
+
+def on_sample(audit: AuditRecord, result: ProbeResult, subject: str) -> str:
+    """A sentence which says that `subject` was measured on a sample, if it was."""
+    size = sample_size(audit, result)
+    return f" {subject} measured on a sample of {counted(size, 'image')}." if size else ""
+
+
+def strongest_pulls(audit: AuditRecord, result: ProbeResult) -> str:
+    """A sentence on the classes to which the edit draws most images, if it draws any."""
+    pulls = {name: j.estimates["pull"].value or 0 for name, j in result.classes.items()}
+    top = [name for name in sorted(pulls, key=lambda n: -pulls[n])[:3] if pulls[name] >= 0.005]
+    parts = [f"“{Titles(audit)[name]}” (by {100 * pulls[name]:.1f} points)" for name in top]
+    return f" It raises the share of images mistaken for {', '.join(parts)}." if parts else ""

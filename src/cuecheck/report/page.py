@@ -1,16 +1,19 @@
 """One HTML file that needs no network and no script."""
 
 from importlib import resources
+from typing import Any
 
 import jinja2
 
 from cuecheck.core.paths import shareable
 from cuecheck.core.text import FILES, counted, duration
-from cuecheck.report import answer, charts, numbers
+from cuecheck.plugins import template_of, view_of
+from cuecheck.report import answer, numbers, pictures
 from cuecheck.report.advice import next_step
 from cuecheck.report.numbers import Titles
-from cuecheck.report.sections import changed_answers, section
-from cuecheck.results.record import AuditRecord
+from cuecheck.report.pictures import example_cells, numbered
+from cuecheck.results.finding import EXAMPLES
+from cuecheck.results.record import AuditRecord, ProbeResult
 
 # Every verdict has a mark as well as a colour.
 _MARKS = {
@@ -66,7 +69,7 @@ def templates() -> jinja2.Environment:
         with_interval=numbers.with_interval,
         worst_first=numbers.worst_first,
     )
-    environment.globals.update(frame=charts, marks=_MARKS)
+    environment.globals.update(frame=pictures, marks=_MARKS)
     return environment
 
 
@@ -77,9 +80,7 @@ def render(audit: AuditRecord) -> str:
         key=lambda item: numbers.VERDICT_ORDER.index(numbers.outcome(item[1])),
     )
     sections = {
-        name: section(name, audit, result, pictured)
-        for name, result in ranked
-        if result.status == "ok"
+        name: _section(name, audit, result) for name, result in ranked if result.status == "ok"
     }
     page = templates().get_template("audit.html")
     return page.render(
@@ -94,7 +95,7 @@ def render(audit: AuditRecord) -> str:
                 "found": shortcut,
                 "consequence": answer.consequence(shortcut),
                 "symptoms": answer.symptoms(shortcut),
-                "examples": changed_answers(audit, number) if pictured else [],
+                "examples": _changed_answers(audit, number) if pictured else [],
             }
             for number, shortcut in enumerate(audit.shortcuts)
         ],
@@ -102,3 +103,22 @@ def render(audit: AuditRecord) -> str:
         next_step=next_step(audit),
         sections=sections,
     )
+
+
+def _section(name: str, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
+    """What a probe's template gets. A probe without one gets a table of its estimates."""
+    view, shown = view_of(name), audit.arrays.get(result.exhibits.get(EXAMPLES, ""), {})
+    paired = audit.pictured and "conditions" in shown
+    return {
+        "template": template_of(name),
+        "details": view.read(result),
+        "examples": example_cells(shown, Titles(audit)) if paired else [],
+        "sample": numbers.sample_size(audit, result),
+        **view.section(audit, result),
+    }
+
+
+def _changed_answers(audit: AuditRecord, number: int) -> list[list[dict[str, Any]]]:
+    """For the shortcut at that place, images before and after the edit that equalises it."""
+    shown = numbered(audit.arrays.get(audit.shortcut_examples or "", {}), number)
+    return example_cells(shown, Titles(audit)) if shown else []

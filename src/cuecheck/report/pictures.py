@@ -1,17 +1,25 @@
-"""Arrays as pictures that can be embedded in a page."""
+"""Pictures that can be embedded in a page, and the geometry of its line charts."""
 
 import base64
 import io
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from cuecheck.core.files import Arrays
+from cuecheck.report.numbers import Titles
+
 _DROPPED, _KEPT = (22, 32, 48), (255, 214, 102)
 _MORE, _LESS = (255, 226, 90), (10, 35, 120)  # light and dark, so that they differ in grey too
 _LARGEST = 256
+
+LEFT, RIGHT, TOP, BOTTOM = 44, 308, 10, 150
+_MOST_POINTS = 300
 
 
 def numbered(arrays: dict[str, NDArray[Any]], number: object) -> dict[str, NDArray[Any]]:
@@ -86,3 +94,70 @@ def _uri(image: Image.Image, kind: str, **options: Any) -> str:
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    line: str
+    band: str  # mean ± one standard deviation over trials; empty for one trial
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    breaks: list[float]
+
+
+def line_chart(
+    title: str, x_label: str, trials: NDArray[Any], breaks: list[int] | None = None
+) -> Chart:
+    """`trials` is [trials, steps]; `breaks` are the steps at which stages end."""
+    count = trials.shape[1]
+    steps = np.unique(np.linspace(0, count - 1, _MOST_POINTS).round().astype(int))
+    mean = trials.mean(0)[steps]
+    spread = trials.std(0, ddof=1)[steps] if len(trials) > 1 else np.zeros_like(mean)
+    levels = _ticks(max(float((mean + spread).max()), 1e-6))
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / int(count), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * max(value, 0) / levels[-1], 1)
+
+    def points(values: NDArray[Any]) -> list[str]:
+        return [f"{x(int(s) + 1)},{y(float(v))}" for s, v in zip(steps, values, strict=True)]
+
+    band = points(mean + spread) + points(mean - spread)[::-1] if len(trials) > 1 else []
+    return Chart(
+        title=title,
+        x_label=x_label,
+        line=" ".join(points(mean)),
+        band=" ".join(band),
+        x_ticks=[(x(t), f"{t:,.0f}") for t in _ticks(count) if t <= count and t == int(t)],
+        y_ticks=[(y(level), f"{level:.3g}") for level in levels],
+        breaks=[x(step) for step in breaks or ()],
+    )
+
+
+def _ticks(top: float) -> list[float]:
+    """Round numbers from zero to at least `top`."""
+    decade = 10.0 ** math.floor(math.log10(top / 4))
+    step = next(size * decade for size in (1, 2, 5, 10) if size * decade * 5 >= top)
+    return [index * step for index in range(math.ceil(top / step) + 1)]
+
+
+def example_cells(shown: Arrays, titles: Titles) -> list[list[dict[str, Any]]]:
+    """For a gallery: a row for each image, with its picture and answer under each edit."""
+    return [
+        [
+            {
+                "condition": condition,
+                "picture": picture(shown["images"][column, row]),
+                "label": titles[label],
+                "answer": titles[answer := str(shown["answers"][column, row])],
+                "right": answer == label,
+                "origin": str(shown["origins"][row]) if "origins" in shown else "",
+            }
+            for column, condition in enumerate(shown["conditions"].tolist())
+        ]
+        for row, label in enumerate(shown["labels"].tolist())
+    ]

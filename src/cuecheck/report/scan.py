@@ -1,22 +1,119 @@
-"""A scan, as one HTML file and in the terminal."""
+"""What a scan found: in plain sentences, as one HTML file, and in the terminal."""
 
 import functools
+import shlex
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from cuecheck.core.text import FILES, counted
-from cuecheck.report import scan_words as words
+from cuecheck.plugins import scan_view_of, template_of
+from cuecheck.report.numbers import VERDICT_ORDER, outcome, percent, quoted
 from cuecheck.report.page import templates
-from cuecheck.report.pictures import picture, signed_picture
-from cuecheck.report.terminal import _STYLES, _Printer
+from cuecheck.report.pictures import picture
+from cuecheck.report.terminal import STYLES, Printer
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import ProbeResult
+from cuecheck.results.record import Judgement, ProbeResult
 from cuecheck.results.scan import ScanRecord
+from cuecheck.results.views import Headline
 
-_MOST_MAPS = 12
+ACCURACY = "balanced_accuracy"
+CAVEAT = "A cue is “on offer” if it gives the label away. A model may or may not use it."
+
 _MOST_CLASSES = 50
+
+
+def shown(verdict: str) -> str:
+    """No model is involved, so nothing relies on anything yet."""
+    return "on offer" if verdict == "relies" else verdict
+
+
+def command(result: ProbeResult) -> str:
+    return shlex.join(result.details["audit"])
+
+
+def is_open(result: ProbeResult) -> bool:
+    """Whether there is something for an audit to settle."""
+    return result.verdict == "relies" or (
+        result.verdict == "inconclusive" and result.rule is not None
+    )
+
+
+def why_open(found: Judgement | ProbeResult) -> str:
+    """For a row that is inconclusive."""
+    low = found.judged[ACCURACY].low
+    if found.images_needed:
+        return f"About {found.images_needed:,} more images would settle it."
+    if low is None:
+        return "It could not be tested."
+    control = found.estimates[f"control_{ACCURACY}"].value or 0
+    if control >= low:
+        return "The score is about as high with shuffled labels, so it may be luck."
+    return "The score is too close to the tolerance to call."
+
+
+def ranked_classes(result: ProbeResult) -> list[tuple[str, Judgement]]:
+    def rank(item: tuple[str, Judgement]) -> tuple[int, float]:
+        return VERDICT_ORDER.index(item[1].verdict), -(item[1].estimates[ACCURACY].value or 0)
+
+    return sorted(result.classes.items(), key=rank)
+
+
+def headlines(scan: ScanRecord) -> list[Headline]:
+    """Strongest first."""
+    return [
+        Headline(outcome(result), *_sentences(name, result), name)
+        for name, result in scan.results.items()
+    ]
+
+
+def _sentences(name: str, result: ProbeResult) -> tuple[str, str]:
+    if result.status != "ok":
+        ending = "failed" if result.status == "failed" else "was skipped"
+        return f"The {name} scan {ending}.", result.reason or ""
+    view = scan_view_of(name)
+    if own := view.sentences(result):
+        return own
+    cue, classes = view.subject, ranked_classes(result)
+    flagged = [label for label, judgement in classes if judgement.verdict == "relies"]
+    text = {
+        "relies": f"{quoted(flagged) if flagged else 'Classes'} can be picked out by {cue} alone.",
+        "inconclusive": f"It is not settled whether classes can be picked out by {cue}.",
+        "clear": f"No class can be picked out by {cue}.",
+        "measured": f"The {name} scan's cue is allowed, so it is only measured.",
+    }[outcome(result)]
+    detail = []
+    if "chance" in result.details:
+        whole, control = (result.estimates[key].value for key in (ACCURACY, f"control_{ACCURACY}"))
+        detail.append(
+            f"From this cue alone, a simple classifier labels {percent(whole, 1)} of the images "
+            "correctly, with classes weighted equally. Guessing would get "
+            f"{percent(result.details['chance'], 1)}, and the same classifier gets "
+            f"{percent(control, 1)} when the labels are shuffled."
+        )
+    if flagged and (trait := result.details["traits"].get(flagged[0])):
+        accuracy = percent(classes[0][1].estimates[ACCURACY].value, 1)
+        detail.append(
+            f"It tells {quoted(flagged[:1])} from the other classes {accuracy} of the time. "
+            f"What differs most in that class: {trait}."
+        )
+    if result.verdict == "inconclusive":
+        detail += _wants(result, classes)
+    return text, " ".join(detail)
+
+
+def _wants(result: ProbeResult, classes: list[tuple[str, Judgement]]) -> list[str]:
+    needs = {name: j for name, j in classes if j.images_needed}
+    small = [name for name, j in needs.items() if j.estimates[ACCURACY].value is None]
+    if small:
+        more = counted(max(needs[name].images_needed or 0 for name in small), "more image")
+        verb = "needs" if len(small) == 1 else "each need up to"
+        return [f"{quoted(small)} {verb} {more} to be tested."]
+    if counts := sorted(j.images_needed or 0 for j in needs.values()):
+        middle = counts[len(counts) // 2]
+        return [f"About {middle:,} more images would settle a typical undecided class."]
+    return [f"About {n:,} more images would settle it."] if (n := result.images_needed) else []
 
 
 def render_scan(scan: ScanRecord) -> str:
@@ -24,12 +121,21 @@ def render_scan(scan: ScanRecord) -> str:
     ran = {name: scan.results[name] for name in scan.ranking}
     return _template().render(
         scan=scan,
-        words=words,
+        shown=shown,
+        why_open=why_open,
+        is_open=is_open,
+        command=command,
+        ranked_classes=ranked_classes,
+        caveat=CAVEAT,
+        headlines=headlines(scan),
         pictured=pictured,
         files=FILES,
         most_classes=_MOST_CLASSES,
         galleries={name: _gallery(scan, result) for name, result in ran.items() if pictured},
-        maps={name: _maps(scan, result) for name, result in ran.items()},
+        sections={
+            name: {"template": template_of(name), **scan_view_of(name).section(scan, result)}
+            for name, result in ran.items()
+        },
     )
 
 
@@ -59,37 +165,21 @@ def _gallery(scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
     return {"pairs": list(zip(entries[::2], entries[1::2], strict=True))}
 
 
-def _maps(scan: ScanRecord, result: ProbeResult) -> dict[str, list[tuple[str, str]]]:
-    """The ADCS maps of the strongest classes, for each view."""
-    arrays = scan.arrays.get(result.exhibits.get("adcs", ""))
-    if arrays is None or len(arrays["class_names"]) < 2:
-        return {}
-    index = {name: row for row, name in enumerate(arrays["class_names"].tolist())}
-    names = [name for name, _ in words.ranked_classes(result) if name in index][:_MOST_MAPS]
-    return {
-        view: [
-            (name, signed_picture(arrays[view][index[name]] / (len(index) - 1))) for name in names
-        ]
-        for view in ("whole", "patch")
-        if view in arrays
-    }
-
-
 def print_scan(scan: ScanRecord, report: Path) -> None:
-    out, indent = _Printer(), " " * 13
+    out, indent = Printer(), " " * 13
     classes = counted(len(scan.subject.classes), "class")
     out.line()
     out.line(f"Scanned {counted(scan.images.used, 'image')} in {classes}.")
     for warning in scan.warnings:
         out.line(f"Warning: {warning}", "yellow")
     out.line()
-    for headline in words.headlines(scan):
-        style = _STYLES.get(headline.verdict, "dim" if headline.verdict == "skipped" else "")
-        out.line(f"{words.shown(headline.verdict):<13}{headline.text}", style)
+    for headline in headlines(scan):
+        style = STYLES.get(headline.verdict, "dim" if headline.verdict == "skipped" else "")
+        out.line(f"{shown(headline.verdict):<13}{headline.text}", style)
         if headline.detail and headline.verdict != "clear":
             out.line(indent + headline.detail)
         if headline.verdict == "relies":
-            out.line(f"{indent}Test: {words.command(scan.results[headline.probe])}")
+            out.line(f"{indent}Test: {command(scan.results[headline.probe])}")
     out.line()
-    out.line(f"{words.CAVEAT} Audit your model to find out.")
+    out.line(f"{CAVEAT} Audit your model to find out.")
     out.line(f"Report: {report}", "bold")

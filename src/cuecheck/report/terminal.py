@@ -1,5 +1,6 @@
-"""A short table for the terminal. Users' text is never read as markup."""
+"""An audit in a few lines: for the terminal, and as `summary.md` for a pull request."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from cuecheck.core.text import counted, harmless
-from cuecheck.report import answer, numbers
+from cuecheck.core.paths import shareable
+from cuecheck.core.text import FILES, counted, harmless
+from cuecheck.report import answer
 from cuecheck.report.advice import next_step
 from cuecheck.results.record import AuditRecord
+from cuecheck.results.views import Headline
 
 _ROWS = 10
-_STYLES = {
+STYLES = {
     "relies": "bold red",
     "failed": "bold red",
     "inconclusive": "yellow",
@@ -26,8 +29,11 @@ _STYLES = {
     "skipped": "dim",
 }
 
+_MARKS = {"relies": "▲", "inconclusive": "?", "clear": "✓"}
+_MOST = 5
 
-class _Printer:
+
+class Printer:
     def __init__(self) -> None:
         self.console = Console(highlight=False)
 
@@ -48,16 +54,16 @@ class _Printer:
 
 
 def print_audit(audit: AuditRecord, report: Path) -> None:
-    out, top, others = _Printer(), answer.answer_of(audit), answer.others(audit)
+    out, top, others = Printer(), answer.answer_of(audit), answer.others(audit)
     out.line()
     out.line(f"{answer.model_name(audit)}, on {counted(audit.images.used, audit.noun)}")
-    out.line(top.sentence, _STYLES.get(top.verdict, ""))
+    out.line(top.sentence, STYLES.get(top.verdict, ""))
     out.line(top.accuracy)
     for warning in audit.warnings:
         out.line(f"Warning: {warning}", "yellow")
     out.line()
     for one in audit.shortcuts:
-        out.line(f"{one.verdict:<13}{one.sentence}", _STYLES[one.verdict])
+        out.line(f"{one.verdict:<13}{one.sentence}", STYLES[one.verdict])
         for words in filter(None, (one.evidence, answer.consequence(one), answer.symptoms(one))):
             out.line(f"{'':<13}{words}")
     sensitivities = [replace(line, verdict="sensitive") for line in others.sensitivities]
@@ -70,7 +76,7 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
     out.line(f"Next:   {next_step(audit).command}")
 
 
-def _print_headlines(out: _Printer, found: list[numbers.Headline]) -> None:
+def _print_headlines(out: Printer, found: list[Headline]) -> None:
     """What is open gets its evidence, and skips are kept short so as not to bury it."""
     optional = [h for h in found if h.detail.endswith(f"Add --probe default --probe {h.probe}.")]
     for headline in (h for h in found if h not in optional):
@@ -80,7 +86,7 @@ def _print_headlines(out: _Printer, found: list[numbers.Headline]) -> None:
             text = f"{headline.probe}: {detail}" if whole else f"{text} {detail}"
         elif verdict == "sensitive":
             detail = f"{detail} That is no shortcut in these images.".strip()
-        out.line(f"{verdict:<13}{text}", _STYLES.get(verdict, ""))
+        out.line(f"{verdict:<13}{text}", STYLES.get(verdict, ""))
         if verdict in ("relies", "sensitive", "inconclusive", "failed") and detail:
             out.line(f"{'':<13}{detail}")
     if optional:
@@ -89,7 +95,7 @@ def _print_headlines(out: _Printer, found: list[numbers.Headline]) -> None:
 
 
 def print_catalogue(catalogue: dict[str, Any]) -> None:
-    out = _Printer()
+    out = Printer()
     kinds = {
         "Probe": catalogue["probes"],
         "Scan": catalogue["scans"],
@@ -122,3 +128,34 @@ def _plain(value: object) -> str:
     if isinstance(value, tuple):
         return ",".join(map(_plain, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def summary(audit: AuditRecord) -> str:
+    top, others, step = answer.answer_of(audit), answer.others(audit), next_step(audit)
+    name = _text(answer.model_name(audit))
+    blocks = [
+        f"### {_MARKS[top.verdict]} Cuecheck: {name}, `{top.verdict}`",
+        f"**{_text(top.sentence)}**",
+        f"{top.accuracy} It was tested on {counted(audit.images.used, audit.noun)}.",
+        *(f"> Warning: {_text(warning.partition(FILES)[0])}" for warning in audit.warnings),
+    ]
+    items = [
+        f"`{one.verdict}`: "
+        + _text(
+            " ".join((one.sentence, one.evidence, answer.consequence(one), answer.symptoms(one)))
+        )
+        for one in audit.shortcuts[:_MOST]
+    ]
+    items += [f"`{line.verdict}`: {_text(line.text)}" for line in others.unsettled[:_MOST]]
+    items += [f"Not in these images: {_text(line.text)}" for line in others.sensitivities]
+    if items:
+        blocks.append("\n".join(f"- {item}" for item in items))
+    blocks += [f"Next: {_text(step.advice)}", f"    {harmless(shareable(step.command))}"]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(words: str) -> str:
+    """Users' names for files and classes must not become markup, links or mentions."""
+    plain = harmless(" ".join(shareable(words).split()))
+    escaped = re.sub(r"[\\`*_\[\]<>|#~&$]", r"\\\g<0>", plain)
+    return escaped.replace("@", "@\N{ZERO WIDTH SPACE}")

@@ -58,8 +58,6 @@ class Finding:
     # Whether the cue is in the images, or the labels of the classes that it gives away there.
     # Relying on a cue that is not is a sensitivity, and no shortcut.
     in_data: bool | Collection[int] = True
-    # The measures that a comparison reads at the worst class, each with a title and its meaning.
-    compared: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
 def judge(
@@ -84,7 +82,6 @@ def judge(
         warnings=[*finding.doubts, *finding.warnings],
         cannot_clear=bool(finding.doubts),
         allowed=excused,
-        compared=dict(finding.compared),
     )
     verdicts: list[Verdict] = []
     rules = 2 if rule and class_rule else 1  # which share the 5% between them

@@ -166,7 +166,6 @@ class ProbeResult(BaseModel):
     allowed: bool = False
     cannot_clear: bool = False  # a warning says why finding nothing would prove nothing
     in_data: bool = True  # False if the images lack the cue, so that using it is a sensitivity
-    compared: dict[str, tuple[str, str]] = Field(default_factory=dict)  # see `Finding.compared`
 
     def over_tolerance(self) -> list[str]:
         """The NAME of each measure `KIND:NAME` that is flagged, in the whole set or in a class."""
@@ -182,6 +181,11 @@ class ProbeResult(BaseModel):
             if estimate.low is not None and estimate.low > rule.above[key]
         ]
         return list(dict.fromkeys(names))
+
+    @property
+    def too_small(self) -> int:
+        """The number of classes that had too few images to judge."""
+        return int(self.details.get("too_small") or 0)
 
     @property
     def class_rule(self) -> Rule | None:

@@ -17,7 +17,7 @@ from scipy.special import stdtrit
 
 from cuecheck.core.table import Table
 from cuecheck.stats.intervals import Estimate, Rate, linear
-from cuecheck.stats.measures import Contrast, Measure, MixedSum, Share, Spread, Weighted
+from cuecheck.stats.measures import Auroc, Contrast, Measure, MixedSum, Share, Spread, Weighted
 
 ChangeVerdict = Literal["reduced", "amplified", "unchanged", "inconclusive", "measured"]
 Key = TypeVar("Key", bound=Hashable)
@@ -165,3 +165,54 @@ def verdict_of(change: Estimate, shift: float = 0.0) -> ChangeVerdict:
     if high < -MARGIN:
         return "reduced"
     return "unchanged" if low >= -SAME and high <= SAME else "inconclusive"
+
+
+def kappa(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> float:
+    """How far two models are right and wrong together, beyond what their accuracies give."""
+    observed = float((first == second).mean())
+    p, q = float(first.mean()), float(second.mean())
+    expected = p * q + (1 - p) * (1 - q)
+    return 1.0 if observed == 1 else (observed - expected) / (1 - expected)
+
+
+@dataclass(frozen=True)
+class _PairsInOrder(Rate):
+    """The share of pairs, one image of each class, that the scores put in the right order."""
+
+    measure: Auroc
+    table: Table
+
+    def limits(self, level: float) -> tuple[float, float]:
+        found = self.measure.estimate(self.table, level)
+        assert found.low is not None and found.high is not None
+        return found.low, found.high
+
+
+def read_auroc(table: Table, column: str) -> Reading | None:
+    """None with fewer than two units in a class."""
+    measure = Auroc(column=column)
+    if (value := measure.estimate(table).value) is None:
+        return None
+    scores, positive, units = table[column], table["label"] == 1, table.codes("unit")
+    in_order = np.where(
+        positive, _share_below(scores, scores[~positive]), _share_below(-scores, -scores[positive])
+    )
+    shares = 1 / np.where(positive, positive.sum(), (~positive).sum())
+    rate = _PairsInOrder(
+        value=value,
+        weights=np.bincount(units, shares / 2).astype(np.float64),
+        errors=np.bincount(units, shares * (in_order - value)).astype(np.float64),
+        independent_size=4 / float(shares @ shares),
+        clustered=bool(units.max() + 1 < len(units)),
+        telling=len(np.unique(units[in_order < 1])),
+        measure=measure,
+        table=table,
+    )
+    return Reading((rate,), (1.0,), np.unique(table["unit"]))
+
+
+def _share_below(scores: NDArray[Any], others: NDArray[Any]) -> NDArray[np.float64]:
+    """Ties count as half."""
+    others = np.sort(others)
+    below = np.searchsorted(others, scores, "left") + np.searchsorted(others, scores, "right")
+    return np.asarray(below / (2 * len(others)), dtype=np.float64)

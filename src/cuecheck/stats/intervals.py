@@ -1,11 +1,4 @@
-"""Intervals for rates, their sums and their ratios.
-
-A rate gets Wilson's interval at its effective sample size, so that several images of one
-unit count for less than as many separate ones (Korn and Graubard, 1998). Rates are combined
-by recovering variances from those limits (Newcombe, 1998; Zou and Donner, 2008), with the
-correlation that shared units give them. Unlike a bootstrap, this stays honest at 0% and 100%
-and at the far tails that a correction for 1,000 classes asks for.
-"""
+"""Intervals for rates: their sums, ratios and extremes, and rates whose outcomes mix two units."""
 
 import itertools
 import math
@@ -18,6 +11,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from scipy.optimize import brentq
 from scipy.special import ndtri, stdtrit
+
+_MOST_PAIRED = 4  # rates from each end whose differences are worked out
 
 
 class Estimate(BaseModel):
@@ -167,3 +162,66 @@ def _correlation(first: Rate, second: Rate) -> float:
         half_a_row = float(shared[shared > 0].mean()) / rows_a_unit / 2
         covariance = max(covariance - half_a_row, 0.0)
     return covariance / spread
+
+
+def with_partners(
+    estimate: Estimate,
+    errors: NDArray[Any],
+    units: NDArray[Any],
+    partners: NDArray[Any],
+    level: float,
+    limits: tuple[float, float],
+) -> Estimate:
+    """Widens an interval that counts `units` alone to the dyadic variance (Aronow et al., 2015).
+
+    Two outcomes err together if they share a unit in either part. Clustering on each part apart
+    would miss what a unit does in one part and in the other.
+    """
+    if estimate.value is None or estimate.low is None or estimate.high is None:
+        return estimate
+    known, codes = np.unique(np.concatenate([units, partners]), return_inverse=True)
+    (own, other), count = np.split(codes, 2), len(known)
+    mixed = own != other
+    alone = np.bincount(own, errors, count)
+    both = alone + np.bincount(other, errors * mixed, count)
+    pairs = np.unique(np.minimum(own, other) * count + np.maximum(own, other), return_inverse=True)
+    twice = np.bincount(pairs[1], errors * mixed)
+    extra, freedom = max(both @ both - twice @ twice - alone @ alone, 0), max(count - 2, 1)
+    more = float(stdtrit(freedom, (1 + level) / 2)) * math.sqrt(extra * count / freedom)
+    return Estimate(
+        value=estimate.value,
+        low=max(estimate.value - math.hypot(estimate.value - estimate.low, more), limits[0]),
+        high=min(estimate.value + math.hypot(estimate.high - estimate.value, more), limits[1]),
+    )
+
+
+def lowest(rates: Sequence[Rate], level: float) -> Estimate:
+    strict = [rate.limits(_shared(level, len(rates))) for rate in rates]
+    ceiling = min(high for _, high in strict)
+    contenders = [rate for rate, (low, _) in zip(rates, strict, strict=True) if low <= ceiling]
+    return Estimate(
+        value=min(rate.value for rate in rates),
+        low=min(rate.limits(level)[0] for rate in rates),
+        high=min(rate.limits(_shared(level, len(contenders)))[1] for rate in contenders),
+    )
+
+
+def spread(rates: Sequence[Rate], level: float) -> Estimate:
+    """The highest rate less the lowest."""
+    # Any pair could be the widest. With two rates, one two-sided interval covers both orders.
+    strict = _shared(level, len(rates) * (len(rates) - 1) // 2)
+    tops, bottoms = set(), set()
+    for side, sides_level in itertools.product((0, 1), (level, strict)):
+        limits = [rate.limits(sides_level)[side] for rate in rates]
+        order = sorted(range(len(rates)), key=limits.__getitem__)
+        tops |= set(order[-_MOST_PAIRED:])
+        bottoms |= set(order[:_MOST_PAIRED])
+    pairs = [(rates[i], rates[j]) for i in tops for j in bottoms if i != j]
+    value = max(rate.value for rate in rates) - min(rate.value for rate in rates)
+    low = max(linear(pair, (1, -1), strict).low or 0.0 for pair in pairs)
+    high = max(linear(pair, (1, -1), level).high or 0.0 for pair in pairs)
+    return Estimate(value=value, low=min(max(low, 0.0), value), high=max(high, value))
+
+
+def _shared(level: float, count: int) -> float:
+    return 1 - (1 - level) / count

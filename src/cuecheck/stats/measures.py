@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.table import Table
-from cuecheck.stats import dimensions, extremes, scores
-from cuecheck.stats.intervals import Estimate, Rate, linear, share_lost, widened
-from cuecheck.stats.mixtures import with_partners
+from cuecheck.stats import dimensions, scores
+from cuecheck.stats.intervals import (
+    Estimate,
+    Rate,
+    linear,
+    lowest,
+    share_lost,
+    spread,
+    widened,
+    with_partners,
+)
 
 
 class _Measure(BaseModel):
@@ -197,7 +205,7 @@ class Worst(_Measure):
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         rates = [rate for rows in table.split(self.by).values() if (rate := self.share.rate(rows))]
-        return extremes.lowest(rates, level) if rates else Estimate()
+        return lowest(rates, level) if rates else Estimate()
 
 
 class Spread(_Measure):
@@ -214,7 +222,7 @@ class Spread(_Measure):
             for value in np.unique(rows[self.by]).tolist()
         ]
         rates = [rate for share in shares if (rate := share.rate(rows))]
-        return extremes.spread(rates, level) if len(rates) > 1 else Estimate()
+        return spread(rates, level) if len(rates) > 1 else Estimate()
 
 
 class Auroc(_Measure):

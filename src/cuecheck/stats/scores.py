@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 from scipy.stats import rankdata
 
-from cuecheck.stats.intervals import Estimate, wilson
-from cuecheck.stats.mixtures import with_partners
+from cuecheck.stats.intervals import Estimate, wilson, with_partners
 
 
 def auroc(

@@ -13,11 +13,10 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ImageSet
-from cuecheck.runtime.cache import code_fingerprint
-from cuecheck.runtime.run import Run
-from cuecheck.training import checkpoints
+from cuecheck.engine.cache import code_fingerprint
+from cuecheck.engine.run import Run
 from cuecheck.training.feeds import PixelFeed
-from cuecheck.training.loop import Lesson, Loop, own_randomness
+from cuecheck.training.loop import Loop, TrainingTask, own_randomness, packed, unpacked
 from cuecheck.training.objective import Step
 from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import OwnPace
@@ -77,10 +76,10 @@ def fit_auxiliary(
             if done < steps:
                 return nothing
             network.verify(step)
-            return checkpoints.packed("best", network.state_dict())
+            return packed("best", network.state_dict())
 
-        def lesson() -> Lesson:
-            return Lesson(
+        def lesson() -> TrainingTask:
+            return TrainingTask(
                 parts=network.to(run.device),
                 paces=[(list(part.parameters()), pace) for part, pace in network.own_paces()],
                 feed=PixelFeed(data, spec, run, torch.channels_last),
@@ -95,5 +94,5 @@ def fit_auxiliary(
         loop = Loop(run, steps, seed, name, title, began, fingerprint(data))
         saved = loop.result(lesson, batches)
         network.cpu().zero_grad()
-        network.load_state_dict(checkpoints.unpacked("best", saved))
+        network.load_state_dict(unpacked("best", saved))
     return network, float(saved["seconds"])

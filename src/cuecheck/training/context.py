@@ -1,25 +1,30 @@
 """What a remedy may learn from, and the account that is kept of what it did."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
+from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ImageSet
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Need
 from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
-from cuecheck.runtime.run import Run
 from cuecheck.training.auxiliary import Network, fit_auxiliary
-from cuecheck.training.balancing import by_class
-from cuecheck.training.equal_draws import by_domain
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
-from cuecheck.training.sampling import Sampling
+from cuecheck.training.sampling import Sampling, by_class, by_domain
 from cuecheck.training.schedule import Schedule
 
 Made = TypeVar("Made")
+
+Digests = Mapping[str, NDArray[Any]]  # of the task's own images, by where they are from
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Context:
     from_scratch: bool = False  # its weights are random
     domain: str | None = None  # the attribute from whose values each step draws equally
     # Another model made ready for these images, with the context that trains it.
-    starting: Callable[[Classifier], tuple[Classifier, "Context"]] | None = None
+    starting: Callable[[Classifier], tuple[Classifier, Context]] | None = None
 
     def control(self) -> Classifier:
         """For a remedy that builds on plain training, which then counts among its stages."""
@@ -152,3 +157,42 @@ class Context:
 
     def epoch_steps(self, epochs: float) -> int:
         return max(round(epochs * len(self.train) / self.schedule.batch_size), 1)
+
+
+class Remedy(Protocol):
+    needs: ClassVar[frozenset[Need]]
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        """Raises `InputError` if masks or labels are lacking. It runs before anything trains."""
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        """A new classifier; `model` stays as it is."""
+
+
+class Unconditional:
+    """A remedy that needs nothing but labelled images."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        return
+
+
+def digests_of(sets: Iterable[ImageSet | None]) -> Digests:
+    found: dict[str, NDArray[Any]] = {}
+    for data in filter(None, sets):  # one manifest may hold several splits
+        found[data.source] = np.append(found.get(data.source, []), data.table["digest"])
+    return found
+
+
+class WholeNetwork:
+    """It refuses a head-only schedule: training more than the control would flatter it."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        if context.schedule.layers == "head":
+            raise UnmetNeedError(
+                "It trains the whole network, but the control would train only the head. Add "
+                "--set train.layers=all, which holds for both."
+            )

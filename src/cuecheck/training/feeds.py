@@ -14,11 +14,11 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import Batch, concatenated
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
-from cuecheck.interventions.base import Intervention, identity, seeds_from
+from cuecheck.edits.base import Edit, identity, seeds_from
+from cuecheck.engine import loading
+from cuecheck.engine.identity import witnessed
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.runtime import loading
-from cuecheck.runtime.identity import witnessed
-from cuecheck.runtime.run import Run
 
 _HELD_PIXELS = 40_000_000  # half a gigabyte
 _LOADED_TOGETHER = 8
@@ -56,7 +56,7 @@ class Feed(ABC):
 
     @abstractmethod
     def inputs(
-        self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
+        self, rows: Index, edits: Sequence[Edit | None], which: Index, seed: int
     ) -> Tensor: ...
 
 
@@ -70,9 +70,7 @@ class PixelFeed(Feed):
     def encoded(self, images: Tensor) -> Tensor:
         return images.contiguous(memory_format=self._layout)
 
-    def inputs(
-        self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
-    ) -> Tensor:
+    def inputs(self, rows: Index, edits: Sequence[Edit | None], which: Index, seed: int) -> Tensor:
         batch = self.pixels(rows)  # a copy, which may be written to
         seeds = seeds_from(np.arange(len(rows)), seed)
         with full_precision(self.device):
@@ -89,7 +87,7 @@ class FeatureFeed(Feed):
     """Holds the features of every image, and of `copies` draws of each edit of it."""
 
     def __init__(
-        self, data: ImageSet, body: Classifier, run: Run, edits: Sequence[Intervention], copies: int
+        self, data: ImageSet, body: Classifier, run: Run, edits: Sequence[Edit], copies: int
     ) -> None:
         super().__init__(data, body.spec, run)
         self._body, self._witnessed = body, witnessed(body, data)
@@ -100,7 +98,7 @@ class FeatureFeed(Feed):
                 for edit in edits
             }
 
-    def _features(self, data: ImageSet, edit: Intervention | None, copy: int) -> Tensor:
+    def _features(self, data: ImageSet, edit: Edit | None, copy: int) -> Tensor:
         # Not by the training seed, so that every seed and remedy finds the same copies.
         seed = derive_seed(self.run.seed, "copy", copy) if edit else 0
         if numbered := getattr(edit, "numbered", None):  # it has fixed copies: take each once
@@ -124,9 +122,7 @@ class FeatureFeed(Feed):
         with self.run.progress.paused():
             return self.run.traced_logits(self._body, images)
 
-    def inputs(
-        self, rows: Index, edits: Sequence[Intervention | None], which: Index, seed: int
-    ) -> Tensor:
+    def inputs(self, rows: Index, edits: Sequence[Edit | None], which: Index, seed: int) -> Tensor:
         features, draws = self.plain[rows], np.random.default_rng(seed)
         for number, edit in enumerate(edits):
             if edit and len(chosen := np.flatnonzero(which == number)):

@@ -1,34 +1,163 @@
 """Training a classifier. Callers supply an objective, never a loop of their own."""
 
+import copy
 import dataclasses
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
+from cuecheck.data.groups import attributes_of, groups_of
 from cuecheck.data.imageset import ImageSet
-from cuecheck.interventions.base import identity
+from cuecheck.data.splitting import Index, chunks
+from cuecheck.edits.base import identity
+from cuecheck.engine.cache import code_fingerprint
+from cuecheck.engine.identity import identity_of, weights_fingerprint, witnessed
+from cuecheck.engine.run import Run
+from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
-from cuecheck.runtime.cache import code_fingerprint
-from cuecheck.runtime.identity import identity_of, witnessed
-from cuecheck.runtime.run import Run
-from cuecheck.runtime.tuning import weights_fingerprint
-from cuecheck.training import checkpoints
-from cuecheck.training.loop import Lesson, Loop, TrainingError, own_randomness
-from cuecheck.training.objective import Objective, Step
+from cuecheck.training.feeds import FeatureFeed, Feed, PixelFeed
+from cuecheck.training.loop import (
+    Loop,
+    TrainingError,
+    TrainingTask,
+    own_randomness,
+    packed,
+    unpacked,
+)
+from cuecheck.training.objective import Objective, Step, Student
 from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
-from cuecheck.training.selection import validation_key, validation_loss, validation_score
-from cuecheck.training.trainee import Trainee, habits
 
 __all__ = ["Fitted", "TrainingError", "fit", "fit_head"]
 
 _CHECKS = 10  # of the validation images, under a selection rule
+
+
+class Trainee:
+    """The student, and the way back from it to a classifier."""
+
+    def __init__(
+        self, model: Classifier, objective: Objective, schedule: Schedule, run: Run
+    ) -> None:
+        self.objective, self.schedule, self.run = objective, schedule, run
+        self.path = heads.find_head(model)
+        self.frozen = schedule.layers == "head"
+        body: nn.Module
+        if self.frozen:
+            assert self.path, "a head is checked for before training"
+            self.model, body = model, nn.Identity()
+        else:
+            self.model = model.variant(module=copy.deepcopy(model.module).float())
+            body = heads.body_of(self.model, self.path) if self.path else self.model
+        head = (
+            heads.linear_form(model.module.get_submodule(self.path)) if self.path else nn.Identity()
+        )
+        if not any(weight.requires_grad for weight in model.parameters()):
+            body.requires_grad_(True)  # frozen whole for inference; a part stays frozen
+        self.student = Student(body, head.float().requires_grad_(True))
+        objective.start(self.student)
+        self.parts = nn.ModuleList([self.student, objective]).to(run.device)
+
+    def feed(self, data: ImageSet, edited: bool) -> Feed:
+        if self.frozen and self.path:
+            edits = self.objective.edits if edited else ()
+            body = heads.body_of(self.model, self.path)
+            return FeatureFeed(data, body, self.run, edits, self.schedule.copies)
+        layout = torch.channels_last
+        try:  # a model that calls `view` may refuse the faster layout
+            _lay_out(self.parts, layout)
+            with torch.no_grad():
+                images = self.model.fixed_input().to(self.run.device, memory_format=layout)
+                self.student.eval()(images)
+        except RuntimeError:
+            _lay_out(self.parts, layout := torch.contiguous_format)
+        return PixelFeed(data, self.model.spec, self.run, layout)
+
+    def finished(self) -> Classifier:
+        self.parts.cpu().eval().zero_grad()
+        _lay_out(self.parts, torch.contiguous_format)
+        if self.path is None:
+            return self.model.eval()
+        head = self.objective.final_head(self.student.head)
+        model = heads.with_head(self.model, self.path, head)
+        if self.frozen:  # so that no later change to either reaches the other
+            model = model.variant(module=copy.deepcopy(model.module).cpu().float())
+        return model.eval()
+
+
+def habits(model: Classifier) -> list[object]:
+    """What shows only in training: dropout, momentum, and which weights are frozen."""
+    module = copy.deepcopy(model.module)
+    settings = [
+        (name, value)
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str) and name != "training"
+    ]
+    frozen = [not weight.requires_grad for weight in module.parameters()]
+    training = model.variant(module=module)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        training.cpu().train()
+        return [settings, frozen, training(training.fixed_input()).numpy()]
+
+
+def _lay_out(module: nn.Module, layout: torch.memory_format) -> None:
+    for weight in module.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.contiguous(memory_format=layout)
+
+
+def _validation_groups(val: ImageSet, schedule: Schedule) -> Index:
+    if schedule.select == "worst-group":
+        return groups_of(val, attributes_of(val))
+    return val.table.codes("label").astype(np.int64)
+
+
+def validation_key(val: ImageSet, schedule: Schedule) -> str:
+    return fingerprint(val, _validation_groups(val, schedule))
+
+
+def _of_each_image(
+    student: Student, feed: Feed, batch_size: int, read: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    steps = [Step(feed, rows, 0) for rows in chunks(np.arange(len(feed.data)), batch_size)]
+    team = feed.run.team
+    own = steps[team.rank :: team.size]
+    student.eval()
+    with torch.no_grad():
+        found = team.each(
+            "validation", lambda: [read(student(s.inputs()), s.labels).cpu() for s in own]
+        )
+    student.train()
+    return torch.cat([found[n % team.size][n // team.size] for n in range(len(steps))])
+
+
+def validation_loss(student: Student, feed: Feed, schedule: Schedule) -> float:
+    """Cross-entropy, with classes weighted as in training."""
+    each = functools.partial(functional.cross_entropy, reduction="none")
+    losses = _of_each_image(student, feed, schedule.batch_size, each).numpy()
+    if not schedule.balance:
+        return float(losses.mean())
+    classes = feed.data.table.codes("label")
+    return float((np.bincount(classes, losses) / np.bincount(classes)).mean())
+
+
+def validation_score(student: Student, feed: Feed, schedule: Schedule) -> float:
+    """Balanced or worst-group accuracy."""
+    answers = _of_each_image(student, feed, schedule.batch_size, lambda logits, _: logits.argmax(1))
+    groups = _validation_groups(feed.data, schedule)
+    accuracies = np.bincount(groups, (answers == feed.labels.cpu()).numpy()) / np.bincount(groups)
+    return float(accuracies.min() if schedule.select == "worst-group" else accuracies.mean())
 
 
 @dataclass(frozen=True)
@@ -78,7 +207,7 @@ def fit(
         saved = Loop(run, schedule.steps, seed, str(name or ""), title, began, topic).result(
             lambda: _lesson(trainee, train, selecting), batches
         )
-        trainee.student.load_state_dict(checkpoints.unpacked("best", saved))
+        trainee.student.load_state_dict(unpacked("best", saved))
         step, notes = int(saved["best step"]), saved["best notes"].tolist()
         return Fitted(trainee.finished(), step, float(saved["seconds"]), notes)
 
@@ -97,7 +226,7 @@ def fit_head(
     )
 
 
-def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> Lesson:
+def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> TrainingTask:
     student, objective, schedule = trainee.student, trainee.objective, trainee.schedule
     feed = trainee.feed(train, edited=True)
     val_feed = None if val is None else trainee.feed(val, edited=False)
@@ -120,11 +249,11 @@ def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> Lesson:
             return best
         score = validation_score(student, choosing, schedule) if choosing else 0.0
         if not best or score > best["best score"]:
-            weights = checkpoints.packed("best", student.state_dict())
+            weights = packed("best", student.state_dict())
             best = {**weights, "best score": np.array(score), "best step": np.array(done)}
         return {**best, "best notes": np.array(objective.notes(), dtype=str)}
 
-    return Lesson(
+    return TrainingTask(
         parts=trainee.parts,
         paces=[(rest, schedule), *own],
         feed=feed,

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -13,15 +13,94 @@ from torch import Tensor, nn
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.data.splitting import Index
-from cuecheck.runtime import memory, resuming
-from cuecheck.runtime.run import Run
-from cuecheck.training import checkpoints
-from cuecheck.training.division import Division
+from cuecheck.engine import resuming
+from cuecheck.engine.devices import ran_out
+from cuecheck.engine.processes import ProcessGroup
+from cuecheck.engine.run import Run
 from cuecheck.training.feeds import Feed
-from cuecheck.training.objective import Step
+from cuecheck.training.objective import BatchShard, Step
 from cuecheck.training.schedule import OwnPace, Schedule
 
+_FEWEST, _FEWEST_FOR_NORMS = 2, 8  # images for a process; batch statistics of fewer are too noisy
+
 _STEPS_BETWEEN_LOOKS = 10  # reading the loss makes a GPU wait
+
+
+def packed(prefix: str, tensors: Mapping[str, Tensor]) -> Arrays:
+    return {f"{prefix}:{name}": t.detach().cpu().numpy().copy() for name, t in tensors.items()}
+
+
+def unpacked(prefix: str, arrays: Arrays) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(f"{prefix}:"): torch.from_numpy(np.array(values))
+        for name, values in arrays.items()
+        if name.startswith(f"{prefix}:")
+    }
+
+
+def state_of(parts: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> Arrays:
+    arrays = packed("parts", parts.state_dict())
+    for number, optimiser in enumerate(optimisers):
+        moments = {
+            f"{index}.{name}": value
+            for index, state in optimiser.state_dict()["state"].items()
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+        }
+        arrays |= packed(f"optimiser {number}", moments)
+    return arrays
+
+
+def restore(arrays: Arrays, parts: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> None:
+    parts.load_state_dict(unpacked("parts", arrays))
+    for number, optimiser in enumerate(optimisers):
+        weights = [weight for group in optimiser.param_groups for weight in group["params"]]
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, value in unpacked(f"optimiser {number}", arrays).items():
+            index, _, name = key.partition(".")
+            if value.shape == weights[int(index)].shape:  # fused Adam assumes the weight's layout
+                value = torch.empty_like(weights[int(index)]).copy_(value)
+            state.setdefault(int(index), {})[name] = value
+        optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+
+
+class BatchSharding:
+    def __init__(self, team: ProcessGroup, parts: nn.Module, divisible: bool) -> None:
+        self._team, self._divisible = team, divisible
+        self._weights = [weight for weight in parts.parameters() if weight.requires_grad]
+        self._norms = [m for m in parts.modules() if getattr(m, "running_mean", None) is not None]
+
+    def workers(self, images: int) -> int:
+        """How many processes have a part of a batch of so many."""
+        most = images // (_FEWEST_FOR_NORMS if self._norms else _FEWEST) if self._divisible else 1
+        return max(min(self._team.size, most), 1)
+
+    def share(self, images: int) -> BatchShard:
+        parts, rank = self.workers(images), self._team.rank
+        edges = [images * number // parts for number in range(parts + 1)]
+        start, stop = list(itertools.pairwise(edges))[part := rank % parts]
+        weight = (stop - start) / images if rank < parts else 0.0
+        return BatchShard(self._team, part, parts, slice(start, stop), weight)
+
+    @torch.no_grad()
+    def combine(self, loss: Tensor, share: BatchShard) -> Tensor:
+        """Gives every process the whole batch's gradients and running statistics, and its loss."""
+        loss = loss.detach().clone()
+        reached = torch.tensor([float(w.grad is not None) for w in self._weights]).to(loss.device)
+        slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
+        names = "running_mean", "running_var"
+        running = [norm.get_buffer(name) for norm in self._norms if norm.training for name in names]
+        self._average([loss, reached, *slopes, *running], share.weight)
+        for weight, slope, anywhere in zip(self._weights, slopes, reached.tolist(), strict=True):
+            weight.grad = slope if anywhere else None  # one that no loss reached must not decay
+        return loss
+
+    def _average(self, tensors: Sequence[Tensor], weight: float) -> None:
+        flat = torch.cat([tensor.reshape(-1).float() for tensor in tensors]).mul_(weight)
+        self._team.each(("sum", len(flat)), lambda: None)
+        totals = self._team.summed(flat).split([tensor.numel() for tensor in tensors])
+        for tensor, total in zip(tensors, totals, strict=True):
+            tensor.copy_(total.view(tensor.shape))
 
 
 class TrainingError(RuntimeError):
@@ -29,7 +108,7 @@ class TrainingError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingTask:
     """All that the loop needs to know of what it trains."""
 
     parts: nn.Module  # what is checkpointed
@@ -53,7 +132,7 @@ class Loop:
     began: float
     topic: str  # what must be alike in every process
 
-    def result(self, prepare: Callable[[], Lesson], batches: Iterator[Index]) -> Arrays:
+    def result(self, prepare: Callable[[], TrainingTask], batches: Iterator[Index]) -> Arrays:
         """What the lesson kept, and its `seconds`. A finished one is not even prepared."""
         team, cache = self.run.team, self.run.cache
         # Batch norms and dropout depend on the division, so each number of processes has its own.
@@ -68,7 +147,7 @@ class Loop:
                 advice = lesson.if_too_large
                 finished = self._optimise(lesson, batches, checkpoint)
             except Exception as error:
-                if isinstance(error, TrainingError) or not memory.ran_out(error):
+                if isinstance(error, TrainingError) or not ran_out(error):
                     raise
                 raise TrainingError(f"The device ran out of memory. {advice}") from error
             if checkpoint:
@@ -77,15 +156,15 @@ class Loop:
         return team.lead(topic, lambda: finished)
 
     def _optimise(
-        self, lesson: Lesson, batches: Iterator[Index], checkpoint: resuming.Checkpoint | None
+        self, lesson: TrainingTask, batches: Iterator[Index], checkpoint: resuming.Checkpoint | None
     ) -> Arrays:
         run = self.run
         optimisers = [pace.optimising(weights) for weights, pace in lesson.paces]
-        division = Division(run.team, lesson.parts, lesson.divisible)
+        division = BatchSharding(run.team, lesson.parts, lesson.divisible)
         best: Arrays = {}
         first, earlier = 0, 0.0
         if saved := run.team.lead("checkpoint", lambda: checkpoint and checkpoint.latest()):
-            checkpoints.restore(saved, lesson.parts, optimisers)
+            restore(saved, lesson.parts, optimisers)
             first, earlier = int(saved["step"]), float(saved["seconds"])
             best = {key: value for key, value in saved.items() if key.startswith("best")}
 
@@ -112,12 +191,10 @@ class Loop:
                     raise TrainingError(f"The loss diverged by step {done}. {lesson.if_diverged}")
                 best = lesson.kept(done, step, best)
                 if checkpoint and not last and checkpoint.due() and losses.isfinite():
-                    checkpoint.save(
-                        done, stamped() | checkpoints.state_of(lesson.parts, optimisers)
-                    )
+                    checkpoint.save(done, stamped() | state_of(lesson.parts, optimisers))
         return stamped()
 
-    def _learn(self, lesson: Lesson, step: Step, division: Division) -> Tensor:
+    def _learn(self, lesson: TrainingTask, step: Step, division: BatchSharding) -> Tensor:
         """The batch's loss, with its gradients left on the weights."""
         run = self.run
         share = division.share(len(step.rows)) if run.team.size > 1 else None
@@ -130,7 +207,7 @@ class Loop:
         run.ledger.trained_images += len(step.rows)
         return division.combine(loss, share) if share else loss.detach()
 
-    def _warn_of_idlers(self, lesson: Lesson, workers: int, images: int) -> None:
+    def _warn_of_idlers(self, lesson: TrainingTask, workers: int, images: int) -> None:
         why = (
             f"a batch of {images} is too small for more. Raise train.batch_size"
             if lesson.divisible

@@ -12,9 +12,9 @@ from torch.nn import functional
 from cuecheck.core.hashing import derive_seed
 from cuecheck.data.batch import Batch
 from cuecheck.data.splitting import Index
-from cuecheck.interventions.base import Intervention
+from cuecheck.edits.base import Edit
+from cuecheck.engine.processes import ProcessGroup
 from cuecheck.models.heads import as_logits
-from cuecheck.training.division import Share
 from cuecheck.training.feeds import Feed
 from cuecheck.training.schedule import OwnPace
 
@@ -30,6 +30,26 @@ class Student(nn.Module):
         return as_logits(self.head(self.body(inputs))).float()
 
 
+@dataclass(frozen=True)
+class BatchShard:
+    """One process's part of a batch. A process with no part repeats one, and counts for nothing."""
+
+    team: ProcessGroup
+    part: int
+    parts: int
+    own: slice  # of the batch's rows
+    weight: float  # its fraction of them
+
+    def whole(self, values: Tensor) -> Tensor:
+        with self.team.alone(False):
+            found = self.team.each("whole batch", lambda: values.detach().cpu().clone())
+        parts = [part.to(values.device) for part in found[: self.parts]]
+        if values.requires_grad:
+            # A loss of the whole batch is weighted like any other, which must not shrink its slope.
+            parts[self.part] = values.detach() + (values - values.detach()) / (self.weight or 1)
+        return torch.cat(parts)
+
+
 @dataclass
 class Step:
     """One batch, or this process's part of it. Its inputs are what the student takes."""
@@ -37,9 +57,9 @@ class Step:
     feed: Feed
     rows: Index  # of the training set
     seed: int
-    share: Share | None = None
+    share: BatchShard | None = None
 
-    def part(self, share: Share) -> "Step":
+    def part(self, share: BatchShard) -> "Step":
         seed = derive_seed(self.seed, "part", share.part) if share.part else self.seed
         return Step(self.feed, self.rows[share.own], seed, share)
 
@@ -71,9 +91,7 @@ class Step:
         """As `encoded`, but gradients reach the pixels."""
         return self.feed.traced(images)
 
-    def inputs(
-        self, edits: Sequence[Intervention | None] = (None,), which: Index | None = None
-    ) -> Tensor:
+    def inputs(self, edits: Sequence[Edit | None] = (None,), which: Index | None = None) -> Tensor:
         """Each image under `edits[which[i]]`."""
         which = np.zeros_like(self.rows) if which is None else which
         return self.feed.inputs(self.rows, edits, which, self.seed)
@@ -85,7 +103,7 @@ class Step:
 class Objective(nn.Module):
     """Plain cross-entropy. A subclass's parameters are optimised, and its buffers checkpointed."""
 
-    edits: Sequence[Intervention] = ()  # all that it will ask a step for
+    edits: Sequence[Edit] = ()  # all that it will ask a step for
     validates = False  # whether it asks `after_step` for the validation loss
     state_is_shared = False  # whether its buffers learn only from what `Step.whole` gives
 

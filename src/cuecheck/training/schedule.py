@@ -9,6 +9,8 @@ import torch
 from pydantic import Field
 from torch import nn
 
+from cuecheck.plugins import Plugin
+
 _WARM_UP = 0.3  # of one cycle
 
 
@@ -120,3 +122,6 @@ class TrainSettings:
             "the images of another."
         ),
     ] = None
+
+
+TRAIN = Plugin("train", 1, TrainSettings)

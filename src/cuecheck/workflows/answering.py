@@ -9,17 +9,17 @@ from cuecheck.core.errors import brief
 from cuecheck.core.files import Arrays, printable
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
-from cuecheck.evidence import paired
-from cuecheck.evidence.binding import Bound
-from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause
-from cuecheck.evidence.pictures import as_bytes
-from cuecheck.interventions.base import Intervention
+from cuecheck.edits.base import Edit
+from cuecheck.engine.run import Run
+from cuecheck.probing import paired
+from cuecheck.probing.binding import Bound
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause
+from cuecheck.probing.paired import as_bytes
+from cuecheck.report.answer import headlines
 from cuecheck.report.numbers import Titles, quoted
-from cuecheck.report.summary import headlines
 from cuecheck.results import answer
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import AuditRecord, ProbeResult, Shortcut
-from cuecheck.runtime.run import Run
 
 _TABLE, _EXAMPLES = "tables/shortcuts.npz", "shortcuts/examples.npz"
 _MOST_EXPLAINING, _MOST_EQUALISED = 4, 8  # each costs passes over the images
@@ -171,7 +171,7 @@ def _described(
     if not (equalise and cause.equaliser):
         return shortcut, {"has": has, "turns": turns}, {}
 
-    def answers(part: ImageSet, edit: Intervention) -> Index:
+    def answers(part: ImageSet, edit: Edit) -> Index:
         with run.progress.task("Measuring accuracy without it", len(part)):
             return run.predict(model, part, edit)["prediction"]
 

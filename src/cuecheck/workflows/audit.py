@@ -18,24 +18,26 @@ from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import Source, load_images, training_images
 from cuecheck.data.npz import is_vector_file
-from cuecheck.evidence.binding import Bound, bind
-from cuecheck.evidence.causes import Cause
+from cuecheck.engine.engine import NotFiniteError
+from cuecheck.engine.launch import launch
+from cuecheck.engine.loading import check_images
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import check_class_count
 from cuecheck.models.loading import load_model
-from cuecheck.plugins import Job, Planned, Probe
+from cuecheck.plugins import description
+from cuecheck.probing.binding import Bound, bind
+from cuecheck.probing.causes import Cause
+from cuecheck.probing.probe import Job, Planned, Probe
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
-from cuecheck.runtime.launch import launch
-from cuecheck.runtime.loading import check_images
-from cuecheck.runtime.run import NotFiniteError, Run
-from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.workflows import preflight, saved
 from cuecheck.workflows.answering import causes_of, give_answer
 from cuecheck.workflows.budget import Budget, Fitted
-from cuecheck.workflows.environment import environment
-from cuecheck.workflows.request import Request
+from cuecheck.workflows.request import Request, environment
 from cuecheck.workflows.saved import Audit
+from cuecheck.workflows.settings import plan_of
 from cuecheck.workflows.vector_audit import audit_vectors
 
 
@@ -142,8 +144,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     bound = bind(model, fitted.data, request.only_present_classes)
     jobs, results = _jobs(bound, request, run)
     plans = {
-        name: discovery.plan_of(request.plugins[name], job.probe, job.inputs)
-        for name, job in jobs.items()
+        name: plan_of(request.plugins[name], job.probe, job.inputs) for name, job in jobs.items()
     }
     plan = Plan(seed=run.seed, precision=run.precision, probes=plans, allowed=allowed)
     if request.out and not request.overwrite:
@@ -171,7 +172,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         results[name], causes[name] = _measure(
             name, job, bound, run, allowed, arrays, request.no_images
         )
-        results[name].description = discovery.description(request.plugins[name])
+        results[name].description = description(request.plugins[name])
         if guessing:
             answer.withhold_clear(results[name])
     tuned = run.prepare(bound.model)

@@ -13,11 +13,11 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted, duration
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import scramble, turns
-from cuecheck.evidence.binding import bind
+from cuecheck.engine.loading import check_images
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
+from cuecheck.probing.binding import bind
 from cuecheck.results.record import Cost
-from cuecheck.runtime.loading import check_images
-from cuecheck.runtime.run import Run
 from cuecheck.workflows.preflight import passes
 
 _PLANNED_SHARE = 0.85  # the rest is for start-up, statistics and the report

@@ -9,9 +9,9 @@ from scipy.special import bdtrc
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.table import Table
-from cuecheck.evidence import paired
-from cuecheck.evidence.binding import Bound
-from cuecheck.runtime.run import Run
+from cuecheck.engine.run import Run
+from cuecheck.probing import paired
+from cuecheck.probing.binding import Bound
 
 Codes = NDArray[np.int64]
 

@@ -5,22 +5,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, printable, write_text
 from cuecheck.core.locks import holding
 from cuecheck.core.paths import names_user
 from cuecheck.report import domains as domain_report
-from cuecheck.report.comparison_page import render
-from cuecheck.report.comparison_words import headlines
+from cuecheck.report.comparison.building import Entry, build
+from cuecheck.report.comparison.output import render
+from cuecheck.report.comparison.words import headlines
 from cuecheck.results import domains, store
-from cuecheck.results.comparing import Entry, build
 from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
 from cuecheck.workflows import saved
-from cuecheck.workflows.saved import REPORT_FILE
-from cuecheck.workflows.unpicturing import audits_under, remove_pictures, with_companions
+from cuecheck.workflows.saved import REPORT_FILE, audits_under, remove_pictures, with_companions
 
 __all__ = [
     "COMPARISON_FILE",
@@ -40,13 +38,6 @@ COMPARISON_FILE = "comparison.json"
 DOMAINS_FILE = "domains.json"
 _RECORDS = (COMPARISON_FILE, DOMAINS_FILE)
 
-# What a comparison saved by an earlier release may lack.
-_SCORES: dict[str, Any] = {
-    "class_images": True,
-    "rows": {
-        "__all__": {"auroc", "recall", "balanced_accuracy_change", "auroc_change", "recall_change"}
-    },
-}
 
 Folder = str | os.PathLike[str]
 
@@ -259,7 +250,6 @@ def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> N
         earlier = load_comparison(folder)
     except InputError as error:
         raise InputError(f"{folder} holds a comparison that cannot be read. {mend}") from error
-    scored = isinstance(earlier, Comparison) and earlier.class_images
-    ignored = {"created": True} | ({} if scored else _SCORES)
+    ignored = {"created"}
     if earlier.model_dump(exclude=ignored) != comparison.model_dump(exclude=ignored):
         raise InputError(f"{folder} already holds another comparison. {mend}")

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from cuecheck.benchmarks.two_cues import TwoCues
 from cuecheck.core.errors import InputError
 from cuecheck.core.locks import holding
+from cuecheck.engine.run import Run
 from cuecheck.models.loading import load_model
-from cuecheck.runtime.run import Run
+from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.workflows.compare import Comparison
 from cuecheck.workflows.make import save_benchmark
 from cuecheck.workflows.mitigation.mitigate import run_mitigation

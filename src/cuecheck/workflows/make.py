@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cuecheck.benchmarks.made import Benchmark, values_of
-from cuecheck.benchmarks.record import BenchmarkRecord, Group, SplitRecord
-from cuecheck.benchmarks.slabs import CLASSES, SlabSets
-from cuecheck.benchmarks.writing import has_sources, write_benchmark, write_vectors
+from cuecheck import plugins as discovery
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
 from cuecheck.core.locks import holding
 from cuecheck.data.imageset import ImageSet
-from cuecheck.runtime.progress import Progress
-from cuecheck.workflows import discovery
+from cuecheck.engine.progress import Progress
+from cuecheck.synthetic.made import Benchmark, values_of
+from cuecheck.synthetic.record import BenchmarkRecord, Group, SplitRecord
+from cuecheck.synthetic.slabs import CLASSES, SlabSets
+from cuecheck.synthetic.writing import has_sources, write_benchmark, write_vectors
+from cuecheck.workflows.settings import build, group_settings, plan_of
 
 
 def run_make(
@@ -31,13 +32,13 @@ def run_make(
     known = discovery.plugins("benchmark")
     if name not in known:
         raise InputError(f"There is no benchmark '{name}'. {choices(name, known)}")
-    grouped = discovery.group_settings(settings or {}, kind="benchmark")
+    grouped = group_settings(settings or {}, kind="benchmark")
     for other in sorted(grouped.keys() - {name}):
         raise InputError(
             f"{other}.{next(iter(grouped[other]))} is not a setting of {name}. "
             f"Leave it out, or make {other}."
         )
-    recipe = discovery.build(known[name], grouped.get(name, {}))
+    recipe = build(known[name], grouped.get(name, {}))
     with holding(Path(folder).expanduser()):
         made = recipe.make(seed, Progress(quiet))
         return save_benchmark(made, folder, overwrite=overwrite, quiet=quiet)
@@ -63,7 +64,7 @@ def save_benchmark(
 def record_of(made: Benchmark) -> BenchmarkRecord:
     plugins = discovery.plugins("benchmark").values()
     plugin = next(plugin for plugin in plugins if plugin.build is type(made.recipe))
-    plan = discovery.plan_of(plugin, made.recipe, made.inputs)
+    plan = plan_of(plugin, made.recipe, made.inputs)
     attributes = [cue.attribute for cue in made.planted if cue.attribute]
     record = BenchmarkRecord(
         benchmark=plugin.name,
@@ -98,7 +99,7 @@ def _slabs_record(made: SlabSets) -> BenchmarkRecord:
         benchmark=plugin.name,
         revision=plugin.revision,
         seed=made.seed,
-        settings=discovery.plan_of(plugin, made.recipe).settings,
+        settings=plan_of(plugin, made.recipe).settings,
         inputs={},
         size=(1, made.recipe.dimensions),
         classes=list(CLASSES),

@@ -11,11 +11,11 @@ from scipy.optimize import linear_sum_assignment
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted, duration
 from cuecheck.data.splitting import balanced_sample
-from cuecheck.evidence.binding import Bound
-from cuecheck.plugins import Job
+from cuecheck.engine.run import Run
+from cuecheck.probing.binding import Bound
+from cuecheck.probing.probe import Job
 from cuecheck.results import answer
 from cuecheck.results.record import Cost, Subject
-from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Share
 from cuecheck.workflows.class_order import check_order
 

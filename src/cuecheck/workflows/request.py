@@ -1,18 +1,34 @@
-"""What to audit and where to put it."""
+"""What to audit, where to put it, and the record of where and how it ran."""
 
 import math
+import platform
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import PIL
+import torch
+
 from cuecheck.core.errors import InputError, choices
+from cuecheck.core.files import printable
+from cuecheck.core.version import __version__
 from cuecheck.data.imageset import ImageSet
-from cuecheck.plugins import Probe
-from cuecheck.workflows import discovery, saved
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import plugins, spelled
+from cuecheck.probing.probe import Probe
+from cuecheck.results.record import Environment, Plan
+from cuecheck.workflows import saved
+from cuecheck.workflows.catalogue import is_quick
+from cuecheck.workflows.settings import build, group_settings
 
 DEFAULT, ALL = "default", "all"
 _BARS = {"tolerance", "margin"}
+
+_WEIGHT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
 
 
 @dataclass
@@ -35,9 +51,9 @@ class Request:
     def __post_init__(self) -> None:
         if self.budget is not None and not 0 < self.budget < math.inf:
             raise InputError(f"--budget takes minutes above 0, as in 5 or 0.5, not {self.budget}.")
-        known = discovery.plugins("probe")
-        settings = discovery.group_settings(self.settings)
-        named = [discovery.spelled(name) for name in self.probes]
+        known = plugins("probe")
+        settings = group_settings(self.settings)
+        named = [spelled(name) for name in self.probes]
         for name in named:
             if name not in (*known, DEFAULT, ALL):
                 raise InputError(
@@ -49,8 +65,7 @@ class Request:
         self.plugins = {
             name: plugin
             for name, plugin in known.items()
-            if name in named
-            or (suite and (ALL in named or name in self.asked or discovery.is_quick(plugin)))
+            if name in named or (suite and (ALL in named or name in self.asked or is_quick(plugin)))
         }
         self.left_out = {
             name: getattr(plugin.build, "why_not_default", "It is slow")
@@ -62,12 +77,11 @@ class Request:
                 f"There are settings for {name}, which is not run. Add --probe {name}."
             )
         self.given = [(probe, name) for probe, names in settings.items() for name in names]
-        built = {name: discovery.build(known[name], given) for name, given in settings.items()}
+        built = {name: build(known[name], given) for name, given in settings.items()}
         self.built: dict[str, Probe] = {
-            name: built.get(name) or discovery.build(plugin, {})
-            for name, plugin in self.plugins.items()
+            name: built.get(name) or build(plugin, {}) for name, plugin in self.plugins.items()
         }
-        kept = {discovery.spelled(cue) for entry in self.allow for cue in entry.split(",")}
+        kept = {spelled(cue) for entry in self.allow for cue in entry.split(",")}
         for name, probe in self.built.items():
             if hasattr(probe, "allowing"):  # its cue overlaps those of other probes
                 self.built[name] = probe.allowing(kept)
@@ -88,16 +102,42 @@ class Request:
     def allowed(self, data: ImageSet) -> list[str]:
         """Each is a probe's cue, an attribute or a named region."""
         sets = [data] if data.trained_on is None else [data, data.trained_on]
-        cues = [*discovery.plugins("probe")]
+        cues = [*plugins("probe")]
         cues += [name for one in sets for name in (*one.attribute_values, *one.mask_names)]
-        known = {discovery.spelled(cue): cue for cue in cues}
+        known = {spelled(cue): cue for cue in cues}
         typed = [cue for entry in self.allow for cue in entry.split(",") if cue.strip()]
         for cue in typed:
-            if discovery.spelled(cue) not in known:
+            if spelled(cue) not in known:
                 raise InputError(
                     f"--allow {cue} names no cue, attribute or region. "
                     f"{choices(cue, known.values())}"
                 )
-        wanted = {discovery.spelled(cue) for cue in typed}
+        wanted = {spelled(cue) for cue in typed}
         wanted |= {n for n, p in self.built.items() if wanted & {*getattr(p, "allowed_by", ())}}
-        return sorted({cue for cue in cues if discovery.spelled(cue) in wanted})
+        return sorted({cue for cue in cues if spelled(cue) in wanted})
+
+
+def environment(
+    model: Classifier, request: Request, plan: Plan, run: Run, inference: str, *, mixed: bool
+) -> Environment:
+    weights = next(model.parameters(), torch.empty(0))
+    return Environment(
+        versions={
+            "cuecheck": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "pillow": PIL.__version__,
+        },
+        device=str(run.device),
+        precision=run.precision if mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
+        inference=inference,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=None if request.command is None else [printable(part) for part in request.command],
+        given_probes=list(request.probes),
+        given_settings={
+            f"{probe}.{name}": plan.probes[probe].settings[name]
+            for probe, name in request.given
+            if probe in plan.probes
+        },
+    )

@@ -4,26 +4,25 @@ import html
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-import cuecheck.cues  # noqa: F401, since it tells the reports how to show its cues
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, partials_of, read_text, write_text
 from cuecheck.core.locks import holding
-from cuecheck.report import scan_words
 from cuecheck.report.answer import answer_of, model_name
-from cuecheck.report.markdown import summary
 from cuecheck.report.page import render
-from cuecheck.report.scan import render_scan
-from cuecheck.results import per_image, store
+from cuecheck.report.scan import headlines, render_scan
+from cuecheck.report.terminal import summary
+from cuecheck.results import store
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import SCHEMA_VERSION, AuditRecord, Plan, Results, Subject
 from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
+from cuecheck.results.store import image_columns, images_csv, metrics
 
 if TYPE_CHECKING:
     import pandas
@@ -46,13 +45,13 @@ class Audit(AuditRecord):
 
     def metrics(self) -> dict[str, float]:
         """The figures as one flat dictionary, as MLflow's and Weights & Biases' loggers take."""
-        return per_image.metrics(self)
+        return metrics(self)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """`images.csv`: each image's answer, and whether it has and turns on each shortcut."""
         import pandas
 
-        columns = per_image.image_columns(self)
+        columns = image_columns(self)
         flags = {name: "boolean" for name in columns if name.startswith(("has:", "turns_on:"))}
         return pandas.DataFrame(columns).astype(flags)
 
@@ -61,7 +60,7 @@ class Scan(ScanRecord):
     """The record of a scan, with the fields of its `audit.json`. It draws itself in a notebook."""
 
     def __repr__(self) -> str:
-        found = " ".join(headline.text for headline in scan_words.headlines(self))
+        found = " ".join(headline.text for headline in headlines(self))
         return f"<Scan of {self.subject.data.source}: {found}>"
 
     __str__ = __repr__
@@ -78,7 +77,7 @@ def write_pages(record: Audit | Scan, folder: Path) -> None:
     write_text(folder / REPORT_FILE, render(record))
     if record.verdict:  # beside an older audit, files of these names would be the user's own
         write_text(folder / SUMMARY_FILE, summary(record))
-        write_text(folder / IMAGES_FILE, per_image.images_csv(record))
+        write_text(folder / IMAGES_FILE, images_csv(record))
 
 
 def framed(page: str) -> str:
@@ -291,3 +290,36 @@ def unwritable(folder: Path, error: OSError) -> InputError:
         f"{folder} cannot be written: {error.strerror}. "
         "Make room there or choose another --out; finished work stays in the cache."
     )
+
+
+def remove_pictures(folder: Path) -> None:
+    """Leaves the audit or scan in `folder` as `--no-images` saves one, but for its CSV files."""
+    record = without_arrays(folder)
+    if not record.pictured:
+        return
+    before, record.pictured = set(record.files()), False
+    for result in record.results.values():
+        result.exhibits.pop(EXAMPLES, None)
+        result.files = [name for name in result.files if not name.endswith(".png")]
+    if isinstance(record, Audit):
+        record.shortcut_examples = None
+    record.arrays.update({n: store.read_versioned(folder / n) for n in record.array_files()})
+    try:
+        with holding(folder), all_or_nothing():
+            write_text(folder / store.RECORD_FILE, store.to_json(record))
+            write_pages(record, folder)
+            # Before the record is replaced, so that a kill leaves no picture that none names.
+            remove(folder, [folder / name for name in before - set(record.files())])
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def with_companions(folder: Path) -> list[Path]:
+    """The audit in `folder`, and those that `mitigate` puts inside it for seeds and validation."""
+    found = (one / sub for one in (folder, *folder.glob("seed-*")) for sub in ("", "validation"))
+    return [one for one in found if (one / store.RECORD_FILE).is_file()]
+
+
+def audits_under(folder: Path) -> Iterator[Path]:
+    """The folders of audits, at any depth."""
+    return (file.parent for file in sorted(folder.rglob(store.RECORD_FILE)))

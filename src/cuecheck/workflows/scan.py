@@ -21,17 +21,17 @@ from cuecheck.data.decoder import Decoder, Loader
 from cuecheck.data.imageset import ATTRIBUTE, SPLIT, ImageSet, ListedImages
 from cuecheck.data.loading import Source, load_images, origin_of
 from cuecheck.data.pooling import Pool, load_pool, pool_of
-from cuecheck.evidence.scanning import survey as surveying
-from cuecheck.evidence.scanning.survey import Offer, Survey
+from cuecheck.engine.progress import Progress
+from cuecheck.plugins import description, plugins, spelled
 from cuecheck.report.numbers import VERDICT_ORDER, outcome
 from cuecheck.results.finding import FILE
 from cuecheck.results.record import DataRecord, Images, ProbeResult
 from cuecheck.results.scan import ScanEnvironment, ScanPlan, ScanSubject, strength
-from cuecheck.runtime.progress import Progress
-from cuecheck.workflows import building, saved
+from cuecheck.scanning import survey as surveying
+from cuecheck.scanning.survey import Offer, Survey
+from cuecheck.workflows import saved
 from cuecheck.workflows.saved import Scan
-
-_SAME_CUE = {"colour": "colour-statistics", "background": "borders", "frequency": "spectrum"}
+from cuecheck.workflows.settings import build, group_settings, plan_of
 
 
 def scan(
@@ -61,13 +61,13 @@ def scan(
     """
     began, progress = time.perf_counter(), Progress(quiet)
     folder = None if out is None else Path(out).expanduser()
-    known, asked = building.plugins("scan"), _names(scans or ())
+    known, asked = plugins("scan"), _names(scans or ())
     built = _build(asked, settings or {})
     if folder:
         saved.check_writable(folder)
     decoding = {"value_range": value_range, "max_pixels": max_pixels, "loader": loader}
     pool = _pool(data, split, columns, root, decoding)
-    plans = {name: building.plan_of(known[name], one) for name, one in built.items()}
+    plans = {name: plan_of(known[name], one) for name, one in built.items()}
     plan = ScanPlan(seed=seed, scans=plans, allowed=_allowed(allow, pool.images))
     with holding(folder):
         if folder and not overwrite:
@@ -86,7 +86,7 @@ def scan(
             result = (
                 _filed(name, found, survey, folder, arrays) if isinstance(found, Offer) else found
             )
-            result.description = building.description(known[name])
+            result.description = description(known[name])
             result.cost.seconds = time.perf_counter() - started
             results[name] = result
         order = sorted(results, key=lambda name: _rank(results[name]))
@@ -113,17 +113,15 @@ def scan(
 
 def _names(given: Sequence[str]) -> list[str]:
     entries = [given] if isinstance(given, str) else given
-    return [
-        building.spelled(name) for entry in entries for name in entry.split(",") if name.strip()
-    ]
+    return [spelled(name) for entry in entries for name in entry.split(",") if name.strip()]
 
 
 def _build(asked: Sequence[str], settings: Mapping[str, Any]) -> dict[str, surveying.Scan]:
-    known, given = building.plugins("scan"), building.group_settings(settings, "scan")
+    known, given = plugins("scan"), group_settings(settings, "scan")
     for name in asked:
         if name not in known:
             raise InputError(f"There is no scan '{name}'. {choices(name, known)}")
-    built = {name: building.build(plugin, given.get(name, {})) for name, plugin in known.items()}
+    built = {name: build(plugin, given.get(name, {})) for name, plugin in known.items()}
     return {name: one for name, one in built.items() if name in asked or not asked}
 
 
@@ -150,9 +148,10 @@ def _pool(
 
 def _allowed(given: Sequence[str], images: ListedImages) -> list[str]:
     """Each is a scan or an attribute. A probe's name stands for the scan of the same cue."""
-    known = {building.spelled(cue): cue for cue in images.attribute_values}
-    known |= {name: name for name in building.plugins("scan")}
-    every = _SAME_CUE | known
+    known = {spelled(cue): cue for cue in images.attribute_values}
+    known |= {name: name for name in plugins("scan")}
+    scans = plugins("scan").items()
+    every = {p: name for name, one in scans for p in getattr(one.build, "allowed_by", ())} | known
     for cue in (typed := _names(given)):
         if cue not in every:
             raise InputError(

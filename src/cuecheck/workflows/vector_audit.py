@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,29 +16,21 @@ from cuecheck.core.locks import holding_out
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
 from cuecheck.data.npz import Vectors, read_vectors
+from cuecheck.engine.identity import weights_fingerprint
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.models.outputs import class_scores
-from cuecheck.probes.randomise import Randomise
+from cuecheck.plugins import description, plugins
 from cuecheck.results import answer
 from cuecheck.results.finding import judge
-from cuecheck.results.record import (
-    ClassMatch,
-    DataRecord,
-    Images,
-    ModelRecord,
-    Plan,
-    Subject,
-)
-from cuecheck.runtime.run import Run
-from cuecheck.runtime.tuning import weights_fingerprint
-from cuecheck.workflows import discovery, preflight, saved
+from cuecheck.results.record import ClassMatch, DataRecord, Images, ModelRecord, Plan, Subject
+from cuecheck.workflows import preflight, saved
 from cuecheck.workflows.answering import answer_without_edits
-from cuecheck.workflows.environment import environment
-from cuecheck.workflows.request import ALL, DEFAULT, Request
+from cuecheck.workflows.request import ALL, DEFAULT, Request, environment
 from cuecheck.workflows.saved import Audit
+from cuecheck.workflows.settings import plan_of
 
-_PROBE = "randomise"
 _BATCH = 1024
 
 
@@ -77,7 +70,8 @@ def audit_vectors(
     batch_size: int | None = None,
 ) -> Audit:
     data = read_vectors(path)
-    allowed = _checked(request, data)
+    name = next(n for n, one in plugins("probe").items() if hasattr(one.build, "plan_vectors"))
+    allowed = _checked(request, data, name)
     wrapped = load_model(model) if isinstance(model, str | os.PathLike) else model
     wrapped = wrapped if isinstance(wrapped, Classifier) else Classifier(wrapped)
     if wrapped.spec != InputSpec():
@@ -89,19 +83,18 @@ def audit_vectors(
     network = _Network(module, wrapped.source, data, run, batch_size or _BATCH)
     logits = network.logits(data.rows).cpu()
     names, subject = _subject(wrapped, data, logits)
-    probe = request.built[_PROBE]
-    assert isinstance(probe, Randomise)
-    job, plugin = probe.plan_vectors(network.logits, data, names, run), request.plugins[_PROBE]
-    probes = {_PROBE: discovery.plan_of(plugin, job.probe)}
+    probe: Any = request.built[name]
+    job, plugin = probe.plan_vectors(network.logits, data, names, run), request.plugins[name]
+    probes = {name: plan_of(plugin, job.probe)}
     plan = Plan(seed=run.seed, precision="fp32", probes=probes, allowed=allowed)
     if request.out and not request.overwrite:
         saved.check_unclaimed(request.out, subject, plan, request.given)
 
     with run.meter() as cost:
         finding = job.measure()
-        result = judge(finding, names, [finding.cue] if _PROBE in allowed else allowed)
+        result = judge(finding, names, [finding.cue] if name in allowed else allowed)
     result.cost = cost.model_copy(update={"forward_images": job.workload.forward_images})
-    result.table, result.description = f"tables/{_PROBE}.npz", discovery.description(plugin)
+    result.table, result.description = f"tables/{name}.npz", description(plugin)
     clean = data.table.with_columns(prediction=logits.argmax(1).numpy())
     if guessing := answer.is_guessing(clean, len(names)):
         answer.withhold_clear(result)
@@ -110,7 +103,7 @@ def audit_vectors(
         accuracy=preflight.ACCURACY.estimate(clean),
         balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
         images=Images(used=clean.row_count, skipped=[]),
-        results={_PROBE: result},
+        results={name: result},
         warnings=_warnings(preflight.BALANCED_ACCURACY.estimate(clean).value or 0, len(names)),
         subject=subject,
         plan=plan,
@@ -124,20 +117,20 @@ def audit_vectors(
     return record
 
 
-def _checked(request: Request, data: Vectors) -> list[str]:
+def _checked(request: Request, data: Vectors, name: str) -> list[str]:
     """The allowed cues, once all that only images can do has been refused."""
-    for other in sorted(request.asked - {_PROBE, DEFAULT, ALL}):
+    for other in sorted(request.asked - {name, DEFAULT, ALL}):
         raise InputError(
             f"The {other} probe needs images, and {data.source} holds vectors. "
-            f"Leave it out: only {_PROBE} takes them."
+            f"Leave it out: only {name} takes them."
         )
     given = {"--only-present-classes": request.only_present_classes, "--budget": request.budget}
     for option in filter(given.get, given):
         raise InputError(f"{option} is for images, not {data.source}. Leave it out.")
     allowed = {cue.strip() for entry in request.allow for cue in entry.split(",") if cue.strip()}
-    for cue in sorted(allowed - {_PROBE, *data.sets}):
+    for cue in sorted(allowed - {name, *data.sets}):
         raise InputError(
-            f"--allow {cue} names no set of {data.source}. {choices(cue, [_PROBE, *data.sets])}"
+            f"--allow {cue} names no set of {data.source}. {choices(cue, [name, *data.sets])}"
         )
     return sorted(allowed)
 

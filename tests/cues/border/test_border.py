@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from cuecheck.core.table import Table
 from cuecheck.cues.border.edits import PARTS, border
-from cuecheck.evidence import offers
+from cuecheck.probing import offers
 
 import photos
 

@@ -1,6 +1,15 @@
 """Whatever lies near the edge of an image: tags, rulers, frames, collimation and scenery."""
 
 from cuecheck.cues.border.view import BorderView
-from cuecheck.cues.cue import Cue
+from cuecheck.plugins import Cue, register_cue
+from cuecheck.results.views import ScanView
 
-CUE = Cue("border", BorderView(), (f"{__name__}.probe",))
+register_cue(
+    Cue(
+        __name__,
+        views={"border": BorderView()},
+        scan_views={"borders": ScanView("the borders of the images")},
+        probes=["probe"],
+        scans=["scan"],
+    )
+)

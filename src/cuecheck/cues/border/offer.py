@@ -14,10 +14,10 @@ from cuecheck.cues.border.edits import PARTS, THIN, BorderOnly, border
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
-from cuecheck.evidence import features, offers, paired
-from cuecheck.interventions.colour import grey
+from cuecheck.edits.colour import grey
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.runtime.run import Run
+from cuecheck.probing import features, offers, paired
 from cuecheck.stats.intervals import Estimate
 
 _DEPTHS = 8

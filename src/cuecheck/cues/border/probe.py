@@ -13,20 +13,20 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.border import view
-from cuecheck.cues.border.edits import THICK, border
+from cuecheck.cues.border.edits import MEASURES, THICK, Swaps, border
 from cuecheck.cues.border.offer import Offer, border_offers
-from cuecheck.cues.border.swaps import MEASURES, Swaps
 from cuecheck.data.imageset import ImageSet
-from cuecheck.evidence import donors, effort, offers, paired
-from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
-from cuecheck.evidence.effort import Thorough
-from cuecheck.evidence.masks import Masked
-from cuecheck.evidence.pictures import as_bytes, examples
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.plugins import Job, Planned, register
+from cuecheck.plugins import register
+from cuecheck.probing import donors, effort, offers, paired
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
+from cuecheck.probing.effort import Thorough
+from cuecheck.probing.masks import Masked
+from cuecheck.probing.paired import as_bytes, examples
+from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling
 from cuecheck.results.record import Cost, ProbeResult
-from cuecheck.runtime.run import Run
 from cuecheck.stats.rules import Rule
 
 _READ_A_CLASS, _MOST_READ = 100, 3000
@@ -35,7 +35,6 @@ _SHOWN = 5
 _MOST_PARTLY, _STRONG = 3, 0.4  # a number of classes, and a pull
 _PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects reach the edge
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
-_COMPARED = "The share of other images that a class's border pulls to it, beyond their own class's."
 
 
 @register("border", revision=1)
@@ -145,7 +144,6 @@ class BorderProbe(Planned):
             },
             exhibits={} if top is None else {EXAMPLES: _pictures(swaps, top, read, found[top])},
             details=details.model_dump(),
-            compared={"excess": ("border", _COMPARED)},
             causes=partial(_causes, swaps, found, offered, details),
         )
 

@@ -1,6 +1,6 @@
 """The `border` probe's saved details, and its findings in words."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -8,6 +8,7 @@ from cuecheck.report.numbers import Titles, percent, quoted, worst_first
 from cuecheck.report.pictures import picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
+from cuecheck.results.views import Compared, CueView, Sentences
 from cuecheck.stats.intervals import Estimate
 
 _ROWS = 10
@@ -57,11 +58,15 @@ class BorderDetails(BaseModel):
         return words + self.place
 
 
-class BorderView:
-    package = __package__
+_COMPARED = "The share of other images that a class's border pulls to it, beyond their own class's."
 
-    def headline(self, audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
-        details, titles = BorderDetails(**result.details), Titles(audit)
+
+class BorderView(CueView[BorderDetails]):
+    details = BorderDetails
+    compared: ClassVar = {"excess": Compared("border", _COMPARED, worst_class=True)}
+
+    def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
+        details, titles = self.read(result), Titles(audit)
         ranked = [(n, j) for n, j in worst_first(result) if n in details.offered]
         if not (own := [(n, j) for n, j in ranked if j.verdict == result.verdict]):
             if result.verdict == "inconclusive":
@@ -86,10 +91,10 @@ class BorderView:
             "inconclusive": f"It is not settled whether the model recognises {named} by the edge.",
         }.get(result.verdict or "", ignored), evidence
 
-    def section(self, audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str, Any]:
-        details = BorderDetails(**result.details)
-        shown = audit.arrays.get(result.exhibits.get(EXAMPLES, ""), {}) if pictured else {}
+    def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
+        details = self.read(result)
+        shown = audit.arrays.get(result.exhibits.get(EXAMPLES, ""), {}) if audit.pictured else {}
         ranked = sorted(details.offers, key=lambda name: -(details.offers[name].value or 0))
         ranked.sort(key=lambda name: result.classes[name].verdict != "relies")
         borders = [picture(pixels) for pixels in shown.get("borders", ())]
-        return {"details": details, "ranked": ranked[:_ROWS], "borders": borders}
+        return {"ranked": ranked[:_ROWS], "borders": borders}

@@ -1,6 +1,18 @@
 """Traces of the camera, scanner or export setting that one class came from."""
 
 from cuecheck.cues.capture.view import CaptureView
-from cuecheck.cues.cue import Cue
+from cuecheck.plugins import Cue, register_cue
+from cuecheck.results.views import ScanView
 
-CUE = Cue("capture", CaptureView(), (f"{__name__}.probe",))
+register_cue(
+    Cue(
+        __name__,
+        views={"capture": CaptureView()},
+        scan_views={
+            "noise": ScanView("grain and sharpness"),
+            "file-properties": ScanView("file properties"),
+        },
+        probes=["probe"],
+        scans=["scans"],
+    )
+)

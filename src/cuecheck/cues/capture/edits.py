@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.data.batch import Batch
-from cuecheck.evidence.pictures import as_bytes
-from cuecheck.interventions.base import generators
-from cuecheck.interventions.colour import grey
+from cuecheck.edits.base import generators
+from cuecheck.edits.colour import grey
+from cuecheck.probing.paired import as_bytes
 
 
 def _blurred(images: Tensor, sigma: float) -> Tensor:

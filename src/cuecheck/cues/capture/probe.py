@@ -13,22 +13,22 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.capture.descriptors import describe
 from cuecheck.cues.capture.edits import Recapture
-from cuecheck.cues.capture.fitting import Fit, Fitter
+from cuecheck.cues.capture.fitting import Fit, Fitter, describe
 from cuecheck.cues.capture.view import CaptureDetails, Trace
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
-from cuecheck.evidence import effort, offers, paired
-from cuecheck.evidence.causes import CLASSES, CausalFinding, Cause, Equaliser
-from cuecheck.evidence.effort import Thorough
-from cuecheck.evidence.pictures import examples
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.plugins import Job, Planned, register
+from cuecheck.plugins import register
+from cuecheck.probing import effort, offers, paired
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
+from cuecheck.probing.effort import Thorough
+from cuecheck.probing.paired import examples
+from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import Cost, ProbeResult
-from cuecheck.runtime.run import Run
 from cuecheck.stats.measures import Contrast, Measure, Share
 from cuecheck.stats.rules import Rule
 
@@ -44,7 +44,6 @@ _MEASURES: dict[str, Measure] = {
     "excess": Contrast(plus=(_RATES["edited"],), minus=(_RATES["control"],)),
     **{f"{name}_rate": rate for name, rate in _RATES.items()},
 }
-_COMPARED = "The share of other images that a class's blur, noise or the like pulls to it."
 
 
 @register("capture", revision=1)
@@ -127,7 +126,6 @@ class CaptureProbe(Planned):
             },
             exhibits=examples(model, hosts, run, {"clean": None, **edits[0]}) if fits else {},
             details=CaptureDetails(traces=traces, too_small=len(short)).model_dump(),
-            compared={"pull": ("capture", _COMPARED)},
             causes=lambda result: list(_causes(result, data, fits, traces)),
         )
 

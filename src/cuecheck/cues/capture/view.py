@@ -1,12 +1,13 @@
 """The `capture` probe's saved details, and its findings in words."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
 from cuecheck.report.numbers import Titles, percent
 from cuecheck.results.record import AuditRecord, ProbeResult
+from cuecheck.results.views import Compared, CueView, Sentences
 from cuecheck.stats.intervals import Estimate
 
 
@@ -71,11 +72,15 @@ class CaptureDetails(BaseModel):
     too_small: int = Field(description="The classes with too few images to judge.")
 
 
-class CaptureView:
-    package = __package__
+_COMPARED = "The share of other images that a class's blur, noise or the like pulls to it."
 
-    def headline(self, audit: AuditRecord, result: ProbeResult) -> tuple[str, str]:
-        traces = CaptureDetails(**result.details).traces
+
+class CaptureView(CueView[CaptureDetails]):
+    details = CaptureDetails
+    compared: ClassVar = {"pull": Compared("capture", _COMPARED, worst_class=True)}
+
+    def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
+        traces = self.read(result).traces
         if not (
             own := [t for t in traces if result.classes[t.class_name].verdict == result.verdict]
         ):
@@ -99,5 +104,5 @@ class CaptureView:
             "inconclusive": f"It is not settled whether {trace.images} are taken for {title}.",
         }.get(result.verdict or "", ignored), evidence
 
-    def section(self, audit: AuditRecord, result: ProbeResult, pictured: bool) -> dict[str, Any]:
-        return {"traces": CaptureDetails(**result.details).traces, "words": WORDS}
+    def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
+        return {"traces": self.read(result).traces, "words": WORDS}

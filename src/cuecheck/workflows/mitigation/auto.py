@@ -7,28 +7,30 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from cuecheck.core.errors import InputError, UnmetNeedError
-from cuecheck.core.need import Need
+from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.text import counted
-from cuecheck.data.groups import attributes_of, complete, equal_weights, groups_of
-from cuecheck.data.imageset import ImageSet
-from cuecheck.interventions.transplant import Mark
+from cuecheck.data.groups import complete, equal_weights, groups_of
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import RoutedHeads, find_head
-from cuecheck.plugins import register
-from cuecheck.results.columns import artefact_classes
-from cuecheck.results.finding import EXAMPLES
+from cuecheck.plugins import Need, register
+from cuecheck.remedies.lle import fit_ensemble
 from cuecheck.results.record import AuditRecord, TrainingRecord
-from cuecheck.runtime.run import Run
-from cuecheck.stats.intervals import Estimate
+from cuecheck.training.augmentation import (
+    Augmentation,
+    fit_augmented,
+    refuse_allowed,
+    training_images,
+)
 from cuecheck.training.context import Context
+from cuecheck.training.repair import (
+    Repair,
+    augmentation_for,
+    repairs,
+    repairs_by_target,
+    usual_targets,
+)
 from cuecheck.training.sampling import Sampling
-from cuecheck.treatments import cues
-from cuecheck.treatments.cues import Treatment
-from cuecheck.treatments.ensemble import fit_ensemble
-from cuecheck.treatments.redrawing import fit_redrawn
-
-_EVEN_BIAS = 0.5
 
 
 @dataclass(frozen=True)
@@ -39,48 +41,27 @@ class _Candidate:
     audit: AuditRecord
 
     @property
+    def repairs(self) -> list[Repair]:
+        """Those whose probes have a result, with the flagged ones first."""
+        results = self.audit.results
+        ran = [r for r in repairs() if r.probe in results and results[r.probe].status == "ok"]
+        return sorted(ran, key=lambda repair: results[repair.probe].verdict != "relies")
+
+    @property
     def faults(self) -> list[str]:
         """Each flagged cue, region or attribute."""
-        found = []
-        for name, result in self.audit.results.items():
-            if result.verdict == "relies":
-                found += result.over_tolerance() if name in ("region", "groups") else [name]
-        if "artefacts" in found and not _flagged_marks(self.audit) and _flagged_scenery(self.audit):
-            found[found.index("artefacts")] = "background"
-        if (bias := self._conflict("shape_bias")) and (bias.high or 1) < _EVEN_BIAS:
-            found.append("texture")
-        return list(dict.fromkeys(found))
-
-    def _conflict(self, measure: str) -> Estimate | None:
-        """From the validation images that set shape against texture, if there are any."""
-        result = self.audit.results.get("cue-conflict")
-        wanted = result and not {"texture", "cue-conflict"} & {*self.audit.plan.allowed}
-        return result.estimates.get(measure) if result and wanted else None
+        return list(dict.fromkeys(name for r in self.repairs for name in r.faults(self.audit)))
 
     @property
     def merit(self) -> tuple[int, float]:
         """Fewer faults; then accuracy under the probes' edits, which needs no group labels."""
-        results = self.audit.results
-        judged = [results[name] for name in ("background", "region") if name in results]
-        swapped = [
-            e for r in judged for key, e in r.estimates.items() if key.startswith("random_accuracy")
-        ]
-        marked = [
-            results[n].estimates.get("edited_accuracy")
-            for n in ("watermark", "overlay")
-            if n in results
-        ]
-        marked.append(self._conflict("shape_rate"))
-        rates = [e.value or 0.0 for e in (self.audit.balanced_accuracy, *swapped, *marked) if e]
-        if marks := results.get("artefacts"):
-            pulls = (j.estimates["excess"].value or 0 for j in artefact_classes(marks).values())
-            rates.append(1 - max(pulls, default=0))
-        return -len(self.faults), float(np.mean(rates))
+        rates = [rate for repair in self.repairs for rate in repair.accuracies(self.audit)]
+        return -len(self.faults), float(np.mean([self.audit.balanced_accuracy.value or 0, *rates]))
 
 
 @dataclass
 class _Targets:
-    treatments: dict[str, Treatment] = field(default_factory=dict)
+    augmentations: dict[str, Augmentation] = field(default_factory=dict)
     attributes: list[str] = field(default_factory=list)  # that no edit has cured
 
 
@@ -104,19 +85,15 @@ class Auto:
     ] = ()
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
-        self._editable(model, context)
-        for cue in self.also:
-            cues.refuse_allowed(cue, context)
-            cues.treatment_for(cue, model, context)
-        if "stylize" in context.probes:  # its settings are checked even if they may go unused
-            cues.texture(model, context)
-
-    def _editable(self, model: Classifier, context: Context) -> dict[str, Treatment]:
-        found = {}
-        for cue in cues.treatable(context):
-            with suppress(UnmetNeedError):  # such as a region that no image has
-                found[cue] = cues.treatment_for(cue, model, context)
-        return found
+        for target in usual_targets(context):  # so that a bad mask or font stops the run now
+            with suppress(UnmetNeedError):
+                augmentation_for(target, model, context)
+        for target in self.also:
+            refuse_allowed(target, context)
+            augmentation_for(target, model, context)
+        for target, repair in repairs_by_target(context).items():
+            if repair.shares_settings and repair.shares_settings[0] in context.probes:
+                repair.augmentation(target, model, context)  # though its settings may go unused
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         record, control = context.record, context.control()
@@ -124,9 +101,10 @@ class Auto:
         best = _Candidate("the control", control, blank, context.audit(control, self.labels))
         targets, tried = _Targets(), list[_Candidate]()
         record.notes.append(f"The control relies on: {', '.join(best.faults) or 'nothing'}.")
-        if (marks := best.audit.results.get("artefacts")) and marks.details.get("too_small"):
-            small = counted(marks.details["too_small"], "class")
-            record.notes.append(f"There were too few images to search {small} for artefacts.")
+        for probe in (repair.probe for repair in best.repairs if repair.retries_on_training):
+            if count := best.audit.results[probe].too_small:
+                small = counted(count, "class")
+                record.notes.append(f"There were too few images to search {small} for {probe}.")
         latest = best
         for number in range(1, self.rounds + 1):
             if not self._widen(targets, latest, model, context):
@@ -147,12 +125,11 @@ class Auto:
         if best.model is control:  # its training is then all the budget
             record.stages[0].extra = False
         record.edits, record.probe_edits = best.record.edits, best.record.probe_edits
-        if "texture" not in record.edits:
-            record.style_method = None
+        record.style_method = best.record.style_method
         record.selected_step = best.record.selected_step or context.schedule.steps
         context.uses_labels(best.record.group_labels)
-        if (groups := best.audit.results.get("groups")) and groups.status == "ok":
-            context.uses_labels(groups.details["attributes"])
+        if read := [name for r in best.repairs for name in r.attributes(best.audit, context)[0]]:
+            context.uses_labels(read)
             if not best.record.group_labels:
                 record.notes.append("It read attributes only to judge candidates, not to train.")
         if isinstance(_head_of(best.model), RoutedHeads):
@@ -167,39 +144,19 @@ class Auto:
         self, targets: _Targets, seen: _Candidate, model: Classifier, context: Context
     ) -> bool:
         """Adds what `seen` relies on. False if that is nothing new."""
-        editable, count = self._editable(model, context), len(targets.treatments)
-        for cue in (*self.also, *seen.faults):
-            if cue in (*self.also, "texture"):
-                targets.treatments.setdefault(cue, cues.treatment_for(cue, model, context))
-            elif cue == "frequency":
-                mask = _flagged_cores(seen.audit)
-                if earlier := targets.treatments.get(cue):
-                    before = vars(earlier.edit)["mask"]
-                    count, mask = count - bool((mask & ~before).any()), mask | before
-                targets.treatments[cue] = cues.frequencies(model, context, mask)
-            elif cue == "artefacts" and _flagged_marks(seen.audit):  # it redraws those that repeat
-                earlier = targets.treatments.get(cue)
-                known = vars(earlier.edit)["marks"] if earlier else ()
-                new_marks = [
-                    m for m in _flagged_marks(seen.audit) if not any(map(m.is_like, known))
-                ]
-                count -= bool(known and new_marks)
-                targets.treatments[cue] = cues.artefacts([*known, *new_marks])
-            elif cue in editable and cue not in targets.treatments:
-                targets.treatments[cue] = editable[cue]
-            elif (
-                cue == "background"
-                and cue not in targets.treatments
-                and cue in seen.audit.probes_with(["relies"])
-            ):
-                targets.treatments[cue] = cues.background(model, context, "proxy")
-        if len(targets.treatments) > count:
+        edits, before = targets.augmentations, dict(targets.augmentations)
+        for target in (target for target in self.also if target not in edits):
+            edits[target] = augmentation_for(target, model, context)
+        flagged = {r.probe: r for r in seen.repairs if r.probe in r.faults(seen.audit)}
+        known = repairs_by_target(context) | flagged
+        for target in (name for name in seen.faults if name in known):
+            earlier = edits.get(target)
+            if edit := known[target].equaliser(target, seen.audit, earlier, model, context):
+                edits[target] = edit
+        if any(edit is not before.get(target) for target, edit in edits.items()):
             return True
-        groups = seen.audit.results.get("groups")
-        flagged = groups.over_tolerance() if groups and groups.verdict == "relies" else []
-        new = [
-            n for n in flagged if n in _attributes(context.train) and n not in targets.attributes
-        ]
+        balanced = (name for r in seen.repairs for name in r.attributes(seen.audit, context)[1])
+        new = [name for name in balanced if name not in targets.attributes]
         targets.attributes += new
         return bool(new)
 
@@ -211,60 +168,32 @@ class Auto:
         blank: TrainingRecord,
         number: int,
     ) -> list[_Candidate]:
-        treatments, attributes = list(targets.treatments.values()), targets.attributes
-        named = " and ".join(targets.treatments)
+        augmentations, attributes = list(targets.augmentations.values()), targets.attributes
+        named = " and ".join(targets.augmentations)
 
         def candidate(title: str, ensemble: bool) -> _Candidate:
             own = replace(context, record=blank.model_copy(deep=True))
             stage, sampling = f"round {number}, {title}", None
             if attributes:
                 own.uses_labels(attributes)
-                train = cues.training_images(treatments, own)
+                train = training_images(augmentations, own)
                 sampling = Sampling(
                     weights=equal_weights(groups_of(train, attributes), complete(train, attributes))
                 )
             if ensemble:
-                trained = fit_ensemble(model, treatments, own, stage=stage)
+                trained = fit_ensemble(model, augmentations, own, stage=stage)
             else:
-                trained = fit_redrawn(model, treatments, own, sampling, stage)
+                trained = fit_augmented(model, augmentations, own, sampling, stage)
             return _Candidate(title, trained, own.record, context.audit(trained, self.labels))
 
         parts = [f"redrawing {named}"] * bool(named) + [
             f"balancing {' and '.join(attributes)}"
         ] * bool(attributes)
         found = [candidate(", ".join(parts), ensemble=False)]
-        if self.lle and treatments and not attributes and find_head(model):
+        if self.lle and augmentations and not attributes and find_head(model):
             found.append(candidate(f"lle over {named}", ensemble=True))
         return found
 
 
 def _head_of(model: Classifier) -> object:
     return (path := find_head(model)) and model.module.get_submodule(path)
-
-
-def _attributes(train: ImageSet) -> tuple[str, ...]:
-    try:
-        return attributes_of(train)
-    except InputError:
-        return ()
-
-
-def _flagged_marks(audit: AuditRecord) -> list[Mark]:
-    result = audit.results["artefacts"]
-    return [
-        Mark.read(audit.arrays[result.exhibits[EXAMPLES]], f"{region['number']}:")
-        for region in result.details["regions"]
-        if (region["kind"], region["verdict"]) == ("repeats", "relies")
-    ]
-
-
-def _flagged_scenery(audit: AuditRecord) -> bool:
-    regions = audit.results["artefacts"].details["regions"]
-    return any((region["kind"], region["verdict"]) == ("apart", "relies") for region in regions)
-
-
-def _flagged_cores(audit: AuditRecord) -> np.ndarray:
-    result = audit.results["frequency"]
-    masks = audit.arrays[result.exhibits["masks"]]
-    flagged = [result.classes[name].verdict == "relies" for name in masks["class_names"].tolist()]
-    return np.asarray(masks["cores"][flagged].any(0))

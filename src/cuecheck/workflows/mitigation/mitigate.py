@@ -12,24 +12,23 @@ from cuecheck.core.locks import holding_out
 from cuecheck.core.text import FILES
 from cuecheck.data.domains import load_domains
 from cuecheck.data.loading import Source
+from cuecheck.engine.launch import launch
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.runtime.launch import launch
-from cuecheck.runtime.run import Run
+from cuecheck.report.comparison.building import Entry
 from cuecheck.workflows.audit import as_classifier
 from cuecheck.workflows.compare import (
     Comparison,
     DomainComparison,
-    Entry,
     compare_entries,
     save_comparison,
 )
 from cuecheck.workflows.mitigation import splits as splitting
-from cuecheck.workflows.mitigation.announcing import announce
-from cuecheck.workflows.mitigation.domains.evaluation import refuse_other_splits, run_domains
+from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
-from cuecheck.workflows.mitigation.trainer import Trainer
+from cuecheck.workflows.mitigation.trainer import Trainer, announce
 from cuecheck.workflows.saved import REPORT_FILE
 
 

@@ -10,23 +10,24 @@ from typing import Any
 
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import read_text, write_text
-from cuecheck.plugins import Plugin, Probe, Remedy
-from cuecheck.runtime.team import Team
-from cuecheck.training.schedule import TrainSettings
-from cuecheck.treatments.cues import Stylising
-from cuecheck.workflows import discovery, saved
-from cuecheck.workflows.mitigation import folder, repeating
-from cuecheck.workflows.mitigation.domains.search import Search, flattened
-from cuecheck.workflows.mitigation.domains.settings import DomainSettings
+from cuecheck.engine.processes import ProcessGroup
+from cuecheck.plugins import Plugin, plugins, spelled
+from cuecheck.probing.probe import Probe
+from cuecheck.training.context import Remedy
+from cuecheck.training.repair import repairs
+from cuecheck.training.schedule import TRAIN, TrainSettings
+from cuecheck.workflows import saved
+from cuecheck.workflows.mitigation import folder
+from cuecheck.workflows.mitigation.folder import PROBES, differences
+from cuecheck.workflows.mitigation.search import DOMAINS, DomainSettings, Search, flattened
 from cuecheck.workflows.request import ALL, Request
-from cuecheck.workflows.unpicturing import remove_pictures
+from cuecheck.workflows.saved import remove_pictures
+from cuecheck.workflows.settings import build, group_settings, plan_of
 
 CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
 _CLAIM = "mitigation.json"
 _CLAIM_VERSION = 1
-_STYLES = "stylize"
-_EDITABLE = ("background", "region", "colour", "watermark", "overlay")
 
 
 @dataclass
@@ -44,8 +45,8 @@ class Plan:
     thorough: bool = False
 
     def __post_init__(self) -> None:
-        known, probes = discovery.plugins("remedy"), discovery.plugins("probe")
-        named = [discovery.spelled(name) for entry in self.remedies for name in entry.split(",")]
+        known, probes = plugins("remedy"), plugins("probe")
+        named = [spelled(name) for entry in self.remedies for name in entry.split(",")]
         for name in set(named) - {*known, ALL}:
             raise InputError(f"There is no remedy '{name}'. {choices(name, known)}")
         self.asked = set(named or [DEFAULT_REMEDY])  # with `all`, the others may be left out
@@ -54,30 +55,30 @@ class Plan:
             *(n for name in named or [DEFAULT_REMEDY] for n in (known if name == ALL else [name])),
         ]
         self.plugins = {name: known[name] for name in order}
-        owners = [*known, discovery.TRAIN.name, discovery.DOMAINS.name]
-        grouped = discovery.group_settings(self.settings, "probe", owners)
-        # So that styles are named once, for `stylize` and for the remedies that borrow its edit.
-        shifts = grouped.get("lle", {}).get("shifts", "") if "lle" in self.plugins else ""
-        borrowing = "auto" in self.plugins or "texture" in str(shifts)
-        shared = {field.name for field in dataclasses.fields(Stylising)}
-        given = grouped.get(_STYLES, {}).keys()
-        borrowed = {_STYLES} if borrowing and given & shared else set()
-        excused = borrowed if given <= shared else set()
+        owners = [*known, TRAIN.name, DOMAINS.name]
+        grouped = group_settings(self.settings, "probe", owners)
+        # So that settings are named once, for a remedy and for those that borrow its edit.
+        borrowed, excused = set(), set()
+        borrowing = "auto" in self.plugins or "shifts" in grouped.get("lle", ())
+        for owner, settings in filter(None, (r.shares_settings for r in repairs() if borrowing)):
+            shared = {field.name for field in dataclasses.fields(settings)}
+            if (given := grouped.get(owner, {}).keys()) & shared:
+                borrowed.add(owner)
+                excused |= {owner} if given <= shared else set()
         for name in grouped.keys() & known.keys() - self.plugins.keys() - excused:
             raise InputError(
                 f"There are settings for {name}, which is not run. Add --remedy {name}."
             )
         self.built: dict[str, Remedy] = {
-            name: discovery.build(plugin, grouped.get(name, {}))
-            for name, plugin in self.plugins.items()
+            name: build(plugin, grouped.get(name, {})) for name, plugin in self.plugins.items()
         }
-        self.train: TrainSettings = discovery.build(discovery.TRAIN, grouped.get("train", {}))
-        self.domains = self._domain_settings(grouped.get(discovery.DOMAINS.name, {}))
+        self.train: TrainSettings = build(TRAIN, grouped.get("train", {}))
+        self.domains = self._domain_settings(grouped.get(DOMAINS.name, {}))
         self.search = Search(self.domains.trials, self.domains.search, self.plugins, grouped)
         self.audited = bool(self.probes) or not self.leave_one_domain_out
         self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
-        self.every_probe = {n: discovery.build(p, grouped.get(n, {})) for n, p in probes.items()}
-        self.borrowed = {name: discovery.build(known[name], grouped[name]) for name in borrowed}
+        self.every_probe = {n: build(p, grouped.get(n, {})) for n, p in probes.items()}
+        self.borrowed = {name: build(known[name], grouped[name]) for name in borrowed}
         self._inherited: set[str] = set()
         self.request = self.request_for(self.probes, None)
         if self.out:
@@ -95,7 +96,7 @@ class Plan:
                 "domains.search names no setting. Write it as in "
                 "domains.search.train.learning_rate=log:1e-4..1e-2."
             )
-        settings: DomainSettings = discovery.build(discovery.DOMAINS, {**flat, "search": ranges})
+        settings: DomainSettings = build(DOMAINS, {**flat, "search": ranges})
         if settings.select == "oracle" and settings.trials == 1:
             raise InputError(
                 "domains.select=oracle has no trials to choose among. Add --set domains.trials=20."
@@ -104,7 +105,7 @@ class Plan:
 
     def request_for(self, probes: Sequence[str], out: Path | None) -> Request:
         """A probe's settings may be meant for a remedy alone, so they need not switch it on."""
-        named = {discovery.spelled(name) for name in probes}
+        named = {spelled(name) for name in probes}
         suite = not named or named & {"default", ALL}
         request = Request(
             probes=probes,
@@ -119,7 +120,7 @@ class Plan:
         request.be_thorough(self._inherited)
         return request
 
-    def keep_effort(self, team: Team) -> None:
+    def keep_effort(self, team: ProcessGroup) -> None:
         """Every audit is as thorough as the control's was, if this is a repeat."""
         held = self.out.glob(f"audits/{CONTROL}/**/audit.json") if self.out else ()
         first = None if self.overwrite else min((file.parent for file in held), default=None)
@@ -127,13 +128,8 @@ class Plan:
 
     def search_request(self, labels: bool) -> Request:
         """For a remedy's own audits: each probe whose cue it can treat, if the inputs allow it."""
-        probes = [
-            *_EDITABLE,
-            *["groups"] * labels,
-            *(name for name in ("artefacts", "frequency") if name in self.request.plugins),
-        ]
-        if "cue-conflict" not in self.probe_settings:  # stimuli that it names are the test's
-            probes.append("cue-conflict")
+        audited, given = self.request.plugins, self.probe_settings
+        probes = [r.probe for r in repairs() if r.is_audited(audited, given, labels)]
         request = self.request_for(probes, None)
         request.asked, request.no_images = set(), False  # a mark is made of pixels; none is saved
         request.answered = False
@@ -141,10 +137,10 @@ class Plan:
 
     def _domain_claims(self) -> dict[str, object]:
         if not self.leave_one_domain_out:
-            return {repeating.DOMAINS: None}
+            return {folder.DOMAINS: None}
         settings = self.domains
         return {
-            repeating.DOMAINS: [sorted({*settings.hold_out}), settings.trials, settings.select],
+            folder.DOMAINS: [sorted({*settings.hold_out}), settings.trials, settings.select],
             **{f"{owner} ranges": ranges for owner, ranges in self.search.identities().items()},
         }
 
@@ -160,11 +156,11 @@ class Plan:
                     f"{file} is an input, and results would go beside or over it. Choose another "
                     "--out."
                 )
-        remedies, probes = discovery.plugins("remedy"), discovery.plugins("probe")
+        remedies, probes = plugins("remedy"), plugins("probe")
         described = {
             **self._domain_claims(),
-            repeating.TRAIN: dataclasses.asdict(self.train),
-            repeating.PROBES: {
+            folder.TRAIN: dataclasses.asdict(self.train),
+            PROBES: {
                 "allow": sorted(self.allow),
                 "given": {
                     n: _claimed(probes[n], self.every_probe[n], given.get("thorough") is not None)
@@ -177,7 +173,7 @@ class Plan:
             "--thorough": self.thorough,
             **inputs,
             **{
-                f"{n} settings": discovery.plan_of(remedies[n], r).model_dump()
+                f"{n} settings": plan_of(remedies[n], r).model_dump()
                 for n, r in {**self.built, **self.borrowed}.items()
             },
         }
@@ -215,13 +211,13 @@ class Plan:
         if (earlier := _held(path)) is None:
             raise unreadable
         built = {f"{name} settings": one for name, one in {**self.built, **self.borrowed}.items()}
-        owners = {**self.every_probe, **built, repeating.TRAIN: self.train}
+        owners = {**self.every_probe, **built, folder.TRAIN: self.train}
         audits = (
             a for home, a in folder.own_audits(out) if home.is_relative_to(out / "audits" / CONTROL)
         )
         control = next((audit.environment for audit in audits), None)
         try:
-            other = next(repeating.differences(earlier, ours, owners, self.request, control), None)
+            other = next(differences(earlier, ours, owners, self.request, control), None)
         except (KeyError, TypeError, AttributeError) as error:
             raise unreadable from error
         if other:
@@ -238,5 +234,5 @@ def _held(path: Path) -> dict[str, Any] | None:
 
 def _claimed(plugin: Plugin, probe: Probe, effort_given: bool = False) -> dict[str, Any]:
     """Without `thorough` unless it was set, since the first releases had no such setting."""
-    plan = discovery.plan_of(plugin, probe)
+    plan = plan_of(plugin, probe)
     return plan.model_dump(exclude=None if effort_given else {"settings": {"thorough"}})

@@ -18,9 +18,9 @@ from cuecheck.data.loading import Source, load_images, load_like
 from cuecheck.data.request import find_split
 from cuecheck.data.splitting import split_by_unit
 from cuecheck.data.tables import table_named
+from cuecheck.engine.loading import check_images
+from cuecheck.engine.run import Run
 from cuecheck.models.labels import check_class_count
-from cuecheck.runtime.loading import check_images
-from cuecheck.runtime.run import Run
 
 _FEW_TO_CHOOSE_BY = 100
 _HELD_OUT = 0.15

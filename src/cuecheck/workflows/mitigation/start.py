@@ -10,18 +10,19 @@ import torch
 from torch import nn
 
 from cuecheck.core.errors import InputError, listing
-from cuecheck.core.need import Need
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ImageSet
-from cuecheck.evidence import further, paired
-from cuecheck.evidence.binding import Bound, bind, common_size
-from cuecheck.learned.frequency.recipes import SMALL_IMAGE
+from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.models.labels import Vocabulary
 from cuecheck.models.outputs import ScoresOnly
-from cuecheck.runtime.run import Run
+from cuecheck.plugins import Need
+from cuecheck.probing import paired
+from cuecheck.probing.binding import Bound, bind, common_size
+from cuecheck.probing.donors import outputs_of, relabelled
+from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.training.schedule import Schedule, TrainSettings
 from cuecheck.workflows.class_order import check_order_before_training
 from cuecheck.workflows.mitigation.splits import Splits
@@ -193,14 +194,14 @@ def _headless(model: Classifier, mend: str) -> InputError:
 
 def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:
     try:
-        outputs = further.outputs_of(other, bound.model, bound.data, {})
+        outputs = outputs_of(other, bound.model, bound.data, {})
     except InputError as error:
         unknown = sorted(set(other.class_names) - set(bound.data.class_names))
         raise InputError(
             f"{other.source} has classes that {bound.data.source} does not: {listing(unknown)}. "
             "Name the classes alike in both."
         ) from error
-    return further.relabelled(other, outputs, bound.data.class_names)
+    return relabelled(other, outputs, bound.data.class_names)
 
 
 def _has_seen_data(model: Classifier) -> bool | None:

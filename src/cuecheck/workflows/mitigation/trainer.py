@@ -10,24 +10,25 @@ import numpy as np
 from cuecheck.core.errors import InputError, UnmetNeedError, brief
 from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
+from cuecheck.core.text import counted
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import balanced_sample
-from cuecheck.evidence.masks import masks_fingerprint
-from cuecheck.learned.style.styles import digests_of
+from cuecheck.engine.identity import weights_fingerprint
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.saved import save_model
-from cuecheck.plugins import Remedy
+from cuecheck.plugins import description
+from cuecheck.probing.masks import masks_fingerprint
 from cuecheck.results.record import AuditRecord, TrainingRecord
-from cuecheck.runtime.run import Run
-from cuecheck.runtime.tuning import weights_fingerprint
-from cuecheck.training.context import Context
-from cuecheck.training.fit import TrainingError
-from cuecheck.workflows import discovery
+from cuecheck.training.context import Context, Remedy, digests_of
+from cuecheck.training.loop import TrainingError
+from cuecheck.training.repair import repairs
 from cuecheck.workflows.audit import check_audit, run_audit
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import Start, start_from
+from cuecheck.workflows.settings import plan_of
 
 _SEARCHED_WITHOUT_VALIDATION = 1000
 
@@ -125,8 +126,8 @@ class Trainer:
         plugin, start, before = self.plan.plugins[name], self.start, self.given.remedied
         record = TrainingRecord(
             remedy=name,
-            description=discovery.description(plugin).split("\n\n")[0],
-            settings=discovery.plan_of(plugin, self.remedies[name]).settings,
+            description=description(plugin).split("\n\n")[0],
+            settings=plan_of(plugin, self.remedies[name]).settings,
             seed=derive_seed(self.run.seed, "training", index) % 2**31,
             schedule=dataclasses.asdict(start.schedule),
             earlier=[*before.earlier, before.remedy] if before else [],
@@ -168,16 +169,14 @@ class Trainer:
         rows = np.random.default_rng(self.run.seed_for("search")).permutation(len(train))
         sample = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
         audit = run_audit(model, sample if self.val is None else self.val, request, self.run)
-        marks = audit.results.get("artefacts")
-        if marks and marks.details.get("too_small"):
-            # The training images hold the same marks, and more copies of them.
-            request.built, most = (
-                {"artefacts": request.built["artefacts"]},
-                100 * len(marks.classes),
-            )
-            rows = balanced_sample(train.table, rows, most, self.run.seed_for("search"))
-            larger = run_audit(model, train.select(np.sort(rows)), request, self.run)
-            if marks.verdict != "relies" or larger.probes_with(["relies"]):
+        built = request.built
+        for probe in (repair.probe for repair in repairs() if repair.retries_on_training):
+            if not ((first := audit.results.get(probe)) and first.too_small):
+                continue
+            request.built, most = {probe: built[probe]}, 100 * len(first.classes)
+            taken = balanced_sample(train.table, rows, most, self.run.seed_for("search"))
+            larger = run_audit(model, train.select(np.sort(taken)), request, self.run)
+            if first.verdict != "relies" or larger.probes_with(["relies"]):
                 audit.results.update(larger.results)
                 audit.arrays.update({f: a for f, a in larger.arrays.items() if f != larger.table})
         return audit
@@ -199,3 +198,32 @@ def failure_of(error: Exception, plan: Plan) -> str:
             "choose another --out; finished work stays in the cache."
         ) from error
     return printable(str(error) if isinstance(error, TrainingError | InputError) else brief(error))
+
+
+def announce(
+    trainer: Trainer, images: Sequence[str], remedies: Sequence[str], warnings: Sequence[str]
+) -> None:
+    run, start, schedule = trainer.run, trainer.start, trainer.start.schedule
+    layers = "all layers" if schedule.layers == "all" else "the head"
+    batch = min(schedule.batch_size, len(start.train))
+    lines = {
+        "Model": [
+            f"{start.model.source}, {counted(start.model.outputs, 'output')}",
+            *start.model.notes,
+            *start.notes,
+        ],
+        "Input": [start.model.spec.describe()],
+        "Images": images,
+        "Training": [
+            f"{layers}, {counted(schedule.steps, 'step')} of {batch}, "
+            f"{schedule.optimiser} at {schedule.learning_rate:g}, on {run.device}; "
+            f"{counted(trainer.plan.train.seeds, 'seed')}",
+            *(["Each class is drawn equally often."] if schedule.balance else []),
+        ],
+        "Remedies": [", ".join(remedies)],
+    }
+    for title, texts in lines.items():
+        for number, text in enumerate(texts):
+            run.progress.say(f"{'' if number else title:<11}{text}")
+    for warning in warnings:
+        run.progress.warn(warning)

@@ -1,1 +1,0 @@
-"""Image sets with known shortcuts."""

@@ -1,0 +1,71 @@
+"""Edits of colour that leave every outline and texture in place."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from cuecheck.core.spec import Colour
+from cuecheck.data.batch import Batch
+from cuecheck.edits.base import quick_uniform, uniform
+from cuecheck.edits.colour import grey, hue_turned, shifted, tinted
+
+
+@dataclass(frozen=True)
+class Tint:
+    cue: ClassVar[str] = "colour"
+    shift: Colour
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(shifted(batch.images, torch.tensor(self.shift)))
+
+
+@dataclass(frozen=True)
+class Cast:
+    """A tint as `tinted` makes it."""
+
+    cue: ClassVar[str] = "colour"
+    shift: Colour
+    slope: float
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        shift, slope = torch.tensor(self.shift), torch.tensor(self.slope)
+        return batch.with_images(tinted(batch.images, shift, slope))
+
+
+@dataclass(frozen=True)
+class Greyscale:
+    cue: ClassVar[str] = "colour"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(grey(batch.images).expand(-1, 3, -1, -1))
+
+
+@dataclass(frozen=True)
+class TurnHue:
+    """Turn colours about the grey axis, by a random angle of at least `least` degrees."""
+
+    cue: ClassVar[str] = "colour"
+    least: float = 60.0
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        degrees = self.least + (360 - 2 * self.least) * uniform(seeds)
+        return batch.with_images(hue_turned(batch.images, degrees).clamp_(0, 1))
+
+
+@dataclass(frozen=True)
+class RandomColour:
+    """Takes away an image's own cast, turns its hue, and gives it a cast of up to `strength`."""
+
+    cue: ClassVar[str] = "colour"
+    strength: float = 0.4
+    hue: bool = True
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        turn, direction, size = quick_uniform(seeds, 3).T
+        phases = 2 * torch.pi * (direction[:, None] + torch.arange(3) / 3)
+        cast = self.strength * size[:, None] * phases.cos() * (2 / 3) ** 0.5
+        images = hue_turned(batch.images, 360 * turn[:, None]) if self.hue else batch.images
+        own = images.mean((2, 3))
+        return batch.with_images(shifted(images, cast.to(own) - own + own.mean(1, keepdim=True)))

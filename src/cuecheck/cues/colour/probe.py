@@ -1,0 +1,288 @@
+"""The `colour` probe."""
+
+import colorsys
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table, joined
+from cuecheck.cues.colour.edits import Cast, Greyscale, TurnHue
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample, scramble
+from cuecheck.edits.colour import grey, tinted
+from cuecheck.engine.engine import outcomes
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.probing import effort, offers, paired
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
+from cuecheck.probing.effort import Described, Margin, Thorough, rule_with_margin
+from cuecheck.probing.paired import examples
+from cuecheck.probing.probe import Job, Planned
+from cuecheck.results.finding import Finding
+from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.rules import Rule
+
+_MARGIN = 0.25
+_PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and the size of a cast that is worth a word unused
+
+
+@register("colour", revision=2)
+@dataclass(frozen=True)
+class ColourProbe(Planned):
+    """Gives other images each class's colour cast, turns hues, and removes colour.
+
+    A cast is a tint over the whole image: how a class's mean colour differs from the others'. The
+    control changes brightness by as much. A class relies on its cast if that draws more images to
+    it than the control does. Hue and greyscale are only measured, since colour often belongs to
+    the object.
+    """
+
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
+    ] = 0.1
+    margin: Margin = None
+    other_images: Annotated[
+        int, Field(ge=1, description="Most images of other classes that get each cast.")
+    ] = 200
+    thorough: Thorough = None
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        labels = data.table["label"]
+        if model.grey:
+            raise UnmetNeedError(f"{model.source} takes grey images, so it cannot see colour.")
+        if len(classes := paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and a cast is set against the others. Add a class."
+            )
+        parts = []
+        for label in classes:
+            others, seed = np.flatnonzero(labels != label), run.seed_for("cast", label)
+            rows = balanced_sample(data.table, others, self.other_images, seed)
+            parts.append(
+                {"row": rows, "target": np.full(len(rows), label), "turn": np.arange(len(rows))}
+            )
+        pairs = Table(joined(parts))
+        pairs = pairs.select(np.argsort(pairs["row"], kind="stable"))
+        probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
+        described = Described.of(data, run, bool(probe.thorough))
+        first = int(probe._first_look(pairs).sum())
+        return Job(
+            probe,
+            Cost(forward_images=2 * len(described.rows) + 2 * first),
+            partial(probe._find, model, data, run, pairs, described),
+            notes=described.notes("Hue and greyscale are measured"),
+        )
+
+    @property
+    def _rule(self) -> Rule:
+        return rule_with_margin(self, _MARGIN, ["excess"])
+
+    def _first_look(self, pairs: Table) -> NDArray[np.bool_]:
+        level = self._rule.level(len(np.unique(pairs["target"])))
+        bar = self._rule.clear_below or self.tolerance
+        most = math.inf if self.thorough else effort.first_look(bar, level)
+        return np.asarray(pairs["turn"] < most)
+
+    def _cast(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> list[Table]:
+        """The first pairs of every class, and the rest for classes that those leave unsettled."""
+        first = self._first_look(pairs)
+        seen = outcomes_of(pairs.select(first))
+        classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
+        level, excess = effort.early(self._rule.level(len(classes))), paired.pull("control", "cast")
+        unsettled = [
+            label
+            for label, rows in classes.items()
+            if self._rule.verdict({"excess": excess.estimate(rows, level)}) == "inconclusive"
+        ]
+        rest = ~first & np.isin(pairs["target"], unsettled)
+        return [seen, outcomes_of(pairs.select(rest))] if rest.any() else [seen]
+
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, pairs: Table, described: Described
+    ) -> Finding:
+        edits: paired.Edits = {"hue": TurnHue(), "greyscale": Greyscale()}
+        clean, among = paired.clean_table(model, data, run), {"own": 1, **described.among}
+        own = described.added(clean, "Hue and greyscale", model, data, run, edits)
+        colours = _mean_colours(model, data, run)
+        casts = class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
+        slopes = _slopes(data.table["label"], colours, casts)
+
+        def outcomes_of(some: Table) -> Table:
+            with run.progress.task("Colour casts", 2 * some.row_count):
+                found = _under_casts(model, data, run, some, casts, slopes)
+            return own.select(some["row"]).with_columns(target=some["target"], **found)
+
+        others = joined(self._cast(pairs, outcomes_of))
+        blank = paired.not_run(others, len(data))
+        table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
+        table = table.with_columns(own=table["label"] == table["target"])
+
+        strongest = int(np.linalg.norm(casts, axis=1).argmax())
+        step = float(np.linalg.norm(casts[strongest])) / math.sqrt(3)
+        slope = float(slopes[strongest])
+        shown = {
+            "cast": Cast(tuple(casts[strongest].tolist()), slope),
+            "control": Cast((step,) * 3, slope),
+        }
+        foreign = data.select(data.table["label"] != strongest)
+        aurocs = _offers(data.table, colours, casts)
+        offered = {c: auroc for c, auroc in aurocs.items() if offers.above(auroc, offers.PRESENT)}
+        # Too few images may leave it open whether a cast gives its class away.
+        likely = [c for c, auroc in aurocs.items() if (auroc.value or 0) > offers.PRESENT]
+        return CausalFinding(
+            causes=partial(_causes, data, casts, slopes, offered),
+            in_data=likely,
+            cue="colour",
+            table=table,
+            measures={
+                "pull": paired.pull("clean", "cast"),
+                "control_pull": paired.pull("clean", "control"),
+                "excess": paired.pull("control", "cast"),
+                "gap": paired.gap("clean", "hue", among),
+                "greyscale_gap": paired.gap("clean", "greyscale", among),
+                "flip_rate": paired.flip_rate("clean", "hue", among, described.weight),
+                **paired.scores(table, ("clean", *edits), among),
+            },
+            rule=self._rule,
+            class_column="target",
+            judged_on_others=True,
+            exhibits=examples(model, foreign, run, {"clean": None, **shown, **edits}),
+            details={
+                "casts": {
+                    data.class_names[c]: casts[c].round(4).tolist() for c in paired.present(own)
+                },
+                "pictured_cast": data.class_names[strongest],
+            },
+        )
+
+
+def _mean_colours(model: Classifier, data: ImageSet, run: Run) -> Arrays:
+    """Each image's means of colour, over all of it and over its middle, and those with luma."""
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        down, across = (slice(side // 4, side - side // 4) for side in batch.images.shape[2:])
+        parts = {"whole": batch.images, "middle": batch.images[..., down, across]}
+        luma = grey(batch.images)
+        parts |= {"luma": luma, "square": luma**2, "product": luma * batch.images}
+        return {name: part.mean((2, 3)).cpu().numpy() for name, part in parts.items()}
+
+    return run.map(model, data, work, "mean colours")
+
+
+def _slopes(labels: Index, colours: Arrays, casts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How each cast grows with luma: 0 for an even tint, and 2 for a gain, which spares black."""
+
+    def slope(rows: NDArray[np.bool_], cast: NDArray[np.float64]) -> float:
+        mean = {name: values[rows].mean(0, dtype=np.float64) for name, values in colours.items()}
+        covariance = (mean["product"] - mean["luma"] * mean["whole"]) @ cast
+        return float(covariance / (mean["square"][0] - mean["luma"][0] ** 2 + 0.01))
+
+    slopes = np.zeros(len(casts))
+    for label in np.unique(labels):
+        cast, own = casts[label], labels == label
+        slopes[label] = (slope(own, cast) - slope(~own, cast)) / (cast @ cast + 1e-4)
+    return slopes.clip(0, 2)
+
+
+def _offers(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
+    """How well each cast gives its class away, in the middle of an image and around it."""
+    classes, found = paired.present(table), {}
+    for label in classes:
+        parts = colours["middle"], colours["whole"] - colours["middle"] / 4
+        aurocs = [offers.offer(table, part @ casts[label], label, len(classes)) for part in parts]
+        found[label] = min(aurocs, key=lambda auroc: auroc.low or 0)
+    return found
+
+
+def _causes(
+    data: ImageSet,
+    casts: NDArray[np.float64],
+    slopes: NDArray[np.float64],
+    offered: dict[int, Estimate],
+    result: ProbeResult,
+) -> list[Cause]:
+    found = []
+    for label, auroc in offered.items():
+        judgement, cast = result.classes[data.class_names[label]], casts[label]
+        relies, tint = judgement.verdict == "relies", _tint(cast)
+        if relies or np.linalg.norm(cast) > _VISIBLE:
+            others = data.select(data.table["label"] != label)
+            words = "the other images get that tint too"
+            found.append(
+                Cause(
+                    "relies" if relies else "offered",
+                    f"Images with {tint} tint are taken for {CLASSES}."
+                    if relies
+                    else f"Images of {CLASSES} have {tint} tint that a model could learn to go by.",
+                    [label],
+                    evidence=f"The tint alone tells {CLASSES} from the other classes "
+                    f"{offers.in_words(auroc)}.",
+                    pull=judgement.estimates["excess"],
+                    equaliser=Equaliser(
+                        Cast(tuple(cast.tolist()), float(slopes[label])), others, words
+                    ),
+                    breadth=0,
+                    faint=not relies and not offers.above(auroc, _PLAIN),
+                )
+            )
+    return found
+
+
+def _tint(cast: NDArray[np.float64]) -> str:
+    names = ("a red", "a yellow", "a green", "a cyan", "a blue", "a magenta")
+    return names[round(6 * colorsys.rgb_to_hsv(*(cast - cast.min()))[0]) % 6]
+
+
+def class_casts(table: Table, outputs: int) -> NDArray[np.float64]:
+    """[outputs, 3] from each image's `colour`, and zero for a class without images."""
+    colours = table.split("label")
+    means = np.array([rows["colour"].mean(0, dtype=np.float64) for rows in colours.values()])
+    apart = means - (means.sum(0) - means) / (len(means) - 1)
+    casts = np.zeros((outputs, 3))
+    casts[list(colours)] = apart - apart.mean(1, keepdims=True)
+    return casts
+
+
+def _under_casts(
+    model: Classifier,
+    data: ImageSet,
+    run: Run,
+    pairs: Table,
+    casts: NDArray[np.float64],
+    slopes: NDArray[np.float64],
+) -> Arrays:
+    """Outcomes for each pair of an image and a class, under the class's cast and its control."""
+    used, image_of = np.unique(pairs["row"], return_inverse=True)
+    cast = casts[pairs["target"]]
+    lighter = scramble(data.table["id"][pairs["row"]], run.seed_for("brightness")) & np.uint64(1)
+    step = np.linalg.norm(cast, axis=1) / math.sqrt(3) * np.where(lighter, 1, -1)
+    shifts = np.stack([cast, step[:, None].repeat(3, 1)], 1)  # [pairs, 2, 3]
+    size = run.batch_size(model.spec)
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        span = slice(*np.searchsorted(image_of, [rows[0], rows[-1] + 1]))
+        images = torch.from_numpy(image_of[span] - rows[0]).repeat_interleave(2)
+        by = torch.from_numpy(shifts[span]).view(-1, 3)
+        growth = torch.from_numpy(slopes[pairs["target"][span]]).repeat_interleave(2)
+        queue = zip(images.split(size), by.split(size), growth.split(size), strict=True)
+        logits = torch.cat(
+            [run.logits(model, tinted(batch.images[i], *rest)) for i, *rest in queue]
+        )
+        labels = batch.labels[images[::2]]
+        return paired.columns(
+            {"cast": outcomes(logits[::2], labels), "control": outcomes(logits[1::2], labels)}
+        )
+
+    return run.map(model, data.select(used), work, ("casts", image_of, shifts, slopes))

@@ -1,0 +1,46 @@
+"""The `duplicates` scan in words."""
+
+from typing import Any
+
+from cuecheck.core.text import counted
+from cuecheck.report.numbers import outcome, quoted
+from cuecheck.results.record import ProbeResult
+from cuecheck.results.scan import ScanRecord
+from cuecheck.results.views import NoDetails, ScanView, Sentences
+
+SHARED = {
+    "copies_across_splits": "a copy in another split",
+    "copies_across_labels": "a copy with another label",
+    "units_across_splits": "a unit (such as a patient) that is in several splits",
+    "units_across_labels": "a unit with several labels",
+    "copies": "a copy of any kind",
+}
+
+
+class DuplicatesView(ScanView[NoDetails]):
+    def sentences(self, result: ProbeResult) -> Sentences:
+        counts, held_out = result.details["images"], result.details["held_out"]
+        text = {
+            "relies": "The same images or subjects appear in more than one split, or under two "
+            "labels.",
+            "measured": "Duplicates are allowed, so they are only counted.",
+        }.get(
+            outcome(result),
+            "No leak through copied images or shared subjects was found.",
+        )
+        if result.verdict == "clear" and any(counts[name] for name in result.judged):
+            text = "Some images are shared across splits or labels, but no more than the tolerance."
+        detail = " ".join(
+            f"{counted(count, 'image')} {'has' if count == 1 else 'have'} {words}."
+            for name, words in SHARED.items()
+            if (count := counts[name])
+        )
+        if held_out["shared"]:
+            detail += (
+                f" This affects {held_out['shared']:,} of the "
+                f"{counted(held_out['images'], 'image')} in {quoted([held_out['split']])}."
+            )
+        return text, detail
+
+    def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
+        return {"shared": SHARED}

@@ -1,0 +1,318 @@
+"""Search on some images, then measure the masks and their controls on the others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table
+from cuecheck.cues.frequency import outcomes
+from cuecheck.cues.frequency.hfss import stage_budgets
+from cuecheck.cues.frequency.outcomes import Filter, class_rates
+from cuecheck.cues.frequency.searching import (
+    OTHER_IMAGES,
+    Screen,
+    Search,
+    carry_out,
+    core_searches,
+    mask_searches,
+    merged,
+)
+from cuecheck.cues.frequency.settings import FrequencySettings, Split, split_images
+from cuecheck.cues.frequency.task import Found, SearchTask
+from cuecheck.data.imageset import ImageSet
+from cuecheck.edits.spectrum import KeepFrequencies, complement
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
+from cuecheck.probing.effort import rule_with_margin
+from cuecheck.probing.probe import Job, Planned
+from cuecheck.results.finding import Finding, Ruling
+from cuecheck.results.record import Cost, ProbeResult
+
+Steps = list[dict[str, Any]]
+Parts = list[tuple[Sequence[int], Found]]
+
+_MARGIN = 0.7
+_SUSPECT_SHARE = 0.1  # a guess, for the expected time
+
+_BLUR_KEEPS = 0.5  # of a core's separation; beyond that, a blurred copy explains the core
+
+THRESHOLDS = [tenths / 10 for tenths in range(1, 10)]
+_CLASSES_PICTURED = 12
+_EXAMPLES = 2
+
+
+@register("frequency", revision=2)
+@dataclass(frozen=True)
+class FrequencyProbe(FrequencySettings, Planned):
+    """Finds the classes that the model recognises from a few patterns of stripes or grain.
+
+    Every image is a sum of wave patterns, from coarse to fine, called spatial frequencies. For each
+    class, the probe searches for a small set of them, the core, and tests it on images that the
+    search never saw. The model relies on a core if the core alone lets it tell the class from the
+    others, and if removing the core makes it miss over half of the images that it had right.
+    """
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        probe = self.settled(model)
+        split = split_images(probe, model, data, run.seed_for("frequency split"))
+        task = SearchTask(model, data.select(split.search), split.classes, run)
+        searches = mask_searches(probe, task) + core_searches(probe, task)
+        workload = probe._workload(data, split, task, searches)
+        return Job(probe, workload, partial(probe._find, data, split, task, searches))
+
+    def _workload(
+        self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
+    ) -> Cost:
+        own = int(np.isin(data.table["label"][split.held_out], task.classes).sum())
+        others = len(split.held_out) - own // len(task.classes)
+        pairs = own + len(task.classes) * min(self.other_images, others)
+        tested = 3 * pairs + (len(task.grid.stages) + self.trials - 1) * own
+        forward = tested + sum(search.workload.forward_images for search in searches)
+        backward = sum(search.workload.backward_images for search in searches)
+        if not self.thorough:
+            screen = Screen(self, task)
+            brief = screen.cores().workload, screen.masks(task.classes).workload
+            tested = len(split.search) + 3 * own + 2 * len(task.classes) * OTHER_IMAGES
+            share = max(_SUSPECT_SHARE, 1 / len(task.classes))
+            forward = int(share * forward) + tested + sum(w.forward_images for w in brief)
+            backward = int(share * backward) + sum(w.backward_images for w in brief)
+        return Cost(forward_images=forward + 2 * len(split.held_out), backward_images=backward)
+
+    def _screened(self, task: SearchTask, steps: Steps) -> tuple[list[int], list[Found]]:
+        """The suspect classes, and every class's mask, core and control."""
+        screen = Screen(self, task)
+        (brief,) = _carried_out([screen.cores()], task, steps)
+        with task.run.progress.task("Choosing suspects", len(task.data)), task.run.meter() as cost:
+            suspects = screen.suspects(brief.masks)
+        steps.append({"step": "Choosing suspects", "method": None, **cost.model_dump()})
+        nothing = Found(brief.stages[:, :0], brief.curve[:0, :0])
+        masks: Parts = []
+        cores: Parts = [(task.classes, brief)]
+        wrong: Parts = [((), nothing)]
+        if rest := [label for label in task.classes if label not in suspects]:
+            masks.append((rest, _carried_out([screen.masks(rest)], task, steps)[0]))
+        if suspects:
+            narrowed = task.only(suspects)
+            searches = mask_searches(self, narrowed) + core_searches(self, narrowed)
+            full = _carried_out(searches, task, steps)
+            for parts, found in zip((masks, cores, wrong), full, strict=True):
+                parts.append((narrowed.classes, found))
+        return suspects, [merged(task, *parts) for parts in (masks, cores, wrong)]
+
+    def _find(
+        self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
+    ) -> Finding:
+        model, run, steps = task.model, task.run, Steps()
+        others = dict.fromkeys(task.classes, self.other_images)
+        if self.thorough:
+            suspects, (*trials, cores, wrong) = None, _carried_out(searches, task, steps)
+        else:
+            suspects, (*trials, cores, wrong) = self._screened(task, steps)
+            few = min(self.other_images, OTHER_IMAGES)
+            others |= {label: few for label in task.classes if label not in suspects}
+
+        held_out = data.select(split.held_out)
+        table = outcomes.pairings(task, held_out, others)
+        if suspects is not None:
+            table = table.with_columns(suspect=np.isin(table["target"], suspects))
+        clean = run.predict(model, data)["prediction"][split.held_out][table["row"]]
+        filters = _filters(task, trials, cores, wrong, screened=suspects is not None)
+        title = "Testing on held-out images"
+        with run.progress.task(title, outcomes.images_needed(table, filters)), run.meter() as cost:
+            table = outcomes.predict_filtered(task, held_out, table, filters)
+        steps.append({"step": title, "method": None, **cost.model_dump()})
+        table = table.with_columns(clean=clean)
+
+        names = np.array([data.class_names[label] for label in task.classes])
+        later = [name for name in filters if name.startswith("trial_")]
+        stages = {n: f"stage_{n}" for n in range(len(trials[0].stages)) if f"stage_{n}" in filters}
+        stages[len(trials[0].stages)] = "mask"
+        masks = trials[0].masks
+        hfss = searches[0].method == "hfss"
+        screened = {} if suspects is None else {"suspects": [data.class_names[c] for c in suspects]}
+        small = [data.class_names[label] for label in split.too_small]
+        sizes = np.bincount(data.table["label"])
+        rulings = {c: Ruling("inconclusive", int(sizes[c]), n) for c, n in split.too_small.items()}
+        distinct = {c: cores.masks[task.classes.index(c)] for c in patterned(table)}
+        rule = rule_with_margin(self, _MARGIN, ["core_j"])
+        rule.above["recall_lost"] = outcomes.RECALL_LOST
+        return CausalFinding(
+            causes=partial(causes, data, distinct),
+            in_data=[*distinct, *rulings],
+            cue="frequency",
+            table=table,
+            measures=outcomes.measures(later, screened=suspects is not None),
+            rule=rule,
+            class_column="target",
+            rulings={} if self.skip_small_classes else rulings,
+            exhibits={
+                "masks": {
+                    "class_names": names,
+                    "masks": masks.numpy(),
+                    "cores": cores.masks.numpy(),
+                    "wrong_label_cores": wrong.masks.numpy(),
+                    "stages": trials[0].stages.numpy(),
+                    "trials": torch.stack([trial.masks for trial in trials]).numpy(),
+                },
+                "curves": {
+                    "masks": torch.stack([trial.curve for trial in trials]).numpy(),
+                    "cores": cores.curve.numpy(),
+                    "wrong_label_cores": wrong.curve.numpy(),
+                },
+                "examples": examples(
+                    task, held_out, table, filters, ["mask", "core", "removed", *later]
+                ),
+                "split": {
+                    "search_ids": data.table["id"][split.search],
+                    "held_out_ids": data.table["id"][split.held_out],
+                },
+            },
+            details={
+                "search": searches[0].method,
+                "core_search": searches[-1].method,
+                "budgets": stage_budgets(self.budget, len(task.grid.stages)) if hfss else None,
+                "coverage": coverage_of(masks),
+                "core_coverage": coverage_of(cores.masks),
+                "search_images": len(split.search),
+                "held_out_images": len(split.held_out),
+                "left_out": small,
+                "empty_masks": names[~masks.flatten(1).any(1).numpy()].tolist(),
+                "thresholds": THRESHOLDS,
+                "shortcut_classes": shortcut_counts(task, table, filters, stages),
+                "steps": steps,
+                **screened,
+            },
+            notes=[] if suspects is None else [_screening_note(len(suspects), len(task.classes))],
+        )
+
+
+def _carried_out(searches: list[Search], task: SearchTask, steps: Steps) -> list[Found]:
+    """Adds the cost of each to `steps`."""
+    done = carry_out(searches, task)
+    for search, (_, cost) in zip(searches, done, strict=True):
+        steps.append({"step": search.title, "method": search.method, **cost.model_dump()})
+    return [found for found, _ in done]
+
+
+def _screening_note(suspects: int, classes: int) -> str:
+    return (
+        f"Every class got a brief search, which raised a suspicion for {suspects or 'none'} of the "
+        f"{classes}. Only suspect classes get the full searches and the wrong-label control. Add "
+        "--thorough to give them to every class."
+    )
+
+
+def _filters(
+    task: SearchTask, trials: list[Found], cores: Found, wrong: Found, screened: bool
+) -> dict[str, Filter]:
+    masks = trials[0].masks
+    filters = {
+        "mask": Filter(masks),
+        "core": Filter(cores.masks),
+        "removed": Filter(complement(cores.masks), only="own"),
+        "wrong_label": Filter(wrong.masks, "suspect" if screened else None, "wrong_target"),
+        "low_pass": Filter(task.grid.low_pass(coverage_of(masks))),
+        "low_pass_core": Filter(task.grid.low_pass(coverage_of(cores.masks))),
+    }
+    for stage, wider in enumerate(() if screened else trials[0].stages[:-1], 1):
+        filters[f"stage_{stage}"] = Filter(wider, only="own")
+    for number, trial in enumerate(trials[1:], 2):
+        filters[f"trial_{number}"] = Filter(trial.masks, only="own")
+    return filters
+
+
+def patterned(table: Table) -> list[int]:
+    """The classes whose core does far better than a low-pass filter of the same size."""
+    core, blur = (outcomes.rates(column, "")["j"] for column in ("core", "low_pass_core"))
+    return [
+        label
+        for label, rows in table.split("target").items()
+        if (blur.estimate(rows).value or 0) < _BLUR_KEEPS * (core.estimate(rows).value or 0)
+    ]
+
+
+def causes(data: ImageSet, cores: Mapping[int, Tensor], result: ProbeResult) -> list[Cause]:
+    """One for all the flagged classes of those in `cores`."""
+    if not (labels := [label for label in flagged(result, data) if label in cores]):
+        return []
+    kept = complement(torch.stack([cores[label] for label in labels]).any(0))
+    found = result.classes[data.class_names[labels[0]]].estimates
+    return [
+        Cause(
+            "relies",
+            f"The model recognises {CLASSES} by a pattern of stripes or grain.",
+            labels,
+            evidence="A few spatial frequencies are enough for the model to give that answer, and "
+            "without them it misses most of the class.",
+            pull=found["core_j"],
+            equaliser=Equaliser(
+                KeepFrequencies(kept.numpy()), data, "that pattern is filtered out"
+            ),
+        )
+    ]
+
+
+def shortcut_counts(
+    task: SearchTask, table: Table, filters: Mapping[str, Filter], stages: Mapping[int, str]
+) -> list[dict[str, Any]]:
+    """The paper's table: at each stage, how many classes keep a TPR above each threshold."""
+    rows = []
+    for stage, column in stages.items():
+        tpr = class_rates(table, column, task.classes)
+        rows.append(
+            {
+                "stage": stage,
+                "coverage": coverage_of(filters[column].masks),
+                "mean_tpr": float(tpr.mean()),
+                "counts": [int((tpr > threshold).sum()) for threshold in THRESHOLDS],
+            }
+        )
+    return rows
+
+
+def coverage_of(masks: Tensor) -> float:
+    return int(masks.count_nonzero()) / masks.numel()
+
+
+def examples(
+    task: SearchTask,
+    held_out: ImageSet,
+    table: Table,
+    filters: Mapping[str, Filter],
+    columns: Sequence[str],
+) -> Arrays:
+    """[classes, examples, H, W, 3] pictures for the most suspect classes, under each filter.
+
+    The examples are a class's first held-out images, whatever the model makes of them.
+    """
+
+    def rate(column: str, own: bool = True) -> Tensor:
+        return class_rates(table, column, task.classes, own)
+
+    lost = 1 - rate("removed") / rate("clean").clamp_min(1e-9)
+    suspicion = torch.minimum(rate("core") - rate("core", own=False), lost)
+    places = suspicion.argsort(descending=True, stable=True)[:_CLASSES_PICTURED].tolist()
+    pictures: dict[str, list[Tensor]] = {name: [] for name in ("original", *columns)}
+    for place in places:
+        rows = np.resize(np.flatnonzero(held_out.table["label"] == task.classes[place]), _EXAMPLES)
+        batch = held_out.load(rows, task.model.spec)
+        pictures["original"].append(batch.images)
+        for column in columns:
+            keep = KeepFrequencies(filters[column].masks[place].numpy(), task.model.spec.mean)
+            filtered = keep(batch, batch.ids).images
+            low, high = filtered.amin((1, 2, 3), True), filtered.amax((1, 2, 3), True)
+            pictures[column].append((filtered - low) / (high - low).clamp_min(1e-3))
+    arrays = {
+        name: (torch.stack(images).movedim(2, -1) * 255).round().byte().numpy()
+        for name, images in pictures.items()
+    }
+    names = [held_out.class_names[task.classes[place]] for place in places]
+    return {**arrays, "class_names": np.array(names)}

@@ -1,0 +1,155 @@
+"""DFM-X (Wang et al., 2023), and the repair that `auto` uses."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from cuecheck.core.spec import Colour
+from cuecheck.cues.frequency.gradient import gradient_images, gradient_search
+from cuecheck.cues.frequency.task import Goal, SearchTask
+from cuecheck.data.batch import Batch
+from cuecheck.edits.base import picks, quick_uniform
+from cuecheck.edits.spectrum import Fourier, gain_of, read_masks
+from cuecheck.edits.swap import Bank
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Need, register
+from cuecheck.probing import paired
+from cuecheck.probing.effort import SMALL_IMAGE
+from cuecheck.results.record import AuditRecord, Stage
+from cuecheck.training.augmentation import Augmentation, fit_augmented, refuse_allowed
+from cuecheck.training.context import Context
+from cuecheck.training.repair import Repair
+
+_SEARCH_IMAGES = 100  # of each class
+
+
+@dataclass(frozen=True)
+class RedrawFrequencies:
+    """Takes the frequencies in `mask` from a donor of a random class."""
+
+    cue: ClassVar[str] = "frequency"
+    bank: Bank
+    mask: NDArray[np.bool_]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        rows = self.bank.drawn(batch.labels, quick_uniform(seeds, 2), other_class=False)
+        lent = self.bank.donors.images[rows].to(batch.images)
+        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), (0.0, 0.0, 0.0))
+        gain = gain_of(torch.from_numpy(self.mask)).to(lent.device)
+        change = fourier.filtered(fourier.spectra(lent - batch.images), gain)
+        return batch.with_images((batch.images + change).clamp_(0, 1))
+
+
+@dataclass(frozen=True)
+class OtherClassFilter:
+    """DFM-X's edit: keep only the frequencies of another class's mask, and the mean colour."""
+
+    cue: ClassVar[str] = "frequency"
+    classes: tuple[int, ...]
+    masks: NDArray[np.bool_]
+    mean: Colour
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        drawn = picks(quick_uniform(seeds, 1)[:, 0], len(self.classes))
+        masks = torch.from_numpy(self.masks)[drawn]
+        masks[:, masks.shape[1] // 2, masks.shape[2] // 2] = True
+        masks[torch.tensor(self.classes)[drawn] == batch.labels.cpu()] = True
+        fourier = Fourier((masks.shape[1], masks.shape[2]), self.mean)
+        gains = gain_of(masks).to(batch.images.device)
+        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gains))
+
+
+@register("dfm-x", revision=1)
+@dataclass(frozen=True)
+class DfmX:
+    """Filters images with the frequency masks that the control has for other classes."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset({Need.GRADIENTS})
+
+    chance: Annotated[
+        float, Field(gt=0, le=1, description="X, the share of images that draw a class.")
+    ] = 0.3
+    masks: Annotated[
+        Path | None,
+        Field(description="A mask file. Default: search the control, on training images."),
+    ] = None
+    steps: Annotated[
+        int | None, Field(ge=1, description="Of that search. Default: 160; 40 above 64 px.")
+    ] = None
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        refuse_allowed("frequency", context)
+        if self.masks:
+            self._masks(model, context, run)
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        classes = tuple(paired.present(context.train.table))
+        edit = OtherClassFilter(classes, self._masks(model, context, run).numpy(), model.spec.mean)
+        return fit_augmented(model, [Augmentation("frequency", edit, self.chance)], context)
+
+    def _masks(self, model: Classifier, context: Context, run: Run) -> Tensor:
+        train = context.train
+        classes = paired.present(train.table)
+        if self.masks:
+            return read_masks(
+                self.masks, {c: train.class_names[c] for c in classes}, model.spec.shape
+            )
+        sample = train.select(paired.sampled(train, _SEARCH_IMAGES * len(classes), run, "dfm-x"))
+        task = SearchTask(context.control(), sample, classes, run)
+        goal = Goal(task.grid.paper_coverage)
+        steps = self.steps or (160 if task.pixels <= SMALL_IMAGE else 40)
+        images = 2 * len(classes) * gradient_images(task, goal, steps)
+        with run.progress.task("Searching for masks", images), run.meter() as cost:
+            masks = gradient_search(task, goal, steps).masks
+        context.record.stages.append(
+            Stage(name="mask search", steps=steps, layers="none", seconds=cost.seconds, extra=True)
+        )
+        return masks
+
+
+class FrequencyRepair(Repair):
+    """Takes the flagged classes' core frequencies from random donors."""
+
+    probe = "frequency"
+
+    def targets(self, context: Context) -> list[str]:
+        return []  # only a search can say what to edit
+
+    def is_audited(self, probes: Collection[str], given: Collection[str], labels: bool) -> bool:
+        return self.probe in probes
+
+    def accuracies(self, audit: AuditRecord) -> list[float]:
+        return []
+
+    def equaliser(
+        self,
+        target: str,
+        audit: AuditRecord,
+        earlier: Augmentation | None,
+        model: Classifier,
+        context: Context,
+    ) -> Augmentation | None:
+        mask = _flagged_cores(audit)
+        if earlier and isinstance(earlier.edit, RedrawFrequencies):
+            if not (mask & ~earlier.edit.mask).any():
+                return None
+            mask |= earlier.edit.mask
+        bank = context.once(
+            "bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank"))
+        )
+        return Augmentation(self.probe, RedrawFrequencies(bank, mask), order=20)
+
+
+def _flagged_cores(audit: AuditRecord) -> np.ndarray:
+    result = audit.results["frequency"]
+    masks = audit.arrays[result.exhibits["masks"]]
+    flagged = [result.classes[name].verdict == "relies" for name in masks["class_names"].tolist()]
+    return np.asarray(masks["cores"][flagged].any(0))

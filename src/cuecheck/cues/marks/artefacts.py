@@ -1,0 +1,415 @@
+"""The settings of `artefacts`, and its course from search to finding."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from cuecheck.core.errors import UnmetNeedError
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table, joined
+from cuecheck.cues.marks import searching
+from cuecheck.cues.marks.overlay import found_stamp
+from cuecheck.cues.marks.searching import (
+    FEWEST,
+    FEWEST_OTHERS,
+    FIRST_HOSTS,
+    GLANCE,
+    MEASURES,
+    Proof,
+    Sample,
+    edits_of,
+    prove,
+    unedited,
+)
+from cuecheck.cues.marks.transplant import Erase, Transplant
+from cuecheck.cues.marks.varying import EraseFound, VaryingMark, find_varying
+from cuecheck.data.batch import Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample, chunks
+from cuecheck.edits.base import Edit
+from cuecheck.edits.matching import Matcher
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Need, register
+from cuecheck.probing import attribution, offers, paired
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
+from cuecheck.probing.effort import Thorough, is_thorough
+from cuecheck.probing.masks import masks_fingerprint, with_masks
+from cuecheck.probing.paired import as_bytes, examples
+from cuecheck.probing.probe import Job, Planned
+from cuecheck.results.finding import EXAMPLES, Finding, Ruling, as_file
+from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.stats.rules import Rule, Verdict
+
+_SHOWN = 8
+_COMMON, _MOST = 0.25, 0.7  # shares of a class's images
+_KIND_OF = {"overlay": "repeats", "watermark": "repeats", "background": "apart"}
+# Any patch sways a small network, and any piece of scenery sways a large one a little.
+_MARK_TOLERANCE, _WIDE_TOLERANCE = 0.1, 0.3
+
+_TELLING = 0.3  # by how much more of its class than of the others a repeated mark is offered
+_PLAIN = 0.9  # parts of objects pass a lower bar: the keys of a keyboard, or a vaulter's bar
+
+_COPIES_SHOWN = 5
+_COUNTED_PIXELS = 1000 * 224 * 224
+_MOST_COUNTED = 3000
+_GRID = 16
+
+
+@dataclass(frozen=True)
+class _Searched:
+    """One class's regions, and the outcomes and verdict of the one that counts."""
+
+    regions: list[tuple[Proof, Verdict]]
+    table: Table
+    verdict: Verdict
+    exact: Proof | None = None
+    varying: VaryingMark | None = None
+    doubted: bool = False  # its region pulls, and may be a mark or a part of the object
+
+
+@register("artefacts", revision=2)
+@dataclass(frozen=True)
+class ArtefactsProbe(Planned):
+    """Searches each class for a small mark that carries it, such as a ruler, lettering or ink.
+
+    The mark may be the same in every image or differ in each; with masks, it may be anything
+    outside the object. It is pasted on held-out images of other classes, and the control is a patch
+    of the same outline without it. A class relies on a mark that pulls more images than that.
+    """
+
+    tolerance: Annotated[
+        float | None,
+        Field(
+            ge=0,
+            lt=1,
+            description="The excess pull above which a class relies. Default: 0.1 for a common "
+            "mark above 64 px, and otherwise 0.3.",
+        ),
+    ] = None
+    search: Annotated[
+        Literal["auto", "occlusion"],
+        Field(description="How regions are located. auto takes gradients if the model has them."),
+    ] = "auto"
+    search_images: Annotated[
+        int, Field(ge=FEWEST, description="Most images of a class to search; up to half.")
+    ] = 48
+    other_images: Annotated[
+        int,
+        Field(ge=10, description="Most images of other classes to paste an unsettled artefact on."),
+    ] = 2000
+    kinds: Annotated[
+        tuple[Literal["repeats", "drawn", "apart"], ...],
+        Field(
+            description="What can be flagged: marks that repeat or vary, regions beside the object."
+        ),
+    ] = ("repeats", "drawn", "apart")
+    thorough: Thorough = None
+
+    def allowing(self, cues: Collection[str]) -> Self:
+        """An allowed stamp or watermark would be found as a mark, and so would a background."""
+        excused = {_KIND_OF[cue] for cue in cues if cue in _KIND_OF}
+        return replace(self, kinds=tuple(kind for kind in self.kinds if kind not in excused))
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        if len(paired.present(data.table)) < 2:
+            raise UnmetNeedError(
+                f"{data.source} has one class, and an artefact is judged on others. Add a class."
+            )
+        masked, notes = data, []
+        for name in data.mask_names:
+            if name != "background":
+                kept = with_masks(masked, name, model.spec, run, optional=True).data
+                if len(kept) == len(data):
+                    masked = kept
+                else:
+                    notes.append(f"The {name} masks were not used, since some cannot be read.")
+        if idle := sorted({*_KIND_OF.values()} - {*self.kinds}):
+            notes.append(f"Regions of the kind {' or '.join(idle)} are allowed, and only measured.")
+        by_gradient = self.search == "auto" and Need.GRADIENTS in model.offers
+        search = searching.Search(model, masked, run, by_gradient, self.kinds)
+        samples, needed = searching.samples(
+            data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
+        )
+        probe = replace(self, thorough=is_thorough(self.thorough, model))
+        cost = _workload(samples, by_gradient, bool(probe.thorough))
+        inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
+        find = partial(probe._find, search, data, samples, needed, cost)
+        return Job(probe, cost, find, inputs, notes)
+
+    def _rule(self, model: Classifier, common: bool = True) -> Rule:
+        """A mark is `common` if many of a class have it, as copies of one photograph do not."""
+        if self.tolerance is not None:
+            return Rule(above={"excess": self.tolerance})
+        if common and not is_thorough(None, model):
+            return Rule(above={"excess": _MARK_TOLERANCE}, clear_below=2 * _MARK_TOLERANCE)
+        return Rule(above={"excess": _WIDE_TOLERANCE})
+
+    def _searched(
+        self, search: searching.Search, data: ImageSet, clean: Table, sample: Sample, level: float
+    ) -> _Searched:
+        model, run, regions = search.model, search.run, list[tuple[Proof, Verdict]]()
+        for candidate in search.candidates(sample):
+            rule = self._rule(model, candidate.kind == "repeats" and candidate.share >= _COMMON)
+            proof = prove(
+                model, data, run, clean, sample, candidate, rule, level, bool(self.thorough)
+            )
+            regions.append((proof, _verdict(proof.table, rule, level)))
+        # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
+        counting = [(proof, verdict) for proof, verdict in regions if proof.artefact]
+        top, verdict = max(counting, key=lambda pair: pair[0].excess, default=(None, None))
+
+        # Marks that vary are alike now and then, and those few look like one that repeats.
+        share = max((proof.candidate.share for proof, _ in regions), default=0)
+        rule = self._rule(model)
+        sought = "drawn" in self.kinds and share < _MOST
+        mark = find_varying(model, search.data, run, sample) if sought else None
+        if mark and mark.shares[0] > share + _COMMON:
+            table = mark.tested(model, data, run, clean, rule, level)
+            if (its := _verdict(table, rule, level)) == "relies" or verdict != "relies":
+                return _Searched(regions, table, its, varying=mark)
+        if top and verdict:
+            return _Searched(regions, top.table, verdict, exact=top)
+        # Small images show too little of a mark that varies to tell it from a part of the object.
+        for proof, its in regions if is_thorough(None, model) else ():
+            if (proof.candidate.kind, its) == ("varies", "relies"):
+                return _Searched(
+                    [(proof, "inconclusive")], proof.table, "inconclusive", doubted=True
+                )
+        rows = np.concatenate([sample.held_others[:FIRST_HOSTS], sample.held_own])
+        return _Searched(regions, unedited(clean, rows, sample.label), "clear")
+
+    def _find(
+        self,
+        search: searching.Search,
+        data: ImageSet,
+        samples: Sequence[Sample],
+        needed: Mapping[int, int],
+        cost: Cost,
+    ) -> Finding:
+        model, run, labels = search.model, search.run, data.table["label"]
+        rule, sizes = self._rule(model), np.bincount(labels)
+        level, clean = rule.level(len(samples) + len(needed)), paired.clean_table(model, data, run)
+        with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
+            found = [self._searched(search, data, clean, sample, level) for sample in samples]
+        tables = [unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
+        rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
+        for sample, one in zip(samples, found, strict=True):
+            tables.append(one.table)
+            if one.verdict != _verdict(one.table, rule, level):
+                rulings[sample.label] = Ruling(one.verdict, len(sample.held_own))
+        exact = [one.exact for one in found if one.exact]
+        varying = [(one.varying, one.table) for one in found if one.varying]
+        regions, shown = _described(found, model, data, run)
+        varying.sort(key=lambda pair: -_excess(pair[1]))
+        for number, (mark, _) in enumerate(varying[:_SHOWN]):
+            shown |= {f"varying {number}:{k}": v for k, v in mark.gallery(model, data, run).items()}
+        return CausalFinding(
+            cue="artefacts",
+            table=Table(joined(tables)),
+            measures=MEASURES,
+            rule=rule,
+            class_column="target",
+            judged_on_others=True,
+            rulings=rulings,
+            exhibits={EXAMPLES: shown},
+            details={
+                "search": "gradient" if search.by_gradient else "occlusion",
+                "regions": regions,
+                "varying": [
+                    {
+                        "class": data.class_names[mark.sample.label],
+                        "offer": mark.offer.model_dump(),
+                        "shares": [round(share, 3) for share in mark.shares],
+                    }
+                    for mark, _ in varying
+                ],
+                "too_small": len(needed),
+                "fewest_images": 2 * FEWEST,
+                "fewest_others": 2 * FEWEST_OTHERS,
+            },
+            causes=Marks(model, data, run, exact, [mark for mark, _ in varying]).causes,
+        )
+
+
+def _workload(samples: Sequence[Sample], by_gradient: bool, thorough: bool) -> Cost:
+    searched = sum(len(sample.own) for sample in samples)
+    passes = len(attribution.BLENDS) if by_gradient else attribution.OCCLUSIONS**2 + 1
+    hosts = FIRST_HOSTS if thorough else GLANCE
+    proved = sum(2 * len(s.held_others[:hosts]) + len(s.held_own) for s in samples)
+    screened = len(samples) * searching.SCREENED * searching.SCREENING_HOSTS
+    return Cost(
+        forward_images=passes * searched + screened + proved,
+        backward_images=passes * searched * by_gradient,
+    )
+
+
+def _excess(table: Table) -> float:
+    return MEASURES["excess"].estimate(table).value or 0.0
+
+
+def _verdict(table: Table, rule: Rule, level: float) -> Verdict:
+    return rule.verdict({"excess": MEASURES["excess"].estimate(table, level)})
+
+
+def _described(
+    found: Sequence[_Searched], model: Classifier, data: ImageSet, run: Run
+) -> tuple[list[dict[str, Any]], Arrays]:
+    """Every region, worst first. The first few that matter get pictures."""
+    order = ("relies", "inconclusive")
+    judged = [(*pair, pair[0].artefact or one.doubted) for one in found for pair in one.regions]
+    judged.sort(key=lambda j: (not j[2], (*order, j[1]).index(j[1]), -j[0].excess))
+    regions, shown, pictured = [], dict[str, Any](), list[tuple[Proof, dict[str, Any]]]()
+    for number, (proof, verdict, counts) in enumerate(judged, 1):
+        mark, prefix = proof.candidate.mark, f"{number}:"
+        region = {
+            "number": number,
+            "class": data.class_names[proof.sample.label],
+            "kind": proof.candidate.kind,
+            # A part of the object pulls as a mark does, so only an artefact is judged.
+            "verdict": verdict if counts else "measured",
+            "size": list(mark.size),
+            "place": mark.place and list(mark.place),
+            "exactness": proof.candidate.exactness and round(proof.candidate.exactness, 3),
+            "estimates": {n: m.estimate(proof.table).model_dump() for n, m in MEASURES.items()},
+        }
+        regions.append(region)
+        if verdict in order[: 1 + counts] or proof.candidate.kind == "repeats":
+            region["stamp"] = name = f"stamp-{number}.png"
+            shown |= stamp(proof, model.spec.shape, name, prefix)
+            if len(pictured) < _SHOWN:
+                shown |= gallery(proof, model, data, run, prefix)
+                pictured.append((proof, region))
+    counted = census([proof for proof, _ in pictured], model, data, run)
+    for (_, region), copies in zip(pictured, counted, strict=True):
+        region |= copies
+    return regions, shown
+
+
+@dataclass(frozen=True)
+class Marks:
+    model: Classifier
+    data: ImageSet
+    run: Run
+    exact: Sequence[Proof]  # each class's strongest artefact, of those that the first search found
+    varying: Sequence[VaryingMark]
+
+    def causes(self, result: ProbeResult) -> list[Cause]:
+        return [*self._exact(result), *self._varying(result)]
+
+    def _exact(self, result: ProbeResult) -> Iterator[Cause]:
+        for proof in self.exact:
+            label, mark = proof.sample.label, proof.candidate.mark
+            judgement = result.classes[self.data.class_names[label]]
+            relies, pull = judgement.verdict == "relies", judgement.estimates["excess"]
+            if proof.candidate.kind == "apart":
+                if relies:
+                    words = f"The model recognises {CLASSES} by something beside the object."
+                    yield Cause("relies", words, [label], "region", pull=pull)
+                continue
+
+            def work(rows: Index, batch: Batch, mark: Any = mark) -> Arrays:
+                return {"held": mark.find(Matcher(batch.images))[0].numpy()}
+
+            held = self.run.map(self.model, self.data, work, ("held", mark.arrays("")))["held"]
+            own = self.data.table["label"] == label
+            if relies or held[own].mean() - held[~own].mean() > _TELLING:
+                cause = self._cause(label, relies, held, Transplant(mark), "the same small mark")
+                yield replace(cause, pull=pull, remover=Erase(mark))
+
+    def _varying(self, result: ProbeResult) -> Iterator[Cause]:
+        for mark in self.varying:
+            judgement = result.classes[self.data.class_names[mark.sample.label]]
+            relies = judgement.verdict == "relies"
+            held = mark.holders(self.model, self.data, self.run)
+            what = "a small mark, such as a ruler, lettering or ink,"
+            yield replace(
+                self._cause(mark.sample.label, relies, held, mark.paste, what),
+                pull=judgement.estimates["excess"],
+                remover=EraseFound(mark.detector),
+                breadth=2,
+                faint=not relies and not offers.above(mark.offer, _PLAIN),
+            )
+
+    def _cause(
+        self, label: int, relies: bool, held: NDArray[np.bool_], paste: Edit, what: str
+    ) -> Cause:
+        own = self.data.table["label"] == label
+        return Cause(
+            "relies" if relies else "offered",
+            f"Images with {what} are taken for {CLASSES}."
+            if relies
+            else f"Images of {CLASSES} carry {what} that a model could learn to go by.",
+            [label],
+            "mark",
+            f"The mark was found in {held[own].mean():.0%} of the images of {CLASSES}, and in "
+            f"{held[~own].mean():.0%} of the others.",
+            equaliser=Equaliser(
+                paste, self.data.select(~held | ~own), "the other images get the mark too"
+            ),
+            holders=self.data.table["id"][held],
+            breadth=0,
+        )
+
+
+def census(
+    proofs: Sequence[Proof], model: Classifier, data: ImageSet, run: Run
+) -> list[dict[str, Any]]:
+    """For each, its copies in every class, and how often each cell of a grid holds its own."""
+    shape, labels = model.spec.shape, data.table["label"]
+    most = min(_COUNTED_PIXELS // (shape[0] * shape[1]), _MOST_COUNTED)
+    spread = balanced_sample(data.table, np.arange(len(data)), most, run.seed_for("census"))
+    rows = np.unique(np.concatenate([spread, *(proof.sample.held_own for proof in proofs)]))
+    held = np.zeros((len(proofs), len(data)), bool)
+    covers = torch.zeros(len(proofs), 1, *shape)
+    for part in chunks(rows, 4 * run.batch_size(model.spec)) if proofs else ():
+        field = Matcher(data.load(part, model.spec).images)
+        for number, proof in enumerate(proofs):
+            copies, places = proof.candidate.mark.find(field)
+            held[number, part] = copies.numpy()
+            own = copies & torch.from_numpy(labels[part] == proof.sample.label)
+            covers[number] += proof.candidate.mark.cover(places[own], shape).sum(0)
+    totals, entries = np.bincount(labels[rows]), []
+    for proof, holding, cover in zip(proofs, held, covers, strict=True):
+        counts = np.bincount(labels[holding], minlength=len(totals))
+        grid = torch.nn.functional.adaptive_avg_pool2d(cover, _GRID)[0].double()
+        listed = [c for c in np.flatnonzero(totals) if counts[c] or c == proof.sample.label]
+        entries.append(
+            {
+                "copies": {data.class_names[c]: [int(counts[c]), int(totals[c])] for c in listed},
+                "counted": len(rows),
+                "map": (grid / max(counts[proof.sample.label], 1)).numpy().round(2).tolist(),
+            }
+        )
+    return entries
+
+
+def gallery(proof: Proof, model: Classifier, data: ImageSet, run: Run, prefix: str) -> Arrays:
+    """Its source and held-out images that hold it, with its places; and others with it pasted."""
+    sample, mark = proof.sample, proof.candidate.mark
+    field = Matcher(data.load(sample.held_own, model.spec).images)
+    copies, places = mark.find(field)
+    shown = copies.nonzero()[:_COPIES_SHOWN, 0]
+    source = data.load([proof.candidate.source], model.spec).images
+    edits = {"clean": None, **edits_of(model, data, sample, proof.candidate)}
+    pasted = examples(model, data.select(sample.held_others), run, edits, count=2)[EXAMPLES]
+    arrays = {
+        "copies": as_bytes(torch.cat([source, field.images[shown]])),
+        "copy_places": np.concatenate([mark.places[:1], places[shown].numpy()]),
+        "picture": as_bytes(torch.from_numpy(mark.rgba)[None])[0],
+        **pasted,
+    }
+    return {prefix + name: values for name, values in arrays.items()}
+
+
+def stamp(proof: Proof, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
+    """A file for users, and all that it takes to find the mark again."""
+    mark = proof.candidate.mark
+    png = found_stamp(mark.rgba, mark.places, mark.place is not None, shape)
+    return {**as_file(name, png), **mark.arrays(prefix)}

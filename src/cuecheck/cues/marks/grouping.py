@@ -1,0 +1,247 @@
+"""From hot windows to groups that look alike, and the mark that each group has in common."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import ndimage
+from torch import Tensor
+
+from cuecheck.cues.marks.transplant import Mark
+from cuecheck.edits.matching import Matcher, cut, filled, grain, grown
+
+_AGREES = 0.6  # the copies' spread about a pixel, over the distance of the nearer other images
+_VISIBLE = 0.1  # the least step in colour that counts as an edge
+_FEW = 10
+_MOST_COVER = 0.4
+_AROUND = np.ones((3, 3), bool)
+
+_FEWEST_COPIES, _MOST_COPIES = 3, 20
+_FOLLOWED = 3  # windows, both as fixed and as moving
+_ROUNDS = 3
+_CRISP = 0.7
+
+
+@dataclass(frozen=True)
+class Consensus:
+    """All maps are [h, w] after any channels, cut to the mark."""
+
+    rgba: Tensor
+    core: Tensor  # the pixels on which the copies agree
+    look: Tensor
+    weight: Tensor
+    colours: Tensor  # of a typical copy, with what shows through it
+    places: Tensor
+    apart: float  # how far other classes' images are from those colours
+    contrast: float  # among its own colours
+    outline: float  # the share of its outline at which a copy steps to another colour
+
+
+def consensus(
+    field: Matcher, others: Tensor, rows: Tensor, places: Tensor, size: tuple[int, int]
+) -> Consensus | None:
+    """`places` hold a box of `size` in each of `rows`. The mark may reach far beyond that box."""
+    before = places.amin(0)
+    shape = tuple((torch.tensor(field.shape) - (places.amax(0) - before)).tolist())
+    corners = places - before
+    copies = cut(field.images[rows], corners, shape)
+    strangers = cut(others, corners[torch.arange(len(others)) % len(corners)], shape)
+    colours, step = copies.median(0).values, grain(field.shape)
+    # Quartiles, so that a few strays among the copies pass, and a colour that is common does not.
+    spread, rare = _distance(copies, colours, 0.75), _distance(strangers, colours, 0.25)
+
+    top, left = before.tolist()
+    box = slice(top, top + size[0]), slice(left, left + size[1])
+    agreed = (spread < _AGREES * rare) & (rare > _VISIBLE / 2)
+    edges = _shared_edges(copies)
+    if len(copies) < _FEW and (agreed & edges).any():
+        # A few images agree here and there by chance, though never as well as in the mark.
+        agreed &= spread < 3 * spread[agreed & edges].quantile(0.25) + _VISIBLE / 4
+    inside = _outlined(agreed.numpy(), edges.numpy(), box, step)
+    # A mark has no edge where it happens to match its ground.
+    exact = (agreed & (spread < _VISIBLE / 4)).numpy()
+    inside = ndimage.binary_dilation(inside, iterations=4 * step, mask=exact)
+    if not 4 <= inside.sum() <= _MOST_COVER * field.shape[0] * field.shape[1]:
+        return None
+    matte, rgba = torch.from_numpy(inside), _unblended(copies, colours, spread, inside, step)
+    (bounds,) = ndimage.find_objects((rgba[3] > 0).numpy().astype(np.int8))
+    crop = ..., bounds[0], bounds[1]
+    return Consensus(
+        rgba=rgba[crop].contiguous(),
+        core=matte[crop],
+        look=cut(field.detail[rows], corners, shape).median(0).values[crop].contiguous(),
+        weight=grown(matte, step)[crop].contiguous(),
+        colours=colours[crop].contiguous(),
+        places=corners + torch.tensor([bounds[0].start, bounds[1].start]),
+        apart=float((strangers - colours)[..., matte].square().mean((1, 2)).sqrt().median()),
+        contrast=float(colours[:, matte].var(1).mean().sqrt()),
+        outline=_outline(copies, inside, step),
+    )
+
+
+def _unblended(
+    copies: Tensor, colours: Tensor, spread: Tensor, inside: NDArray[np.bool_], step: int
+) -> Tensor:
+    """The mark's own colours and opacity, with the soft fringe around it."""
+    matte = torch.from_numpy(inside)
+    around = grown(matte, step)
+    grounds = filled(copies, (1 - around).expand(len(copies), 1, -1, -1))
+    ground = grounds.median(0).values
+    # Whatever varies in the copies is the ground showing through.
+    showing = (spread - 0.02).clamp_min(0) / _distance(grounds, ground, 0.75).clamp_min(_VISIBLE)
+    alpha = (1 - showing).clamp(0.4, 1)
+    ink = ((colours - (1 - alpha) * ground) / alpha).clamp(0, 1)
+    nearest = ndimage.distance_transform_edt(~inside, return_distances=False, return_indices=True)
+    down, across = torch.from_numpy(nearest).long()
+    ink, alpha = ink[:, down, across], alpha[down, across]
+    towards = ink - ground
+    reached = ((colours - ground) * towards).sum(0) / towards.square().sum(0).clamp_min(_VISIBLE)
+    fringe = torch.minimum(reached, alpha) * (reached > 0.12) * around
+    alpha = torch.where(matte, alpha, fringe)
+    return torch.cat([ink * (alpha > 0), alpha[None]])
+
+
+def _distance(images: Tensor, centre: Tensor, quantile: float) -> Tensor:
+    distances = (images - centre).square().mean(1)
+    return distances.kthvalue(int(quantile * (len(images) - 1) + 1.5), 0).values.sqrt()
+
+
+def _shared_edges(copies: Tensor) -> Tensor:
+    step, edges = grain(copies.shape), torch.zeros(copies.shape[2:], dtype=torch.bool)
+    for axis in (0, 1):
+        if (length := edges.shape[axis] - step) > 0:
+            steps = copies.narrow(2 + axis, step, length) - copies.narrow(2 + axis, 0, length)
+            usual = steps.median(0).values
+            height = usual.square().mean(0).sqrt()
+            shared = (height > _VISIBLE) & (_distance(steps, usual, 0.75) < height)
+            for start in (0, step):
+                edges.narrow(axis, start, length).logical_or_(shared)
+    return edges
+
+
+def _outlined(
+    agreed: NDArray[np.bool_], edges: NDArray[np.bool_], box: tuple[slice, slice], step: int
+) -> NDArray[np.bool_]:
+    """The agreed pixels that edges bound, in pieces that lead to `box`.
+
+    A plain backdrop agrees too, but it has no edge that stays in place.
+    """
+    near = grown(torch.from_numpy(edges & agreed), 2 * step).bool().numpy()
+    kept = agreed & ndimage.binary_fill_holes(agreed & near)
+    pieces, _ = ndimage.label(grown(torch.from_numpy(kept), step).numpy(), _AROUND)
+    return np.asarray(kept & np.isin(pieces, pieces[box][kept[box]]))
+
+
+def _outline(copies: Tensor, inside: NDArray[np.bool_], step: int) -> float:
+    distances, nearest = ndimage.distance_transform_edt(~inside, return_indices=True)
+    if not (ring := (distances >= step) & (distances < step + 1)).any():
+        return 0.0
+    down, across = torch.from_numpy(nearest[:, ring]).long()
+    steps = copies[..., torch.from_numpy(ring)] - copies[..., down, across]
+    return float((steps.abs().amax(1) > _VISIBLE).float().mean())
+
+
+@dataclass(frozen=True)
+class Window:
+    row: int
+    top: int
+    left: int
+    side: int
+
+    def of(self, images: Tensor) -> Tensor:
+        rows, columns = (slice(at, at + self.side) for at in (self.top, self.left))
+        return images[self.row, ..., rows, columns]
+
+
+@dataclass(frozen=True)
+class Group:
+    mark: Mark
+    rows: Tensor  # the images that hold it, at the mark's places
+    shared: Consensus
+
+    def exactness(self, images: Tensor, places: Tensor) -> float:
+        """1 for identical copies, and 0 for ones no nearer than other classes' images are."""
+        inside = self.shared.core
+        errors = (cut(images, places, inside.shape) - self.shared.colours)[..., inside]
+        return max(1 - float(errors.square().mean((1, 2)).sqrt().median()) / self.shared.apart, 0)
+
+    def repeats(self, exactness: float) -> bool:
+        """A flat patch of sky repeats as well, so a mark needs a pattern or else an outline."""
+        patterned = self.shared.contrast > 4 * (1 - exactness) * self.shared.apart + 0.05
+        return exactness > 0.6 and (patterned or self.shared.outline > _CRISP)
+
+
+def repeated_marks(own: Matcher, others: Matcher, windows: Sequence[Window]) -> list[Group]:
+    """Those that seem to repeat exactly, best first. Only other images can confirm that."""
+    groups = [group for fixed in (True, False) for group in _followed(own, others, windows, fixed)]
+    groups.sort(key=lambda group: -_promise(group, own))
+    kept, claimed = [], torch.zeros(len(own), 1, *own.shape)
+    for group in groups:
+        places = torch.from_numpy(group.mark.places)
+        cover = group.mark.cover(places, own.shape)
+        new = (claimed[group.rows] * cover).sum() < 0.3 * cover.sum()
+        if new and group.repeats(group.exactness(own.images[group.rows], places)):
+            claimed[group.rows] = torch.maximum(claimed[group.rows], cover)
+            kept.append(group)
+    return kept
+
+
+def as_mark(window: Window, own: Matcher, others: Matcher) -> Mark:
+    """To be pasted where it was. A look-alike matches it better than any of `others` does."""
+    look, weight = window.of(own.detail), torch.ones(window.side, window.side)
+    rgba = torch.cat([window.of(own.images), weight[None]])
+    place, chance = np.array([[window.top, window.left]]), others.best(look, weight)[0].max()
+    return Mark(rgba.numpy(), look.numpy().copy(), weight.numpy(), place, False, float(chance))
+
+
+def _promise(group: Group, own: Matcher) -> float:
+    """A whole mark beats a piece of it, and also one with some of the object attached."""
+    exactness = group.exactness(own.images[group.rows], torch.from_numpy(group.mark.places))
+    return len(group.rows) * int(group.shared.core.sum()) * (exactness * group.shared.outline) ** 2
+
+
+def _followed(
+    own: Matcher, others: Matcher, windows: Sequence[Window], fixed: bool
+) -> Iterator[Group]:
+    """From the windows that match their own class most, beyond what they match anywhere."""
+    starts, count = [], min(max(round(0.15 * len(own)), _FEWEST_COPIES + 1), len(own))
+    for window in windows:
+        look, weight = window.of(own.detail), torch.ones(window.side, window.side)
+        place = (window.top, window.left) if fixed else None
+        (likeness, places), (chance, _) = (f.best(look, weight, place) for f in (own, others))
+        best, rows = likeness.topk(count)
+        lead = float(best[1:].mean() - chance.quantile(0.8))
+        starts.append((lead, rows, places[rows], (window.side, window.side)))
+    for _, rows, places, size in sorted(starts, key=lambda start: -start[0])[:_FOLLOWED]:
+        if group := _refined(own, others, rows, places, size, fixed):
+            yield group
+
+
+def _refined(
+    own: Matcher, others: Matcher, rows: Tensor, places: Tensor, size: tuple[int, int], fixed: bool
+) -> Group | None:
+    """The copies give the mark, and the mark finds more copies."""
+    for _ in range(_ROUNDS):
+        used = slice(_MOST_COPIES)
+        if not (shared := consensus(own, others.images, rows[used], places[used], size)):
+            return None
+        top, left = shared.places[0].tolist()
+        (likeness, places), (chance, _) = (
+            field.best(shared.look, shared.weight, (top, left) if fixed else None)
+            for field in (own, others)
+        )
+        # Halfway from what other classes reach to a usual copy. Some of those may hold it too.
+        threshold = float(chance.quantile(0.75) + likeness[rows].median()) / 2
+        before, rows = rows, likeness.argsort(descending=True, stable=True)
+        rows = rows[likeness[rows] > threshold]
+        if len(rows) < _FEWEST_COPIES:
+            return None
+        places, size = places[rows], (shared.weight.shape[0], shared.weight.shape[1])
+        if set(before[used].tolist()) == set(rows[used].tolist()):
+            break
+    assert shared
+    rgba, look, weight = (x.numpy() for x in (shared.rgba, shared.look, shared.weight))
+    still = bool((places == places[0]).all())
+    return Group(Mark(rgba, look, weight, places.numpy(), still, threshold), rows, shared)

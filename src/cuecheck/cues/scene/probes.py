@@ -1,0 +1,346 @@
+"""The `background` and `region` probes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import Table, joined
+from cuecheck.cues.scene.edits import BackgroundOnly, RegionOnly, SwapBackground, SwapRegion
+from cuecheck.data.batch import OBJECT
+from cuecheck.data.imageset import MASK, ImageSet
+from cuecheck.edits.base import Edit
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.probing import donors, paired
+from cuecheck.probing.causes import CausalFinding, Cause, Equaliser
+from cuecheck.probing.donors import Lenders, Pairing
+from cuecheck.probing.effort import Described, Margin, Thorough, is_thorough, rule_with_margin
+from cuecheck.probing.masks import Masked, regions_of, usable, with_centres, with_masks
+from cuecheck.probing.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
+from cuecheck.probing.paired import examples, side_by_side
+from cuecheck.probing.probe import Job, Planned
+from cuecheck.results.finding import EXAMPLES, Finding
+from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.stats.measures import Measure
+from cuecheck.stats.rules import Rule
+
+_MARGIN = 0.15
+_PROXY = (
+    "With no masks, the border stands in for the background and the centre for the object. This "
+    "is a proxy: an object that reaches the border counts as background. For real masks, give a "
+    "manifest with a mask column, or add --set background.masks=automatic."
+)
+
+_REGION_MARGIN = 0.15
+_CONDITIONS = ("same", "random", "removed", "region_only")
+
+
+@register("background", revision=2)
+@dataclass(frozen=True)
+class BackgroundProbe(Planned):
+    """Puts each object on a background from its own class, and on one from a random class.
+
+    Both kinds of picture are patched together, so they differ only in whose background they have.
+    The model relies on backgrounds if it is less accurate on those of a random class.
+    """
+
+    masks: Annotated[
+        Literal["given", "automatic", "proxy"] | None,
+        Field(
+            description="Tells object from background. Default: given if there are any, else proxy."
+        ),
+    ] = None
+    donors: Annotated[
+        Path | None,
+        Field(description="Images to borrow backgrounds from. Default: training images, if known."),
+    ] = None
+    includes: Annotated[
+        tuple[str, ...],
+        Field(description="Named regions that are background. The others stay with the object."),
+    ] = ()
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The gap above which a model relies.")
+    ] = 0.05
+    margin: Margin = None
+    centre: Annotated[
+        float, Field(ge=0.1, le=0.95, description="For proxy: the share of each side that is kept.")
+    ] = 0.75
+    proxy_tolerance: Annotated[
+        float,
+        Field(
+            ge=0,
+            lt=1,
+            description="For proxy: the gap above which a model relies.",
+        ),
+    ] = 0.25
+    mask_model: Annotated[
+        str, Field(description="For automatic: a DINOv2 model's name or folder.")
+    ] = DEFAULT_MODEL
+    thorough: Thorough = None
+
+    @staticmethod
+    def not_by_default(data: ImageSet) -> str | None:
+        """Why the default audit leaves it out for these images, if it does."""
+        if OBJECT in data.mask_names:
+            return None
+        return (
+            "It needs masks of the objects, so the border probe takes its place. Give a manifest "
+            "with a mask column, or add --set background.masks=automatic."
+        )
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        kind = self.masks or ("given" if OBJECT in data.mask_names else "proxy")
+        probe = replace(self, masks=kind, thorough=is_thorough(self.thorough, model))
+        described = Described.of(data, run, bool(probe.thorough))
+        workload = Cost(forward_images=2 * len(data) + 2 * len(described.rows))
+        if kind == "automatic":
+            masker = load_masker(self.mask_model, model.spec)
+            pool = donors.lenders(self.donors, data, run, Masked)
+            find = partial(probe._with_automatic_masks, model, data, run, masker, pool)
+            made = f"Masks are model-made, by {self.mask_model}. Check them in the pictures."
+            inputs = {"donors": pool.data.fingerprint()} if pool.data is not None else {}
+            return Job(probe, workload, find, inputs, [made, *pool.notes])
+        mask: Callable[[ImageSet], Masked] = self._centres
+        if kind == "given":
+            mask = partial(_given, staying=self._staying(data), spec=model.spec, run=run)
+        masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
+        pairing = donors.pair(masked.data, pool.data, model.spec, run)
+        return Job(
+            probe,
+            workload,
+            partial(probe._find, model, data, run, pairing, masked),
+            inputs={"masks": masked.data.fingerprint(), "donors": pairing.same.fingerprint()},
+            notes=[
+                *([_PROXY] if kind == "proxy" else masked.notes),
+                *pool.notes,
+                *pairing.notes,
+            ],
+        )
+
+    def _rule(self) -> Rule:
+        if self.masks != "proxy":
+            return rule_with_margin(self, _MARGIN, ["gap"])
+        # Parts of objects in the border make a gap in sound models too.
+        bar = max(self.proxy_tolerance, self.tolerance)
+        return Rule(above={"gap": bar}, clear_below=self.margin or self.tolerance)
+
+    def _centres(self, data: ImageSet) -> Masked:
+        return Masked(with_centres(data, self.centre))
+
+    def _staying(self, data: ImageSet) -> list[str]:
+        """So that each cue is measured alone."""
+        named = {name.casefold().removeprefix("mask_") for name in self.includes}
+        for name in named - set(regions_of(data)):
+            raise InputError(
+                f"{data.source} has no column mask_{name}. {choices(name, regions_of(data))}"
+            )
+        return [name for name in regions_of(data) if name not in {"background", *named}]
+
+    def _with_automatic_masks(
+        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: Lenders
+    ) -> Finding:
+        def mask(images: ImageSet) -> Masked:
+            with run.progress.task("Finding objects", len(images)):
+                carrying, found = with_automatic_masks(masker, images, run)
+            return usable(carrying, OBJECT, found["coverage"])
+
+        masked = mask(data)
+        pairing = donors.pair(
+            masked.data, None if pool.data is None else mask(pool.data).data, model.spec, run
+        )
+        found = self._find(model, data, run, pairing, masked)
+        return replace(found, notes=[*masked.notes, *pairing.notes, *found.notes])
+
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, pairing: Pairing, masked: Masked
+    ) -> Finding:
+        proxy = self.masks == "proxy"
+        swaps: dict[str, Edit] = {
+            "same": SwapBackground(pairing.same, proxy),
+            "random": SwapBackground(pairing.random, proxy),
+        }
+        alone: dict[str, Edit] = {
+            "background_only": BackgroundOnly(),
+            "object_only": RegionOnly(OBJECT),
+        }
+        table = paired.edited_table("Background", model, data, run, swaps, pairing.data)
+        described = Described.of(pairing.data, run, bool(self.thorough))
+        table = described.added(table, "Each part alone", model, pairing.data, run, alone)
+        recalls = paired.recalls(("clean", *swaps)) | paired.recalls(alone, described.among)
+        boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
+        equaliser = Equaliser(swaps["random"], pairing.data, "each object gets a random background")
+
+        def causes(result: ProbeResult) -> list[Cause]:
+            found = Cause("relies", pull=result.estimates["gap"], equaliser=equaliser, breadth=2)
+            return [found] * (result.verdict == "relies")
+
+        return CausalFinding(
+            causes=causes,
+            cue="background",
+            table=pairing.recorded(table),
+            measures=donors.swap_measures(table, ()) | paired.scores(table, alone, described.among),
+            rule=self._rule(),
+            per_class=paired.per_present_class(table, recalls),
+            exhibits=examples(model, pairing.data, run, {"clean": None, **swaps, **alone}),
+            notes=described.notes("Each part alone is measured"),
+            details={
+                "masks": "boxes" if boxes else self.masks,
+                "proxy": proxy,
+                "staying": self._staying(data) if self.masks == "given" else [],
+                "images": table.row_count,
+                "left_out": len(data) - table.row_count,
+            },
+            doubts=[
+                *masked.doubts,
+                *donors.restless(table, pairing, self.tolerance, "background", "background.donors"),
+            ],
+        )
+
+
+def _given(data: ImageSet, staying: list[str], spec: InputSpec, run: Run) -> Masked:
+    if OBJECT not in data.mask_names:
+        raise InputError(
+            f"{data.source} has no object masks. Give a manifest with a mask or box column, or "
+            "set background.masks to automatic or proxy."
+        )
+    masked = with_masks(data, OBJECT, spec, run)
+    for name in staying:
+        if name in data.mask_names:
+            both = with_masks(masked.data, name, spec, run, optional=True)
+            masked = Masked(both.data, masked.notes + both.notes, masked.doubts)
+    return masked
+
+
+@register("region", revision=2)
+@dataclass(frozen=True)
+class RegionProbe(Planned):
+    """Swaps a named region, such as a co-occurring object, between images.
+
+    As a control, each image gets the region from another image of its own class. The model relies
+    on the region if it is less accurate when the region comes from a random class instead.
+    """
+
+    names: Annotated[
+        tuple[str, ...], Field(description="The NAME of each mask_NAME column. Default: all.")
+    ] = ()
+    donors: Annotated[
+        Path | None,
+        Field(description="Images to borrow regions from. Default: training images, if known."),
+    ] = None
+    tolerance: Annotated[
+        float, Field(ge=0, lt=1, description="The gap above which a model relies.")
+    ] = 0.05
+    margin: Margin = None
+
+    def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
+        if not (known := regions_of(data)):
+            raise UnmetNeedError(
+                "It needs masks of a region besides the object: a manifest column mask_NAME."
+            )
+        pairings, notes, doubts = {}, list[str](), list[str]()
+        for name in dict.fromkeys(n.casefold().removeprefix("mask_") for n in self.names) or known:
+            if name not in known:
+                raise InputError(f"{data.source} has no column mask_{name}. {choices(name, known)}")
+            mask = partial(_with_region, name=name, model=model, run=run)
+            try:
+                masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
+                pairings[name] = donors.pair(masked.data, pool.data, model.spec, run)
+            except UnmetNeedError as error:
+                if self.names or (name == known[-1] and not pairings):
+                    raise
+                notes.append(f"Skipped {name}: {error}")
+                continue
+            notes += [*masked.notes, *pool.notes, *pairings[name].notes]
+            doubts += masked.doubts
+        return Job(
+            replace(self, names=tuple(pairings)),
+            Cost(forward_images=len(_CONDITIONS) * sum(len(p.data) for p in pairings.values())),
+            partial(self._find, model, data, run, pairings, doubts),
+            inputs={
+                f"{kind}:{name}": source.fingerprint()
+                for name, pairing in pairings.items()
+                for kind, source in (("masks", pairing.data), ("donors", pairing.same))
+            },
+            notes=list(dict.fromkeys(notes)),
+        )
+
+    def _find(
+        self,
+        model: Classifier,
+        data: ImageSet,
+        run: Run,
+        pairings: dict[str, Pairing],
+        doubts: list[str],
+    ) -> Finding:
+        measures: dict[str, Measure] = {}
+        recalls: dict[str, Measure] = {}
+        tables, pictures, doubts = [], [], list(doubts)
+        for code, (name, pairing) in enumerate(pairings.items()):
+            swaps = [SwapRegion(name, lending) for lending in (pairing.same, pairing.random, None)]
+            edits: dict[str, Edit] = dict(zip(_CONDITIONS, [*swaps, RegionOnly(name)], strict=True))
+            table = paired.edited_table(f"Region {name}", model, data, run, edits, pairing.data)
+            tables.append(
+                pairing.recorded(table).with_columns(region=np.full(table.row_count, code))
+            )
+            among = {"region": code}
+            found = donors.swap_measures(table, _CONDITIONS[2:], among)
+            measures |= {f"{key}:{name}": measure for key, measure in found.items()}
+            recalls |= {f"{k}:{name}": m for k, m in paired.recalls(_CONDITIONS[:2], among).items()}
+            if len(pairings) == 1:
+                measures["gap"] = found["gap"]
+            count = 3 if len(pairings) == 1 else 1
+            pictures.append(
+                examples(model, pairing.data, run, {"clean": None, **edits}, count)[EXAMPLES]
+            )
+            doubts += donors.restless(table, pairing, self.tolerance, name, "region.donors")
+        whole = Table(joined(tables))
+        return CausalFinding(
+            causes=partial(_causes, pairings),
+            cue="region",
+            table=whole,
+            measures=measures,
+            rule=rule_with_margin(
+                self, _REGION_MARGIN, (f"gap:{name}" for name in pairings), "any"
+            ),
+            per_class=paired.per_present_class(whole, recalls),
+            exhibits={EXAMPLES: side_by_side(pictures)},
+            details={"regions": {name: len(pairing.data) for name, pairing in pairings.items()}},
+            doubts=doubts,
+        )
+
+
+def _causes(pairings: dict[str, Pairing], result: ProbeResult) -> list[Cause]:
+    return [
+        Cause(
+            "relies",
+            f"The model goes by the region “{name}”, and not only by the object.",
+            kind=name,
+            pull=result.estimates[f"gap:{name}"],
+            equaliser=Equaliser(
+                SwapRegion(name, pairings[name].random),
+                pairings[name].data,
+                "each image gets that region from a random class",
+            ),
+            breadth=0,
+        )
+        for name in result.over_tolerance()
+    ]
+
+
+def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Masked:
+    """With the object's mask too, where there is one, so that the object is not painted over."""
+    if name not in data.mask_names:
+        raise InputError(f"{data.source} has no column mask_{name}. Give donors with that mask.")
+    masked = with_masks(data, name, model.spec, run)
+    if OBJECT not in data.mask_names:
+        return masked
+    both = with_masks(masked.data, OBJECT, model.spec, run, optional=True)
+    return Masked(both.data, masked.notes + both.notes, masked.doubts)

@@ -1,0 +1,295 @@
+"""Training with backgrounds and regions swapped: `background-swap`, `region-swap` and `cf-f`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from cuecheck.core.errors import InputError, UnmetNeedError, choices
+from cuecheck.core.text import FILES
+from cuecheck.cues.scene.edits import Recompose
+from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import chunks
+from cuecheck.edits.base import generators
+from cuecheck.edits.swap import Bank, box_around
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import Need, register
+from cuecheck.probing.masks import regions_of, usable, with_centres, with_masks
+from cuecheck.probing.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
+from cuecheck.results.record import AuditRecord
+from cuecheck.training.augmentation import (
+    Augmentation,
+    AugmentingRemedy,
+    refuse_allowed,
+    training_images,
+)
+from cuecheck.training.context import Context
+from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.repair import Repair
+
+MaskKind = Literal["given", "automatic", "proxy"]
+
+_PROXY_CENTRE = 0.75
+
+_NOISE = 0.2
+
+
+@dataclass(frozen=True)
+class Scenes:
+    """The training images carrying their masks, and those that can lend."""
+
+    train: ImageSet
+    bank: Bank
+    notes: tuple[str, ...]
+
+
+def scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool) -> Scenes:
+    """With `objects`, every donor has an object mask. Images that lack one still train."""
+    if objects and masks == "given" and OBJECT not in context.train.mask_names:
+        raise UnmetNeedError(
+            f"It needs object masks, and {context.train.source} has none. Give a manifest with a "
+            "mask or box column, or set its masks to automatic or proxy."
+        )
+    found = context.once(
+        ("scenes", masks, objects), lambda: _scenes(model, context, masks, objects)
+    )
+    context.record.notes += [note for note in found.notes if note not in context.record.notes]
+    return found
+
+
+def _scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool) -> Scenes:
+    train, spec, run = context.train, model.spec, context.run
+    lending, notes = train, list[str]()
+    if masks == "proxy":
+        train = with_centres(train, _PROXY_CENTRE)
+        notes.append("The centre of each image stood in for its object: a proxy.")
+    elif masks == "automatic":
+        with run.progress.task("Finding objects", len(train)):
+            train, found = with_automatic_masks(load_masker(DEFAULT_MODEL, spec), train, run)
+        lending = usable(train, OBJECT, found["coverage"]).data
+        notes.append(f"Object masks were model-made, by {DEFAULT_MODEL}.")
+    elif OBJECT in train.mask_names:
+        if objects:
+            masked = with_masks(train, OBJECT, spec, run)
+            lending = masked.data
+            notes += [
+                n.partition(FILES)[0].replace("Left out", "Did not edit") for n in masked.notes
+            ]
+        train = with_masks(train, OBJECT, spec, run, optional=True).data
+    for name in regions_of(train):
+        if name != "background":
+            train = with_masks(train, name, spec, run, optional=True).data
+    donors = train.select(np.isin(train.table["id"], lending.table["id"]))
+    return Scenes(train, Bank(donors, spec, run.seed_for("bank")), tuple(notes))
+
+
+def _mask_kind(context: Context) -> MaskKind:
+    kind: MaskKind = context.of_probe("background", "masks") or "given"
+    return kind
+
+
+def has_object(train: ImageSet, model: Classifier) -> NDArray[np.bool_]:
+    blocks = chunks(np.arange(len(train)), 256)
+    return np.concatenate(
+        [train.masks(rows, model.spec, OBJECT).flatten(1).any(1).numpy() for rows in blocks]
+    )
+
+
+def background(model: Classifier, context: Context, masks: MaskKind | None = None) -> Augmentation:
+    found = scenes(model, context, masks or _mask_kind(context), objects=True)
+    return Augmentation(
+        "background", Recompose(found.bank, True), 1.0, "background", found.train, order=-20
+    )
+
+
+def region_names(context: Context, named: Sequence[str] = ()) -> list[str]:
+    """Those named, or else all that are not allowed."""
+    known = [name for name in regions_of(context.train) if name != "background"]
+    if not known:
+        raise UnmetNeedError(
+            f"It needs masks of a region besides the object, and {context.train.source} has none. "
+            "Give a manifest with a mask_NAME column."
+        )
+    names = [name.casefold().removeprefix("mask_") for name in named]
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{context.train.source} has no column mask_{name}. {choices(name, known)}"
+            )
+        refuse_allowed(name, context)
+    if not (names := names or [name for name in known if name not in context.allowed]):
+        refuse_allowed(known[0], context)
+    return names
+
+
+def region(model: Classifier, context: Context, name: str) -> Augmentation:
+    context.once(("region", name), lambda: with_masks(context.train, name, model.spec, context.run))
+    found = scenes(model, context, _mask_kind(context), objects=False)
+    return Augmentation(
+        name, Recompose(found.bank, False, (name,)), 1.0, "region", found.train, order=-10
+    )
+
+
+@register("background-swap", revision=1)
+@dataclass(frozen=True)
+class BackgroundSwap(AugmentingRemedy):
+    """Puts each object on the background of a random training image."""
+
+    chance: Annotated[
+        float, Field(gt=0, le=1, description="The share of images that are edited.")
+    ] = 1.0
+    masks: Annotated[
+        MaskKind | None,
+        Field(description="Tells object from background. Default: background.masks, else given."),
+    ] = None
+
+    def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
+        return [replace(background(model, context, self.masks), chance=self.chance)]
+
+
+@register("region-swap", revision=1)
+@dataclass(frozen=True)
+class RegionSwap(AugmentingRemedy):
+    """Takes a named region, such as a co-occurring object, from a random training image."""
+
+    chance: Annotated[
+        float, Field(gt=0, le=1, description="The share of images that are edited.")
+    ] = 1.0
+    names: Annotated[
+        tuple[str, ...], Field(description="The NAME of each mask_NAME column. Default: all.")
+    ] = ()
+
+    def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
+        names = region_names(context, self.names)
+        return [replace(region(model, context, name), chance=self.chance) for name in names]
+
+
+@dataclass(frozen=True)
+class Factual:
+    cue: ClassVar[str] = "background"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        shape = batch.images.shape[1:]
+        fills = [
+            draw.random((3, 1, 1), np.float32) + _NOISE * draw.standard_normal(shape, np.float32)
+            for draw in generators(seeds)
+        ]
+        fill = torch.from_numpy(np.stack(fills)).to(batch.images).clamp_(0, 1)
+        return batch.with_images(torch.where(box_around(batch.masks[OBJECT]), batch.images, fill))
+
+
+@dataclass(frozen=True)
+class Counterfactual:
+    cue: ClassVar[str] = "background"
+    fill: Sequence[float]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        fill = batch.images.new_tensor(self.fill)[:, None, None]
+        return batch.with_images(torch.where(box_around(batch.masks[OBJECT]), fill, batch.images))
+
+
+def not_the_label(logits: Tensor, labels: Tensor) -> Tensor:
+    """−log(1 − p): with two classes, the cross-entropy of the other."""
+    others = logits.scatter(1, labels[:, None], -torch.inf)
+    return (logits.logsumexp(1) - others.logsumexp(1)).mean()
+
+
+class ThreeCopies(Objective):
+    """An image without a mask has only its plain loss."""
+
+    masked: Tensor
+
+    def __init__(self, fill: Sequence[float], masked: np.ndarray) -> None:
+        super().__init__()
+        self.edits = Factual(), Counterfactual(fill)
+        self.register_buffer("masked", torch.from_numpy(masked), persistent=False)
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        kept, count = self.masked[step.index], len(step.rows)
+        logits = student(torch.cat([step.inputs(), *(step.inputs([e])[kept] for e in self.edits)]))
+        loss = functional.cross_entropy(logits[:count], step.labels)
+        if not kept.any():
+            return loss
+        (factual, counterfactual), labels = logits[count:].chunk(2), step.labels[kept]
+        extra = functional.cross_entropy(factual, labels) + not_the_label(counterfactual, labels)
+        return loss + kept.float().mean() * extra
+
+
+@register("cf-f", revision=1)
+@dataclass(frozen=True)
+class CounterfactualAndFactual:
+    """Adds a copy with all but the object's box replaced by noise, and a copy without that box.
+
+    The first keeps the label, and the second must not be given it.
+    """
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    masks: Annotated[
+        MaskKind | None,
+        Field(description="Tells object from background. Default: background.masks, else given."),
+    ] = None
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        regions = regions_of(context.train)  # which its noise would cover too
+        for cue in ("background", *regions, *["region"] * bool(regions)):
+            refuse_allowed(cue, context)
+        background(model, context, self.masks)
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        augmentation = replace(background(model, context, self.masks), probe=None)
+        train = training_images([augmentation], context)
+        objective = ThreeCopies(model.spec.mean, has_object(train, model))
+        return context.fit(model, objective, train=train)
+
+
+class _SwapRepair(Repair):
+    def accuracies(self, audit: AuditRecord) -> list[float]:
+        found = audit.results[self.probe].estimates.items()
+        return [e.value or 0.0 for name, e in found if name.startswith("random_accuracy")]
+
+
+class BackgroundRepair(_SwapRepair):
+    probe = "background"
+
+    def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
+        return background(model, context)
+
+    def usual_targets(self, context: Context) -> list[str]:
+        masked = OBJECT in context.train.mask_names or _mask_kind(context) != "given"
+        return [self.probe] if masked else []
+
+    def equaliser(
+        self,
+        target: str,
+        audit: AuditRecord,
+        earlier: Augmentation | None,
+        model: Classifier,
+        context: Context,
+    ) -> Augmentation | None:
+        edit = super().equaliser(target, audit, earlier, model, context)
+        if not (edit or earlier) and self.probe in audit.probes_with(["relies"]):
+            return background(model, context, "proxy")  # which is then what flagged it
+        return edit
+
+
+class RegionRepair(_SwapRepair):
+    probe = "region"
+
+    def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
+        return region(model, context, target)
+
+    def targets(self, context: Context) -> list[str]:
+        return [name for name in regions_of(context.train) if name != "background"]
+
+    def faults(self, audit: AuditRecord) -> list[str]:
+        result = audit.results[self.probe]
+        return result.over_tolerance() if result.verdict == "relies" else []

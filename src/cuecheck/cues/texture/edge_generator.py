@@ -1,0 +1,359 @@
+"""The generator that paints an image over deformed edges, and its training."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.parametrizations import spectral_norm
+
+from cuecheck.cues.texture.edits import blurred, edge_map, sobel
+from cuecheck.data.splitting import Index
+from cuecheck.edits.base import quick_uniform
+from cuecheck.edits.colour import grey
+from cuecheck.training.auxiliary import Auxiliary
+from cuecheck.training.feeds import full_precision
+from cuecheck.training.loop import TrainingError
+from cuecheck.training.objective import Step
+from cuecheck.training.schedule import OwnPace
+
+_TINY = 1e-30  # makes r² log r² vanish at 0
+_LATTICE = 64
+_CACHED_VALUES = 250_000
+
+_SHRINK = 4
+_SOFTNESS = 0.1  # in Sobel's magnitude
+
+_STRIDE = 8
+_RESIDUAL_BLOCKS = 4
+
+_RATE = 3e-3
+_MATCHING = 10.0
+_SAMPLE = 32
+# Shares of the real images' contrast, below which the generator has collapsed.
+_LEAST_CONTRAST, _LEAST_RESPONSE = 0.05, 0.01
+_MEND = (
+    "Try another --seed, a higher edge-deformation.pixel_weight or edge-deformation.width, or "
+    "more edge-deformation.generator_steps."
+)
+
+
+def corners(grid: int) -> Tensor:
+    """Of `grid` × `grid` cells, as [(grid + 1)², 2]."""
+    axis = torch.linspace(-1, 1, grid + 1, dtype=torch.float64)
+    return torch.cartesian_prod(axis, axis).flip(1)
+
+
+def moved_corners(seeds: Tensor, grid: int, strength: float) -> Tensor:
+    """For each seed, the corners plus Gaussian noise of deviation `strength`."""
+    points = corners(grid)
+    shares = quick_uniform(seeds, points.numel()).double() + 2**-25  # never 0
+    noise: Tensor = torch.special.ndtri(shares).view(-1, *points.shape)
+    return points + strength * noise
+
+
+class Bend:
+    """For each seed, the deformation that puts the grid's corners on `moved_corners`.
+
+    It serves any images of the same count, size and device as `like`.
+    """
+
+    def __init__(self, like: Tensor, seeds: Tensor, strength: float, grid: int = 4) -> None:
+        moved = moved_corners(seeds, grid, strength)
+        self._places = sources(moved, corners(grid), like) if strength else None
+
+    def __call__(self, images: Tensor, outside: Literal["zeros", "border"] = "zeros") -> Tensor:
+        if self._places is None:  # sampling would round
+            return images
+        return functional.grid_sample(
+            images, self._places, padding_mode=outside, align_corners=True
+        )
+
+
+def sources(moved: Tensor, original: Tensor, like: Tensor) -> Tensor:
+    """At each pixel of `like`, the spline that takes `moved` to `original`, as [N, H, W, 2].
+
+    Along a side of over 64 pixels it is interpolated, since a logarithm for every point and pixel
+    would cost more than all the rest.
+    """
+    points = moved.shape[1]
+    weights, affine = _solved(moved, original).mT.to(like).split([points, 3], 2)
+    (y, to_rows), (x, to_columns) = (_lattice(side, like) for side in like.shape[2:])
+    across = (x - moved[..., :1].to(like)).square_()[:, :, None]
+    down = (y - moved[..., 1:].to(like)).square_().add_(_TINY)[..., None]
+    constant, by_x, by_y = affine[..., None].split(1, 2)
+    places: Tensor = (constant + by_x * x) + by_y * y[:, None]
+    together = max(_CACHED_VALUES // (points * len(x) * len(y)), 1) if like.is_cpu else len(moved)
+    for first in range(0, len(moved), together):
+        some = slice(first, first + together)
+        squares = (across[some] + down[some]).flatten(2)
+        places[some].flatten(2).baddbmm_(weights[some], squares.log().mul_(squares))
+    if to_rows is not None:
+        places = to_rows @ places
+    if to_columns is not None:
+        places = places @ to_columns.T
+    return places.movedim(1, -1)
+
+
+def _lattice(side: int, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Where to evaluate along one side, and the cubic interpolation from there to its pixels."""
+    pixels = torch.linspace(-1, 1, side).to(like)
+    if side <= _LATTICE:
+        return pixels, None
+    spacing = 2 / (_LATTICE - 3)
+    nodes = torch.linspace(-1 - spacing, 1 + spacing, _LATTICE).to(like)
+    t = (pixels[:, None] - nodes).abs() / spacing
+    lagrange = (t - 1) * (t - 2) * torch.where(t < 1, (t + 1) / 2, (3 - t) / 6)
+    return nodes, lagrange * (t < 2)
+
+
+def _solved(moved: Tensor, original: Tensor) -> Tensor:
+    """[N, points + 3, 2]: each point's weight, then the affine part. Small, so on the CPU."""
+    x, y = moved.unbind(2)
+    squares = (x[:, None] - x[..., None]).square() + (y[:, None] - y[..., None]).square() + _TINY
+    plane = functional.pad(moved, (1, 0), value=1)
+    upper = torch.cat([squares * squares.log(), plane], 2)
+    system = torch.cat([upper, functional.pad(plane.mT, (0, 3))], 1)
+    targets = functional.pad(original, (0, 0, 0, 3)).expand(len(moved), -1, -1)
+    solution: Tensor = torch.linalg.solve(system, targets)
+    return solution
+
+
+@dataclass(frozen=True)
+class Sketch:
+    edges: Tensor
+    texture: Tensor
+    images: Tensor  # what the other two were taken from, deformed like them
+
+    def select(self, rows: slice) -> "Sketch":
+        return Sketch(self.edges[rows], self.texture[rows], self.images[rows])
+
+
+@dataclass(frozen=True)
+class Deformation:
+    strength: float
+    grid: int
+
+    def __call__(self, images: Tensor, seeds: Tensor) -> Tensor:
+        with full_precision(images.device):
+            return Bend(images, seeds, self.strength, self.grid)(images, "border")
+
+    def of_sketch(self, sketch: Sketch, seeds: Tensor) -> Sketch:
+        """One spline for all three. Beyond the border are its colours, but no edges."""
+        with full_precision(sketch.edges.device):
+            bend = Bend(sketch.edges, seeds, self.strength, self.grid)
+            return Sketch(
+                bend(sketch.edges), bend(sketch.texture, "border"), bend(sketch.images, "border")
+            )
+
+
+@dataclass(frozen=True)
+class Sketcher:
+    floor: float
+    informative: bool
+
+    def __call__(self, images: Tensor) -> Sketch:
+        size = images.shape[2:]
+        with full_precision(images.device):
+            small = [side // _SHRINK for side in size]
+            shrunk = functional.interpolate(images, small, mode="bilinear", antialias=True)
+            texture = functional.interpolate(shrunk, size, mode="bilinear")
+            return Sketch(edge_map(grey(images), self.floor, self.informative), texture, images)
+
+    def soft_edges(self, images: Tensor) -> Tensor:
+        """From 0 to 1 and differentiable: how far Canny's gradient is above the floor."""
+        with full_precision(images.device):
+            across, down = sobel(blurred(grey(images), 1.0))
+            magnitude = (across.square() + down.square() + 1e-8).sqrt()
+            return ((magnitude - self.floor) / _SOFTNESS).sigmoid()
+
+
+def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Module:
+    """Normalised by image, so that no drawing depends on its batch or on running statistics."""
+    return nn.Sequential(layer, nn.GroupNorm(1, layer.out_channels), nn.LeakyReLU(0.2, True))
+
+
+def _bounded(layer: nn.Conv2d) -> nn.Module:
+    """With unbounded gradients, a discriminator overrules every other loss of the generator."""
+    return nn.Sequential(spectral_norm(layer), nn.LeakyReLU(0.2, True))
+
+
+class _Encoder(nn.Module):
+    def __init__(
+        self, channels: int, width: int, level: Callable[[nn.Conv2d], nn.Module] = _normed
+    ) -> None:
+        super().__init__()
+        widths = itertools.pairwise((channels, width, 2 * width, 4 * width))
+        self.levels = nn.ModuleList(level(nn.Conv2d(a, b, 4, 2, 1)) for a, b in widths)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [x := level(x) for level in self.levels]
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            _normed(nn.Conv2d(width, width, 3, 1, 1)), nn.Conv2d(width, width, 3, 1, 1)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        changed: Tensor = x + self.branch(x)
+        return changed
+
+
+class Generator(nn.Module):
+    """From [N, 1, H, W] edges and a blurred image to an image. Without `textured`, edges alone."""
+
+    def __init__(self, width: int, textured: bool) -> None:
+        super().__init__()
+        self.edges = _Encoder(1, width)
+        self.texture = _Encoder(3, width) if textured else None
+        self.middle = nn.Sequential(
+            nn.Conv2d(4 * width * (1 + textured), 4 * width, 1),
+            *(_Residual(4 * width) for _ in range(_RESIDUAL_BLOCKS)),
+        )
+        self.decoder = nn.ModuleList(
+            _normed(nn.ConvTranspose2d(a * width, b * width, 4, 2, 1))
+            for a, b in ((4, 2), (4, 1), (2, 1))
+        )
+        self.pixels = nn.Conv2d(width + 1 + 3 * textured, 3, 3, 1, 1)
+
+    def forward(self, edges: Tensor, texture: Tensor) -> Tensor:
+        height, width = edges.shape[2:]
+        edges, texture = (_padded(2 * x - 1) for x in (edges, texture))
+        *skips, x = self.edges(edges)
+        given = edges
+        if self.texture:
+            x, given = torch.cat([x, self.texture(texture)[-1]], 1), torch.cat([edges, texture], 1)
+        x = self.middle(x)
+        for level, skip in zip(self.decoder, (*reversed(skips), given), strict=True):
+            x = torch.cat([level(x), skip], 1).contiguous(memory_format=torch.channels_last)
+        logits: Tensor = self.pixels(x).float()
+        if self.texture:  # it starts as the blurred image, which saves most of a short training
+            logits = logits + 2 * texture
+        return logits[..., :height, :width].sigmoid()
+
+
+def _padded(images: Tensor) -> Tensor:
+    height, width = images.shape[2:]
+    padded = functional.pad(images, (0, -width % _STRIDE, 0, -height % _STRIDE), mode="replicate")
+    return padded.contiguous(memory_format=torch.channels_last)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    realism: Tensor  # of each patch
+    classes: Tensor
+    features: list[Tensor]
+
+
+class Discriminator(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.encoder = _Encoder(3, width, _bounded)
+        self.realism = spectral_norm(nn.Conv2d(4 * width, 1, 1))
+        self.classes = nn.Linear(4 * width, classes)
+
+    def forward(self, images: Tensor) -> Judgement:
+        images = (2 * images - 1).contiguous(memory_format=torch.channels_last)
+        features = self.encoder(images)
+        return Judgement(
+            self.realism(features[-1]).float(),
+            self.classes(features[-1].mean((2, 3))).float(),
+            features,
+        )
+
+    def fixed(self, images: Tensor) -> Judgement:
+        """With gradients for the images alone, so that one backward pass trains both networks."""
+        weights = {name: weight.detach() for name, weight in self.named_parameters()}
+        judged: Judgement = torch.func.functional_call(self, weights, images)
+        return judged
+
+
+def pace(rate: float, steps: int) -> OwnPace:
+    """The paper cuts its rates after 60 of 100 epochs."""
+    return OwnPace(rate, round(0.6 * steps), momentum=0.5)
+
+
+def own_batch(batch_size: int) -> int:
+    """How many images a step the generator learns from. They are most of the cost."""
+    return max(batch_size // 4, 1)
+
+
+def sample_rows(count: int) -> Index:
+    return np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.int64)
+
+
+def hinge(real: Judgement, painted: Judgement) -> Tensor:
+    return (1 - real.realism).relu().mean() + (1 + painted.realism).relu().mean()
+
+
+class Painter(Auxiliary):
+    """As an `Auxiliary` it is stage 1, which learns to repaint images from undeformed edges."""
+
+    if_diverged = f"The generator collapsed. {_MEND}"
+    if_too_large = "Lower train.batch_size or edge-deformation.width."
+
+    def __init__(
+        self,
+        sketcher: Sketcher,
+        width: int,
+        textured: bool,
+        pixel_weight: float,
+        classes: int,
+        steps: int,
+    ) -> None:
+        super().__init__()
+        self.sketcher, self.pixel_weight, self.steps = sketcher, pixel_weight, steps
+        self.generator, self.discriminator = (
+            Generator(width, textured),
+            Discriminator(width, classes),
+        )
+        self.to(memory_format=torch.channels_last)
+
+    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+        return [(self, pace(_RATE, self.steps))]
+
+    def paint(self, sketch: Sketch) -> Tensor:
+        painted: Tensor = self.generator(sketch.edges, sketch.texture)
+        return painted
+
+    def forward(self, step: Step) -> Tensor:
+        sketch = self.sketcher(step.batch.images)
+        shared, real, painted = self.contest(sketch, self.paint(sketch))
+        pairs = zip(painted.features, real.features, strict=True)
+        matching = torch.stack([functional.l1_loss(a, b.detach()) for a, b in pairs]).mean()
+        classes = sum(functional.cross_entropy(j.classes, step.labels) for j in (real, painted))
+        return shared + _MATCHING * matching + classes
+
+    def contest(self, sketch: Sketch, images: Tensor) -> tuple[Tensor, Judgement, Judgement]:
+        """The losses that both stages share, and the judgements of real and painted images."""
+        real, painted = self.discriminator(sketch.images), self.discriminator.fixed(images)
+        judging = hinge(real, self.discriminator(images.detach()))
+        # Without this, it learns to tell the class by its outline and to draw that class's texture.
+        pixels = self.pixel_weight * functional.l1_loss(images, sketch.images)
+        return judging - painted.realism.mean() + pixels, real, painted
+
+    @torch.no_grad()
+    def verify(self, step: Step) -> None:
+        self.refuse_collapse(step.feed.pixels(sample_rows(len(step.feed.data))).images)
+
+    def refuse_collapse(self, images: Tensor) -> None:
+        sketch = self.sketcher(images)
+        painted, contrast = self.paint(sketch), images.std((2, 3)).mean()
+        within, between = painted.std((2, 3)).mean(), painted.std(0, correction=0).mean()
+        if not (
+            within >= _LEAST_CONTRAST * contrast
+            and between >= _LEAST_CONTRAST * images.std(0, correction=0).mean()
+        ):
+            raise TrainingError(f"The generator collapsed: its images are nearly constant. {_MEND}")
+        change = (painted - self.generator(torch.zeros_like(sketch.edges), sketch.texture)).abs()
+        if (change * sketch.edges).mean() < _LEAST_RESPONSE * contrast * sketch.edges.mean():
+            raise TrainingError(
+                f"The generator collapsed: it draws the same with and without the edges. {_MEND}"
+            )

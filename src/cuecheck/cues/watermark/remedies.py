@@ -1,0 +1,59 @@
+"""The `watermark-aug` remedy, and the repair that `auto` and `lle` use."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cuecheck.cues.watermark.edits import RandomWatermark
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.plugins import register
+from cuecheck.training.augmentation import AsBefore, Augmentation, AugmentingRemedy, training_images
+from cuecheck.training.context import Context
+from cuecheck.training.repair import Repair
+
+_FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a few labels can
+
+
+def watermark(model: Classifier, context: Context, font: Path | None = None) -> Augmentation:
+    font = font or context.of_probe("watermark", "font")
+    edit = context.once(("watermark", font), lambda: RandomWatermark.drawn(model.spec.shape, font))
+    return Augmentation("watermark", edit, 0.5, order=50)  # text lies on top of all else
+
+
+@register("watermark-aug", revision=2)
+@dataclass(frozen=True)
+class WatermarkAug(AugmentingRemedy):
+    """Writes random characters on images, at a random size, opacity and height."""
+
+    chance: Annotated[
+        float, Field(gt=0, le=1, description="The share of images that are edited.")
+    ] = 0.5
+    font: Annotated[
+        Path | None, Field(description="Default: watermark.font, else the one built in.")
+    ] = None
+    target: Annotated[
+        Literal["labels", "model"],
+        Field(description="model: learn the starting model's answers without the watermark."),
+    ] = "labels"
+
+    def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
+        return [replace(watermark(model, context, self.font), chance=self.chance)]
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        if self.target == "labels":
+            return super().apply(model, context, run)
+        (augmentation,) = self.augmentations(model, context)
+        rate = _FASTER * context.schedule.learning_rate
+        context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
+        train = training_images([augmentation], context)
+        return context.fit(model, AsBefore(augmentation.edit), train=train, learning_rate=rate)
+
+
+class WatermarkRepair(Repair):
+    probe = "watermark"
+
+    def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
+        return watermark(model, context)

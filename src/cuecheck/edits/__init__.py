@@ -1,0 +1,1 @@
+"""What several cues draw with: colour, spectra, swaps and pattern matching."""

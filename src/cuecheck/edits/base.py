@@ -1,0 +1,82 @@
+"""The edit that probes and remedies share."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuecheck.core.hashing import fingerprint
+from cuecheck.data.batch import Batch
+from cuecheck.data.splitting import scramble
+
+
+class Edit(Protocol):
+    """A frozen dataclass whose fields settle the edit, since they go into the cache key.
+
+    `seeds` holds one seed for each image, so that batching cannot change any edit.
+    """
+
+    cue: ClassVar[str]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch: ...
+
+
+def identity(edit: Edit) -> str:
+    """Of the edit's kind and fields, but for those marked `compare=False`."""
+    assert dataclasses.is_dataclass(edit)
+    fields = {f.name: getattr(edit, f.name) for f in dataclasses.fields(edit) if f.compare}
+    return fingerprint(type(edit).__qualname__, {name: _part(v) for name, v in fields.items()})
+
+
+def _part(value: Any) -> object:
+    if isinstance(value, tuple):
+        return [_part(item) for item in value]
+    return identity(value) if hasattr(value, "cue") else value
+
+
+def seeds_from(ids: np.ndarray, seed: int) -> Tensor:
+    return torch.from_numpy((scramble(ids, seed) >> np.uint64(1)).astype(np.int64))
+
+
+def quick_uniform(seeds: Tensor, count: int) -> Tensor:
+    """As `uniform`, though with other draws, and without a generator for each image."""
+    cells = seeds.numpy().astype(np.uint64)[:, None] + scramble(np.arange(count), 1)
+    return torch.from_numpy((scramble(cells, 2) >> np.uint64(40)).astype(np.float32)) / 2**24
+
+
+def generators(seeds: Tensor) -> list[np.random.Generator]:
+    return [np.random.default_rng(seed) for seed in seeds.tolist()]
+
+
+def uniform(seeds: Tensor, count: int = 1) -> Tensor:
+    """[N, count] draws from 0 to 1, on the CPU."""
+    return torch.tensor(np.array([g.random(count) for g in generators(seeds)]), dtype=torch.float32)
+
+
+def picks(draws: Tensor, count: int | Tensor) -> Tensor:
+    """Whole numbers below `count`, from draws below 1."""
+    return (draws.double() * count).long()
+
+
+@dataclass(frozen=True)
+class Together:
+    """Each edit in turn, on its own random share of the images."""
+
+    cue: ClassVar[str] = "several"
+    edits: tuple[Edit, ...]
+    chances: tuple[float, ...]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        draws = quick_uniform(seeds, len(self.edits)).numpy()
+        for number, (edit, chance) in enumerate(zip(self.edits, self.chances, strict=True)):
+            own, rows = seeds_from(seeds.numpy(), number), np.flatnonzero(draws[:, number] < chance)
+            if len(rows) == len(seeds):
+                batch = edit(batch, own)
+            elif len(rows):
+                images = batch.images.clone()
+                images[rows] = edit(batch.select(rows), own[rows]).images
+                batch = batch.with_images(images)
+        return batch

@@ -1,0 +1,100 @@
+"""Finding a small pattern in images, wherever it sits and whatever lies behind it."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_QUIET = 0.02  # detail below this is noise, which must match nothing well
+
+
+def grain(shape: tuple[int, ...]) -> int:
+    """How many pixels an edge is taken to span."""
+    return max(min(shape[-2:]) // 64, 1)
+
+
+def detail(images: Tensor) -> Tensor:
+    """What a blur would remove. A translucent mark keeps its edges on any background."""
+    reach = grain(images.shape)
+    blurred = images
+    for axis in (-2, -1):  # by shifted sums, which take a fraction of the time of pooling
+        sums, counts = blurred.clone(), blurred.new_ones(length := images.shape[axis])
+        for shift in range(1, reach + 1):
+            for to, start in ((0, shift), (shift, 0)):
+                sums.narrow(axis, to, length - shift).add_(
+                    blurred.narrow(axis, start, length - shift)
+                )
+                counts[to : to + length - shift] += 1
+        blurred = sums.div_(counts if axis == -1 else counts[:, None])
+    return images - blurred
+
+
+def peaks(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each map's highest value, and its [top, left]."""
+    values, at = maps.flatten(1).max(1)
+    return values, torch.stack([at // maps.shape[2], at % maps.shape[2]], 1)
+
+
+class Matcher:
+    """Images on the CPU, ready to be searched for many patterns."""
+
+    def __init__(self, images: Tensor) -> None:
+        self.images = images.float().cpu().contiguous()
+        self.detail = detail(self.images)
+        self.shape = self.images.shape[2], self.images.shape[3]
+        self._spectra: tuple[Tensor, Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def best(
+        self, look: Tensor, weight: Tensor, place: tuple[int, int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each image's likeness to the detail `look`, at most 1, and where it is: at `place`, or
+        else wherever the likeness is greatest. Only the pixels in `weight` count.
+        """
+        (height, width), pattern = weight.shape, look * weight
+        if place is None:
+            products, energies = self._everywhere(pattern, weight)
+        else:
+            there = self.detail[..., place[0] : place[0] + height, place[1] : place[1] + width]
+            products = (there * pattern).sum((1, 2, 3))[:, None, None]
+            energies = (there.square() * weight).sum((1, 2, 3))[:, None, None]
+        floor = 3 * _QUIET**2 * weight.sum()
+        values, places = peaks(products * (energies + floor).rsqrt())
+        return values / ((pattern * look).sum() + floor).sqrt(), places + torch.tensor(place or 0)
+
+    def _everywhere(self, pattern: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if self._spectra is None:
+            energy = self.detail.square().sum(1)
+            self._spectra = torch.fft.rfft2(self.detail), torch.fft.rfft2(energy)
+        turned, cover = (torch.fft.rfft2(x, self.shape).conj() for x in (pattern, weight))
+        spectra = (self._spectra[0] * turned).sum(1), self._spectra[1] * cover
+        down, across = (n - side + 1 for n, side in zip(self.shape, weight.shape, strict=True))
+        products, energies = (torch.fft.irfft2(s, self.shape)[:, :down, :across] for s in spectra)
+        return products, energies.clamp_min(0)
+
+
+def cut(images: Tensor, places: Tensor, size: tuple[int, ...]) -> Tensor:
+    """From each image, the box of that size at its place."""
+    boxes = zip(images, places.tolist(), strict=True)
+    return torch.stack(
+        [x[..., top : top + size[0], left : left + size[1]] for x, (top, left) in boxes]
+    )
+
+
+def grown(masks: Tensor, reach: int) -> Tensor:
+    """Masks of 0 and 1, [..., H, W], widened on every side."""
+    flat = masks.float().reshape(-1, 1, *masks.shape[-2:])
+    for kernel, padding in (((2 * reach + 1, 1), (reach, 0)), ((1, 2 * reach + 1), (0, reach))):
+        flat = functional.max_pool2d(flat, kernel, 1, padding)
+    return flat.reshape(masks.shape)
+
+
+def filled(images: Tensor, known: Tensor) -> Tensor:
+    """Unknown pixels take the colour of a smaller copy, which is filled in the same way."""
+    if known.all() or max(known.shape[2:]) == 1:
+        return images
+    sums, shares = (functional.avg_pool2d(x, 2, ceil_mode=True) for x in (images * known, known))
+    smaller = filled(sums / shares.clamp_min(1e-6), (shares > 0).to(known))
+    larger = functional.interpolate(smaller, images.shape[2:], mode="bilinear")
+    return torch.where(known > 0, images, larger)

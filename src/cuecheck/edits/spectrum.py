@@ -1,0 +1,169 @@
+"""Edits in the Fourier domain, and the files that hold their masks."""
+
+import io
+import math
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cuecheck.core.errors import InputError, brief, listing
+from cuecheck.core.spec import Colour
+from cuecheck.data.batch import Batch
+from cuecheck.edits.base import uniform
+from cuecheck.results.store import read_versioned
+
+
+def gain_of(mask: Tensor) -> Tensor:
+    """Averages a mask with its conjugate mirror, as keeping the real part of the image does."""
+    natural = torch.fft.ifftshift(mask.float(), dim=(-2, -1))
+    mirrored = natural.flip(-2, -1).roll((1, 1), dims=(-2, -1))
+    gain: Tensor = ((natural + mirrored) / 2)[..., : mask.shape[-1] // 2 + 1]
+    return gain.contiguous()
+
+
+def complement(mask: Tensor) -> Tensor:
+    """Every frequency but the mask's, and always the mean colour."""
+    rest = ~mask
+    rest[..., mask.shape[-2] // 2, mask.shape[-1] // 2] = True
+    return rest
+
+
+@dataclass(frozen=True)
+class Fourier:
+    """Filters around the model's mean, which equals filtering after normalisation."""
+
+    shape: tuple[int, int]
+    mean: Colour
+
+    def spectra(self, images: Tensor) -> Tensor:
+        """[N, 3, H, W] to [N, 3, H, W // 2 + 1]."""
+        spectra: Tensor = torch.fft.rfft2((images - self._mean(images)).contiguous())
+        return spectra
+
+    def images(self, spectra: Tensor) -> Tensor:
+        images: Tensor = torch.fft.irfft2(spectra, s=self.shape)
+        return images + self._mean(images)
+
+    def filtered(self, spectra: Tensor, gain: Tensor) -> Tensor:
+        """Images, with one gain for all or one each. They may leave [0, 1]."""
+        return self.images(spectra * gain.unsqueeze(-3))
+
+    def _mean(self, like: Tensor) -> Tensor:
+        return like.new_tensor(self.mean)[:, None, None]
+
+
+@dataclass(frozen=True)
+class KeepFrequencies:
+    """Keep only the frequencies in `mask`."""
+
+    cue: ClassVar[str] = "frequency"
+    mask: NDArray[np.bool_]
+    mean: Colour = (0.0, 0.0, 0.0)
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), self.mean)
+        gain = gain_of(torch.from_numpy(self.mask)).to(batch.images.device)
+        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gain))
+
+
+@dataclass(frozen=True)
+class AddGratings:
+    """Add stripes at `frequencies` (cycles down, cycles across), each at a random phase."""
+
+    cue: ClassVar[str] = "frequency"
+    frequencies: tuple[tuple[int, int], ...]
+    amplitude: float
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        height, width = batch.images.shape[2:]
+        down, across = torch.tensor(self.frequencies).T[..., None, None]
+        turns = down * torch.arange(height)[:, None] / height + across * torch.arange(width) / width
+        phases = uniform(seeds, len(turns))[..., None, None]
+        stripes = torch.cos(2 * math.pi * (turns + phases)).sum(1, keepdim=True)
+        return batch.with_images(
+            (batch.images + self.amplitude * stripes.to(batch.images.device)).clamp(0, 1)
+        )
+
+
+def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -> Tensor:
+    """[C, H, W]. `classes` names each by its index in the module, which the papers' files use."""
+    masks = _by_index(path, classes)
+    if missing := [name for index, name in classes.items() if index not in masks]:
+        raise InputError(
+            f"{path} has no mask for {listing(missing)}. "
+            "Choose the classes that it covers with frequency.classes."
+        )
+    return torch.stack([_binary(path, name, masks[i], shape) for i, name in classes.items()])
+
+
+def covered_classes(path: Path, classes: Mapping[int, str]) -> dict[int, str]:
+    masks = _by_index(path, classes)
+    return {index: name for index, name in classes.items() if index in masks}
+
+
+def _by_index(path: Path, classes: Mapping[int, str]) -> dict[int, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the papers' pickle, or an audit's masks.npz.")
+    return _ours(path, classes) if path.suffix.lower() == ".npz" else _authors(path)
+
+
+def _ours(path: Path, classes: Mapping[int, str]) -> dict[int, Any]:
+    arrays = read_versioned(path)
+    if not {"class_names", "masks"} <= arrays.keys():
+        raise InputError(f"{path} lacks class_names or masks. Use an audit's frequency/masks.npz.")
+    by_name = dict(zip(arrays["class_names"].tolist(), arrays["masks"], strict=False))
+    return {index: by_name[name] for index, name in classes.items() if name in by_name}
+
+
+def _authors(path: Path) -> dict[int, Any]:
+    try:
+        content = _ArraysOnly(io.BytesIO(path.read_bytes())).load()
+        if not isinstance(content, Mapping):
+            raise TypeError(f"it holds a {type(content).__name__}")
+        return {int(label): value for label, value in content.items()}
+    except Exception as error:
+        raise InputError(
+            f"{path} is not a mask file ({brief(error)}). "
+            "It should be a pickled dictionary from class index to lists or NumPy arrays."
+        ) from error
+
+
+def _binary(path: Path, name: str, value: Any, shape: tuple[int, int]) -> Tensor:
+    try:
+        mask = np.asarray(value, dtype=np.float64)
+    except (ValueError, TypeError):
+        mask = np.empty(0)
+    if mask.ndim == 3 and len(mask):  # HFSS lists a class's survivors, best first
+        mask = mask[0]
+    if mask.shape != shape:
+        raise InputError(
+            f"{path}: the mask for '{name}' has the shape {mask.shape}, but the model takes "
+            f"{shape}. Use masks found at this size, or change --size."
+        )
+    if not np.isin(mask, (0, 1)).all():
+        raise InputError(f"{path}: the mask for '{name}' is not all 0 and 1. Threshold it first.")
+    return torch.from_numpy(mask == 1)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Builds containers, numbers and NumPy arrays, and refuses all else."""
+
+    _ALLOWED = frozenset(
+        {("numpy", "ndarray"), ("numpy", "dtype"), ("collections", "OrderedDict")}
+        | {("_codecs", "encode")}  # how protocol 2 spells bytes
+        | {("numpy._core.multiarray", "_reconstruct"), ("numpy._core.multiarray", "scalar")}
+        | {("numpy._core.numeric", "_frombuffer")}
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        current = module.replace("numpy.core.", "numpy._core.")
+        if (current, name) not in self._ALLOWED:
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+        return super().find_class(current, name)

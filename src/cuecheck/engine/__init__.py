@@ -1,0 +1,1 @@
+"""Running models: devices, processes, precision, batching, progress and the cache."""

@@ -1,0 +1,85 @@
+"""Choosing a device and precision, through Lightning Fabric."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
+
+from cuecheck.core.errors import InputError, choices
+
+PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+# Only CUDA's caching allocator has an error class. These are the CPU, MPS, cuBLAS, cuDNN and ONNX.
+_WORDING = re.compile(
+    r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED|Failed to allocate memory"
+)
+
+
+def pick_device(name: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
+    """The processes of a machine take a GPU each, counting from the one named."""
+    present = ["cpu"]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if torch.cuda.is_available():
+        present += [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cuda"]
+    chosen = present[-1] if name == "auto" else name.lower()
+    if chosen not in present:
+        problem = "is not present" if re.fullmatch(r"mps|cuda(:\d+)?", chosen) else "is unknown"
+        raise InputError(f"--device {name} {problem}. {choices('', ['auto', *present])}")
+    device = torch.device("cuda:0" if chosen == "cuda" else chosen)
+    if device.type == "cpu" or local_size == 1:
+        return device
+    if device.type == "mps" or f"cuda:{device.index + local_size - 1}" not in present:
+        raise InputError(
+            f"{local_size} processes need a CUDA device each, from {device} on, and this machine "
+            f"has {torch.cuda.device_count()}. Start fewer, or add --device cpu."
+        )
+    return torch.device("cuda", device.index + local_rank)
+
+
+def pick_precision(name: str, device: torch.device) -> str:
+    if name == "auto":
+        if device.type != "cuda":
+            return "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if name not in PRECISIONS:
+        raise InputError(f"--precision {name} is unknown. {choices(name, ['auto', *PRECISIONS])}")
+    if name == "fp16" and device.type == "cpu":
+        raise InputError("--precision fp16 needs a GPU. On a CPU, use fp32 or bf16.")
+    return name
+
+
+def make_fabric(device: torch.device, precision: str) -> Fabric:
+    setting: Any = PRECISIONS[precision]
+    devices = [device.index] if device.type == "cuda" else 1
+    with hushed_fabric():
+        # Left to look for a cluster, Fabric refuses some SLURM jobs even in one process.
+        return Fabric(
+            accelerator=device.type,
+            devices=devices,
+            precision=setting,
+            plugins=LightningEnvironment(),
+        )
+
+
+@contextmanager
+def hushed_fabric() -> Iterator[None]:
+    """The preflight already states what it would."""
+    chatter = logging.getLogger("lightning_fabric.utilities.rank_zero")
+    level = chatter.level
+    chatter.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        chatter.setLevel(level)
+
+
+def ran_out(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
+        _WORDING.search(str(error))
+    )

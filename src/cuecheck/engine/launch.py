@@ -1,0 +1,271 @@
+"""Starting a run in several processes, or joining those that torchrun started."""
+
+import atexit
+import functools
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from cuecheck.core.errors import InputError, ProcessError, brief
+from cuecheck.core.text import counted
+from cuecheck.engine import devices, torchrun
+from cuecheck.engine.link import Link, LostProcess
+from cuecheck.engine.processes import ProcessGroup
+from cuecheck.engine.run import Run
+from cuecheck.engine.torchrun import Place
+
+Result = TypeVar("Result")
+
+_RESUME = "Repeat the command to resume."
+_CAUSES = {
+    "SIGKILL": "If memory ran out, lower --processes or --batch-size. ",
+    "SIGBUS": "A bus error usually means that shared memory ran out: give the container more "
+    "(docker run --shm-size=8g), or use --processes 1, which needs none. ",
+}
+
+
+def launch(
+    work: Callable[[Run], Result], processes: int = 1, *, keep_pixels: bool = False, **options: Any
+) -> Result:
+    """`work(Run(**options))` in each process, of which the caller's is the first.
+
+    Unless they are forked, `work` is pickled. Under torchrun, they are the ones that it started.
+    The cache is given no picture unless `keep_pixels`, so that `--no-images` holds by default.
+    """
+    options["keep_pixels"] = keep_pixels
+    if isinstance(processes, bool) or not isinstance(processes, int) or processes < 1:
+        raise InputError(f"--processes must be a whole number from 1, not {processes}.")
+    if processes == 1:
+        return work(Run(**options))
+    job = functools.partial(_job, work, options)
+    if (place := torchrun.place()) is None:
+        devices.pick_device(str(options.get("device", "auto")), processes - 1, processes)
+        return _with_helpers(job, processes)
+    if processes not in (place.size, place.local_size):
+        raise InputError(
+            f"--processes is {processes}, but torchrun started {place.size}. Leave it out."
+        )
+    with under_torchrun() as team:
+        return job(team)
+
+
+@contextmanager
+def under_torchrun() -> Iterator[ProcessGroup]:
+    """Whatever goes wrong inside, in any process, all raise the same error."""
+    try:
+        with _reported(team := _joined()):
+            yield team
+    except LostProcess as lost:
+        raise ProcessError(
+            f"Another process was lost or never joined ({lost}). {_RESUME}"
+        ) from None
+
+
+@functools.cache
+def _joined() -> ProcessGroup:
+    place = torchrun.place()
+    assert place
+    link = Link(place, "env://")
+    atexit.register(link.close)
+    return ProcessGroup(link)
+
+
+def leave_together(team: ProcessGroup) -> None:
+    """torchrun kills the rest when one exits with an error, perhaps before the first says why."""
+    sys.stdout.flush()
+    with suppress(Exception, LostProcess, KeyboardInterrupt):
+        team.each("leaving", lambda: None)
+
+
+def _job(work: Callable[[Run], Result], options: dict[str, Any], team: ProcessGroup) -> Result:
+    run = Run(team=team, **options)
+    result = work(run)
+    counts = team.each("finished", lambda: (run.ledger.own_images, run.ledger.trained_images))
+    for rank, (scored, trained) in enumerate(counts):
+        more = f", and trained on {trained:,}" if trained else ""
+        run.progress.say(f"Process {rank} scored {counted(scored, 'image')}{more}.")
+    return result
+
+
+@contextmanager
+def _reported(team: ProcessGroup) -> Iterator[None]:
+    """Says which process it was, unless it was the one that prints."""
+    try:
+        with team.agreeing():
+            yield
+    except ProcessError:
+        raise
+    except Exception as error:
+        assert team.failure
+        who = f"Process {team.failure.rank}, on {team.failure.host}"
+        if not isinstance(error, InputError):
+            raise ProcessError(f"{who}, crashed ({brief(error)}). {_RESUME}") from error
+        if team.failure.rank:
+            raise InputError(f"{who}: {error}") from error
+        raise
+
+
+def _with_helpers(job: Callable[[ProcessGroup], Result], size: int) -> Result:
+    if torch.distributed.is_initialized():
+        raise InputError(
+            "This program has a process group of its own, so Cuecheck cannot start one. Leave "
+            "`processes` at 1, or start the program with torchrun."
+        )
+    before = torch.get_num_threads()
+    threads = max(before // size, 1)
+    helpers: list[BaseProcess] = []
+    with ExitStack() as undo:
+        meeting_point = (Path(undo.enter_context(tempfile.TemporaryDirectory())) / "ranks").as_uri()
+        undo.enter_context(_on_loopback())
+        undo.callback(torch.set_num_threads, before)
+        torch.set_num_threads(threads)
+        closing = undo.enter_context(ExitStack())  # after the helpers end, so that it cannot wait
+        undo.callback(_end, helpers)
+        try:
+            # A fork of a thread that has used OpenMP hangs when it next does.
+            with ThreadPoolExecutor(1) as fresh:
+                pipes = fresh.submit(_start, job, size, threads, meeting_point, helpers).result()
+            for pipe in pipes:
+                with pipe:
+                    if problem := _heard(pipe):
+                        raise InputError(problem)
+            link = Link(Place(0, size, 0, size), meeting_point)
+            closing.callback(link.close)
+            with _reported(team := ProcessGroup(link)):
+                return job(team)
+        except LostProcess as lost:
+            raise ProcessError(_obituary(helpers, lost)) from None
+
+
+def _can_fork() -> bool:
+    return sys.platform == "linux" and not torch.cuda.is_available()
+
+
+def _start(
+    job: Callable[[ProcessGroup], object],
+    size: int,
+    threads: int,
+    meeting_point: str,
+    helpers: list[BaseProcess],
+) -> list[Connection]:
+    """Adds to `helpers`. Each says on its pipe when it is ready to join."""
+    context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
+    try:
+        # By hand, since multiprocessing would put tensors in shared memory, which Docker limits.
+        given = job if _can_fork() else pickle.dumps(job)
+    except Exception as error:
+        raise InputError(_unsendable(error)) from error
+    if sys.platform != "win32":  # they inherit it, so that Ctrl-C cannot catch one as it starts
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    pipes = []
+    for rank in range(1, size):
+        ours, theirs = context.Pipe(duplex=False)
+        arguments = given, Place(rank, size, rank, size), threads, meeting_point, theirs
+        helper = context.Process(target=_help, args=arguments, daemon=True)
+        with theirs, _collector_paused():
+            helper.start()
+        helpers.append(helper)
+        pipes.append(ours)
+    return pipes
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+def _help(job: Any, place: Place, threads: int, meeting_point: str, ready: Connection) -> None:
+    gc.freeze()  # inherited garbage may own threads, which a fork lacks
+    gc.enable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process hears it too, and ends us
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    with Path(os.devnull).open("w") as nowhere:
+        sys.stdout = sys.stderr = nowhere
+        for stream in (1, 2):
+            os.dup2(nowhere.fileno(), stream)
+        torch.set_num_threads(threads)
+        try:
+            job = pickle.loads(job) if isinstance(job, bytes) else job
+        except Exception as error:
+            ready.send(_unsendable(error))
+            return
+        ready.send("")
+        with suppress(LostProcess):
+            team = ProcessGroup(Link(place, meeting_point))
+            with suppress(Exception), team.agreeing():  # the first process reports it
+                job(team)
+            _follow_parent()  # which may not have read our last message yet
+    os._exit(0)
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(0)
+
+
+def _heard(pipe: Connection) -> str:
+    try:
+        return str(pipe.recv())
+    except EOFError:
+        raise LostProcess("it ended as it started") from None
+
+
+def _end(helpers: Sequence[BaseProcess]) -> None:
+    for helper in helpers:
+        helper.kill()
+    for helper in helpers:
+        helper.join()
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Processes of one machine have no need to listen on its network."""
+    name = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    unset = [key for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if key not in os.environ]
+    os.environ.update({key: name for key in unset if name})
+    try:
+        yield
+    finally:
+        for key in unset:
+            os.environ.pop(key, None)
+
+
+def _unsendable(error: Exception) -> str:
+    return (
+        f"The model or the data cannot be sent to another process ({brief(error)}). Define their "
+        "classes in a module that can be imported, or name them by their paths."
+    )
+
+
+def _obituary(helpers: Sequence[BaseProcess], lost: LostProcess) -> str:
+    for rank, helper in enumerate(helpers, 1):
+        helper.join(2 / len(helpers))
+        if (status := helper.exitcode or 0) < 0:
+            name = {each.value: each.name for each in signal.Signals}.get(-status, "a signal")
+            return f"Process {rank} was ended by {name}. {_CAUSES.get(name, '')}{_RESUME}"
+        if status:
+            guard = "" if _can_fork() else 'A script needs `if __name__ == "__main__":`. '
+            return f"Process {rank} exited with status {status}. {guard}{_RESUME}"
+    return f"A process was lost ({lost}). {_RESUME}"

@@ -1,1 +1,0 @@
-"""What several probes share: paired measures, pictures, checked masks and further image sets."""

@@ -1,1 +1,0 @@
-"""What scans share: views of each image, the search for copies, and the learner. No torch."""

@@ -1,1 +1,0 @@
-"""Label-preserving edits of one cue."""

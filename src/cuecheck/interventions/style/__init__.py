@@ -1,1 +1,0 @@
-"""Style transfer that needs no weights, and textures to transfer."""

@@ -1,1 +1,0 @@
-"""What must be computed before an edit exists, for probes and remedies alike."""

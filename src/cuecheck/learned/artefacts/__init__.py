@@ -1,1 +1,0 @@
-"""The search for small marks that carry a class's prediction."""

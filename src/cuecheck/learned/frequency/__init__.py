@@ -1,1 +1,0 @@
-"""Searches for the few frequencies that a model needs to predict a class."""

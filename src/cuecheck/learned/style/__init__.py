@@ -1,1 +1,0 @@
-"""Style transfer that needs a network, the styles, and the stylised images once drawn."""

@@ -1,5 +1,0 @@
-"""The `artefacts` probe."""
-
-from cuecheck.probes.artefacts.probe import ArtefactsProbe
-
-__all__ = ["ArtefactsProbe"]

@@ -1,5 +1,0 @@
-"""The `groups` probe."""
-
-from cuecheck.probes.groups.probe import GroupsProbe
-
-__all__ = ["GroupsProbe"]

@@ -1,5 +1,0 @@
-"""The `shift` probe."""
-
-from cuecheck.probes.shift.probe import ShiftProbe
-
-__all__ = ["ShiftProbe"]

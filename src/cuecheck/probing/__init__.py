@@ -1,0 +1,1 @@
+"""What probes are built from: paired edits, donors, masks, attribution and causes."""

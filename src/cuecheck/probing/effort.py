@@ -1,0 +1,136 @@
+"""When a probe may stop: once its verdict is settled, or is within the equivalence margin."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+from scipy.special import ndtri
+
+from cuecheck.core.table import Table, joined
+from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.probing import paired
+from cuecheck.stats.measures import Measure
+from cuecheck.stats.rules import Rule
+
+Thorough = Annotated[
+    bool | None,
+    Field(description="Never stop early or describe on a sample. Default: up to 64 px."),
+]
+
+_EARLY_STRICTNESS = 50  # so that looking early adds next to nothing to the error (Haybittle-Peto)
+_FEWEST_DESCRIBED, _SHARE_DESCRIBED = 100, 0.2
+
+Margin = Annotated[
+    float | None,
+    Field(
+        ge=0,
+        lt=1,
+        description="An effect that is not flagged is clear if it is surely below this. Default: "
+        "the probe's own, or the tolerance if you change that.",
+    ),
+]
+
+SMALL_IMAGE = 64 * 64
+
+
+def is_thorough(given: bool | None, model: Classifier) -> bool:
+    return math.prod(model.spec.shape) <= SMALL_IMAGE if given is None else given
+
+
+def early(level: float) -> float:
+    """The level at which an interval may settle a verdict before all its images are in."""
+    return 1 - (1 - level) / _EARLY_STRICTNESS
+
+
+def first_look(tolerance: float, level: float) -> float:
+    """Enough images to clear a pull of nothing early, by Wilson's limit, with room for one hit."""
+    z = float(ndtri((1 + early(level)) / 2))
+    return math.ceil((z**2 + 2) * (1 - tolerance) / tolerance) if tolerance else math.inf
+
+
+def until_settled(
+    looks: list[Index],
+    outcomes: Callable[[Index], Table],
+    measures: Mapping[str, Measure],
+    rule: Rule,
+    level: float,
+) -> Table:
+    """The outcomes of each look's rows in turn, until the `early` level settles the rule."""
+    parts = [outcomes(looks[0])]
+    for rows in looks[1:]:
+        seen = Table(joined(parts))
+        so_far = {name: measures[name].estimate(seen, early(level)) for name in rule.above}
+        if rule.verdict(so_far) != "inconclusive" or not len(rows):
+            break
+        parts.append(outcomes(rows))
+    return Table(joined(parts))
+
+
+@dataclass(frozen=True)
+class Described:
+    """The rows that get the edits on which no verdict rests."""
+
+    rows: Index
+    total: int
+
+    @classmethod
+    def of(cls, data: ImageSet, run: Run, thorough: bool) -> "Described":
+        classes = len(paired.present(data.table))
+        most = max(_FEWEST_DESCRIBED, int(_SHARE_DESCRIBED * len(data)), classes)
+        rows = paired.sampled(data, len(data) if thorough else most, run, "described")
+        return cls(rows, len(data))
+
+    @property
+    def whole(self) -> bool:
+        return len(self.rows) == self.total
+
+    @property
+    def among(self) -> Mapping[str, int]:
+        return {} if self.whole else {"described": 1}
+
+    @property
+    def weight(self) -> str | None:
+        """The column that undoes sampling classes equally, for a share of all images."""
+        return None if self.whole else "stands_for"
+
+    def notes(self, what: str) -> list[str]:
+        sample = f"{len(self.rows):,} of the {self.total:,} images"
+        return [] if self.whole else [f"{what} on {sample}; --thorough takes them all."]
+
+    def added(
+        self,
+        table: Table,
+        title: str,
+        model: Classifier,
+        data: ImageSet,
+        run: Run,
+        edits: paired.Edits,
+    ) -> Table:
+        """`table`, which has a row for each of `data`, with the edits' outcomes."""
+        part = data if self.whole else data.select(self.rows)
+        with run.progress.task(title, len(part) * len(edits)):
+            found = paired.columns(run.predict_each(model, part, edits))
+        if self.whole:
+            return table.with_columns(**found)
+        spread = paired.not_run(found, self.total)
+        for name, values in found.items():
+            spread[name][self.rows] = values
+        labels = table["label"]
+        weights = np.bincount(labels)[labels] / np.bincount(labels[self.rows])[labels]
+        taken = np.isin(np.arange(self.total), self.rows)
+        return table.with_columns(**spread, described=taken, stands_for=weights)
+
+
+def rule_with_margin(
+    probe: Any, usual: float, measures: Iterable[str], takes: Literal["all", "any"] = "all"
+) -> Rule:
+    """From the probe's `tolerance` and `margin`. `usual` goes with the default tolerance."""
+    default = usual if probe.tolerance == type(probe).tolerance else None
+    margin = default if probe.margin is None else probe.margin
+    return Rule(above=dict.fromkeys(measures, probe.tolerance), takes=takes, clear_below=margin)

@@ -1,1 +1,0 @@
-"""Devices, processes, precision, batching, progress and the cache."""

@@ -1,0 +1,1 @@
+"""What scans are built from. Nothing here imports torch."""

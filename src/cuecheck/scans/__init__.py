@@ -1,1 +1,0 @@
-"""Checks of the data alone, one module each. None of them imports torch."""

@@ -1,0 +1,1 @@
+"""The data sets that `cuecheck make` writes."""

@@ -1,0 +1,154 @@
+"""Training on edited images, with one cue or several redrawn at random."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import ClassVar, Protocol, Self, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cuecheck.core.errors import InputError
+from cuecheck.data.imageset import ImageSet
+from cuecheck.edits.base import Edit, Together
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
+from cuecheck.models.heads import as_logits
+from cuecheck.plugins import Need
+from cuecheck.training.context import Context
+from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """An edit that redraws one cue at random, and how training is to use it."""
+
+    cue: str  # a probe's name, or a region's
+    edit: Edit
+    chance: float = 1.0  # the share of images to edit
+    probe: str | None = None  # that makes this very edit
+    train: ImageSet | None = None  # the training images with their masks, if the edit needs those
+    order: int = 0  # among several edits of one image, lowest first
+    style_method: str | None = None  # for the model's record, if the edit is a style transfer
+
+
+@runtime_checkable
+class Swap(Edit, Protocol):
+    """An edit that takes parts of an image from donors. Swaps touch different pixels."""
+
+    def joined(self, other: Self) -> Self:
+        """One edit that makes both swaps."""
+
+    def from_other_classes(self) -> Self:
+        """The same swap with no donor from the image's own class, so that it always shows."""
+
+
+def refuse_allowed(cue: str, context: Context) -> None:
+    if cue in context.allowed:
+        raise InputError(f"It would remove {cue}, which --allow keeps. Drop one of the two.")
+
+
+def training_images(augmentations: Sequence[Augmentation], context: Context) -> ImageSet:
+    """Records the augmentations, and returns the images that they need."""
+    record = context.record
+    record.edits = sorted({*record.edits, *(augmentation.cue for augmentation in augmentations)})
+    record.probe_edits = sorted({*record.probe_edits, *(t.probe for t in augmentations if t.probe)})
+    ordered = sorted(augmentations, key=lambda augmentation: augmentation.order)
+    record.style_method = next((t.style_method for t in ordered if t.style_method), None)
+    return next((t.train for t in ordered if t.train is not None), context.train)
+
+
+class Edited(Objective):
+    """Cross-entropy, with a random share of the images edited."""
+
+    def __init__(self, edit: Edit, chance: float = 1.0) -> None:
+        super().__init__()
+        self.edits, self.chance = (edit,), chance
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        edited = step.draws("edited").random(len(step.rows)) < self.chance
+        inputs = step.inputs((None, *self.edits), edited.astype(int))
+        return functional.cross_entropy(student(inputs), step.labels)
+
+
+def combined(augmentations: Sequence[Augmentation]) -> tuple[Edit, float]:
+    """One edit, and the share of images to give it."""
+    swaps = [t for t in augmentations if isinstance(t.edit, Swap)]
+    others = [t for t in augmentations if not isinstance(t.edit, Swap)]
+    if edits := [t.edit for t in swaps if isinstance(t.edit, Swap)]:
+        others.append(replace(swaps[0], edit=reduce(lambda one, other: one.joined(other), edits)))
+    others.sort(key=lambda augmentation: augmentation.order)
+    if len(others) == 1:
+        return others[0].edit, others[0].chance
+    return Together(tuple(t.edit for t in others), tuple(t.chance for t in others)), 1.0
+
+
+def fit_augmented(
+    model: Classifier,
+    augmentations: Sequence[Augmentation],
+    context: Context,
+    sampling: Sampling | None = None,
+    stage: str | None = None,
+) -> Classifier:
+    objective = Edited(*combined(augmentations)) if augmentations else Objective()
+    train = training_images(augmentations, context)
+    return context.fit(model, objective, train=train, sampling=sampling, stage=stage)
+
+
+class AugmentingRemedy(ABC):
+    """A remedy that is plain training on edited images."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    @abstractmethod
+    def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]: ...
+
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
+        for augmentation in self.augmentations(model, context):
+            refuse_allowed(augmentation.cue, context)
+            refuse_allowed(augmentation.probe or "", context)
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        return fit_augmented(model, self.augmentations(model, context), context)
+
+
+class AsBefore(Objective):
+    """Asks for the starting model's logits on the plain image, with the edit and without.
+
+    `restraint` is a ridge penalty on the head's change, relative to the variance of its inputs.
+    `gain` widens the differences between the logits that edited images are asked for. An edit that
+    leaves little evidence would otherwise teach the head mainly to distrust everything.
+    """
+
+    def __init__(
+        self,
+        edit: Edit,
+        edited_weight: float = 3.0,
+        restraint: float = 0.0,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.edits, self.edited_weight, self.restraint = (edit,), edited_weight, restraint
+        self.gain = gain
+
+    def start(self, student: Student) -> None:
+        self.teacher = copy.deepcopy(student).requires_grad_(False)
+
+    def forward(self, student: Student, step: Step) -> Tensor:
+        plain = step.inputs()
+        with torch.no_grad():
+            given = self.teacher.eval()(plain)
+            wanted = torch.stack([given, given + (self.gain - 1) * (given - given.mean(0))])
+        features = student.body(torch.cat([plain, step.inputs(self.edits)]))
+        errors = as_logits(student.head(features)).float().unflatten(0, (2, -1)) - wanted
+        unedited, edited = errors.var(2, correction=0).mean(1)  # a shift of all logits is free
+        loss: Tensor = unedited + self.edited_weight * edited
+        if self.restraint and isinstance(student.head, nn.Linear):
+            change = student.head.weight - self.teacher.head.get_parameter("weight")
+            scale = (1 + self.edited_weight) * features.detach().var(0).mean()
+            loss = loss + self.restraint * scale * change.square().sum(1).mean()
+        return loss

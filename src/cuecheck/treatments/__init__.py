@@ -1,1 +1,0 @@
-"""What several remedies share: the edits that treat a cue, and the ways of training on them."""

@@ -1,1 +1,0 @@
-"""Leave-one-domain-out evaluation, after DomainBed (Gulrajani and Lopez-Paz, 2021)."""

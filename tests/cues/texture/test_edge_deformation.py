@@ -1,0 +1,231 @@
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import cuecheck
+from cuecheck.core.errors import InputError
+from cuecheck.cues.texture import edge_deformation, edge_generator
+from cuecheck.cues.texture.edge_deformation import EdgeDeformation
+from cuecheck.cues.texture.edge_generator import Deformation, Sketcher
+from cuecheck.results.record import TrainingRecord
+from cuecheck.training import fit as fitting
+from cuecheck.training.context import Context
+from cuecheck.training.feeds import PixelFeed
+from cuecheck.training.loop import TrainingError
+from cuecheck.training.objective import Step
+from cuecheck.training.schedule import OwnPace, Schedule
+
+import helpers
+
+SHORT = Schedule(steps=3, batch_size=8)
+SIZE = 29, 35  # neither square nor a multiple of the stride
+SKETCHER = Sketcher(0.3, informative=True)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return helpers.striped_images(4, SIZE)
+
+
+def classifier(size=SIZE):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return cuecheck.Classifier(nn.Sequential(*layers, nn.Linear(4, 3)), size=size)
+
+
+def context_for(remedy, data, run=None, allowed=(), **changes):
+    record = TrainingRecord(remedy="edge-deformation", settings=dataclasses.asdict(remedy))
+    schedule = dataclasses.replace(SHORT, **changes)
+    run = run or helpers.quiet_run()
+    return Context(data, None, schedule, frozenset(allowed), run, record, None, None, {})
+
+
+def trained(data, run=None, schedule=(), **settings):
+    """The model's weights as one vector, and the record."""
+    remedy, model = EdgeDeformation(width=2, **settings), classifier()
+    context = context_for(remedy, data, run, **dict(schedule))
+    remedy.check(model, context, context.run)
+    fitted = remedy.apply(model, context, context.run)
+    return nn.utils.parameters_to_vector(fitted.parameters()), context.record
+
+
+def new_painter():
+    return edge_generator.Painter(SKETCHER, 2, True, 1000, 3, 3)
+
+
+def first_step(data):
+    feed = PixelFeed(data, classifier().spec, helpers.quiet_run(), torch.channels_last)
+    return Step(feed, np.arange(8), 0)
+
+
+def counting(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
+    return calls
+
+
+def test_every_setting_changes_the_model_and_stage_one_is_shared(data, monkeypatch):
+    run, steps = helpers.quiet_run(), counting(monkeypatch, edge_generator.Painter, "forward")
+    usual, record = trained(data, run)
+    assert [(s.name, s.steps, s.extra) for s in record.stages] == [
+        ("generator", 3, True),
+        ("training", 3, False),
+    ]
+    assert record.edits == ["texture"]
+    second_stage = {"mode": "offline", "strength": 0, "grid": 2, "real": 0, "edge_weight": 0}
+    for name, value in (*second_stage.items(), ("pgd_steps", 1), ("generator", "none")):
+        assert not torch.equal(trained(data, run, **{name: value})[0], usual), name
+    assert len(steps) == 3
+    first_stage = {"edges": "canny", "floor": 2, "generator": "pix2pix", "pixel_weight": 0}
+    for name, value in first_stage.items():
+        assert not torch.equal(trained(data, run, **{name: value})[0], usual), name
+    assert len(steps) == 3 * 5
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_a_head_alone_can_be_trained(data, mode):
+    before = nn.utils.parameters_to_vector(classifier().parameters())
+    changed = trained(data, schedule={"layers": "head"}, mode=mode)[0] != before
+    assert changed[-15:].all()
+    assert not changed[:-15].any()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(edge_generator.Painter, "forward"), (edge_deformation.Online, "drawn")]
+)
+def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
+    whole, run = trained(data)[0], helpers.quiet_run()
+    monkeypatch.setattr("cuecheck.engine.resuming.SAVE_SECONDS", 0)
+    calls, original = [], getattr(owner, name)
+
+    def interrupted(*given):
+        calls.append(given)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return original(*given)
+
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trained(data, run)
+    assert torch.equal(trained(data, run)[0], whole)
+    assert len(calls) == 4
+
+
+def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypatch):
+    step, diet = first_step(data), edge_deformation.Diet(Deformation(0.1, 4), 0, 0, 0.1)
+    painted = counting(monkeypatch, edge_generator.Painter, "paint")
+    with (tmp_path / "copies").open("w+b") as file:
+        offline = edge_deformation.Offline(new_painter(), diet, 2, 0, file)
+        seen = torch.stack(
+            [offline.drawn(Step(step.feed, step.rows, seed), step.rows)[0] for seed in range(20)]
+        )
+    assert sum(len(sketch.edges) for _, sketch in painted) == 8 * 2
+    for image in range(8):
+        assert len(seen[:, image].unique(dim=0)) == 2
+    gaps = torch.cdist(seen[0].flatten(1), seen[1:].flatten(2)).amin(0)
+    assert (gaps.argmin(1) == torch.arange(8)).all()
+
+
+def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
+    model, learner = classifier(), new_painter()
+    before = copy.deepcopy(learner.generator.pixels.weight)
+    online = edge_deformation.Online(
+        learner, edge_deformation.Diet(Deformation(0.1, 4), 0.25, 0, 0.1), 1, 1
+    )
+    schedule = Schedule(1, 8, learning_rate=0.5, optimiser="sgd", shape="constant")
+    fitting.fit(model, online, data, schedule, helpers.quiet_run())
+    moves = (learner.generator.pixels.weight - before).abs()
+    torch.testing.assert_close(moves, torch.full_like(moves, 1e-4), rtol=0.01, atol=0)  # Adam's
+
+
+def test_an_own_pace_falls_tenfold_at_its_cut():
+    pace, rates = OwnPace(0.1, cut=2), []
+    optimiser = pace.optimising([nn.Parameter(torch.zeros(1))])
+    for step in range(4):
+        pace.set_pace(optimiser, step)
+        rates.append(optimiser.param_groups[0]["lr"])
+    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01])
+
+
+def test_one_backward_pass_gives_each_network_its_own_gradient(data):
+    learner = new_painter().eval()  # which holds the spectral norms still
+    learner.pixel_weight = 0
+    generator, critic = learner.generator, learner.discriminator
+    sketch = SKETCHER(first_step(data).batch.images)
+    painted = learner.paint(sketch)
+    learner.contest(sketch, painted)[0].backward(retain_graph=True)
+    real, fake = critic(sketch.images).realism, critic(painted).realism
+    hinge = (1 - real).clamp(min=0).mean() + (1 + fake).clamp(min=0).mean()
+    for loss, weight in ((hinge, next(critic.parameters())), (-fake.mean(), generator.pixels.bias)):
+        (expected,) = torch.autograd.grad(loss, weight, retain_graph=True)
+        assert expected.any()
+        torch.testing.assert_close(weight.grad, expected)
+
+
+@pytest.mark.parametrize("size", [(16, 16), (17, 41), (50, 23)])
+@pytest.mark.parametrize("textured", [True, False])
+def test_the_generator_keeps_any_size_and_draws_each_image_alone(size, textured):
+    generator, sketch = edge_generator.Generator(2, textured), SKETCHER(torch.rand(3, 3, *size))
+    painted = generator(sketch.edges, sketch.texture)
+    assert painted.shape == (3, 3, *size)
+    torch.testing.assert_close(generator(sketch.edges[:1], sketch.texture[:1]), painted[:1])
+    assert torch.equal(generator(sketch.edges, 1 - sketch.texture), painted) != textured
+
+
+def test_soft_edges_cover_cannys_and_little_else():
+    images = torch.zeros(1, 3, 32, 32)
+    images[..., 8:24, 8:24] = 0.5
+    sketcher = Sketcher(0.3, informative=False)
+    soft, hard = sketcher.soft_edges(images), sketcher(images).edges
+    assert soft[hard == 1].min() > 0.95
+    assert soft[nn.functional.max_pool2d(hard, 7, 1, 3) == 0].max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda painted, texture: 0 * painted + 0.5, "nearly constant"),
+        (lambda painted, texture: painted[:1].expand_as(painted), "nearly constant"),
+        (lambda painted, texture: 0 * painted + texture, "with and without the edges"),
+        (lambda painted, texture: painted * torch.nan, "diverged"),
+    ],
+)
+def test_a_collapse_is_named_again_on_a_repeat(data, monkeypatch, fault, words):
+    forward, run = edge_generator.Generator.forward, helpers.quiet_run()
+    monkeypatch.setattr(
+        edge_generator.Generator, "forward", lambda g, e, t: fault(forward(g, e, t), t)
+    )
+    for _ in range(2):
+        with pytest.raises(TrainingError, match=words) as raised:
+            trained(data, run)
+        assert "generator collapsed" in str(raised.value)
+        assert "pixel_weight" in str(raised.value)
+
+
+def test_a_collapse_in_stage_two_is_caught(data, monkeypatch):
+    def start(self, student):
+        nn.init.constant_(self.painter.generator.pixels.bias, 50)
+
+    monkeypatch.setattr(edge_deformation.Online, "start", start)
+    with pytest.raises(TrainingError, match="nearly constant"):
+        trained(data)
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "options", "words"),
+    [
+        ({"grid": 10}, (29, 40), {}, "29x40 are too small"),
+        ({}, SIZE, {"allowed": ["texture"]}, "--allow keeps"),
+        ({"pgd_steps": 1}, SIZE, {"layers": "head"}, "train.layers=all"),
+        ({"edges": "canny", "floor": 4}, SIZE, {}, "No edges were found"),
+    ],
+)
+def test_bad_input_is_refused_before_training(data, settings, size, options, words):
+    remedy = EdgeDeformation(**settings)
+    context = context_for(remedy, data, **options)
+    with pytest.raises(InputError, match=words):
+        remedy.check(classifier(size), context, context.run)

@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage, stats
+from scipy.interpolate import RBFInterpolator
+from skimage import data as pictures
+from skimage import feature, filters
+
+from cuecheck.cues.texture import edge_generator, edits
+
+SEEDS, SIDES = st.integers(0, 2**31), st.integers(8, 70)
+
+
+def noise(seed, *shape):
+    return torch.from_numpy(np.random.default_rng(seed).random(shape)).float()
+
+
+@pytest.mark.parametrize(
+    ("floor", "low", "high"), [(0.3, 0.2, 0.3), (0.2, 0.1, 0.2), (0, 0.1, 0.4)]
+)
+def test_robust_canny_is_scikit_images_with_raised_thresholds(floor, low, high):
+    photos = np.stack([pictures.camera()[:450:3, ::4], pictures.coins()[::2, ::3][:150]]) / 255
+    ours = edits.robust_canny(torch.from_numpy(photos).float()[:, None], floor, low, high)
+    for photo, found in zip(photos, ours[:, 0].numpy(), strict=True):
+        theirs = feature.canny(photo, 1, max(low, floor), max(high, floor))
+        assert theirs.sum() > 500
+        assert (found != theirs).sum() <= 2  # ties, in single precision
+
+
+@given(SEEDS, SIDES, SIDES, st.floats(0.5, 4))
+def test_the_blur_is_scipys_over_what_lies_inside(seed, height, width, sigma):
+    image = noise(seed, height, width)
+    total, weight = (
+        ndimage.gaussian_filter(x.numpy(), sigma, mode="constant")
+        for x in (image, torch.ones_like(image))
+    )
+    ours = edits.blurred(image[None, None], sigma)[0, 0]
+    np.testing.assert_allclose(ours, total / weight, atol=3e-4)
+
+
+@given(SEEDS, SIDES, SIDES)
+def test_hysteresis_keeps_the_pieces_that_hold_a_strong_pixel(seed, height, width):
+    levels = noise(seed, 3, 1, height, width)
+    levels[1].clamp_(max=0.9)  # an image with nothing strong, between two that have
+    ours = edits.hysteresis(levels > 0.6, levels > 0.97)
+    for level, found in zip(levels[:, 0].numpy(), ours[:, 0].numpy(), strict=True):
+        pieces, _ = ndimage.label(level > 0.6, np.ones((3, 3)))
+        assert np.array_equal(found, np.isin(pieces, pieces[level > 0.97]))
+
+
+def test_hysteresis_follows_a_winding_chain_to_its_end():
+    weak = torch.zeros(1, 1, 21, 21, dtype=torch.bool)
+    weak[..., ::2, :] = weak[..., 1::4, -1] = weak[..., 3::4, 0] = True
+    strong = torch.zeros_like(weak)
+    strong[..., 0, 0] = True
+    assert torch.equal(edits.hysteresis(weak, strong), weak)
+
+
+def test_sobel_is_scikit_images_unnormalised():
+    image = noise(0, 12, 17)
+    for ours, theirs in zip(
+        edits.sobel(image[None, None]), (filters.sobel_v, filters.sobel_h), strict=True
+    ):
+        np.testing.assert_allclose(ours[0, 0], 4 * theirs(image.numpy()), atol=1e-5)
+
+
+def test_self_information_is_its_definition_patch_by_patch():
+    images = noise(0, 2, 1, 9, 13) * torch.tensor([1, 0.1]).view(2, 1, 1, 1)
+    around = [(y, x) for y in range(-3, 4) for x in range(-3, 4) if 0 < y * y + x * x <= 9]
+    for image, ours in zip(images[:, 0], edits.self_information(images)[:, 0], strict=True):
+        patches = np.lib.stride_tricks.sliding_window_view(np.pad(image, 4, "edge"), (3, 3))
+        distances = np.zeros((9, 13, len(around)))
+        for y, x, number in np.ndindex(distances.shape):
+            dy, dx = around[number]
+            gap = patches[y + 3, x + 3] - patches[y + 3 + dy, x + 3 + dx]
+            distances[y, x, number] = (gap**2).sum()
+        distances /= distances[..., [offset > (0, 0) for offset in around]].mean()
+        np.testing.assert_allclose(ours, -np.log(np.exp(-distances / 2).mean(2)), atol=1e-5)
+
+
+@given(st.floats(0, 1, width=32), SIDES, SIDES)
+def test_a_flat_image_has_no_edges(level, height, width):
+    assert not edits.edge_map(torch.full((2, 1, height, width), level)).any()
+
+
+def test_the_edge_map_joins_both_kinds_whatever_the_batch(monkeypatch):
+    images = edits.blurred(noise(0, 5, 1, 20, 27), 0.6)
+    canny, informative = edits.robust_canny(images), edits.informative_pixels(images)
+    assert (canny & ~informative).any()
+    assert (informative & ~canny).any()
+    monkeypatch.setattr(edits, "_CACHED_PIXELS", 2 * 20 * 27)
+    assert torch.equal(edits.edge_map(images), (canny.float() + informative) / 2)
+    assert torch.equal(edits.edge_map(images, informative=False), canny.float())
+
+
+def scipys_places(seed, strength, grid, height, width):
+    """Where each pixel is read from, as [2, H, W] rows and columns."""
+    moved = edge_generator.moved_corners(torch.tensor([seed]), grid, strength)[0]
+    pixels = np.stack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)), 2)
+    x, y = RBFInterpolator(moved.numpy(), edge_generator.corners(grid).numpy())(
+        pixels.reshape(-1, 2)
+    ).T
+    return np.stack([(y + 1) * (height - 1), (x + 1) * (width - 1)]).reshape(2, height, width) / 2
+
+
+@given(SEEDS, st.integers(8, 64), st.integers(8, 64), st.integers(1, 4), st.floats(0.01, 0.1))
+def test_the_deformation_is_scipys_spline_and_sampling(seed, height, width, grid, strength):
+    images = noise(seed, 2, 1, height, width)
+    bend = edge_generator.Bend(images, torch.tensor([5, seed]), strength, grid)
+    places = scipys_places(seed, strength, grid, height, width)
+    for outside, mode in (("zeros", "grid-constant"), ("border", "nearest")):
+        theirs = ndimage.map_coordinates(images[1, 0].numpy(), places, order=1, mode=mode)
+        np.testing.assert_allclose(bend(images, outside)[1, 0], theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize(("height", "width"), [(224, 224), (40, 150), (97, 64)])
+def test_on_large_images_the_spline_is_within_a_fraction_of_a_pixel(height, width):
+    for seed in range(3):
+        moved = edge_generator.moved_corners(torch.tensor([seed]), 4, 0.1)
+        places = edge_generator.sources(
+            moved, edge_generator.corners(4), torch.zeros(1, 1, height, width)
+        )[0]
+        ours = ((places + 1) * torch.tensor([width - 1, height - 1]) / 2).flip(2).movedim(2, 0)
+        errors = np.abs(ours.numpy() - scipys_places(seed, 0.1, 4, height, width))
+        assert errors.max() < 0.25
+        assert errors.mean() < 0.002
+
+
+@given(SEEDS, SIDES, SIDES)
+def test_no_strength_is_the_identity_and_little_is_near_it(seed, height, width):
+    images, seeds = noise(seed, 1, 3, height, width), torch.tensor([seed])
+    assert torch.equal(edge_generator.Bend(images, seeds, 0)(images), images)
+    torch.testing.assert_close(
+        edge_generator.Bend(images, seeds, 1e-9)(images), images, atol=1e-4, rtol=0
+    )
+
+
+def test_corners_move_by_independent_gaussian_noise():
+    moves = (
+        edge_generator.moved_corners(torch.arange(400), 4, 0.1) - edge_generator.corners(4)
+    ).flatten(1) / 0.1
+    assert stats.kstest(moves.flatten(), "norm").pvalue > 0.01
+    assert (moves.T.corrcoef() - torch.eye(50)).abs().max() < 0.25
