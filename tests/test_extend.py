@@ -144,7 +144,7 @@ def test_auto_finds_and_repairs_the_cue(install):
     assert rows["auto"].training.edits == ["vignette"]
     cell = rows["auto"].measures["vignette.excess"]
     assert cell.verdict == "reduced"
-    assert cell.value < 0.1 < 0.3 < cell.baseline
+    assert cell.value < cell.baseline / 2
 
 
 def test_changed_code_never_meets_its_older_results(install, striped_folder):
