@@ -95,7 +95,7 @@ def test_recalled_answers_are_checked_and_a_wrong_one_drops_them_all(load, monke
         with run.meter() as cost:
             answers = run.predict(model, DATA)["prediction"]
         noted = run.remember(model, "search", lambda: {"seen": np.array(os.getenv("EXTRA", ""))})
-        return set(answers.tolist()), str(noted["seen"]), cost.forward_images, run.ledger.own_images
+        return set(answers.tolist()), str(noted["seen"]), cost.forward_images, run.costs.own_images
 
     assert [results(), results()] == [({0}, "", 30, 30), ({0}, "", 30, 0)]
     monkeypatch.setenv("EXTRA", "-5")

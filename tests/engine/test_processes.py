@@ -75,7 +75,7 @@ def test_five_images_are_five_and_an_idle_process_does_not_hang(batch_size, shar
 
     def work(run):
         answers = run.predict(helpers.stripe_model(), data)["prediction"].tolist()
-        return run.team.each("test", lambda: (answers, run.ledger.own_images))
+        return run.world.each("test", lambda: (answers, run.costs.own_images))
 
     found = launch(work, 2, batch_size=batch_size, **QUIET)
     assert found == [([0, 0, 1, 1, 2], share) for share in shares]
@@ -83,7 +83,7 @@ def test_five_images_are_five_and_an_idle_process_does_not_hang(batch_size, shar
 
 def test_a_caller_that_has_used_its_threads_can_still_share_them():
     def work(run):
-        return run.team.each("test", lambda: (torch.ones(10**6).sum(), torch.get_num_threads()))
+        return run.world.each("test", lambda: (torch.ones(10**6).sum(), torch.get_num_threads()))
 
     before = torch.get_num_threads()
     torch.set_num_threads(4)
@@ -146,7 +146,7 @@ def test_training_follows_one_process_whatever_the_objective_keeps():
     def work(run):
         fitted = [fit(model, build(), data, schedule, run, val=data) for build in objectives]
         weights = [one.model.state_dict() for one in fitted]
-        return weights, run.team.each("test", lambda: run.ledger.trained_images)
+        return weights, run.world.each("test", lambda: run.costs.trained_images)
 
     (expected, _), (found, images) = (launch(work, count, **QUIET) for count in (1, 2))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
@@ -222,12 +222,12 @@ def test_a_probe_that_fails_in_one_process_fails_alone(name, striped_folder, mon
 
 def test_an_error_further_out_is_not_swallowed_by_inner_blocks():
     def work(run):
-        if run.team.rank:
+        if run.world.rank:
             raise KeyError("outer")
         for _ in range(2):
-            with pytest.raises(KeyError), run.team.agreeing():
-                run.team.each("step", lambda: None)
-        run.team.each("saving", lambda: None)
+            with pytest.raises(KeyError), run.world.agreeing():
+                run.world.each("step", lambda: None)
+        run.world.each("saving", lambda: None)
 
     with pytest.raises(ProcessError, match=r"Process 1.*outer"):
         launch(work, 2, **QUIET)

@@ -19,7 +19,7 @@ from cuecheck.remedies.augmix import escape_steps, fractals
 from cuecheck.training.adversarial import perturbed
 from cuecheck.training.feeds import PixelFeed
 from cuecheck.training.fit import fit
-from cuecheck.training.objective import Step, Student
+from cuecheck.training.objective import Step, TrainableModel
 from cuecheck.training.schedule import Schedule
 
 import helpers
@@ -45,7 +45,7 @@ def linear_student(weights):
     """Its one logit, for class 1, is the weighted sum of the pixels."""
     head = nn.Linear(weights.numel(), 1, bias=False)
     head.weight.data = weights.reshape(1, -1)
-    return Student(nn.Flatten(), head)
+    return TrainableModel(nn.Flatten(), head)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_pgd_reaches_a_linear_models_worst_corner(steps):
 
 
 def test_pgd_leaves_the_student_as_it_was(model, step):
-    student = Student(model, nn.Identity()).train()
+    student = TrainableModel(model, nn.Identity()).train()
     model.module.body[1].eval()
     before, modes = copy.deepcopy(student.state_dict()), [m.training for m in student.modules()]
     assert not perturbed(student, step.inputs(), step.labels, 0.03, 2).requires_grad
@@ -106,7 +106,7 @@ def test_mixstyle_moves_means_and_deviations_but_passes_no_gradient_through_them
 
 
 def test_mixstyle_acts_only_inside_its_own_pass(model, data, step):
-    student, objective = Student(model, nn.Identity()), mixing.MixedStyles(1.0, 10.0)
+    student, objective = TrainableModel(model, nn.Identity()), mixing.MixedStyles(1.0, 10.0)
     objective.start(student)
     assert objective.stages == (model.module.body[2], model.module.body[5])
     plain = functional.cross_entropy(student(step.inputs()), step.labels)

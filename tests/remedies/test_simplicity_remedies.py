@@ -22,7 +22,7 @@ from cuecheck.remedies import baselines, distillation, frr, swad
 from cuecheck.training import loop as fitting
 from cuecheck.training.adversarial import HeadUnderAttack, attacked
 from cuecheck.training.fit import fit, fit_head
-from cuecheck.training.objective import NewHead, Objective, Student
+from cuecheck.training.objective import NewHead, Objective, TrainableModel
 from cuecheck.training.schedule import Schedule
 
 import helpers
@@ -52,7 +52,7 @@ def weight_of_copies(strength, norm):
     labels = torch.arange(1000) % 2
     both = (2 * labels - 1)[:, None] + torch.rand(1000, 2, generator=generator) - 0.5
     step = Rows(both[:, [0, 0, 0, 0, 0, 1]], labels)
-    student = Student(nn.Identity(), nn.Linear(6, 2))
+    student = TrainableModel(nn.Identity(), nn.Linear(6, 2))
     objective = frr.ReconstructingHead(strength, norm, "logits", 500)
     objective.start(student)
     groups = [{"params": student.parameters(), "weight_decay": 1e-3}]
@@ -83,7 +83,7 @@ def test_frr_without_its_penalty_is_plain_head_retraining(data):
 
 def test_the_reconstruction_error_is_hand_worked_and_blind_to_the_mean_logit():
     objective = frr.Reconstructing(1, math.inf, "logits", 1)
-    objective.start(Student(nn.Identity(), nn.Linear(2, 2)))
+    objective.start(TrainableModel(nn.Identity(), nn.Linear(2, 2)))
     objective.decoder.weight.data = torch.tensor([[0.0, 1.0], [0.0, 0.0]])
     features, logits = torch.tensor([[0.0, 7.0], [2.0, -7.0]]), torch.tensor([[0, 0], [0, 4.0]])
     # The spread is 5, so the targets are ±(0.2, −1.4). The decoder gives (0, 0) and (2, 0).

@@ -115,7 +115,9 @@ def test_a_second_head_runs_no_image_through_the_body(model, data):
 
 def test_matching_the_starting_model_moves_edited_logits_towards_its_own(model, data):
     run, edit, batch = helpers.quiet_run(), Tint((0.3, 0, -0.3)), data.load(range(30), model.spec)
-    trained = fit_head(model, augmentation.AsBefore(edit), data, Schedule(150, 30), run).model
+    trained = fit_head(
+        model, augmentation.SelfDistillation(edit), data, Schedule(150, 30), run
+    ).model
     before, after = (
         (one(run.edited(batch, edit).images) - model(batch.images)).var(1).mean()
         for one in (model, trained)

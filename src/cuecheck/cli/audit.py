@@ -139,7 +139,7 @@ def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "Audit
     request = Request(
         probes=options.probe,
         settings=options.set,
-        out=options.out if run.team.leads else None,
+        out=options.out if run.world.leads else None,
         allow=options.allow,
         no_images=options.no_images,
         only_present_classes=options.only_present_classes,

@@ -131,7 +131,7 @@ def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") ->
         probes=options.probe,
         settings=options.set,
         allow=options.allow,
-        out=options.out if run.team.leads else None,
+        out=options.out if run.world.leads else None,
         overwrite=options.overwrite,
         no_images=options.no_images,
         leave_one_domain_out=options.leave_one_domain_out,

@@ -48,20 +48,20 @@ class Engine:
     """The part of `Run` that knows nothing of data sets or the cache."""
 
     def __init__(
-        self, device: str, precision: str, batch_size: int | None, quiet: bool, team: ProcessGroup
+        self, device: str, precision: str, batch_size: int | None, quiet: bool, world: ProcessGroup
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"--batch-size must be 1 or more, not {batch_size}.")
-        self.team = team
-        place = (team.link.local_rank, team.link.local_size) if team.link else ()
+        self.world = world
+        place = (world.link.local_rank, world.link.local_size) if world.link else ()
         chosen = devices.pick_device(str(device), *place)
-        if team.link and chosen.type == "cuda":
+        if world.link and chosen.type == "cuda":
             torch.cuda.set_device(chosen)
         self.precision = devices.pick_precision(precision, chosen)
         self.fabric = devices.make_fabric(chosen, self.precision)
         self.device = self.fabric.device
-        self.progress = Progress(quiet or not team.leads)
-        self.ledger = CostCounter(self.progress)
+        self.progress = Progress(quiet or not world.leads)
+        self.costs = CostCounter(self.progress)
         self.seconds_in_model = 0.0
         self._batch_size = batch_size
         self._prepared: WeakKeyDictionary[Classifier, _Prepared] = WeakKeyDictionary()
@@ -77,7 +77,7 @@ class Engine:
                 identity_of(model),
                 [tuned.description, self.precision, self.device.type, str(torch.__version__)],
             )
-            weights = self.team.link and fingerprint(
+            weights = self.world.link and fingerprint(
                 weights_fingerprint(model), dataclasses.asdict(model.spec)
             )
             self._prepared[model] = _Prepared(
@@ -99,7 +99,7 @@ class Engine:
             with torch.inference_mode():
                 return (self._call(tuned, part),)
 
-        if self.team.size == 1:
+        if self.world.size == 1:
             return self._in_batches(model, images, forward)[0]
         self.prepare(model)
         parts = images.tensor_split(-(-len(images) // self.batch_size(model.spec)))
@@ -109,7 +109,7 @@ class Engine:
 
     def traced_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """One batch's logits with their graph, for another library to differentiate."""
-        self.ledger.spend(len(images), len(images) if images.requires_grad else 0)
+        self.costs.spend(len(images), len(images) if images.requires_grad else 0)
         return self._call(self.prepare(model), images)
 
     def gradient(
@@ -129,24 +129,24 @@ class Engine:
             return losses.detach(), gradient * size[:, None, None, None]
 
         losses, gradient = self._in_batches(model, images, backward)
-        self.ledger.spend(0, len(images))
+        self.costs.spend(0, len(images))
         return losses, gradient
 
     def meter(self) -> AbstractContextManager[Cost]:
         """What the work inside costs, in all processes. Recalled results count at first price."""
-        return self.ledger.meter()
+        return self.costs.meter()
 
     def shared(self, topic: object, count: int, work: Callable[[int], Result]) -> Iterator[Result]:
         """`work(0)` to `work(count - 1)` in order. Each is done by one process and paid by all."""
 
         def metered(number: int) -> tuple[Result, Spent]:
-            start = self.ledger.reading()
-            return work(number), self.ledger.reading() - start
+            start = self.costs.reading()
+            return work(number), self.costs.reading() - start
 
-        size, rank = self.team.size, self.team.rank
-        for number, (result, spent) in enumerate(self.team.shared(topic, count, metered)):
+        size, rank = self.world.size, self.world.rank
+        for number, (result, spent) in enumerate(self.world.shared(topic, count, metered)):
             if number % size != rank:
-                self.ledger.credit(np.array([0, *spent[1:]]))  # its seconds passed beside ours
+                self.costs.credit(np.array([0, *spent[1:]]))  # its seconds passed beside ours
             yield result
 
     def _call(self, tuned: tuning.Tuned, images: Tensor) -> Tensor:
@@ -184,7 +184,7 @@ class Engine:
                     )
                 continue
             start += count
-            self.ledger.spend(count, 0)
+            self.costs.spend(count, 0)
         self.seconds_in_model += time.perf_counter() - began
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 

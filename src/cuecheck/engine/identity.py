@@ -62,7 +62,7 @@ def identity_of(model: Classifier) -> str:
     )
 
 
-def witnessed(model: Classifier, data: ImageSet) -> list[object]:
+def sample_outputs(model: Classifier, data: ImageSet) -> list[object]:
     """For a cache key: fresh outputs for a few of the images themselves."""
     home, rows = model.fixed_input().device, spread(len(data), _WITNESSES)
     plain = data.without_masks()

@@ -59,16 +59,16 @@ def launch(
         raise InputError(
             f"--processes is {processes}, but torchrun started {place.size}. Leave it out."
         )
-    with under_torchrun() as team:
-        return job(team)
+    with under_torchrun() as world:
+        return job(world)
 
 
 @contextmanager
 def under_torchrun() -> Iterator[ProcessGroup]:
     """Whatever goes wrong inside, in any process, all raise the same error."""
     try:
-        with _reported(team := _joined()):
-            yield team
+        with _reported(world := _joined()):
+            yield world
     except LostProcess as lost:
         raise ProcessError(
             f"Another process was lost or never joined ({lost}). {_RESUME}"
@@ -84,17 +84,17 @@ def _joined() -> ProcessGroup:
     return ProcessGroup(link)
 
 
-def leave_together(team: ProcessGroup) -> None:
+def leave_together(world: ProcessGroup) -> None:
     """torchrun kills the rest when one exits with an error, perhaps before the first says why."""
     sys.stdout.flush()
     with suppress(Exception, LostProcess, KeyboardInterrupt):
-        team.each("leaving", lambda: None)
+        world.each("leaving", lambda: None)
 
 
-def _job(work: Callable[[Run], Result], options: dict[str, Any], team: ProcessGroup) -> Result:
-    run = Run(team=team, **options)
+def _job(work: Callable[[Run], Result], options: dict[str, Any], world: ProcessGroup) -> Result:
+    run = Run(world=world, **options)
     result = work(run)
-    counts = team.each("finished", lambda: (run.ledger.own_images, run.ledger.trained_images))
+    counts = world.each("finished", lambda: (run.costs.own_images, run.costs.trained_images))
     for rank, (scored, trained) in enumerate(counts):
         more = f", and trained on {trained:,}" if trained else ""
         run.progress.say(f"Process {rank} scored {counted(scored, 'image')}{more}.")
@@ -102,19 +102,19 @@ def _job(work: Callable[[Run], Result], options: dict[str, Any], team: ProcessGr
 
 
 @contextmanager
-def _reported(team: ProcessGroup) -> Iterator[None]:
+def _reported(world: ProcessGroup) -> Iterator[None]:
     """Says which process it was, unless it was the one that prints."""
     try:
-        with team.agreeing():
+        with world.agreeing():
             yield
     except ProcessError:
         raise
     except Exception as error:
-        assert team.failure
-        who = f"Process {team.failure.rank}, on {team.failure.host}"
+        assert world.failure
+        who = f"Process {world.failure.rank}, on {world.failure.host}"
         if not isinstance(error, InputError):
             raise ProcessError(f"{who}, crashed ({brief(error)}). {_RESUME}") from error
-        if team.failure.rank:
+        if world.failure.rank:
             raise InputError(f"{who}: {error}") from error
         raise
 
@@ -145,8 +145,8 @@ def _with_helpers(job: Callable[[ProcessGroup], Result], size: int) -> Result:
                         raise InputError(problem)
             link = Link(Place(0, size, 0, size), meeting_point)
             closing.callback(link.close)
-            with _reported(team := ProcessGroup(link)):
-                return job(team)
+            with _reported(world := ProcessGroup(link)):
+                return job(world)
         except LostProcess as lost:
             raise ProcessError(_obituary(helpers, lost)) from None
 
@@ -211,9 +211,9 @@ def _help(job: Any, place: Place, threads: int, meeting_point: str, ready: Conne
             return
         ready.send("")
         with suppress(LostProcess):
-            team = ProcessGroup(Link(place, meeting_point))
-            with suppress(Exception), team.agreeing():  # the first process reports it
-                job(team)
+            world = ProcessGroup(Link(place, meeting_point))
+            with suppress(Exception), world.agreeing():  # the first process reports it
+                job(world)
             _follow_parent()  # which may not have read our last message yet
     os._exit(0)
 

@@ -55,7 +55,7 @@ def check_images(
     skip_unreadable: bool,
     cache: Cache,
     progress: Progress,
-    team: ProcessGroup | None = None,
+    world: ProcessGroup | None = None,
 ) -> tuple[ImageSet, list[SkippedImage]]:
     """Decode every file once, so that a bad one stops the run before any computation."""
     if not isinstance(data, ListedImages) or "digest" in data.table:
@@ -74,7 +74,7 @@ def check_images(
 
     # Every machine reads its own copy, so that one that differs changes the fingerprint.
     with progress.task("Checking images", len(files)):
-        found = joined((team or ProcessGroup()).on_each_machine("survey", len(blocks), surveyed))
+        found = joined((world or ProcessGroup()).on_each_machine("survey", len(blocks), surveyed))
     problems, peaks = found.pop("problem"), found.pop("peak")
     skipped = skipped_images(data, problems, skip_unreadable)
     checked = data.with_table(data.table.with_columns(**found).select(problems == ""))

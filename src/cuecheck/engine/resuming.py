@@ -98,21 +98,21 @@ class Checkpoint:
 class LoopCheckpoints:
     """Checkpoints inside one remembered result, whose cost they carry."""
 
-    def __init__(self, cache: Cache, name: str, ledger: CostCounter, team: ProcessGroup) -> None:
-        self._team = team
+    def __init__(self, cache: Cache, name: str, costs: CostCounter, world: ProcessGroup) -> None:
+        self._world = world
         self._checkpoint = Checkpoint(cache, name)
-        self._ledger, self._start = ledger, ledger.reading()
+        self._costs, self._start = costs, costs.reading()
 
     def resume(self) -> tuple[int, Arrays]:
         """How many steps are done, and the state after them."""
-        if (saved := self._team.lead("waypoint", self._checkpoint.latest)) is None:
+        if (saved := self._world.lead("waypoint", self._checkpoint.latest)) is None:
             return 0, {}
-        self._ledger.credit(saved.pop(COST))
+        self._costs.credit(saved.pop(COST))
         return int(saved.pop("step")), saved
 
     def passed(self, done: int, state: Callable[[], Arrays]) -> None:
-        if self._team.rank == 0 and self._checkpoint.due():
-            self._checkpoint.save(done, {**state(), COST: self._ledger.reading() - self._start})
+        if self._world.rank == 0 and self._checkpoint.due():
+            self._checkpoint.save(done, {**state(), COST: self._costs.reading() - self._start})
 
     def drop(self) -> None:
         self._checkpoint.drop()
@@ -125,10 +125,8 @@ class PartialResults:
     starts at every multiple of `block`, so that a lost entry costs no more than its block.
     """
 
-    def __init__(
-        self, cache: Cache, name: str, ledger: CostCounter, count: int, block: int
-    ) -> None:
-        self._cache, self._name, self._ledger = cache, name, ledger
+    def __init__(self, cache: Cache, name: str, costs: CostCounter, count: int, block: int) -> None:
+        self._cache, self._name, self._costs = cache, name, costs
         self._count, self._block = count, block
         self._unsaved: list[tuple[range, Arrays]] = []
         self.restart_clock()
@@ -145,11 +143,11 @@ class PartialResults:
         return found, missing
 
     def restart_clock(self) -> None:
-        self._since = self._reached = self._ledger.reading()
+        self._since = self._reached = self._costs.reading()
 
     def add(self, places: range, arrays: Arrays) -> None:
         self._unsaved.append((places, arrays))
-        self._reached = self._ledger.reading()
+        self._reached = self._costs.reading()
         if places.stop % self._block == 0 or self._reached[0] - self._since[0] > SAVE_SECONDS:
             self.save()
 

@@ -49,11 +49,11 @@ class Run(Engine):
         cache: bool | Path = True,
         quiet: bool = False,
         skip_unreadable: bool = False,
-        team: ProcessGroup | None = None,
+        world: ProcessGroup | None = None,
         keep_pixels: bool = True,
     ) -> None:
         """Without `keep_pixels`, no result that holds pixels reaches the cache's folder."""
-        super().__init__(device, precision, batch_size, quiet, team or ProcessGroup())
+        super().__init__(device, precision, batch_size, quiet, world or ProcessGroup())
         self.seed = seed
         self.skip_unreadable = skip_unreadable
         folder = default_folder() if cache is True else cache or None
@@ -150,32 +150,30 @@ class Run(Engine):
         dropped, with all else that is cached for the model.
         """
         name, topic = self._names(model, key)
-        store = PartialResults(self.cache, name, self.ledger, count, block)
+        store = PartialResults(self.cache, name, self.costs, count, block)
 
         def recall() -> tuple[dict[int, Arrays], list[range], list[Spent]]:
             nonlocal store
             found, missing = store.recalled(size)
             costs = [arrays.pop(COST) for arrays in found.values()]
-            with self.ledger.unbilled():
+            with self.costs.unbilled():
                 if not (found and still_hold) or still_hold(found):
                     return found, missing, costs
             self._disown(model)
-            store = PartialResults(
-                self.cache, self._names(model, key)[0], self.ledger, count, block
-            )
+            store = PartialResults(self.cache, self._names(model, key)[0], self.costs, count, block)
             return {}, store.recalled(size)[1], []
 
-        found, missing, costs = self.team.lead((topic, count, size), recall)
+        found, missing, costs = self.world.lead((topic, count, size), recall)
         for cost in costs:
-            self.ledger.credit(cost)
+            self.costs.credit(cost)
         store.restart_clock()
-        with closing(pieces(missing[self.team.rank :: self.team.size])) as own:
+        with closing(pieces(missing[self.world.rank :: self.world.size])) as own:
             try:
                 results = self.shared(topic, len(missing), lambda _: next(own))
                 for span, result in zip(missing, results, strict=True):
                     # A small tensor that stayed would pin the heap where a whole batch had lain.
                     found[span.start] = arrays = {name: a.copy() for name, a in result.items()}
-                    if self.team.rank == 0 and self._may_keep(model, arrays):
+                    if self.world.rank == 0 and self._may_keep(model, arrays):
                         store.add(span, arrays)
             finally:
                 store.save()
@@ -194,14 +192,14 @@ class Run(Engine):
         callers nothing.
         """
         if edit:
-            return self.predict_each(model, data, {"edited": edit})["edited"]
+            return self.evaluate(model, data, {"edited": edit})["edited"]
         self.prepare(model)
         clean, key = self._prepared[model].clean, data.fingerprint()
         if key not in clean:
-            clean[key] = self.predict_each(model, data, {"clean": None})["clean"]
+            clean[key] = self.evaluate(model, data, {"clean": None})["clean"]
         return dict(clean[key])
 
-    def predict_each(
+    def evaluate(
         self,
         model: Classifier,
         data: ImageSet,
@@ -237,7 +235,7 @@ class Run(Engine):
         """Edits of one cue share their seeds, so that an edit and its control draw alike."""
         if edit is None:
             return batch
-        with self.team.alone():  # what it has kept from earlier batches differs between processes
+        with self.world.alone():  # what it has kept from earlier batches differs between processes
             return edit(batch, seeds_from(batch.ids.numpy(), self.seed_for("edit", edit.cue)))
 
     def identities(self, edits: Mapping[str, Edit | None]) -> object:
@@ -251,23 +249,23 @@ class Run(Engine):
     def remember_steps(
         self, model: Classifier, key: object, compute: Callable[[LoopCheckpoints], Arrays]
     ) -> Arrays:
-        """`remember` for a long loop, which saves its state at the waypoints and resumes there."""
+        """`remember` for a long loop, which saves checkpoints and resumes from them."""
         name, topic = self._names(model, key)
-        if (known := self.team.lead(topic, lambda: self.cache.get(name))) is not None:
-            self.ledger.credit(known.pop(COST))
+        if (known := self.world.lead(topic, lambda: self.cache.get(name))) is not None:
+            self.costs.credit(known.pop(COST))
             return known
-        start, waypoints = (
-            self.ledger.reading(),
-            LoopCheckpoints(self.cache, name, self.ledger, self.team),
+        start, checkpoints = (
+            self.costs.reading(),
+            LoopCheckpoints(self.cache, name, self.costs, self.world),
         )
-        arrays = compute(waypoints)
+        arrays = compute(checkpoints)
 
         def saved() -> Arrays:
-            self.cache.put(name, {**arrays, COST: self.ledger.reading() - start})
-            waypoints.drop()
+            self.cache.put(name, {**arrays, COST: self.costs.reading() - start})
+            checkpoints.drop()
             return arrays
 
-        return self.team.lead(topic, saved)
+        return self.world.lead(topic, saved)
 
     def _names(self, model: Classifier, key: object) -> tuple[str, str]:
         """In this process's cache, and among processes."""

@@ -115,7 +115,7 @@ class Described:
         """`table`, which has a row for each of `data`, with the edits' outcomes."""
         part = data if self.whole else data.select(self.rows)
         with run.progress.task(title, len(part) * len(edits)):
-            found = paired.columns(run.predict_each(model, part, edits))
+            found = paired.columns(run.evaluate(model, part, edits))
         if self.whole:
             return table.with_columns(**found)
         spread = paired.not_run(found, self.total)

@@ -74,7 +74,7 @@ def edited_table(
     """`clean_table`, with each edit's outcomes."""
     table, part = clean_table(model, data, run, part), data if part is None else part
     with run.progress.task(title, len(part) * len(edits)):
-        return table.with_columns(**columns(run.predict_each(model, part, edits)))
+        return table.with_columns(**columns(run.evaluate(model, part, edits)))
 
 
 def accuracy(column: str, among: Among = None) -> Share:

@@ -19,9 +19,9 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.outputs import evaluating
 from cuecheck.plugins import register
-from cuecheck.training.adversarial import wrongness
+from cuecheck.training.adversarial import log_odds_against
 from cuecheck.training.context import Context, Unconditional, WholeNetwork
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 Severity = Annotated[int, Field(ge=1, le=10, description="Of each augmentation.")]
 Consistency = Annotated[
@@ -94,7 +94,7 @@ class Consistent(Objective):
         super().__init__()
         self.augment, self.weight = v2.AugMix(severity, all_ops=False), weight
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         images = step.batch.images
         blends = in_groups(self.augment, images, copies=2)
         logits = student(step.encoded(torch.cat([images, blends]))).unflatten(0, (3, -1))
@@ -122,13 +122,13 @@ def blended(images: Tensor, chains: Tensor, mix: Tensor) -> Tensor:
 
 
 def hardened(
-    student: Student, images: Tensor, chains: Tensor, labels: Tensor, mix: Tensor, steps: int
+    student: TrainableModel, images: Tensor, chains: Tensor, labels: Tensor, mix: Tensor, steps: int
 ) -> Tensor:
     """`mix` after sign steps that raise the student's loss."""
     with evaluating(student):
         for _ in range(steps):
             mix = mix.detach().requires_grad_()
-            loss = wrongness(student(blended(images, chains, mix)), labels).sum()
+            loss = log_odds_against(student(blended(images, chains, mix)), labels).sum()
             mix = mix.detach() + _STRIDE * torch.autograd.grad(loss, mix)[0].sign()
             mix[0].clamp_(0, 1)
     return mix
@@ -139,7 +139,7 @@ class HardestBlend(Objective):
         super().__init__()
         self.augment, self.weight, self.steps = partial(chain, severity=severity), weight, steps
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         images = step.inputs()
         chains = step.encoded(in_groups(self.augment, images, _CHAINS)).unflatten(0, (_CHAINS, -1))
         # AugMix's own draw: a softmax of negated Gumbel noise is uniform on the simplex.
@@ -200,7 +200,7 @@ class PixMixed(Objective):
         parts = torch.arange(_FRACTALS).split(16)
         return torch.cat([fractals(seeds, (height, width)) for seeds in parts])
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         images = self.mixed(step.batch.images, step.draws("pixmix"))
         return functional.cross_entropy(student(step.encoded(images)), step.labels)
 

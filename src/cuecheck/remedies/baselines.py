@@ -15,7 +15,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import ensemble_of
 from cuecheck.plugins import Need, register
 from cuecheck.training.context import Context, Unconditional
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 
 @register("erm", revision=1)
@@ -65,7 +65,7 @@ class SmallLogits(Objective):
         super().__init__()
         self.penalty = penalty
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         logits = student(step.inputs())
         loss: Tensor = (
             functional.cross_entropy(logits, step.labels) + self.penalty * logits.square().mean()

@@ -22,7 +22,7 @@ from cuecheck.plugins import Need, register
 from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.context import Context
 from cuecheck.training.feeds import FeatureFeed
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 
 class Imitating(Objective):
@@ -33,7 +33,7 @@ class Imitating(Objective):
         self.targets: Tensor = nn.Buffer(targets, persistent=False)
         self.temperature = temperature
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         given = (student(step.inputs()) / self.temperature).log_softmax(1)
         wanted = (self.targets[step.index] / self.temperature).softmax(1)
         return self.temperature**2 * functional.kl_div(given, wanted, reduction="batchmean")

@@ -19,8 +19,8 @@ from cuecheck.models.heads import as_logits
 from cuecheck.plugins import Need, register
 from cuecheck.remedies.distillation import Daft
 from cuecheck.training.context import Context
-from cuecheck.training.objective import NewHead, Objective, Step, Student
-from cuecheck.training.schedule import OwnPace
+from cuecheck.training.objective import NewHead, Objective, Step, TrainableModel
+from cuecheck.training.schedule import AdamSchedule
 
 Outputs = Literal["logits", "probabilities"]
 
@@ -40,7 +40,7 @@ class Reconstructing(Objective):
         self.centre: Tensor
         self.spread: Tensor
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         outputs, features = student.head.get_parameter("weight").shape
         self.decoder = nn.Linear(max(outputs, 2), features)
         # From zero, so that the labels settle the logits' sign. A random decoder settles it first,
@@ -50,10 +50,10 @@ class Reconstructing(Objective):
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("spread", torch.zeros(()))
 
-    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
-        return [(self.decoder, OwnPace(_DECODER_RATE, cut=self.steps * 3 // 4))]
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
+        return [(self.decoder, AdamSchedule(_DECODER_RATE, cut=self.steps * 3 // 4))]
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         features = student.body(step.inputs())
         logits = as_logits(student.head(features)).float()
         loss = functional.cross_entropy(logits, step.labels)
@@ -79,7 +79,7 @@ class Reconstructing(Objective):
 class ReconstructingHead(Reconstructing):
     """FRR-L: a new head on frozen features."""
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         NewHead().start(student)
         super().start(student)
 
@@ -87,7 +87,7 @@ class ReconstructingHead(Reconstructing):
 class ReconstructingBody(Reconstructing):
     """FRR-FLFT: the head stays, and the features move, both as inputs and as targets."""
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         student.head.requires_grad_(False)
         super().start(student)
 

@@ -27,7 +27,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.training.augmentation import refuse_allowed
 from cuecheck.training.context import Context
-from cuecheck.training.objective import NewHead, Objective, Step, Student
+from cuecheck.training.objective import NewHead, Objective, Step, TrainableModel
 from cuecheck.training.sampling import Sampling
 
 
@@ -78,7 +78,7 @@ class WorstGroupLoss(Objective):
         self.register_buffer("groups", torch.from_numpy(groups), persistent=False)
         self.register_buffer("weights", torch.full((count,), 1 / count))
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         losses = functional.cross_entropy(student(step.inputs()), step.labels, reduction="none")
         return self.weighted(step.whole(losses), self.groups[step.whole(step.index)])
 
@@ -161,12 +161,12 @@ class HeadForEachDomain(Objective):
         super().__init__()
         self.register_buffer("domains", torch.from_numpy(domains), persistent=False)
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         assert isinstance(student.head, nn.Linear)
         # Its router is never trained, so validation sees the plain mean.
         student.head = heads.RoutedHeads(student.head, int(self.domains.max()) + 1)
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         assert isinstance(student.head, heads.RoutedHeads)
         each = student.head.each(student.body(step.inputs()))
         own = each[torch.arange(len(each)), self.domains[step.index]]

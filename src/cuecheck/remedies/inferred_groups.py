@@ -20,7 +20,7 @@ from cuecheck.plugins import register
 from cuecheck.remedies.group_labels import fit_worst_group
 from cuecheck.training.context import Context, Unconditional
 from cuecheck.training.feeds import full_precision
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.sampling import Sampling
 
 _DECAY = 0.7
@@ -91,10 +91,10 @@ class AgainstBiased(Objective):
         self.register_buffer("labels", torch.from_numpy(labels), persistent=False)
         self.register_buffer("averages", torch.full((2, len(labels)), torch.nan))
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         self.biased = copy.deepcopy(student)
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         inputs = step.inputs()
         biased, main = (
             functional.cross_entropy(network(inputs), step.labels, reduction="none")
@@ -146,12 +146,12 @@ def weights_and_loss(right: Tensor, sides: Tensor, labels: Tensor) -> tuple[Tens
 
 
 class AgainstDiscoverer(Objective):
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         self.discoverer = copy.deepcopy(student)
         for tensor in self.discoverer.head.parameters():  # a trained head would start saturated
             nn.init.normal_(tensor, std=0.01)
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         inputs = step.inputs()
         losses = functional.cross_entropy(student(inputs), step.labels, reduction="none")
         # A single logit is padded with a constant, which could split nothing.

@@ -24,7 +24,7 @@ from cuecheck.training.augmentation import (
     training_images,
 )
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import augmentation_for, usual_targets
 
 
@@ -37,11 +37,11 @@ class HeadForEachShift(Objective):
         self.edits, self.stop_gradient = tuple(edits), stop_gradient
         self.shares = np.divide(shares, sum(shares))
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         assert isinstance(student.head, nn.Linear)
         student.head = RoutedHeads(student.head, len(self.edits) + 1)
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         assert isinstance(student.head, RoutedHeads)
         which = step.draws("shift").choice(len(self.shares), len(step.rows), p=self.shares)
         features = student.body(step.inputs((None, *self.edits), which))

@@ -20,7 +20,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.training.augmentation import Augmentation, AugmentingRemedy
 from cuecheck.training.context import Context, Unconditional, WholeNetwork
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 
 class Mixed(Objective):
@@ -30,7 +30,7 @@ class Mixed(Objective):
         super().__init__()
         self.mix = mix
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         images, shares = self.mix(step.batch.images, step.labels)
         return functional.cross_entropy(student(step.encoded(images)), shares)
 
@@ -94,11 +94,11 @@ class MixedStyles(Objective):
         super().__init__()
         self.chance, self.alpha = chance, alpha
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         assert isinstance(student.body, Classifier)
         self.stages = tuple(early_stages(student.body))
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         draws = step.draws("mixstyle")
         with ExitStack() as hooks:  # for this pass alone, so validation and saving never meet them
             for stage in self.stages:

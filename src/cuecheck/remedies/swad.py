@@ -15,7 +15,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 _SEGMENTS, _LONGEST_SEGMENT = 20, 100
 _BATCHES_FOR_NORMS = 50
@@ -82,14 +82,14 @@ class Averaging(Objective):
         self.settings, self.steps = settings, steps
         self.length = settings.segment or min(max(steps // _SEGMENTS, 1), _LONGEST_SEGMENT)
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         size, given = sum(weight.numel() for weight in _learning(student)) + 1, self.settings
         self.segment: Tensor = nn.Buffer(torch.zeros(size))
         self.valley = Valley(size, given.settle, given.patience, given.tolerance)
 
     @torch.no_grad()
     def after_step(
-        self, student: Student, step: Step, done: int, validation_loss: Callable[[], float]
+        self, student: TrainableModel, step: Step, done: int, validation_loss: Callable[[], float]
     ) -> None:
         weights = _learning(student)
         if not self.valley.ended:
@@ -115,11 +115,11 @@ class Averaging(Objective):
         return [f"The weights of steps {before + 1:,} to {before + count:,} were averaged."]
 
 
-def _learning(student: Student) -> list[nn.Parameter]:
+def _learning(student: TrainableModel) -> list[nn.Parameter]:
     return [weight for weight in student.parameters() if weight.requires_grad]
 
 
-def _measure_norms(student: Student, step: Step) -> None:
+def _measure_norms(student: TrainableModel, step: Step) -> None:
     """Batch norms' statistics belong to the last weights, not to the average."""
     draws, count = step.draws("norms"), len(step.feed.data)
     rows = (draws.choice(count, len(step.rows), replace=False) for _ in range(_BATCHES_FOR_NORMS))

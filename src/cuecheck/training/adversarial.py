@@ -16,16 +16,15 @@ from cuecheck.models.outputs import evaluating
 from cuecheck.plugins import Need
 from cuecheck.training.augmentation import refuse_allowed
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 Norm = Literal["l2", "linf"]
 
-_PROBE = "attacks"
 _USUAL_EPSILON = {"l2": 0.1, "linf": 1 / 255}
 
 
 def perturbed(
-    student: Student, images: Tensor, labels: Tensor, epsilon: float, steps: int
+    student: TrainableModel, images: Tensor, labels: Tensor, epsilon: float, steps: int
 ) -> Tensor:
     """`images`, moved by at most `epsilon` to where the student does worst. It must take pixels.
 
@@ -53,7 +52,9 @@ def attacked(
     with torch.enable_grad():
         for _ in range(steps):
             moved = moved.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(wrongness(logits_of(moved), labels).sum(), moved)
+            (gradient,) = torch.autograd.grad(
+                log_odds_against(logits_of(moved), labels).sum(), moved
+            )
             moved = moved.detach()
             if norm == "linf":
                 moved = within(moved + stride * gradient.sign(), images, epsilon)
@@ -75,7 +76,7 @@ class HeadUnderAttack(Objective):
         super().__init__()
         self.epsilon, self.steps, self.norm, self.smoothing = epsilon, steps, norm, smoothing
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         images = attacked(
             lambda pixels: student(step.traced(pixels)),
             step.batch.images,
@@ -118,7 +119,10 @@ class RobustHead:
     ] = 0.01
 
     def check_attack(self, context: Context) -> None:
-        refuse_allowed(_PROBE, context)
+        """Refuse an impossible `epsilon`, or to remove a cue that the user allows."""
+        for name, probe in context.probes.items():
+            if getattr(probe, "adversarial", False):
+                refuse_allowed(name, context)
         if self.norm == "linf" and (self.epsilon or 0) >= 1:
             raise InputError(
                 f"An epsilon of {self.epsilon:g} lets every pixel take any value. Pixels run from "
@@ -154,7 +158,7 @@ Epsilon = Annotated[
 ]
 
 
-def wrongness(logits: Tensor, labels: Tensor) -> Tensor:
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     """The log-odds against the label.
 
     Its gradient points exactly where cross-entropy's does, but does not round to zero when the

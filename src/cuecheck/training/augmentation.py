@@ -19,7 +19,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import as_logits
 from cuecheck.plugins import Need
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.sampling import Sampling
 
 
@@ -69,7 +69,7 @@ class Edited(Objective):
         super().__init__()
         self.edits, self.chance = (edit,), chance
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         edited = step.draws("edited").random(len(step.rows)) < self.chance
         inputs = step.inputs((None, *self.edits), edited.astype(int))
         return functional.cross_entropy(student(inputs), step.labels)
@@ -116,7 +116,7 @@ class AugmentingRemedy(ABC):
         return fit_augmented(model, self.augmentations(model, context), context)
 
 
-class AsBefore(Objective):
+class SelfDistillation(Objective):
     """Asks for the starting model's logits on the plain image, with the edit and without.
 
     `restraint` is a ridge penalty on the head's change, relative to the variance of its inputs.
@@ -135,10 +135,10 @@ class AsBefore(Objective):
         self.edits, self.edited_weight, self.restraint = (edit,), edited_weight, restraint
         self.gain = gain
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         self.teacher = copy.deepcopy(student).requires_grad_(False)
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         plain = step.inputs()
         with torch.no_grad():
             given = self.teacher.eval()(plain)

@@ -19,7 +19,7 @@ from cuecheck.training.feeds import PixelFeed
 from cuecheck.training.loop import Loop, TrainingTask, own_randomness, packed, unpacked
 from cuecheck.training.objective import Step
 from cuecheck.training.sampling import Sampling
-from cuecheck.training.schedule import OwnPace
+from cuecheck.training.schedule import AdamSchedule
 
 
 class Auxiliary(nn.Module, ABC):
@@ -32,7 +32,7 @@ class Auxiliary(nn.Module, ABC):
     def forward(self, step: Step) -> Tensor: ...
 
     @abstractmethod
-    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
         """The networks that learn."""
 
     def verify(self, step: Step) -> None:
@@ -78,10 +78,12 @@ def fit_auxiliary(
             network.verify(step)
             return packed("best", network.state_dict())
 
-        def lesson() -> TrainingTask:
+        def task() -> TrainingTask:
             return TrainingTask(
                 parts=network.to(run.device),
-                paces=[(list(part.parameters()), pace) for part, pace in network.own_paces()],
+                schedules=[
+                    (list(part.parameters()), rates) for part, rates in network.own_schedules()
+                ],
                 feed=PixelFeed(data, spec, run, torch.channels_last),
                 loss=network,
                 kept=kept,
@@ -92,7 +94,7 @@ def fit_auxiliary(
 
         batches = Sampling().batches(len(data), batch_size, seed)
         loop = Loop(run, steps, seed, name, title, began, fingerprint(data))
-        saved = loop.result(lesson, batches)
+        saved = loop.result(task, batches)
         network.cpu().zero_grad()
         network.load_state_dict(unpacked("best", saved))
     return network, float(saved["seconds"])

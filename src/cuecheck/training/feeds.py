@@ -16,7 +16,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.edits.base import Edit, identity, seeds_from
 from cuecheck.engine import loading
-from cuecheck.engine.identity import witnessed
+from cuecheck.engine.identity import sample_outputs
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 
@@ -90,7 +90,7 @@ class FeatureFeed(Feed):
         self, data: ImageSet, body: Classifier, run: Run, edits: Sequence[Edit], copies: int
     ) -> None:
         super().__init__(data, body.spec, run)
-        self._body, self._witnessed = body, witnessed(body, data)
+        self._body, self._witnessed = body, sample_outputs(body, data)
         with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
             self.plain = self._features(data.without_masks(), None, 0)
             self._edited = {

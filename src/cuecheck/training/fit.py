@@ -20,7 +20,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.edits.base import identity
 from cuecheck.engine.cache import code_fingerprint
-from cuecheck.engine.identity import identity_of, weights_fingerprint, witnessed
+from cuecheck.engine.identity import identity_of, sample_outputs, weights_fingerprint
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
@@ -33,7 +33,7 @@ from cuecheck.training.loop import (
     packed,
     unpacked,
 )
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
 
@@ -42,7 +42,7 @@ __all__ = ["Fitted", "TrainingError", "fit", "fit_head"]
 _CHECKS = 10  # of the validation images, under a selection rule
 
 
-class Trainee:
+class TrainingSetup:
     """The student, and the way back from it to a classifier."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Trainee:
         )
         if not any(weight.requires_grad for weight in model.parameters()):
             body.requires_grad_(True)  # frozen whole for inference; a part stays frozen
-        self.student = Student(body, head.float().requires_grad_(True))
+        self.student = TrainableModel(body, head.float().requires_grad_(True))
         objective.start(self.student)
         self.parts = nn.ModuleList([self.student, objective]).to(run.device)
 
@@ -94,7 +94,7 @@ class Trainee:
         return model.eval()
 
 
-def habits(model: Classifier) -> list[object]:
+def training_behaviour(model: Classifier) -> list[object]:
     """What shows only in training: dropout, momentum, and which weights are frozen."""
     module = copy.deepcopy(model.module)
     settings = [
@@ -128,21 +128,21 @@ def validation_key(val: ImageSet, schedule: Schedule) -> str:
 
 
 def _of_each_image(
-    student: Student, feed: Feed, batch_size: int, read: Callable[[Tensor, Tensor], Tensor]
+    student: TrainableModel, feed: Feed, batch_size: int, read: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     steps = [Step(feed, rows, 0) for rows in chunks(np.arange(len(feed.data)), batch_size)]
-    team = feed.run.team
-    own = steps[team.rank :: team.size]
+    world = feed.run.world
+    own = steps[world.rank :: world.size]
     student.eval()
     with torch.no_grad():
-        found = team.each(
+        found = world.each(
             "validation", lambda: [read(student(s.inputs()), s.labels).cpu() for s in own]
         )
     student.train()
-    return torch.cat([found[n % team.size][n // team.size] for n in range(len(steps))])
+    return torch.cat([found[n % world.size][n // world.size] for n in range(len(steps))])
 
 
-def validation_loss(student: Student, feed: Feed, schedule: Schedule) -> float:
+def validation_loss(student: TrainableModel, feed: Feed, schedule: Schedule) -> float:
     """Cross-entropy, with classes weighted as in training."""
     each = functools.partial(functional.cross_entropy, reduction="none")
     losses = _of_each_image(student, feed, schedule.batch_size, each).numpy()
@@ -152,7 +152,7 @@ def validation_loss(student: Student, feed: Feed, schedule: Schedule) -> float:
     return float((np.bincount(classes, losses) / np.bincount(classes)).mean())
 
 
-def validation_score(student: Student, feed: Feed, schedule: Schedule) -> float:
+def validation_score(student: TrainableModel, feed: Feed, schedule: Schedule) -> float:
     """Balanced or worst-group accuracy."""
     answers = _of_each_image(student, feed, schedule.batch_size, lambda logits, _: logits.argmax(1))
     groups = _validation_groups(feed.data, schedule)
@@ -189,27 +189,27 @@ def fit(
     seed = run.seed if seed is None else seed
     selecting = val if schedule.select != "last" or objective.validates else None
     with own_randomness(seed, run):
-        trainee = Trainee(model, objective, schedule, run)
+        setup = TrainingSetup(model, objective, schedule, run)
         name = key and fingerprint(
             [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
-            [identity_of(model), witnessed(model, train)],
+            [identity_of(model), sample_outputs(model, train)],
             [
                 train,
                 selecting and validation_key(selecting, schedule),
                 dataclasses.asdict(schedule),
             ],
             [sampling.rows, sampling.weights, [identity(edit) for edit in objective.edits]],
-            [str(torch.__version__), trainee.frozen or habits(model)],
+            [str(torch.__version__), setup.frozen or training_behaviour(model)],
             [tensor.cpu().numpy() for tensor in objective.buffers(recurse=False)],
         )
         batches = sampling.batches(len(train), schedule.batch_size, seed)
-        topic = fingerprint(weights_fingerprint(model), train, key) if run.team.size > 1 else ""
+        topic = fingerprint(weights_fingerprint(model), train, key) if run.world.size > 1 else ""
         saved = Loop(run, schedule.steps, seed, str(name or ""), title, began, topic).result(
-            lambda: _lesson(trainee, train, selecting), batches
+            lambda: _task(setup, train, selecting), batches
         )
-        trainee.student.load_state_dict(unpacked("best", saved))
+        setup.student.load_state_dict(unpacked("best", saved))
         step, notes = int(saved["best step"]), saved["best notes"].tolist()
-        return Fitted(trainee.finished(), step, float(saved["seconds"]), notes)
+        return Fitted(setup.finished(), step, float(saved["seconds"]), notes)
 
 
 def fit_head(
@@ -226,13 +226,13 @@ def fit_head(
     )
 
 
-def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> TrainingTask:
-    student, objective, schedule = trainee.student, trainee.objective, trainee.schedule
-    feed = trainee.feed(train, edited=True)
-    val_feed = None if val is None else trainee.feed(val, edited=False)
-    own = [(list(network.parameters()), pace) for network, pace in objective.own_paces()]
+def _task(setup: TrainingSetup, train: ImageSet, val: ImageSet | None) -> TrainingTask:
+    student, objective, schedule = setup.student, setup.objective, setup.schedule
+    feed = setup.feed(train, edited=True)
+    val_feed = None if val is None else setup.feed(val, edited=False)
+    own = [(list(network.parameters()), rates) for network, rates in objective.own_schedules()]
     apart = {weight for weights, _ in own for weight in weights}
-    rest = [weight for weight in trainee.parts.parameters() if weight not in apart]
+    rest = [weight for weight in setup.parts.parameters() if weight not in apart]
 
     choosing = val_feed if schedule.select != "last" else None
 
@@ -254,12 +254,12 @@ def _lesson(trainee: Trainee, train: ImageSet, val: ImageSet | None) -> Training
         return {**best, "best notes": np.array(objective.notes(), dtype=str)}
 
     return TrainingTask(
-        parts=trainee.parts,
-        paces=[(rest, schedule), *own],
+        parts=setup.parts,
+        schedules=[(rest, schedule), *own],
         feed=feed,
         loss=lambda step: objective(student, step),
         kept=kept,
-        mixed=trainee.run.precision == "bf16" and not trainee.frozen,
+        mixed=setup.run.precision == "bf16" and not setup.frozen,
         if_diverged=f"Lower train.learning_rate, which is {schedule.learning_rate:g}.",
         if_too_large="Lower train.batch_size, or set train.layers=head.",
         divisible=objective.divisible(),

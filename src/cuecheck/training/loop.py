@@ -19,7 +19,7 @@ from cuecheck.engine.processes import ProcessGroup
 from cuecheck.engine.run import Run
 from cuecheck.training.feeds import Feed
 from cuecheck.training.objective import BatchShard, Step
-from cuecheck.training.schedule import OwnPace, Schedule
+from cuecheck.training.schedule import AdamSchedule, Schedule
 
 _FEWEST, _FEWEST_FOR_NORMS = 2, 8  # images for a process; batch statistics of fewer are too noisy
 
@@ -65,22 +65,22 @@ def restore(arrays: Arrays, parts: nn.Module, optimisers: Sequence[torch.optim.O
 
 
 class BatchSharding:
-    def __init__(self, team: ProcessGroup, parts: nn.Module, divisible: bool) -> None:
-        self._team, self._divisible = team, divisible
+    def __init__(self, world: ProcessGroup, parts: nn.Module, divisible: bool) -> None:
+        self._world, self._divisible = world, divisible
         self._weights = [weight for weight in parts.parameters() if weight.requires_grad]
         self._norms = [m for m in parts.modules() if getattr(m, "running_mean", None) is not None]
 
     def workers(self, images: int) -> int:
         """How many processes have a part of a batch of so many."""
         most = images // (_FEWEST_FOR_NORMS if self._norms else _FEWEST) if self._divisible else 1
-        return max(min(self._team.size, most), 1)
+        return max(min(self._world.size, most), 1)
 
     def share(self, images: int) -> BatchShard:
-        parts, rank = self.workers(images), self._team.rank
+        parts, rank = self.workers(images), self._world.rank
         edges = [images * number // parts for number in range(parts + 1)]
         start, stop = list(itertools.pairwise(edges))[part := rank % parts]
         weight = (stop - start) / images if rank < parts else 0.0
-        return BatchShard(self._team, part, parts, slice(start, stop), weight)
+        return BatchShard(self._world, part, parts, slice(start, stop), weight)
 
     @torch.no_grad()
     def combine(self, loss: Tensor, share: BatchShard) -> Tensor:
@@ -97,8 +97,8 @@ class BatchSharding:
 
     def _average(self, tensors: Sequence[Tensor], weight: float) -> None:
         flat = torch.cat([tensor.reshape(-1).float() for tensor in tensors]).mul_(weight)
-        self._team.each(("sum", len(flat)), lambda: None)
-        totals = self._team.summed(flat).split([tensor.numel() for tensor in tensors])
+        self._world.each(("sum", len(flat)), lambda: None)
+        totals = self._world.summed(flat).split([tensor.numel() for tensor in tensors])
         for tensor, total in zip(tensors, totals, strict=True):
             tensor.copy_(total.view(tensor.shape))
 
@@ -112,7 +112,7 @@ class TrainingTask:
     """All that the loop needs to know of what it trains."""
 
     parts: nn.Module  # what is checkpointed
-    paces: Sequence[tuple[Sequence[nn.Parameter], Schedule | OwnPace]]
+    schedules: Sequence[tuple[Sequence[nn.Parameter], Schedule | AdamSchedule]]
     feed: Feed
     loss: Callable[[Step], Tensor]
     kept: Callable[[int, Step, Arrays], Arrays]  # from the last such, after so many steps; "best…"
@@ -133,19 +133,19 @@ class Loop:
     topic: str  # what must be alike in every process
 
     def result(self, prepare: Callable[[], TrainingTask], batches: Iterator[Index]) -> Arrays:
-        """What the lesson kept, and its `seconds`. A finished one is not even prepared."""
-        team, cache = self.run.team, self.run.cache
+        """What the task kept, and its `seconds`. A finished one is not even prepared."""
+        world, cache = self.run.world, self.run.cache
         # Batch norms and dropout depend on the division, so each number of processes has its own.
-        name, topic = fingerprint(self.name, team.size), (self.topic, self.seed, self.steps)
-        if known := team.lead(topic, lambda: cache.get(name) if self.name else None):
+        name, topic = fingerprint(self.name, world.size), (self.topic, self.seed, self.steps)
+        if known := world.lead(topic, lambda: cache.get(name) if self.name else None):
             return known
-        checkpoint = resuming.Checkpoint(cache, name) if self.name and team.rank == 0 else None
+        checkpoint = resuming.Checkpoint(cache, name) if self.name and world.rank == 0 else None
         advice = "Lower --batch-size or train.batch_size."
-        with team.agreeing():
+        with world.agreeing():
             try:
-                lesson = prepare()
-                advice = lesson.if_too_large
-                finished = self._optimise(lesson, batches, checkpoint)
+                task = prepare()
+                advice = task.if_too_large
+                finished = self._optimise(task, batches, checkpoint)
             except Exception as error:
                 if isinstance(error, TrainingError) or not ran_out(error):
                     raise
@@ -153,18 +153,18 @@ class Loop:
             if checkpoint:
                 cache.put(name, finished)
                 checkpoint.drop()
-        return team.lead(topic, lambda: finished)
+        return world.lead(topic, lambda: finished)
 
     def _optimise(
-        self, lesson: TrainingTask, batches: Iterator[Index], checkpoint: resuming.Checkpoint | None
+        self, task: TrainingTask, batches: Iterator[Index], checkpoint: resuming.Checkpoint | None
     ) -> Arrays:
         run = self.run
-        optimisers = [pace.optimising(weights) for weights, pace in lesson.paces]
-        division = BatchSharding(run.team, lesson.parts, lesson.divisible)
+        optimisers = [rates.optimising(weights) for weights, rates in task.schedules]
+        division = BatchSharding(run.world, task.parts, task.divisible)
         best: Arrays = {}
         first, earlier = 0, 0.0
-        if saved := run.team.lead("checkpoint", lambda: checkpoint and checkpoint.latest()):
-            restore(saved, lesson.parts, optimisers)
+        if saved := run.world.lead("checkpoint", lambda: checkpoint and checkpoint.latest()):
+            restore(saved, task.parts, optimisers)
             first, earlier = int(saved["step"]), float(saved["seconds"])
             best = {key: value for key, value in saved.items() if key.startswith("best")}
 
@@ -172,49 +172,49 @@ class Loop:
             return {**best, "seconds": np.array(earlier + time.perf_counter() - self.began)}
 
         losses = torch.zeros((), device=run.device)
-        lesson.parts.train()
+        task.parts.train()
         with run.progress.task(self.title, self.steps - first):
             for number, rows in itertools.islice(enumerate(batches), first, self.steps):
-                if number == first and (workers := division.workers(len(rows))) < run.team.size:
-                    self._warn_of_idlers(lesson, workers, len(rows))
-                step = Step(lesson.feed, rows, derive_seed(self.seed, "step", number))
-                for optimiser, (_, pace) in zip(optimisers, lesson.paces, strict=True):
-                    pace.set_pace(optimiser, number)
+                if number == first and (workers := division.workers(len(rows))) < run.world.size:
+                    self._warn_of_idlers(task, workers, len(rows))
+                step = Step(task.feed, rows, derive_seed(self.seed, "step", number))
+                for optimiser, (_, rates) in zip(optimisers, task.schedules, strict=True):
+                    rates.set_learning_rate(optimiser, number)
                     optimiser.zero_grad()
-                losses += self._learn(lesson, step, division)
+                losses += self._learn(task, step, division)
                 for optimiser in optimisers:
                     optimiser.step()
                 run.progress.advance(1)
                 done = number + 1
                 last = done == self.steps
                 if (last or done % _STEPS_BETWEEN_LOOKS == 0) and not losses.isfinite():
-                    raise TrainingError(f"The loss diverged by step {done}. {lesson.if_diverged}")
-                best = lesson.kept(done, step, best)
+                    raise TrainingError(f"The loss diverged by step {done}. {task.if_diverged}")
+                best = task.kept(done, step, best)
                 if checkpoint and not last and checkpoint.due() and losses.isfinite():
-                    checkpoint.save(done, stamped() | state_of(lesson.parts, optimisers))
+                    checkpoint.save(done, stamped() | state_of(task.parts, optimisers))
         return stamped()
 
-    def _learn(self, lesson: TrainingTask, step: Step, division: BatchSharding) -> Tensor:
+    def _learn(self, task: TrainingTask, step: Step, division: BatchSharding) -> Tensor:
         """The batch's loss, with its gradients left on the weights."""
         run = self.run
-        share = division.share(len(step.rows)) if run.team.size > 1 else None
+        share = division.share(len(step.rows)) if run.world.size > 1 else None
         step = step.part(share) if share else step
         _seed_everything(step.seed, run)
-        with run.team.alone():
-            with run.fabric.autocast() if lesson.mixed else nullcontext():
-                loss = lesson.loss(step)
+        with run.world.alone():
+            with run.fabric.autocast() if task.mixed else nullcontext():
+                loss = task.loss(step)
             loss.backward()
-        run.ledger.trained_images += len(step.rows)
+        run.costs.trained_images += len(step.rows)
         return division.combine(loss, share) if share else loss.detach()
 
-    def _warn_of_idlers(self, lesson: TrainingTask, workers: int, images: int) -> None:
+    def _warn_of_idlers(self, task: TrainingTask, workers: int, images: int) -> None:
         why = (
             f"a batch of {images} is too small for more. Raise train.batch_size"
-            if lesson.divisible
+            if task.divisible
             else "its loss keeps state that it does not combine across them"
         )
         self.run.progress.warn(
-            f"{self.title} uses {workers} of {self.run.team.size} processes: {why}."
+            f"{self.title} uses {workers} of {self.run.world.size} processes: {why}."
         )
 
 

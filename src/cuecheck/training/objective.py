@@ -16,10 +16,10 @@ from cuecheck.edits.base import Edit
 from cuecheck.engine.processes import ProcessGroup
 from cuecheck.models.heads import as_logits
 from cuecheck.training.feeds import Feed
-from cuecheck.training.schedule import OwnPace
+from cuecheck.training.schedule import AdamSchedule
 
 
-class Student(nn.Module):
+class TrainableModel(nn.Module):
     """The model in training. On cached features, its body does nothing."""
 
     def __init__(self, body: nn.Module, head: nn.Module) -> None:
@@ -34,15 +34,15 @@ class Student(nn.Module):
 class BatchShard:
     """One process's part of a batch. A process with no part repeats one, and counts for nothing."""
 
-    team: ProcessGroup
+    world: ProcessGroup
     part: int
     parts: int
     own: slice  # of the batch's rows
     weight: float  # its fraction of them
 
     def whole(self, values: Tensor) -> Tensor:
-        with self.team.alone(False):
-            found = self.team.each("whole batch", lambda: values.detach().cpu().clone())
+        with self.world.alone(False):
+            found = self.world.each("whole batch", lambda: values.detach().cpu().clone())
         parts = [part.to(values.device) for part in found[: self.parts]]
         if values.requires_grad:
             # A loss of the whole batch is weighted like any other, which must not shrink its slope.
@@ -112,18 +112,18 @@ class Objective(nn.Module):
         own = dict(self.named_buffers(recurse=False))
         return self.state_is_shared or own.keys().isdisjoint(self.state_dict())
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         """May give the student another head, or make a second network."""
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         return functional.cross_entropy(student(step.inputs()), step.labels)
 
-    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
         """Its networks that do not follow the shared schedule."""
         return ()
 
     def after_step(
-        self, student: Student, step: Step, done: int, validation_loss: Callable[[], float]
+        self, student: TrainableModel, step: Step, done: int, validation_loss: Callable[[], float]
     ) -> None:
         """After `done` updates. It may change the student's weights."""
 
@@ -141,6 +141,6 @@ class Objective(nn.Module):
 class NewHead(Objective):
     """Starts the head again, from zero."""
 
-    def start(self, student: Student) -> None:
+    def start(self, student: TrainableModel) -> None:
         for tensor in student.head.parameters():
             nn.init.zeros_(tensor)

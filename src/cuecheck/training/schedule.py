@@ -36,7 +36,7 @@ class Schedule:
         fused = self.layers == "head" or None
         return torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=fused)
 
-    def set_pace(self, optimiser: torch.optim.Optimizer, step: int) -> None:
+    def set_learning_rate(self, optimiser: torch.optim.Optimizer, step: int) -> None:
         """A function of the step alone, so that a resumed run needs no scheduler's state."""
         (group,), peak = optimiser.param_groups, self.learning_rate
         if self.shape != "one-cycle":
@@ -57,7 +57,7 @@ def _falling(progress: float) -> float:
 
 
 @dataclass(frozen=True)
-class OwnPace:
+class AdamSchedule:
     """Adam for a network other than the classifier. Its rate falls tenfold after `cut` steps."""
 
     learning_rate: float
@@ -67,7 +67,7 @@ class OwnPace:
     def optimising(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, betas=(self.momentum, 0.999), fused=True)
 
-    def set_pace(self, optimiser: torch.optim.Optimizer, step: int) -> None:
+    def set_learning_rate(self, optimiser: torch.optim.Optimizer, step: int) -> None:
         optimiser.param_groups[0]["lr"] = self.learning_rate / (1 if step < self.cut else 10)
 
 

@@ -65,7 +65,7 @@ def give_answer(
     described = []
     for number, suspect in enumerate(suspects):
         try:
-            with run.team.agreeing():
+            with run.world.agreeing():
                 described.append(_described(suspect, audit, bound, run, number < _MOST_EQUALISED))
         except Exception as error:  # the probes' results must not be lost with it
             reason = printable(brief(error))
@@ -106,7 +106,7 @@ def _fold_symptoms(
         equalised = leader.cause.equaliser.applied_to(bound.data, bound.model.spec, run)
         for probe in dict.fromkeys([*(s.probe for s in others), *(sensitive if used else ())]):
             try:
-                with run.team.agreeing():
+                with run.world.agreeing():
                     finding, result = remeasure(probe, equalised)
                     left = [cause for cause in causes_of(finding, result) if not cause.faint]
             except Exception:  # unexplained, the finding stands as a cause of its own

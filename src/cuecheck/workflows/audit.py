@@ -107,7 +107,7 @@ def _audit(
     batch_size: int | None,
     run: Run,
 ) -> Audit:
-    request = asking(out=out if run.team.leads else None)
+    request = asking(out=out if run.world.leads else None)
     if not isinstance(data, ImageSet) and is_vector_file(data):
         return audit_vectors(model, data, request, run, batch_size)
     images = data if isinstance(data, ImageSet) else load_images(data)
@@ -134,10 +134,10 @@ def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
     check_class_count(len(data.class_names), data.source)  # before every image is decoded
     allowed, repeated = request.allowed(data), None if request.overwrite else request.out
-    request.be_thorough(run.team.lead("effort", lambda: saved.thorough_probes(repeated)))
+    request.be_thorough(run.world.lead("effort", lambda: saved.thorough_probes(repeated)))
     budget = Budget(request.budget, model, data, run) if request.budget else None
     data = budget.worth_reading if budget else data
-    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
+    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.world)
     fitted = Fitted(data, [])
     if budget:
         fitted = budget.fit(data, partial(_workloads, model, request, run))
@@ -202,7 +202,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
 
     if request.answered:
         give_answer(record, causes, bound, run, remeasure)
-    run.team.each("audited", lambda: None)  # raises if one has failed outside the probes
+    run.world.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
     return record
@@ -284,7 +284,7 @@ def _measure(
     """Adds the probe's table and exhibits to `arrays`."""
     with run.meter() as cost:
         try:
-            with run.team.agreeing():
+            with run.world.agreeing():
                 try:
                     finding, result = _judged(name, job, bound, allowed)
                 except UnmetNeedError as error:  # which only the images themselves could show

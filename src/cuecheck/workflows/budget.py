@@ -40,7 +40,7 @@ class Budget:
         self.sizes = np.bincount(data.table["label"])
         # The images may settle the model's size, or its classes.
         few, _ = check_images(
-            self._sample(data, _FEWEST), run.skip_unreadable, run.cache, run.progress, run.team
+            self._sample(data, _FEWEST), run.skip_unreadable, run.cache, run.progress, run.world
         )
         self.pace = _pace(bind(model, few, only_present_classes=False).model, run)
         self.passes = _PLANNED_SHARE * 60 * minutes / self.pace
@@ -101,7 +101,9 @@ def _pace(model: Classifier, run: Run) -> float:
     """Seconds an image. It is cached, so that repeating a command repeats its plan."""
 
     def measure() -> Arrays:
-        images = torch.full((run.team.size * run.batch_size(model.spec), 3, *model.spec.shape), 0.5)
+        images = torch.full(
+            (run.world.size * run.batch_size(model.spec), 3, *model.spec.shape), 0.5
+        )
         paces = []
         for _ in range(5):
             began = time.perf_counter()
@@ -109,5 +111,5 @@ def _pace(model: Classifier, run: Run) -> float:
             paces.append((time.perf_counter() - began) / len(images))
         return {"pace": np.median(paces, keepdims=True)}
 
-    timed = run.remember(model, ("pace", run.team.size, run.batch_size(model.spec)), measure)
-    return float(timed["pace"][0]) + _EDIT_SECONDS * math.prod(model.spec.shape) / run.team.size
+    timed = run.remember(model, ("pace", run.world.size, run.batch_size(model.spec)), measure)
+    return float(timed["pace"][0]) + _EDIT_SECONDS * math.prod(model.spec.shape) / run.world.size

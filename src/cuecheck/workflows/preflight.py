@@ -68,7 +68,7 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
             say(f"           {name}: {note}")
     work = len(data) + sum(passes(job.workload) for job in jobs.values())
     seconds = work * float(np.median(paces)) + decoding * len(data) * (1 + len(jobs))
-    say(f"Expected   about {duration(seconds / run.team.size)}, less whatever is cached")
+    say(f"Expected   about {duration(seconds / run.world.size)}, less whatever is cached")
     warnings = warnings_for(table, bound)
     for warning in warnings:
         run.progress.warn(warning)

@@ -17,7 +17,7 @@ from cuecheck.training.context import Context
 from cuecheck.training.feeds import PixelFeed
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Step
-from cuecheck.training.schedule import OwnPace, Schedule
+from cuecheck.training.schedule import AdamSchedule, Schedule
 
 import helpers
 
@@ -143,10 +143,10 @@ def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
 
 
 def test_an_own_pace_falls_tenfold_at_its_cut():
-    pace, rates = OwnPace(0.1, cut=2), []
+    pace, rates = AdamSchedule(0.1, cut=2), []
     optimiser = pace.optimising([nn.Parameter(torch.zeros(1))])
     for step in range(4):
-        pace.set_pace(optimiser, step)
+        pace.set_learning_rate(optimiser, step)
         rates.append(optimiser.param_groups[0]["lr"])
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01])
 

@@ -142,7 +142,7 @@ class CaptureProbe(Planned):
     ) -> Table:
         def outcomes(rows: Index) -> Table:
             with run.progress.task("Capture", 2 * len(rows)):
-                found = run.predict_each(model, data.select(rows), edits)
+                found = run.evaluate(model, data.select(rows), edits)
             answers = {name: own["prediction"] for name, own in found.items()}
             return _sided(clean.select(rows), answers, fit.label, fit.reverse)
 

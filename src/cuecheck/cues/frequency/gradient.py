@@ -191,9 +191,9 @@ def search_in_groups(
     def search(number: int) -> Arrays:
         group = task.classes[number * group_size :][:group_size]
 
-        def compute(waypoints: LoopCheckpoints) -> Arrays:
+        def compute(checkpoints: LoopCheckpoints) -> Arrays:
             problems = [ClassProblem(task, goal, label, trial) for label in group]
-            scores, curve = optimise(problems, waypoints)
+            scores, curve = optimise(problems, checkpoints)
             stages = task.grid.nested(scores.cpu(), goal.coverage)
             return {"stages": stages.numpy(), "curve": curve.cpu().numpy()}
 
@@ -228,7 +228,7 @@ def _optimise(
     goal: Goal,
     steps: int,
     problems: Sequence[ClassProblem],
-    waypoints: LoopCheckpoints,
+    checkpoints: LoopCheckpoints,
 ) -> tuple[Tensor, Tensor]:
     grid, device, recipe = task.grid, task.run.device, recipe_for(task.grid, goal)
     roles = roles_of(task, goal)
@@ -254,7 +254,7 @@ def _optimise(
 
     optimiser = torch.optim.Adam(logits, betas=recipe.betas, eps=1e-12)
     curve: list[Tensor] = []
-    first, saved = waypoints.resume()
+    first, saved = checkpoints.resume()
     if saved:
         restore(saved, logits, [optimiser])
         restore_draws(problems, saved)
@@ -282,7 +282,7 @@ def _optimise(
         masks.backward(slopes)
         optimiser.step()
         curve.append(values.view(len(problems), -1).mean(1))
-        waypoints.passed(step + 1, state)
+        checkpoints.passed(step + 1, state)
     return scores().detach(), torch.stack(curve, 1)
 
 
@@ -333,7 +333,7 @@ def _optimise_surrogate(
     goal: Goal,
     steps: int,
     problems: Sequence[ClassProblem],
-    waypoints: LoopCheckpoints,
+    checkpoints: LoopCheckpoints,
 ) -> tuple[Tensor, Tensor]:
     (problem,) = problems
     grid, roles = task.grid, _round_roles(task, goal, steps)
@@ -341,7 +341,7 @@ def _optimise_surrogate(
     levels = recipe.levels(grid)
     picks = problem.draw(roles.repeat(ROUNDS)).view(ROUNDS, -1)
     scores, curve = problem.prior(), list[Tensor]()
-    first, saved = waypoints.resume()
+    first, saved = checkpoints.resume()
     if saved:
         restore_draws(problems, saved)
         scores, curve = torch.tensor(saved["scores"]), list(torch.tensor(saved["curve"]))
@@ -364,7 +364,7 @@ def _optimise_surrogate(
         slopes = _slopes(plus - minus, up - down, levels)
         scores = scores - recipe.stride * fading * slopes
         curve.append((up + down).mean() / 2)
-        waypoints.passed(turn + 1, state)
+        checkpoints.passed(turn + 1, state)
     return scores[None], torch.stack(curve)[None]
 
 

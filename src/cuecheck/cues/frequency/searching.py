@@ -56,7 +56,7 @@ def carry_out(searches: Sequence[Search], task: SearchTask) -> list[tuple[Found,
     images = [s.workload.forward_images + s.workload.backward_images for s in searches]
     whole = [number for number, search in enumerate(searches) if search.indivisible]
     done = {number: one(number) for number in range(len(searches)) if number not in whole}
-    lots: list[list[int]] = [[] for _ in range(run.team.size)]
+    lots: list[list[int]] = [[] for _ in range(run.world.size)]
     for number in sorted(whole, key=lambda number: -images[number]) if len(lots) > 1 else whole:
         min(lots, key=lambda lot: sum(images[taken] for taken in lot)).append(number)
     for lot in run.shared("searches", len(lots), lambda n: {i: one(i) for i in lots[n]}):

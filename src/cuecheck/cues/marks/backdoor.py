@@ -199,7 +199,7 @@ class BackdoorProbe(Planned):
         if twin:
             shown = {"unpoisoned": edits["edited"], "unpoisoned_clean": None}
             with run.progress.task("Unpoisoned model", len(shown) * len(data)):
-                table = table.with_columns(**paired.columns(run.predict_each(twin, data, shown)))
+                table = table.with_columns(**paired.columns(run.evaluate(twin, data, shown)))
         measures: dict[str, Measure] = {
             name: Share(column=column, equals="target", among={"own": 0})
             for name, column in _RATES.items()

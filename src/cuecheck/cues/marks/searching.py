@@ -249,7 +249,7 @@ def prove(
     """
 
     def outcomes(rows: Index, edits: paired.Edits) -> Table:
-        found = run.predict_each(model, data.select(rows), edits)
+        found = run.evaluate(model, data.select(rows), edits)
         answers = {name: outcome["prediction"] for name, outcome in found.items()}
         return unedited(clean, rows, sample.label).with_columns(**answers)
 

@@ -284,7 +284,7 @@ class VaryingMark:
     ) -> Table:
         def outcomes(rows: Index, edits: dict[str, Any] | None = None) -> Table:
             edits = edits or {"edited": self.paste, "control": self.control}
-            found = run.predict_each(model, data.select(rows), edits)
+            found = run.evaluate(model, data.select(rows), edits)
             answers = {name: outcome["prediction"] for name, outcome in found.items()}
             return unedited(clean, rows, self.sample.label).with_columns(**answers)
 

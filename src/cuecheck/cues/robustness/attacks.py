@@ -26,7 +26,7 @@ from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.stats.measures import Measure
-from cuecheck.training.adversarial import Epsilon, within, wrongness
+from cuecheck.training.adversarial import Epsilon, log_odds_against, within
 
 _AUTOATTACK_TARGETS = 9
 
@@ -66,7 +66,7 @@ class _Attack:
 
         def loss(logits: Tensor, rows: slice) -> Tensor:
             right[rows] = logits.argmax(1) == labels[rows]
-            return wrongness(logits, labels[rows])
+            return log_odds_against(logits, labels[rows])
 
         return self.run.gradient(self.model, images, loss)[1].sign(), right
 
@@ -112,7 +112,7 @@ class RandomSquares(_Attack):
         best = within(
             images + self.epsilon * torch.from_numpy(stripes).to(images), images, self.epsilon
         )
-        record = wrongness(self.run.logits(self.model, best), batch.labels)
+        record = log_odds_against(self.run.logits(self.model, best), batch.labels)
         for query in range(1, self.queries):
             side = max(round(min(height, width) * 0.7 * 0.2 ** (query / self.queries)), 1)
             change = best - images
@@ -121,7 +121,7 @@ class RandomSquares(_Attack):
                 signs = torch.from_numpy(draw.choice([-1.0, 1.0], (3, 1, 1))).to(images)
                 square[:, top : top + side, left : left + side] = self.epsilon * signs
             tried = within(images + change, images, self.epsilon)
-            found = wrongness(self.run.logits(self.model, tried), batch.labels)
+            found = log_odds_against(self.run.logits(self.model, tried), batch.labels)
             best = torch.where((found > record)[:, None, None, None], tried, best)
             record = torch.maximum(found, record)
         return batch.with_images(best)
@@ -167,6 +167,7 @@ class AttacksProbe(Planned):
 
     needs: ClassVar[frozenset[Need]] = frozenset({Need.GRADIENTS})
     quick: ClassVar[bool] = False
+    adversarial: ClassVar[bool] = True  # training under attack removes what it measures
 
     epsilon: Epsilon = 8 / 255
     steps: Annotated[int, Field(ge=1, description="Steps of PGD.")] = 20
@@ -197,7 +198,7 @@ class AttacksProbe(Planned):
         if self.autoattack:
             attacks["autoattack"] = AutoAttack(model, run, self.epsilon)
         with run.progress.task("Attacks", len(part) * (5 + 2 * min(self.steps, 4))):
-            found = run.predict_each(model, part, attacks)
+            found = run.evaluate(model, part, attacks)
             # An attacker may always leave an image as it is.
             wrong = table["clean"] != table["label"]
             answers = {
@@ -241,7 +242,7 @@ class AttacksProbe(Planned):
         }
         fell = {
             name: found["prediction"] != survivors.table["label"]
-            for name, found in run.predict_each(model, survivors, checks).items()
+            for name, found in run.evaluate(model, survivors, checks).items()
         }
         left = "that PGD left standing"
         tests = {

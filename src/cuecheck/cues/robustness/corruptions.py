@@ -247,7 +247,7 @@ def _find(
     clean, parts = paired.clean_table(model, data, run, part), []
     with run.progress.task("Corruptions", len(part) * len(names) * len(_SEVERITIES)):
         for code, name in enumerate(names):
-            found = run.predict_each(model, part, {str(s): Corrupt(name, s) for s in _SEVERITIES})
+            found = run.evaluate(model, part, {str(s): Corrupt(name, s) for s in _SEVERITIES})
             for severity in _SEVERITIES:
                 keys = {"corruption": code, "severity": severity, "benchmark": name in BENCHMARK}
                 parts.append(

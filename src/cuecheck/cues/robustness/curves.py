@@ -121,7 +121,7 @@ def outcomes(model: Classifier, condition: Condition, run: Run) -> Table:
     parts = []
     for unfiltered, filtered in condition.pairs:
         edits = {"unfiltered": unfiltered, "filtered": filtered}
-        found = run.predict_each(model, condition.data, edits, among=condition.among)
+        found = run.evaluate(model, condition.data, edits, among=condition.among)
         parts.append({**known, **{name: found[name]["prediction"] for name in edits}})
     return Table(joined(parts))
 

@@ -13,7 +13,7 @@ from cuecheck.plugins import register
 from cuecheck.training.adversarial import Epsilon, RobustHead, perturbed
 from cuecheck.training.augmentation import refuse_allowed
 from cuecheck.training.context import Context, WholeNetwork
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 
 _PROBE = "attacks"
 
@@ -23,7 +23,7 @@ class UnderAttack(Objective):
         super().__init__()
         self.epsilon, self.steps = epsilon, steps
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         attacked = perturbed(student, step.inputs(), step.labels, self.epsilon, self.steps)
         return functional.cross_entropy(student(attacked), step.labels)
 

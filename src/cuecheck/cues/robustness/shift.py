@@ -188,7 +188,7 @@ def _alike(parts: list[Arrays]) -> list[Arrays]:
 def _rows(one: FurtherSet, code: int, run: Run, audited: ImageSet, shifted: bool) -> Arrays:
     data = one.data if shifted else one.reference
     if shifted or one.among or one.coarse:
-        found = run.predict_each(one.model, data, {"answer": None}, among=one.among)["answer"]
+        found = run.evaluate(one.model, data, {"answer": None}, among=one.among)["answer"]
     else:
         rows = paired.rows_of(audited, data)
         found = {name: values[rows] for name, values in run.predict(one.model, audited).items()}

@@ -32,7 +32,7 @@ from cuecheck.training.augmentation import (
     training_images,
 )
 from cuecheck.training.context import Context
-from cuecheck.training.objective import Objective, Step, Student
+from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import Repair
 
 MaskKind = Literal["given", "automatic", "proxy"]
@@ -212,7 +212,7 @@ class ThreeCopies(Objective):
         self.edits = Factual(), Counterfactual(fill)
         self.register_buffer("masked", torch.from_numpy(masked), persistent=False)
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         kept, count = self.masked[step.index], len(step.rows)
         logits = student(torch.cat([step.inputs(), *(step.inputs([e])[kept] for e in self.edits)]))
         loss = functional.cross_entropy(logits[:count], step.labels)

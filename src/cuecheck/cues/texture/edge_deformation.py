@@ -32,8 +32,8 @@ from cuecheck.training.adversarial import Epsilon, perturbed
 from cuecheck.training.augmentation import refuse_allowed
 from cuecheck.training.context import Context
 from cuecheck.training.loop import TrainingError
-from cuecheck.training.objective import Objective, Step, Student
-from cuecheck.training.schedule import OwnPace
+from cuecheck.training.objective import Objective, Step, TrainableModel
+from cuecheck.training.schedule import AdamSchedule
 
 _RATE = 1e-4
 
@@ -62,7 +62,7 @@ class Deforming(Objective, ABC):
     def drawn(self, step: Step, rows: Index) -> tuple[Tensor, Tensor | float]:
         """The student's inputs for these images, and the generator's own losses."""
 
-    def forward(self, student: Student, step: Step) -> Tensor:
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
         diet, real = self.diet, int(self.diet.real * len(step.rows))
         drawn, losses = self.drawn(step, step.rows[real:])
         inputs = torch.cat([step.inputs()[:real], drawn])
@@ -79,7 +79,7 @@ class Online(Deforming):
         super().__init__(painter, diet)
         self.edge_weight, self.steps = edge_weight, steps
 
-    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
         return [(self.painter, pace(_RATE, self.steps))] if self.painter else []
 
     def drawn(self, step: Step, rows: Index) -> tuple[Tensor, Tensor | float]:

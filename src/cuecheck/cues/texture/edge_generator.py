@@ -19,7 +19,7 @@ from cuecheck.training.auxiliary import Auxiliary
 from cuecheck.training.feeds import full_precision
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Step
-from cuecheck.training.schedule import OwnPace
+from cuecheck.training.schedule import AdamSchedule
 
 _TINY = 1e-30  # makes r² log r² vanish at 0
 _LATTICE = 64
@@ -275,9 +275,9 @@ class Discriminator(nn.Module):
         return judged
 
 
-def pace(rate: float, steps: int) -> OwnPace:
+def pace(rate: float, steps: int) -> AdamSchedule:
     """The paper cuts its rates after 60 of 100 epochs."""
-    return OwnPace(rate, round(0.6 * steps), momentum=0.5)
+    return AdamSchedule(rate, round(0.6 * steps), momentum=0.5)
 
 
 def own_batch(batch_size: int) -> int:
@@ -316,7 +316,7 @@ class Painter(Auxiliary):
         )
         self.to(memory_format=torch.channels_last)
 
-    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
         return [(self, pace(_RATE, self.steps))]
 
     def paint(self, sketch: Sketch) -> Tensor:

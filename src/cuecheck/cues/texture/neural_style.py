@@ -27,7 +27,7 @@ from cuecheck.models.loading import load_model
 from cuecheck.training.auxiliary import Auxiliary, fit_auxiliary
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Step
-from cuecheck.training.schedule import OwnPace
+from cuecheck.training.schedule import AdamSchedule
 
 DEFAULT_ENCODER = "timm:resnet18.a1_in1k"
 
@@ -276,8 +276,8 @@ class _Decoding(Auxiliary):
         self._frozen = (encoder,)  # out of the module's state, and of its training mode
         self._styles, self._steps = styles, steps
 
-    def own_paces(self) -> Sequence[tuple[nn.Module, OwnPace]]:
-        return [(self.decoder, OwnPace(_RATE, round(0.8 * self._steps)))]
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
+        return [(self.decoder, AdamSchedule(_RATE, round(0.8 * self._steps)))]
 
     def forward(self, step: Step) -> Tensor:
         draw = step.draws("crops")

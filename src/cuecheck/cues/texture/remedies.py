@@ -16,7 +16,12 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.results.record import AuditRecord
 from cuecheck.stats.intervals import Estimate
-from cuecheck.training.augmentation import AsBefore, Augmentation, AugmentingRemedy, training_images
+from cuecheck.training.augmentation import (
+    Augmentation,
+    AugmentingRemedy,
+    SelfDistillation,
+    training_images,
+)
 from cuecheck.training.context import Context
 from cuecheck.training.repair import Repair
 
@@ -89,7 +94,7 @@ class Stylize(Stylising, AugmentingRemedy):
         assert isinstance(augmentation.edit, Stylise)
         weight = self.chance / max(1 - self.chance, _LEAST_PLAIN)
         edit = replace(augmentation.edit, weakest=_WEAKEST)
-        objective = AsBefore(edit, weight, self.restraint, self.gain)
+        objective = SelfDistillation(edit, weight, self.restraint, self.gain)
         rate, batch = context.schedule.learning_rate, context.schedule.batch_size
         solving = context.schedule.layers == "head" and context.schedule.optimiser == "adamw"
         if solving and (path := heads.find_head(model)):

@@ -10,7 +10,12 @@ from cuecheck.cues.watermark.edits import RandomWatermark
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
-from cuecheck.training.augmentation import AsBefore, Augmentation, AugmentingRemedy, training_images
+from cuecheck.training.augmentation import (
+    Augmentation,
+    AugmentingRemedy,
+    SelfDistillation,
+    training_images,
+)
 from cuecheck.training.context import Context
 from cuecheck.training.repair import Repair
 
@@ -49,7 +54,9 @@ class WatermarkAug(AugmentingRemedy):
         rate = _FASTER * context.schedule.learning_rate
         context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
         train = training_images([augmentation], context)
-        return context.fit(model, AsBefore(augmentation.edit), train=train, learning_rate=rate)
+        return context.fit(
+            model, SelfDistillation(augmentation.edit), train=train, learning_rate=rate
+        )
 
 
 class WatermarkRepair(Repair):

@@ -124,7 +124,7 @@ def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> Do
     domains.check()
     work = _Evaluation(model, domains, plan, run, warnings)
     first = work.check()
-    plan.keep_effort(run.team)
+    plan.keep_effort(run.world)
     plan.claim(first.inputs([images]), model.files, [images.source])
     work.announce(first)
     for code, index in itertools.product(work.held_out, range(plan.train.seeds)):

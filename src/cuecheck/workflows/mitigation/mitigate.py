@@ -104,7 +104,7 @@ def _mitigate(
     out: Path | None,
     run: Run,
 ) -> Comparison | DomainComparison:
-    plan = planning(out=out if run.team.leads else None)
+    plan = planning(out=out if run.world.leads else None)
     if plan.leave_one_domain_out:
         refuse_other_splits(test, val)
         return run_domains(as_classifier(model), load_domains(train), plan, run)
@@ -117,7 +117,7 @@ def _mitigate(
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
     require_trainable(model)
     splits = splitting.checked(splits, run)
-    plan.keep_effort(run.team)
+    plan.keep_effort(run.world)
     trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)
     trainer.check_audit()
     left_out: list[str] = []

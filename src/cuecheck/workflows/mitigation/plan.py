@@ -120,11 +120,11 @@ class Plan:
         request.be_thorough(self._inherited)
         return request
 
-    def keep_effort(self, team: ProcessGroup) -> None:
+    def keep_effort(self, world: ProcessGroup) -> None:
         """Every audit is as thorough as the control's was, if this is a repeat."""
         held = self.out.glob(f"audits/{CONTROL}/**/audit.json") if self.out else ()
         first = None if self.overwrite else min((file.parent for file in held), default=None)
-        self._inherited = team.lead("effort", lambda: saved.thorough_probes(first))
+        self._inherited = world.lead("effort", lambda: saved.thorough_probes(first))
 
     def search_request(self, labels: bool) -> Request:
         """For a remedy's own audits: each probe whose cue it can treat, if the inputs allow it."""

@@ -117,7 +117,7 @@ def checked(splits: Splits, run: Run) -> Splits:
 def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
     """With a warning if any image was left out. `kind` goes before the word "image"."""
     check_class_count(len(data.class_names), data.source)
-    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.team)
+    data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.world)
     count, files = counted(len(skipped), f"unreadable {kind}image"), (i.path for i in skipped)
     return data, [f"Left out {count}.{FILES}{listing(files)}."] if skipped else []
 

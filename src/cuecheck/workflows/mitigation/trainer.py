@@ -101,7 +101,7 @@ class Trainer:
         if name == CONTROL and index in self._controls:
             return self._controls[index]
         context, start = self._context(name, index), self.start.model
-        with self.run.team.agreeing():
+        with self.run.world.agreeing():
             model = self.remedies[name].apply(start, context, self.run).variant()
         model.remedied, model.untrained = context.record, False
         model.source, model.notes = f"{start.source} + {name}", tuple(self.start.notes)
@@ -111,7 +111,7 @@ class Trainer:
 
     def save(self, model: Classifier, folder: Path) -> None:
         out = self.plan.out and self.plan.out / "models" / folder
-        if warning := self.run.team.lead("saving", lambda: out and save_model(model, out)):
+        if warning := self.run.world.lead("saving", lambda: out and save_model(model, out)):
             self.run.progress.warn(warning)
 
     def given_up(self, name: str, error: Exception, where: str = "") -> str:
@@ -186,7 +186,7 @@ class Trainer:
         request = self.plan.request_for(self.plan.probes, out)
         if data is self.val:  # which may be too small for a probe that the test images allow
             request.asked = set()
-        with self.run.team.agreeing():
+        with self.run.world.agreeing():
             return run_audit(model, data, request, self.run)
 
 
