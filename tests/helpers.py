@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 import cuecheck
 from cuecheck.cli.app import app
 from cuecheck.core.spec import InputSpec
+from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.data.imageset import TensorImages
-from cuecheck.edits.spectrum import AddGratings
 from cuecheck.engine.run import Run
 from cuecheck.synthetic.planted import plant, write_folders
 

@@ -12,7 +12,7 @@ import torch
 
 import cuecheck
 from cuecheck import plugins
-from cuecheck.edits.spectrum import AddGratings
+from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.plugins import Need
 from cuecheck.results.finding import Finding
 from cuecheck.stats.measures import Contrast, Share

@@ -12,6 +12,7 @@ from cuecheck.core.table import Table
 from cuecheck.cues.border.edits import BorderOnly, SwapBorder
 from cuecheck.cues.capture.edits import DIALS, Recapture
 from cuecheck.cues.colour import edits as colour
+from cuecheck.cues.frequency.edits import AddGratings, KeepFrequencies
 from cuecheck.cues.groups import slice_trials
 from cuecheck.cues.marks import backdoor, overlay, transplant
 from cuecheck.cues.robustness import attacks
@@ -19,7 +20,6 @@ from cuecheck.cues.scene import edits as swap
 from cuecheck.cues.simplicity.randomise import TakeRegion
 from cuecheck.cues.texture import edits as texture
 from cuecheck.cues.watermark import edits as watermark
-from cuecheck.edits.spectrum import AddGratings, KeepFrequencies
 from cuecheck.engine.loading import check_images
 from cuecheck.models.builtin import BagNet9
 from cuecheck.probing import donors

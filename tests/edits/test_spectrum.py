@@ -4,9 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cuecheck.cues.frequency.edits import complement
 from cuecheck.cues.frequency.gradient import soft_top
 from cuecheck.cues.frequency.task import FrequencyGrid, stage_grids
-from cuecheck.edits.spectrum import Fourier, complement, gain_of
+from cuecheck.edits.spectrum import Fourier, gain_of
 
 shapes = st.tuples(st.integers(28, 45), st.integers(28, 45))
 

@@ -1,22 +1,18 @@
-"""Edits in the Fourier domain, and the files that hold their masks."""
+"""Filtering images in the Fourier domain, and reading the files that hold frequency masks."""
 
 import io
-import math
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.spec import Colour
-from cuecheck.data.batch import Batch
-from cuecheck.edits.base import uniform
 from cuecheck.results.store import read_versioned
 
 
@@ -26,13 +22,6 @@ def gain_of(mask: Tensor) -> Tensor:
     mirrored = natural.flip(-2, -1).roll((1, 1), dims=(-2, -1))
     gain: Tensor = ((natural + mirrored) / 2)[..., : mask.shape[-1] // 2 + 1]
     return gain.contiguous()
-
-
-def complement(mask: Tensor) -> Tensor:
-    """Every frequency but the mask's, and always the mean colour."""
-    rest = ~mask
-    rest[..., mask.shape[-2] // 2, mask.shape[-1] // 2] = True
-    return rest
 
 
 @dataclass(frozen=True)
@@ -57,39 +46,6 @@ class Fourier:
 
     def _mean(self, like: Tensor) -> Tensor:
         return like.new_tensor(self.mean)[:, None, None]
-
-
-@dataclass(frozen=True)
-class KeepFrequencies:
-    """Keep only the frequencies in `mask`."""
-
-    cue: ClassVar[str] = "frequency"
-    mask: NDArray[np.bool_]
-    mean: Colour = (0.0, 0.0, 0.0)
-
-    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), self.mean)
-        gain = gain_of(torch.from_numpy(self.mask)).to(batch.images.device)
-        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gain))
-
-
-@dataclass(frozen=True)
-class AddGratings:
-    """Add stripes at `frequencies` (cycles down, cycles across), each at a random phase."""
-
-    cue: ClassVar[str] = "frequency"
-    frequencies: tuple[tuple[int, int], ...]
-    amplitude: float
-
-    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        height, width = batch.images.shape[2:]
-        down, across = torch.tensor(self.frequencies).T[..., None, None]
-        turns = down * torch.arange(height)[:, None] / height + across * torch.arange(width) / width
-        phases = uniform(seeds, len(turns))[..., None, None]
-        stripes = torch.cos(2 * math.pi * (turns + phases)).sum(1, keepdim=True)
-        return batch.with_images(
-            (batch.images + self.amplitude * stripes.to(batch.images.device)).clamp(0, 1)
-        )
 
 
 def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -> Tensor:

@@ -15,12 +15,12 @@ from cuecheck.core.files import atomic
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.colour.edits import Tint
+from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.cues.marks.backdoor import OPACITIES, Kind, Trigger
 from cuecheck.cues.marks.overlay import Place, Stamp, fitted, read_stamp
 from cuecheck.cues.watermark.edits import Watermark, watermark_ink
 from cuecheck.data.imageset import ImageSet, TensorImages
 from cuecheck.edits.base import Edit
-from cuecheck.edits.spectrum import AddGratings
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic import sources

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.table import Table
+from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit
-from cuecheck.edits.spectrum import AddGratings
 from cuecheck.synthetic.drawing import OUTLINES, Dice, cover, hue, pasted, rgba
 from cuecheck.synthetic.made import (
     MadeImages,

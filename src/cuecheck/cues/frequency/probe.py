@@ -12,6 +12,7 @@ from torch import Tensor
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
 from cuecheck.cues.frequency import outcomes
+from cuecheck.cues.frequency.edits import KeepFrequencies, complement
 from cuecheck.cues.frequency.hfss import stage_budgets
 from cuecheck.cues.frequency.outcomes import Filter, class_rates
 from cuecheck.cues.frequency.searching import (
@@ -26,7 +27,6 @@ from cuecheck.cues.frequency.searching import (
 from cuecheck.cues.frequency.settings import FrequencySettings, Split, split_images
 from cuecheck.cues.frequency.task import Found, SearchTask
 from cuecheck.data.imageset import ImageSet
-from cuecheck.edits.spectrum import KeepFrequencies, complement
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register

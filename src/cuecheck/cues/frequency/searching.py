@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cuecheck.cues.frequency import outcomes
+from cuecheck.cues.frequency.edits import complement
 from cuecheck.cues.frequency.gradient import (
     classes_together,
     gradient_images,
@@ -20,7 +21,7 @@ from cuecheck.cues.frequency.hfss import hfss_search, removal_patches, single_se
 from cuecheck.cues.frequency.outcomes import Filter
 from cuecheck.cues.frequency.settings import FrequencySettings
 from cuecheck.cues.frequency.task import Found, Goal, SearchTask
-from cuecheck.edits.spectrum import complement, read_masks
+from cuecheck.edits.spectrum import read_masks
 from cuecheck.plugins import Need
 from cuecheck.results.record import Cost
 
