@@ -13,7 +13,7 @@ from cuecheck.cues.border.edits import BorderOnly, SwapBorder
 from cuecheck.cues.capture.edits import DIALS, Recapture
 from cuecheck.cues.colour import edits as colour
 from cuecheck.cues.frequency.edits import AddGratings, KeepFrequencies
-from cuecheck.cues.groups import slice_trials
+from cuecheck.cues.groups import slice_search
 from cuecheck.cues.marks import backdoor, overlay, transplant
 from cuecheck.cues.robustness import attacks
 from cuecheck.cues.scene import edits as swap
@@ -100,7 +100,7 @@ def test_a_probe_repeats_itself_at_any_batch_size(name, scene_folder, monkeypatc
 def rulings_by_trials(opened, result):
     settings, verdicts = opened.plan.probes["slices"].settings, {0: [], 1: []}
     for rows in Table(opened.arrays[result.exhibits["trials"]]).split("trial").values():
-        trial = slice_trials.tried(rows, result.details["level"])
+        trial = slice_search.measure_slice(rows, result.details["level"])
         verdict = trial.verdict(settings["tolerance"], settings["pull_tolerance"])
         verdicts[rows["target"][0]].append(verdict)
     rulings = {label: Ruling(overall(own), 120) for label, own in verdicts.items()}

@@ -12,7 +12,7 @@ from torch import nn
 
 import cuecheck
 from cuecheck.core.table import Table
-from cuecheck.cues.groups import slice_trials
+from cuecheck.cues.groups import slice_search
 from cuecheck.cues.groups.slice_search import boundaries, fit_mixture
 from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.report.advice import next_step
@@ -130,7 +130,7 @@ def test_other_classes_are_placed_by_the_mark_and_not_by_their_class():
 
 def test_the_stronger_side_is_the_one_that_wins_by_more():
     logits = np.array([[5.0, 6.0, -20.0], [2.0, 0.0, 0.0]])
-    assert not slice_trials.leads_of(logits, 0, np.array([True, False]))
+    assert not slice_search.is_stronger_side(logits, 0, np.array([True, False]))
 
 
 def test_saved_trials_use_held_out_images_and_can_be_judged_again():
@@ -140,7 +140,7 @@ def test_saved_trials_use_held_out_images_and_can_be_judged_again():
     table, saved = opened.arrays[found.table], Table(opened.arrays[found.exhibits["trials"]])
     assert set(saved["id"]) <= set(table["id"][table["held_out"]])
     (entry,), (rows,) = found.details["slices"], saved.split("trial").values()
-    again = slice_trials.tried(rows, found.details["level"])
+    again = slice_search.measure_slice(rows, found.details["level"])
     assert again.verdict(0.3, 0.1) == entry["verdict"] == found.classes["b"].verdict == "relies"
     assert all(getattr(again, key) == Estimate(**entry[key]) for key in ("gap", "lack", "pull"))
     right = rows["clean"] == rows["label"]
@@ -213,7 +213,7 @@ def test_no_images_leaves_out_the_pictures_and_the_manifests(manifest):
 )
 def test_a_gap_alone_never_flags(gap, dip, lack, pull, cost, verdict):
     values = (0.3, 0.9, gap, dip, lack, pull, cost)
-    trial = slice_trials.Trial(
+    trial = slice_search.Trial(
         100, *(Estimate(value=v, low=v - 0.04, high=v + 0.04) for v in values)
     )
     assert (trial.weak, trial.harmed) == (True, lack < 0.25)
@@ -222,7 +222,7 @@ def test_a_gap_alone_never_flags(gap, dip, lack, pull, cost, verdict):
 
 def test_the_dip_is_against_the_emptier_peak():
     window = np.repeat([-1, 0, 1, 2], [7, 40, 5, 20])
-    assert slice_trials.dip(window, np.arange(72), 0.95).value == pytest.approx(1 - 5 / 20)
+    assert slice_search.dip(window, np.arange(72), 0.95).value == pytest.approx(1 - 5 / 20)
 
 
 @settings(max_examples=15)
@@ -230,8 +230,8 @@ def test_the_dip_is_against_the_emptier_peak():
 def test_no_cut_through_one_blob_is_distinct(seed, shape):
     points = getattr(np.random.default_rng(seed), shape)(size=(400, 2))
     slices, fitted = (points[:, 0] > np.median(points[:, 0])).astype(int), np.arange(400) < 200
-    window = slice_trials.windows(points, slices, fitted, 0)[~fitted]
-    found = slice_trials.dip(window, np.arange(200), 0.999)
+    window = slice_search.windows(points, slices, fitted, 0)[~fitted]
+    found = slice_search.dip(window, np.arange(200), 0.999)
     assert found.low is None or found.low <= 0
 
 

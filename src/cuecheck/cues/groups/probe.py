@@ -1,4 +1,4 @@
-"""Accuracy for each combination of a class and attribute values."""
+"""The `groups` probe: accuracy for each combination of a class and attribute values."""
 
 import itertools
 import math
@@ -18,6 +18,7 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
+from cuecheck.cues.groups.view import Group, GroupsDetails, Pattern
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
@@ -28,14 +29,12 @@ from cuecheck.probing import paired
 from cuecheck.probing.causes import CausalFinding, Cause
 from cuecheck.probing.donors import by_name, training_set
 from cuecheck.probing.effort import Margin, rule_with_margin
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Measure, Share, Spread, Weighted, Worst
 
-MISSING = "(missing)"
-
+_MISSING = "(missing)"
 _MOST_GROUPS = 10_000
 _FEW_IMAGES = 30
 _MARGIN = 0.25  # a group of a test set is small, so its accuracy is known only roughly
@@ -48,13 +47,13 @@ _ENOUGH = 0.5  # of a class's images, in strata that hold every value
 
 
 @dataclass(frozen=True)
-class Training:
-    """What the training frequencies add to the test table."""
+class TrainingMix:
+    """The columns and measures that weight the audited images as the training set is mixed."""
 
     images: int
     columns: Arrays
     measures: dict[str, Measure]
-    patterns: list[dict[str, Any]]
+    patterns: list[Pattern]
     notes: list[str]
     fingerprint: str
 
@@ -127,7 +126,7 @@ class GroupsProbe(Planned):
         run: Run,
         names: tuple[str, ...],
         axes: list[list[int]],
-        training: Training | None,
+        training: TrainingMix | None,
     ) -> Finding:
         keys = ["label", *(ATTRIBUTE + name for name in names)]
         places = [
@@ -148,15 +147,17 @@ class GroupsProbe(Planned):
             if gaps := [key for name in names if (key := f"gap:{name}") in measures]:
                 rule = rule_with_margin(self, _MARGIN, gaps, "any")
         own = _RIGHT.model_copy(update={"among": {"own": 1}})
-        table = table.with_columns(**{f"weight:{n}": like_for_like(table, n, names) for n in names})
+        table = table.with_columns(
+            **{f"weight:{n}": mantel_haenszel_weights(table, n, names) for n in names}
+        )
         spreads = {
             f"spread:{name}": Spread(
                 share=own.model_copy(update={"weight": f"weight:{name}"}), by=ATTRIBUTE + name
             )
             for name in names
         }
-        worst = min((g for g in groups if g["images"]), key=lambda g: g["accuracy"]["value"])
-        pictured = balanced_sample(table, np.flatnonzero(table["group"] == worst["group"]), 6, 0)
+        worst = min((g for g in groups if g.images), key=lambda g: g.accuracy.value or 0)
+        pictured = balanced_sample(table, np.flatnonzero(table["group"] == worst.group), 6, 0)
         return CausalFinding(
             causes=_causes,
             cue="groups",
@@ -168,13 +169,15 @@ class GroupsProbe(Planned):
                 {"recall": own, **spreads},
                 rule_with_margin(self, _MARGIN, spreads, "any"),
             ),
-            exhibits=examples(model, data.select(pictured), run, {"clean": None}, len(pictured)),
-            details={
-                "attributes": list(names),
-                "groups": groups,
-                "worst_group": worst["group"],
-                "patterns": training.patterns if training else [],
-            },
+            exhibits=paired.examples(
+                model, data.select(pictured), run, {"clean": None}, len(pictured)
+            ),
+            details=GroupsDetails(
+                attributes=list(names),
+                groups=groups,
+                worst_group=worst.group,
+                patterns=training.patterns if training else [],
+            ).model_dump(),
             warnings=_thin_groups(groups),
         )
 
@@ -209,36 +212,36 @@ def _codes(data: ImageSet, name: str) -> list[int]:
 
 def _groups(
     data: ImageSet, table: Table, names: tuple[str, ...], axes: list[list[int]]
-) -> list[dict[str, Any]]:
-    """Every combination, so that an empty one is seen."""
+) -> list[Group]:
+    """Lists every combination of a class and attribute values, the empty ones included."""
     rows, nobody = table.split("group"), table.select([])
     return [
-        {
-            "group": group,
-            "class": data.class_names[label],
-            "values": {
-                name: (*data.attribute_values[name], MISSING)[code]
+        Group(
+            group=group,
+            class_name=data.class_names[label],
+            values={
+                name: (*data.attribute_values[name], _MISSING)[code]
                 for name, code in zip(names, codes, strict=True)
             },
-            "images": (held := rows.get(group, nobody)).row_count,
-            "few": held.row_count < _FEW_IMAGES,
-            "accuracy": _RIGHT.estimate(held).model_dump(),
-        }
+            images=(held := rows.get(group, nobody)).row_count,
+            few=held.row_count < _FEW_IMAGES,
+            accuracy=_RIGHT.estimate(held),
+        )
         for group, (label, *codes) in enumerate(itertools.product(*axes))
     ]
 
 
-def _thin_groups(groups: list[dict[str, Any]]) -> list[str]:
-    def some(chosen: list[dict[str, Any]]) -> str:
-        return listing((", ".join([g["class"], *g["values"].values()]) for g in chosen), 3)
+def _thin_groups(groups: list[Group]) -> list[str]:
+    def some(chosen: list[Group]) -> str:
+        return listing((", ".join([g.class_name, *g.values.values()]) for g in chosen), 3)
 
     warnings = []
-    if empty := [group for group in groups if not group["images"]]:
+    if empty := [group for group in groups if not group.images]:
         warnings.append(
             f"No image is in {counted(len(empty), 'group')} ({some(empty)}). Nothing is known of "
             "accuracy there, and the true worst group may be one of them."
         )
-    if few := [group for group in groups if group["images"] and group["few"]]:
+    if few := [group for group in groups if group.images and group.few]:
         warnings.append(
             f"Fewer than {_FEW_IMAGES} images are in {counted(len(few), 'group')} ({some(few)}). "
             "Go by the intervals."
@@ -246,8 +249,12 @@ def _thin_groups(groups: list[dict[str, Any]]) -> list[str]:
     return warnings
 
 
-def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Training:
-    """Both sets have the same labels."""
+def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> TrainingMix:
+    """Measures the `test` images against how often each attribute conflicts in `train`.
+
+    An attribute conflicts when its value is not the commonest for the class in training. Both sets
+    must number their classes alike.
+    """
     classes = np.unique(test.table["label"])
     train = train.select(np.isin(train.table["label"], classes))
     seen, shown = _values(train, names), _values(test, names)
@@ -331,16 +338,16 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
         measures["weighted_accuracy"] = Share(
             column="clean", equals="label", weight="weight", worse="lower"
         )
-    return Training(
+    return TrainingMix(
         images=len(train),
         columns={"pattern": tested, "weight": weights},
         measures=measures,
         patterns=[
-            {
-                "conflicting": title(pattern),
-                "training_share": frequency.get(pattern, 0.0),
-                "images": int((tested == pattern).sum()),
-            }
+            Pattern(
+                conflicting=title(pattern),
+                training_share=frequency.get(pattern, 0.0),
+                images=int((tested == pattern).sum()),
+            )
             for pattern in shown_patterns
         ],
         notes=notes,
@@ -349,7 +356,7 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
 
 
 def _values(data: ImageSet, names: tuple[str, ...]) -> np.ndarray:
-    """[rows, attributes] as text, since two files number their values apart."""
+    """Returns [rows, attributes] as text, since two files number their values differently."""
     if lacking := [name for name in names if name not in data.attribute_values]:
         raise InputError(
             f"{data.source} has no attribute {listing(lacking)}. Add that column, or leave it out "
@@ -362,6 +369,7 @@ def _values(data: ImageSet, names: tuple[str, ...]) -> np.ndarray:
 
 
 def _patterns(values: np.ndarray, usual: np.ndarray) -> Index:
+    """Encodes which attributes of each row differ from the `usual` value, one bit for each."""
     bits = (values != usual).astype(np.int64) @ (1 << np.arange(values.shape[1]))
     return np.where((values == "").any(1), _UNKNOWN, bits)
 
@@ -369,7 +377,10 @@ def _patterns(values: np.ndarray, usual: np.ndarray) -> Index:
 def _group_weights(
     train: ImageSet, seen: np.ndarray, test: ImageSet, shown: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """Weights that give each group its training size, and the training share left without any."""
+    """Weights each test group by its size in training.
+
+    Also returns the share of training images whose group has no test image.
+    """
     trained, tested = (
         [
             (label, *row)
@@ -382,10 +393,11 @@ def _group_weights(
     return np.array([sizes[group] / held[group] for group in tested]), unseen
 
 
-def like_for_like(table: Table, name: str, names: Sequence[str]) -> NDArray[np.float64]:
-    """Mantel and Haenszel's weights, so that an attribute is not blamed for one that it follows.
+def mantel_haenszel_weights(table: Table, name: str, names: Sequence[str]) -> NDArray[np.float64]:
+    """Weights the rows so that the attribute `name` is not blamed for another that it follows.
 
-    A class whose strata are too thin for that keeps equal weights.
+    These are Mantel and Haenszel's weights, with the other attributes as strata. A class whose
+    strata are too thin for that keeps equal weights.
     """
     weights = np.ones(table.row_count)
     if not (others := [ATTRIBUTE + other for other in names if other != name]):

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from cuecheck.core.errors import InputError
+from cuecheck.cues.groups.view import GroupsView
 from cuecheck.data.groups import attributes_of
 from cuecheck.results.record import AuditRecord
 from cuecheck.training.context import Context
@@ -10,7 +11,7 @@ from cuecheck.training.repair import Repair
 
 
 class GroupsRepair(Repair):
-    """An attribute that is named as a cue or a region is first treated by that one's edit."""
+    """Has no edit of its own. An attribute named like a cue or a region gets that one's edit."""
 
     probe = "groups"
 
@@ -28,7 +29,7 @@ class GroupsRepair(Repair):
         return []  # candidates are ranked without group labels
 
     def attributes(self, audit: AuditRecord, context: Context) -> tuple[list[str], list[str]]:
-        read = audit.results[self.probe].details["attributes"]
+        read = GroupsView().read(audit.results[self.probe]).attributes
         try:
             known = attributes_of(context.train)
         except InputError:

@@ -1,4 +1,4 @@
-"""The `attributes` scan."""
+"""The `attributes` scan: whether a manifest's other columns give the label away."""
 
 import functools
 import operator

@@ -1,35 +1,47 @@
-"""Dividing each class into slices, by a Gaussian mixture over the model's features."""
+"""Finds each class's slices in one half of its images, and tests them on the other half."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
 
+from cuecheck.core.files import Arrays
+from cuecheck.core.table import Table, joined
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index, chunks
+from cuecheck.data.splitting import Index, balanced_sample, chunks
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing.features import outputs
+from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
+from cuecheck.stats.rules import Rule, Verdict
 
 Floats = NDArray[Any]
 
-_WIDEST, _PECULIAR, _SEARCHED = 3, 2, 24  # directions: of each view, and to find the second among
+_WIDEST, _PECULIAR, _SEARCHED = 3, 2, 24  # dimensions of both projections, and of the PCA
 _FEWEST, _LEAST_SHARE = 8, 0.05  # of a slice
 _EVIDENCE = 10  # the fall in BIC that a division must earn
 _FLOOR = 0.003  # of the mean variance, lest a constant direction count as a discovery
-
-_CHUNK = 2000
-
+_CHUNK = 2000  # images whose features are held at once
 _RIDGE = 0.01  # of the mean variance
+_MEASURES = 5  # gap, dip, lack, pull and cost
+_WEAK_GAP = 0.05
+_FEW, _MOST = 0.25, 0.8  # of other classes' images
+_OUTSIDE, _PEAK, _VALLEY, _OTHER_PEAK = -1, 0, 1, 2
+_LIKELY_DIP = 0.5
+_OTHER_CLASS = -1  # as a `part`, beside 1 for the slice and 0 for the rest of its class
+
+PULLED = 500  # images of all classes
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Slices are numbered from zero, the largest first."""
+    """A Gaussian mixture that puts a class's images into slices, numbered from the largest."""
 
     centre: Floats
     axes: Floats
@@ -37,18 +49,21 @@ class Mixture:
     numbers: Index  # of each component
 
     def reduce(self, features: Floats) -> Floats:
-        return np.asarray((rooted(features) - self.centre) @ self.axes)
+        return np.asarray((_signed_root(features) - self.centre) @ self.axes)
 
     def assign(self, points: Floats) -> Index:
         return np.asarray(self.numbers[self.gaussians.predict(points)])
 
 
 def fit_mixture(features: Floats, others: Floats, most: int, seed: int) -> Mixture | None:
-    """None if BIC prefers one piece. `others` are the features of other classes."""
-    own = rooted(features)
+    """Fits up to `most` slices to a class's features, or returns None if BIC prefers just one.
+
+    `others` are the features of images of other classes.
+    """
+    own = _signed_root(features)
     centre = own.mean(0)
     best, best_gain = None, float(_EVIDENCE)
-    for axes in _views(own - centre, rooted(others)):
+    for axes in _projections(own - centre, _signed_root(others)):
         points = (own - centre) @ axes
         scale = np.sqrt(points.var(0).mean())
         fitted = [_gaussians(points / scale, size, seed) for size in range(1, most + 1)]
@@ -61,23 +76,23 @@ def fit_mixture(features: Floats, others: Floats, most: int, seed: int) -> Mixtu
     return best
 
 
-def rooted(features: Floats) -> Floats:
-    """Activations spread more as they grow. Their roots are nearer to Gaussian."""
+def _signed_root(features: Floats) -> Floats:
+    """Takes signed square roots, which are nearer to Gaussian than activations are."""
     return np.asarray(np.sign(features) * np.sqrt(np.abs(features), dtype=np.float64))
 
 
-def principal_axes(centred: Floats) -> Floats:
+def _principal_axes(centred: Floats) -> Floats:
     _, spreads, rows = np.linalg.svd(centred, full_matrices=False)
     rank = int((spreads > max(1e-4 * spreads[0], 1e-6)).sum())
     return np.asarray(rows[: min(rank, _SEARCHED, len(centred) // 4)].T)
 
 
-def _views(centred: Floats, others: Floats) -> list[Floats]:
-    """Where the class varies most, and where it varies most beyond what other classes do.
+def _projections(centred: Floats, others: Floats) -> list[Floats]:
+    """Returns two projections: where the class varies most, and most beyond other classes.
 
     A small mark is lost in the first, and a background that all classes have is lost in the second.
     """
-    if not (axes := principal_axes(centred)).size:
+    if not (axes := _principal_axes(centred)).size:
         return []
     if len(others) <= axes.shape[1]:
         return [axes[:, :_WIDEST]]
@@ -106,18 +121,19 @@ class Boundary:
     offset: float
 
     def inside(self, features: Floats) -> Floats:
-        return np.asarray(rooted(features) @ self.normal > self.offset)
+        return np.asarray(_signed_root(features) @ self.normal > self.offset)
 
 
 def boundaries(features: Floats, slices: Index, others: Floats) -> list[Boundary]:
-    """Fisher's discriminant for each slice, with the spread of the `others` counted as noise.
+    """Fits Fisher's discriminant for each slice, counting the spread of the `others` as noise.
 
-    That turns it away from what tells classes apart, by which they would all seem like weak images.
+    That turns the plane away from the features that tell classes apart. Along those, every image of
+    another class would look like a weak image of this one.
     """
-    own = rooted(features)
-    axes = principal_axes(own - own.mean(0))
+    own = _signed_root(features)
+    axes = _principal_axes(own - own.mean(0))
     points, found = own @ axes, []
-    usual = np.cov((rooted(others) @ axes).T) if len(others) > 1 else 0
+    usual = np.cov((_signed_root(others) @ axes).T) if len(others) > 1 else 0
     for number in range(slices.max() + 1):
         inside = slices == number
         one, rest = points[inside].mean(0), points[~inside].mean(0)
@@ -129,8 +145,8 @@ def boundaries(features: Floats, slices: Index, others: Floats) -> list[Boundary
 
 
 @dataclass(frozen=True)
-class Divided:
-    """A class with several slices. Each array has a row for each of its images."""
+class SlicedClass:
+    """A class that has several slices. Each array has a row for each of its images."""
 
     label: int
     mixture: Mixture
@@ -149,8 +165,8 @@ def divide(
     fitted: Floats,
     others: Floats,
     most: int,
-) -> Divided | None:
-    """`fitted` marks the rows of `data` that the mixture may see."""
+) -> SlicedClass | None:
+    """Splits one class into slices, if it has several. Only the `fitted` rows are fitted on."""
     rows = np.flatnonzero(data.table["label"] == label)
     seen = fitted[rows]
     features = outputs(body, data.select(rows[seen]), run)
@@ -161,11 +177,13 @@ def divide(
     points[~seen] = _points(body, data, run, rows[~seen], mixture)
     slices = mixture.assign(points)
     planes = boundaries(features, slices[seen], others)
-    return Divided(label, mixture, planes, rows, seen, points, slices)
+    return SlicedClass(label, mixture, planes, rows, seen, points, slices)
 
 
-def assigned(body: Classifier, data: ImageSet, run: Run, mixtures: Mapping[str, Mixture]) -> Index:
-    """Each image's slice, by the mixture of its class's name. Other classes are one slice."""
+def assign_slices(
+    body: Classifier, data: ImageSet, run: Run, mixtures: Mapping[str, Mixture]
+) -> Index:
+    """Puts each image in a slice by its class's mixture. A class without one is a single slice."""
     slices = np.zeros(len(data), np.int64)
     for label, name in enumerate(data.class_names):
         if name in mixtures and len(rows := np.flatnonzero(data.table["label"] == label)):
@@ -176,3 +194,213 @@ def assigned(body: Classifier, data: ImageSet, run: Run, mixtures: Mapping[str, 
 def _points(body: Classifier, data: ImageSet, run: Run, rows: Index, mixture: Mixture) -> Floats:
     parts = (data.select(part) for part in chunks(rows, _CHUNK))
     return np.concatenate([mixture.reduce(outputs(body, part, run)) for part in parts])
+
+
+def dip(window: Index, units: Index, level: float) -> Estimate:
+    """Measures how much emptier the middle window is than the emptier of the outer two.
+
+    It is 1 when the middle is empty, and 0 when there is no dip.
+    """
+    codes = {"peak": _PEAK, "valley": _VALLEY, "other": _OTHER_PEAK}
+    columns = {name: np.full(len(window), code) for name, code in codes.items()}
+    table = Table({"unit": units, "window": window, **columns})
+    peak, valley, other = (Share(column="window", equals=name) for name in codes)
+    drops = [RelativeDrop(before=p, after=valley).estimate(table, level) for p in (peak, other)]
+    if any(drop.value is None for drop in drops):
+        return Estimate()
+    return Estimate(**{k: min(getattr(d, k) for d in drops) for k in ("value", "low", "high")})
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One slice's measures on the held-out images. `view.Slice` describes each of them."""
+
+    images: int
+    accuracy: Estimate
+    rest_accuracy: Estimate
+    gap: Estimate
+    dip: Estimate
+    lack: Estimate
+    pull: Estimate
+    cost: Estimate
+
+    @property
+    def weak(self) -> bool:
+        return self.gap.low is not None and self.gap.low > _WEAK_GAP
+
+    @property
+    def distinct(self) -> bool:
+        return self.dip.low is not None and self.dip.low > 0
+
+    @property
+    def notable(self) -> bool:
+        return self.weak or self.distinct
+
+    @property
+    def harmed(self) -> bool:
+        """Whether the slice is weak, while other classes' images are like the rest of its class."""
+        return self.weak and self.lack.high is not None and self.lack.high < _FEW
+
+    def verdict(self, tolerance: float, pull_tolerance: float) -> Verdict:
+        """Flags a distinct slice whose trait works as a shortcut for the class.
+
+        The features set the answer, so any cut through them can show a gap, and so can a slice that
+        is merely harmed. The stronger side's trait must therefore be rare in other classes, or cost
+        the images of other classes that have it their accuracy.
+        """
+        by_gap = Rule(above={"gap": tolerance}).verdict({"gap": self.gap})
+        by_pull = Rule(above={"pull": pull_tolerance}).verdict({"pull": self.pull})
+        favours = (self.lack.low or 0) > _MOST and "relies" in (by_gap, by_pull)
+        misleads = (self.cost.low or 0) > 0 and by_pull == "relies"
+        if self.distinct and (favours or misleads):
+            return "relies"
+        apart = self.distinct or (self.dip.value or 0) > _LIKELY_DIP
+        settled = by_gap == "clear" and (by_pull == "clear" or not apart)
+        return "clear" if settled else "inconclusive"
+
+
+def worth_testing(slices: Index, right: Floats) -> list[int]:
+    """Lists the slices to test. Of just two, it takes the one with more errors, or the smaller."""
+    numbers = np.unique(slices).tolist()
+    if len(numbers) > 2:
+        return list(numbers)
+    return [min(numbers, key=lambda number: (right[slices == number].mean(), -number))]
+
+
+def windows(points: Floats, slices: Index, fitted: Floats, number: int) -> Index:
+    """Puts each point in one of three equal windows on the line from the slice to another.
+
+    In a single cluster, however skewed, the middle window is never emptier than both of the others.
+    """
+    inside, known = slices[fitted] == number, points[fitted]
+    means = known[inside].mean(0), known[~inside].mean(0)
+    within = np.atleast_2d(np.cov((known - np.where(inside[:, None], *means)).T))
+    along = points @ np.linalg.solve(within + 1e-6 * np.eye(len(within)), means[1] - means[0])
+    seen = along[fitted]
+    start = np.median(seen[inside])
+    ends = [
+        np.median(seen[slices[fitted] == other]) for other in np.unique(slices[fitted][~inside])
+    ]
+
+    def placed(values: Floats, end: float, width: float, middle: float) -> Index:
+        found = np.full(len(values), _OUTSIDE)
+        for window, place in ((_PEAK, 0), (_VALLEY, middle), (_OTHER_PEAK, 1)):
+            near = np.abs(values - start - place * (end - start)) < width * abs(end - start) / 2
+            found[near] = window
+        return found
+
+    def depth(choice: tuple[float, float, float]) -> float:
+        peak, valley, other = np.bincount(placed(seen, *choice) + 1, minlength=4)[1:]
+        return float((min(peak, other) - valley) / np.sqrt(min(peak, other) + valley + 1))
+
+    shapes = [(0.5, 0.5), *itertools.product((0.35, 0.25), (0.35, 0.5, 0.65))]  # never overlapping
+    return placed(along, *max(((end, *shape) for end in ends for shape in shapes), key=depth))
+
+
+def is_stronger_side(logits: Floats, label: int, inside: Floats) -> bool:
+    """Whether the slice is the stronger side: its class wins by more there than in the rest."""
+    margins = logits[:, label] - np.delete(logits, label, 1).max(1)
+    return bool(margins[inside].mean() > margins[~inside].mean())
+
+
+def outcomes(held: Table, others: Table, shift: Floats) -> Table:
+    """Builds a slice's table: the `held` images of its class, and then the `others`.
+
+    `shift` is the stronger side's lead in logits, and `pulled` is the answer once that is added to
+    each image that `lacks` the trait. The head is linear, so this equals adding it to the features.
+    """
+    label = int(held["label"][0])
+    own = held.with_columns(pulled=held["clean"], lacks=np.zeros(held.row_count, bool))
+    others = others.with_columns(
+        part=np.full(others.row_count, _OTHER_CLASS),
+        window=np.full(others.row_count, _OUTSIDE),
+        clean=others["logits"].argmax(1),
+        pulled=(others["logits"] + others["lacks"][:, None] * shift).argmax(1),
+    )
+    kept = ("id", "unit", "label", "part", "window", "lacks", "clean", "pulled")
+    table = Table({name: np.concatenate([own[name], others[name]]) for name in kept})
+    return table.with_columns(target=np.full(table.row_count, label))
+
+
+def measure_slice(table: Table, level: float) -> Trial:
+    """Measures a slice from its `outcomes` table alone, so that a saved one can be judged again."""
+    own, others = (table.select((table["part"] == _OTHER_CLASS) == side) for side in (False, True))
+    inside, rest = (Share(column="clean", equals="label", among={"part": n}) for n in (1, 0))
+    after, before = (Share(column=name, equals="target") for name in ("pulled", "clean"))
+    lacking, having = (Share(column="clean", equals="label", among={"lacks": n}) for n in (1, 0))
+    of_others: dict[str, Measure] = {
+        "lack": Share(column="lacks", equals="yes"),
+        "pull": Contrast(plus=(after,), minus=(before,)),
+        "cost": Contrast(plus=(lacking,), minus=(having,)),
+    }
+    others = others.with_columns(yes=np.ones(others.row_count, bool))
+    return Trial(
+        images=int(own["part"].sum()),
+        accuracy=inside.estimate(own, level),
+        rest_accuracy=rest.estimate(own, level),
+        gap=Contrast(plus=(rest,), minus=(inside,)).estimate(own, level),
+        dip=dip(own["window"], own["unit"], level),
+        **{
+            name: measure.estimate(others, level) if others.row_count else Estimate()
+            for name, measure in of_others.items()
+        },
+    )
+
+
+class TestedSlice(NamedTuple):
+    divided: SlicedClass
+    number: int
+    outcomes: Table
+    trial: Trial
+
+
+def run_trials(
+    model: Classifier,
+    body: Classifier,
+    data: ImageSet,
+    run: Run,
+    table: Table,
+    divided: list[SlicedClass],
+) -> tuple[list[TestedSlice], float]:
+    """Tests the slices, and returns them with the level at which all intervals hold together."""
+    right = table["clean"] == table["label"]
+    asked = [worth_testing(d.slices[d.fitted], right[d.rows[d.fitted]]) for d in divided]
+    level = 1 - 0.05 / (max(sum(map(len, asked)), 1) * _MEASURES)
+    if not divided:
+        return [], level
+    seed = run.seed_for("slices", "pulled")
+    rows = balanced_sample(table, np.flatnonzero(table["held_out"]), PULLED, seed)
+    some = data.select(rows)
+    pool = table.select(rows).with_columns(
+        logits=outputs(model, some, run), features=outputs(body, some, run)
+    )
+    tested = []
+    for one, numbers in zip(divided, asked, strict=True):
+        held, others = table.select(one.rows[~one.fitted]), pool.select(pool["label"] != one.label)
+        logits = outputs(model, data.select(one.rows[one.fitted]), run)
+        for number in numbers:
+            found = _outcomes(one, number, logits, held, others)
+            tested.append(TestedSlice(one, number, found, measure_slice(found, level)))
+    return tested, level
+
+
+def _outcomes(one: SlicedClass, number: int, logits: Floats, held: Table, others: Table) -> Table:
+    """Builds the table of slice `number`, given the `logits` of its class's fitted half."""
+    inside = one.slices == number
+    leads = is_stronger_side(logits, one.label, inside[one.fitted])
+    strong = inside[one.fitted] == leads
+    window = windows(one.points, one.slices, one.fitted, number)
+    return outcomes(
+        held.with_columns(part=inside[~one.fitted].astype(np.int64), window=window[~one.fitted]),
+        others.with_columns(lacks=one.boundaries[number].inside(others["features"]) != leads),
+        logits[strong].mean(0) - logits[~strong].mean(0),
+    )
+
+
+def trial_tables(tested: list[TestedSlice]) -> dict[str, Arrays]:
+    """Joins the tables of all tested slices into the exhibit `trials`."""
+    parts = [
+        each.outcomes.with_columns(trial=np.full(each.outcomes.row_count, place))
+        for place, each in enumerate(tested)
+    ]
+    return {"trials": joined(parts)} if parts else {}

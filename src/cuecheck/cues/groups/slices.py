@@ -1,4 +1,7 @@
-"""Parts of a class that the model sees as different, found without any attribute."""
+"""The `slices` probe: parts of a class that the model sees as different, with no attribute.
+
+It also writes manifests that give each image's slice, for `groups` and `group-dro` to read.
+"""
 
 import csv
 import io
@@ -9,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -21,8 +24,18 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
-from cuecheck.cues.groups.slice_search import Divided, Floats, assigned, divide
-from cuecheck.cues.groups.slice_trials import PULLED, Tested, Trial, examine, saved
+from cuecheck.cues.groups.slice_search import (
+    PULLED,
+    Floats,
+    SlicedClass,
+    TestedSlice,
+    Trial,
+    assign_slices,
+    divide,
+    run_trials,
+    trial_tables,
+)
+from cuecheck.cues.groups.view import Slice, SlicesDetails
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.columns import is_region
 from cuecheck.data.groups import SLICE, combinations
@@ -61,13 +74,13 @@ _UNLISTABLE = re.compile(r"[\n\r\\\ud800-\udfff]|^\s|\s$")  # in a path or a lab
 
 @dataclass(frozen=True)
 class Listing:
-    """Each role is under its usual heading, so the file needs no --column."""
+    """The columns of a manifest to export. They have the usual headings, so need no --column."""
 
     columns: Columns
     listable: list[bool]
 
     def with_column(self, heading: str, values: Sequence[str]) -> bytes:
-        """The CSV file. A column that had that heading gets another."""
+        """Returns the CSV file with one more column. An existing one of that name is renamed."""
         columns = _joined({heading: list(values)}, self.columns)
         order = [*(name for name in columns if name != heading), heading]
         rows = zip(*(columns[name] for name in order), strict=True)
@@ -135,7 +148,7 @@ class SlicesProbe(Planned):
             table = table.with_columns(
                 slice=slices + 1, held_out=~fitted, group=combinations(table["label"], slices)
             )
-            tested, level = examine(model, body, data, run, table, divided)
+            tested, level = run_trials(model, body, data, run, table, divided)
         for one in divided:
             own = (self._verdict(each.trial) for each in tested if each.divided is one)
             rulings[one.label] = Ruling(overall(own), len(one.rows))
@@ -149,21 +162,21 @@ class SlicesProbe(Planned):
             measures={"worst_slice_accuracy": Worst(share=_RIGHT, by="group", worse="lower")},
             rule=None,
             rulings=rulings,
-            exhibits={EXAMPLES: pictures | files, **saved(tested)},
-            details={
-                "level": level,
-                "searched": len(large),
-                "too_small": len(rulings) - len(large),
-                "tested": len(tested),
-                "weak": sum(trial.weak for *_, trial in tested),
-                "distinct": sum(trial.distinct for *_, trial in tested),
-                "shown": len(shown),
-                "slices": [self._entry(data, one) for one in tested[:_LISTED]],
-            },
+            exhibits={EXAMPLES: pictures | files, **trial_tables(tested)},
+            details=SlicesDetails(
+                level=level,
+                searched=len(large),
+                too_small=len(rulings) - len(large),
+                tested=len(tested),
+                weak=sum(each.trial.weak for each in tested),
+                distinct=sum(each.trial.distinct for each in tested),
+                shown=len(shown),
+                slices=[self._entry(data, one) for one in tested[:_LISTED]],
+            ).model_dump(),
         )
 
     def _halves(self, table: Table, seed: int) -> tuple[Floats, dict[int, Ruling]]:
-        """Which rows to fit on. A class is `clear` until a slice shows otherwise, unless small."""
+        """Chooses the rows to fit on, and rules each class `clear` or, if small, `inconclusive`."""
         classes = table.split("label")
         quotas = {label: self._quota(rows) for label, rows in classes.items()}
         fitted = np.zeros(table.row_count, bool)
@@ -179,13 +192,13 @@ class SlicesProbe(Planned):
         return fitted, rulings
 
     def _quota(self, rows: Table) -> int:
-        """Half of a class. The cap gives way where it would leave too few units."""
+        """Counts the images of a class to fit on: half, capped unless too few units remain."""
         per_unit = rows.row_count / len(np.unique(rows["unit"]))
         return min(rows.row_count // 2, max(self.images, math.ceil(2 * _HALF * per_unit)))
 
     def _divide(
         self, body: Classifier, data: ImageSet, run: Run, fitted: Floats, labels: list[int]
-    ) -> list[Divided]:
+    ) -> list[SlicedClass]:
         if not labels:
             return []
         seed = run.seed_for(_NAME, "reference")
@@ -197,38 +210,43 @@ class SlicesProbe(Planned):
     def _verdict(self, trial: Trial) -> Verdict:
         return trial.verdict(self.tolerance, self.pull_tolerance)
 
-    def _rank(self, tested: Tested) -> tuple[bool, bool, bool, float]:
+    def _rank(self, tested: TestedSlice) -> tuple[bool, bool, bool, float]:
         trial = tested.trial
         spared = self._verdict(trial) != "relies"
         return spared, spared and not trial.harmed, not trial.notable, -(trial.gap.value or 0)
 
-    def _entry(self, data: ImageSet, tested: Tested) -> dict[str, Any]:
+    def _entry(self, data: ImageSet, tested: TestedSlice) -> Slice:
         divided, number, _, trial = tested
         verdict = self._verdict(trial)
-        estimates = ("accuracy", "rest_accuracy", "gap", "dip", "lack", "pull", "cost")
-        return {
-            "class": data.class_names[divided.label],
-            "slice": number + 1,
-            "images": trial.images,
-            "share": trial.images / int((~divided.fitted).sum()),
-            "weak": trial.weak,
-            "distinct": trial.distinct,
-            "harmed": trial.harmed and verdict != "relies",
-            "verdict": verdict,
-            **{name: getattr(trial, name).model_dump() for name in estimates},
-        }
+        return Slice(
+            class_name=data.class_names[divided.label],
+            slice=number + 1,
+            share=trial.images / int((~divided.fitted).sum()),
+            weak=trial.weak,
+            distinct=trial.distinct,
+            harmed=trial.harmed and verdict != "relies",
+            verdict=verdict,
+            **vars(trial),
+        )
 
 
 def _passes(data: ImageSet) -> int:
-    """Every image's features, those of two samples again, and about half the logits."""
+    """Counts forward passes: all features, those of two samples again, and half the logits."""
     half = len(data) // 2
     return len(data) + min(half, _REFERENCE) + min(half, PULLED) + half
 
 
 def galleries(
-    shown: Sequence[tuple[Divided, int]], data: ImageSet, answers: Index, spec: InputSpec, seed: int
+    shown: Sequence[tuple[SlicedClass, int]],
+    data: ImageSet,
+    answers: Index,
+    spec: InputSpec,
+    seed: int,
 ) -> Arrays:
-    """`gallery` is each picture's place in `shown`, and `inside` whether it is of the slice."""
+    """Pictures typical members of each slice, and random images from the rest of its class.
+
+    `gallery` is each picture's place in `shown`, and `inside` says whether it is in the slice.
+    """
     picks = [
         (row, place, inside)
         for place, (divided, number) in enumerate(shown)
@@ -241,14 +259,14 @@ def galleries(
         size = [max(round(side * scale), 1) for side in spec.shape]
         images = functional.interpolate(images, size, mode="area")
     return {
-        "images": (images.clamp(0, 1).movedim(1, -1) * 255).round().byte().numpy(),
+        "images": paired.as_bytes(images),
         "answers": np.array(data.class_names)[answers[rows]],
         "gallery": places,
         "inside": inside.astype(bool),
     }
 
 
-def _chosen(divided: Divided, number: int, data: ImageSet, seed: int) -> tuple[Index, Index]:
+def _chosen(divided: SlicedClass, number: int, data: ImageSet, seed: int) -> tuple[Index, Index]:
     inside, held = divided.slices == number, ~divided.fitted
     distances = np.linalg.norm(divided.points - divided.points[inside].mean(0), axis=1)
     members, rest = divided.rows[inside & held], divided.rows[~inside & held]
@@ -257,7 +275,7 @@ def _chosen(divided: Divided, number: int, data: ImageSet, seed: int) -> tuple[I
 
 
 def exports_of(asked: Path | None, data: ImageSet, run: Run) -> tuple[dict[str, Export], list[str]]:
-    """The audited images and the training images, if known; and notes for the user."""
+    """Finds the sets to write manifests for, the audited and the training images, with notes."""
     sets = {"audited": data}
     notes: list[str] = []
     mend = "For the training images' slices, add --set slices.train=DATA."
@@ -291,7 +309,7 @@ def manifests(
     body: Classifier,
     run: Run,
     exports: dict[str, Export],
-    divided: list[Divided],
+    divided: list[SlicedClass],
     data: ImageSet,
     slices: Index,
 ) -> Arrays:
@@ -299,7 +317,7 @@ def manifests(
     files: Arrays = {}
     for name, (images, listed) in exports.items():
         with run.progress.task(f"Writing {name}.csv", len(images)):
-            own = slices if name == "audited" else assigned(body, images, run, mixtures)
+            own = slices if name == "audited" else assign_slices(body, images, run, mixtures)
         files |= as_file(f"{name}.csv", listed.with_column(SLICE, [str(n + 1) for n in own]))
     return files
 
@@ -336,6 +354,7 @@ def listing_of(data: FileImages) -> Listing:
 
 
 def _joined(first: Columns, more: Mapping[str, list[str]]) -> Columns:
+    """Adds columns, and prefixes `original_` to a heading that is taken by other values."""
     joined = dict(first)
     for heading, values in more.items():
         if joined.get(heading) != values:
@@ -346,7 +365,7 @@ def _joined(first: Columns, more: Mapping[str, list[str]]) -> Columns:
 
 
 def _source_columns(data: FileImages) -> tuple[Columns, Columns]:
-    """The unit and the split, and then every column that the image set did not take in."""
+    """Reads the unit and split from the source manifest, and then the columns left unused."""
     if data.origin is None:
         return {}, {}
     request = request_of(data.origin, lenient=True)
