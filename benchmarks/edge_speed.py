@@ -16,7 +16,7 @@ from skimage import feature
 import cuecheck
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.texture import edge_generator, edits
-from cuecheck.edits.colour import grey
+from cuecheck.edits.base import grey
 
 import common
 

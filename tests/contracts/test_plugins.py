@@ -10,11 +10,11 @@ import cuecheck
 from cuecheck import plugins
 from cuecheck.core.table import Table
 from cuecheck.cues.border.edits import BorderOnly, SwapBorder
-from cuecheck.cues.capture.edits import DIALS, Recapture
+from cuecheck.cues.capture.edits import DISTORTIONS, Recapture
 from cuecheck.cues.colour import edits as colour
 from cuecheck.cues.frequency.edits import AddGratings, KeepFrequencies
 from cuecheck.cues.groups import slice_search
-from cuecheck.cues.marks import backdoor, overlay, transplant
+from cuecheck.cues.marks import backdoor, overlay, repeating
 from cuecheck.cues.robustness import attacks
 from cuecheck.cues.scene import edits as swap
 from cuecheck.cues.simplicity.randomise import TakeRegion
@@ -147,10 +147,10 @@ def masked(scene_folder):
 def transplants():
     rgba, places = np.full((4, 5, 7), 0.9, np.float32), np.array([[0, 0], [9, 20]])
     look = np.random.default_rng(0).normal(size=(3, 5, 7)).astype(np.float32)
-    mark = transplant.Mark(rgba, look, rgba[0], places, False, 0.1)
+    mark = repeating.Mark(rgba, look, rgba[0], places, False, 0.1)
     donors = np.linspace(0, 1, 2 * 3 * 32 * 32, dtype=np.float32).reshape(2, 3, 32, 32)
-    pastes = transplant.Transplant(mark), transplant.Transplant(mark, donors)
-    return *pastes, transplant.Erase(mark), transplant.RedrawMarks((mark,))
+    pastes = repeating.Transplant(mark), repeating.Transplant(mark, donors)
+    return *pastes, repeating.Erase(mark), repeating.RedrawMarks((mark,))
 
 
 def edits(data, model, run):
@@ -173,7 +173,10 @@ def edits(data, model, run):
         colour.Cast((0.1, 0, -0.1), 1.5),
         BorderOnly(),
         SwapBorder(lending),
-        *(Recapture(name, DIALS[name].levels[2], 1.5) for name in ("noisy", "compressed", "flat")),
+        *(
+            Recapture(name, DISTORTIONS[name].levels[2], 1.5)
+            for name in ("noisy", "compressed", "flat")
+        ),
         colour.TurnHue(),
         colour.Greyscale(),
         texture.ShufflePatches(3),

@@ -12,16 +12,15 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from cuecheck.cues.capture.scans import jpeg_quality
 from cuecheck.cues.frequency.scan import adcs
 from cuecheck.data.decoder import Decoder
-from cuecheck.scanning import copies, judging
-from cuecheck.scanning import views as viewing
+from cuecheck.scanning import copies, judging, survey
 from cuecheck.scanning.judging import class_sums
-from cuecheck.scanning.views import Views
+from cuecheck.scanning.survey import Views
 
 import scanned
 
 
 def view_of(file):
-    return viewing.view_of(Decoder().read(Path(file)))
+    return survey.view_of(Decoder().read(Path(file)))
 
 
 class Ridged:
@@ -78,7 +77,7 @@ def test_adcs_is_the_sum_of_signs(rows):
 
 def sets_of(files):
     views = Views([view_of(file) for file in files], np.zeros(len(files), int))
-    return copies.find_copies(np.array([view.digest for view in views.each]), copies.sketch(views))
+    return copies.find_copies(np.array([view.digest for view in views.each]), views.sketches())
 
 
 def test_resized_and_recompressed_copies_are_found(tmp_path):

@@ -12,8 +12,7 @@ from PIL import Image
 import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.cues.capture.scans import NoiseScan
-from cuecheck.scanning import survey as scanning_survey
-from cuecheck.scanning import views as survey
+from cuecheck.scanning import survey
 from cuecheck.scanning.judging import class_rows
 
 import helpers
@@ -116,9 +115,7 @@ def test_too_little_data_flags_nothing(labels, plain):
 
 def test_the_command_finds_leaks_and_attributes(leaky, monkeypatch):
     decoded, view_of = [], survey.view_of
-    monkeypatch.setattr(
-        scanning_survey, "view_of", lambda file: decoded.append(file) or view_of(file)
-    )
+    monkeypatch.setattr(survey, "view_of", lambda file: decoded.append(file) or view_of(file))
     done = helpers.command("scan", leaky, "--fail-on", "relies")
     assert (done.exit_code, len(decoded)) == (1, 92)
     page = Path("cuecheck-scan/report.html").read_text("utf-8")

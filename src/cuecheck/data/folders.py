@@ -27,7 +27,7 @@ from cuecheck.data.files import (
 )
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.request import DOMAIN, SPLIT_NAMES, find_split, split_role
-from cuecheck.data.stimuli import shape_in_name
+from cuecheck.data.second_labels import label_in_name
 
 _ENDING = re.compile(rf"[ _.-]{MASK_WORDS}([ _-]\d+)?\Z", re.IGNORECASE)
 _OF_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
@@ -170,7 +170,7 @@ def read_folders(
             f"{root} holds the splits {listing(names)}, not classes. "
             "Name one of those folders, or add --split NAME."
         )
-    if loose and not filled and all(shapes := [shape_in_name(file.name) for file in loose]):
+    if loose and not filled and all(shapes := [label_in_name(file.name) for file in loose]):
         return FileImages(root, root, [file.name for file in loose], shapes)
     if loose:
         raise InputError(

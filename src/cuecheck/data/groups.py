@@ -6,8 +6,8 @@ import numpy as np
 
 from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.data.second_labels import TEXTURE_LABEL
 from cuecheck.data.splitting import Index, scramble
-from cuecheck.data.stimuli import TEXTURE_LABEL
 
 SLICE = "slice"  # the attribute that the slices probe exports, numbered within each class
 

@@ -15,7 +15,7 @@ from cuecheck.data import columns
 from cuecheck.data.files import Locator, posix
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
-from cuecheck.data.stimuli import TEXTURE_LABEL
+from cuecheck.data.second_labels import TEXTURE_LABEL
 from cuecheck.data.tables import NESTED, Sheet, read_sheet, tidy
 
 _EXCEL_DAMAGE = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")

@@ -1,4 +1,4 @@
-"""The edit that probes and remedies share."""
+"""What an edit is, its random draws, and the conversion to grey that many edits use."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from torch import Tensor
 from cuecheck.core.hashing import fingerprint
 from cuecheck.data.batch import Batch
 from cuecheck.data.splitting import scramble
+
+LUMA = (0.299, 0.587, 0.114)
 
 
 class Edit(Protocol):
@@ -80,3 +82,8 @@ class Together:
                 images[rows] = edit(batch.select(rows), own[rows]).images
                 batch = batch.with_images(images)
         return batch
+
+
+def grey(images: Tensor) -> Tensor:
+    """[N, 1, H, W]."""
+    return (images.movedim(1, -1) @ images.new_tensor(LUMA))[:, None]

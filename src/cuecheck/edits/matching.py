@@ -7,14 +7,14 @@ from torch.nn import functional
 _QUIET = 0.02  # detail below this is noise, which must match nothing well
 
 
-def grain(shape: tuple[int, ...]) -> int:
+def edge_width(shape: tuple[int, ...]) -> int:
     """How many pixels an edge is taken to span."""
     return max(min(shape[-2:]) // 64, 1)
 
 
 def detail(images: Tensor) -> Tensor:
     """What a blur would remove. A translucent mark keeps its edges on any background."""
-    reach = grain(images.shape)
+    reach = edge_width(images.shape)
     blurred = images
     for axis in (-2, -1):  # by shifted sums, which take a fraction of the time of pooling
         sums, counts = blurred.clone(), blurred.new_ones(length := images.shape[axis])
@@ -74,7 +74,7 @@ class Matcher:
         return products, energies.clamp_min(0)
 
 
-def cut(images: Tensor, places: Tensor, size: tuple[int, ...]) -> Tensor:
+def crops(images: Tensor, places: Tensor, size: tuple[int, ...]) -> Tensor:
     """From each image, the box of that size at its place."""
     boxes = zip(images, places.tolist(), strict=True)
     return torch.stack(
@@ -82,7 +82,7 @@ def cut(images: Tensor, places: Tensor, size: tuple[int, ...]) -> Tensor:
     )
 
 
-def grown(masks: Tensor, reach: int) -> Tensor:
+def dilated(masks: Tensor, reach: int) -> Tensor:
     """Masks of 0 and 1, [..., H, W], widened on every side."""
     flat = masks.float().reshape(-1, 1, *masks.shape[-2:])
     for kernel, padding in (((2 * reach + 1, 1), (reach, 0)), ((1, 2 * reach + 1), (0, reach))):
@@ -90,11 +90,11 @@ def grown(masks: Tensor, reach: int) -> Tensor:
     return flat.reshape(masks.shape)
 
 
-def filled(images: Tensor, known: Tensor) -> Tensor:
+def inpainted(images: Tensor, known: Tensor) -> Tensor:
     """Unknown pixels take the colour of a smaller copy, which is filled in the same way."""
     if known.all() or max(known.shape[2:]) == 1:
         return images
     sums, shares = (functional.avg_pool2d(x, 2, ceil_mode=True) for x in (images * known, known))
-    smaller = filled(sums / shares.clamp_min(1e-6), (shares > 0).to(known))
+    smaller = inpainted(sums / shares.clamp_min(1e-6), (shares > 0).to(known))
     larger = functional.interpolate(smaller, images.shape[2:], mode="bilinear")
     return torch.where(known > 0, images, larger)

@@ -13,8 +13,8 @@ from scipy.special import bdtrc
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.second_labels import second_labels
 from cuecheck.data.splitting import Index, balanced_sample, chunks
-from cuecheck.data.stimuli import conflicts
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.models import imagenet
 from cuecheck.models.classifier import Classifier
@@ -32,7 +32,7 @@ class Bound:
     model: Classifier
     data: ImageSet
     subject: Subject
-    conflicting: bool  # whether the images set shape against texture
+    conflicting: bool  # whether the images have a second label, which may contradict the first
 
 
 def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound:
@@ -45,11 +45,11 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
         model = model.variant(spec=dataclasses.replace(model.spec, size=size))
         model.notes += (f"No --size was given, so the images' own is used: {size[0]}x{size[1]}.",)
     check_class_count(model.outputs, model.source)
-    stimuli = conflicts(data)
-    if stimuli and stimuli.shape_sources and model.spec.crop != 1 and not model.crop_is_stated:
+    second = second_labels(data)
+    if second and second.sources and model.spec.crop != 1 and not model.crop_is_stated:
         model = model.variant(spec=model.spec.cropping(1.0, squash=True))
-        model.notes += ("Cue-conflict stimuli are shown whole, as their protocol asks.",)
-    model, matching = _matched(model, data, stimuli is not None)
+        model.notes += ("Images with two classes in their name are shown whole, as Geirhos did.",)
+    model, matching = _matched(model, data, second is not None)
     model.vocabulary = matching.vocabulary
     counts = np.bincount(data.table["label"], minlength=len(data.class_names))
     classes = sorted(
@@ -86,13 +86,13 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
         outputs = outputs.argsort().argsort()
     names = _output_names(model, dict(zip(outputs.tolist(), data.class_names, strict=True)))
     table = data.table.with_columns(label=outputs[data.table["label"]])
-    return Bound(model, data.with_table(table, names), subject, stimuli is not None)
+    return Bound(model, data.with_table(table, names), subject, second is not None)
 
 
-def _matched(model: Classifier, data: ImageSet, stimuli: bool) -> tuple[Classifier, Matching]:
+def _matched(model: Classifier, data: ImageSet, conflicting: bool) -> tuple[Classifier, Matching]:
     """The model, with coarser outputs where a published benchmark asks for them."""
     labels, sixteen = data.class_names, imagenet.SIXTEEN.keys()
-    if (set(labels) == sixteen or (stimuli and set(labels) <= sixteen)) and (
+    if (set(labels) == sixteen or (conflicting and set(labels) <= sixteen)) and (
         coarse := imagenet.with_sixteen_categories(model)
     ):
         model = coarse
@@ -107,8 +107,8 @@ def _matched(model: Classifier, data: ImageSet, stimuli: bool) -> tuple[Classifi
     if unnamed and len(order) == model.outputs and set(labels) <= set(order):
         return model, Matching(tuple(map(order.index, labels)), "the layout's order", None)
     matching = match_classes(labels, model.vocabulary, model.outputs, data.source)
-    if matching.vocabulary is None and not stimuli:
-        matching, notes = settled(model, data, matching)
+    if matching.vocabulary is None and not conflicting:
+        matching, notes = _order_by_answers(model, data, matching)
         model.notes += tuple(notes)
     return model, matching
 
@@ -148,13 +148,15 @@ def _model_record(model: Classifier) -> ModelRecord:
     )
 
 
-def settled(model: Classifier, data: ImageSet, usual: Matching) -> tuple[Matching, list[str]]:
+def _order_by_answers(
+    model: Classifier, data: ImageSet, usual: Matching
+) -> tuple[Matching, list[str]]:
     """The order that the model's answers plainly bear out, and a note of it.
 
     Failing that, `usual` stands, unless it is no likelier than another.
     """
     orders = {usual.outputs: usual}
-    for other in _others(data.class_names, model.outputs, usual):
+    for other in _other_orders(data.class_names, model.outputs, usual):
         orders.setdefault(other.outputs, other)
     if len(orders) == 1 or model.untrained:
         return usual, []
@@ -178,7 +180,7 @@ def settled(model: Classifier, data: ImageSet, usual: Matching) -> tuple[Matchin
     return usual, []
 
 
-def _others(labels: Sequence[str], outputs: int, usual: Matching) -> list[Matching]:
+def _other_orders(labels: Sequence[str], outputs: int, usual: Matching) -> list[Matching]:
     found, numbers = [], [as_number(label) for label in labels]
     if len(labels) == outputs:
         found += [_sorted(labels, str, "sorted name"), _sorted(labels, _by_number, "number order")]

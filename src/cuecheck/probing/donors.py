@@ -20,12 +20,10 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import match_classes
 from cuecheck.probing import paired
 from cuecheck.probing.masks import Masked
-from cuecheck.stats.measures import Measure
 
 NO_OUTPUT = -1
 
 NOBODY = -1
-_RESTLESS = 0.2  # a share of changed answers that a gap near zero does not explain
 
 
 def training_set(named: Path | None, data: ImageSet) -> ImageSet | None:
@@ -92,14 +90,14 @@ def outputs_of(
 
 
 @dataclass(frozen=True)
-class Lenders:
+class DonorPool:
     data: ImageSet | None  # None if the audited images must lend to each other
     notes: tuple[str, ...] = ()
 
 
-def lenders(
+def donor_pool(
     named: Path | None, data: ImageSet, run: Run, prepare: Callable[[ImageSet], Masked]
-) -> Lenders:
+) -> DonorPool:
     """Training images to borrow from, if there are any that `prepare` accepts.
 
     A test set is often balanced on purpose. Its same-class donors would then be as random as any
@@ -107,7 +105,7 @@ def lenders(
     """
     try:
         if (train := training_set(named, data)) is None:
-            return Lenders(None)
+            return DonorPool(None)
         train = by_name(train, data)
         train = train.select(np.isin(train.table["label"], data.table["label"]))
         if not len(train) or np.setdiff1d(data.table["label"], train.table["label"]).size:
@@ -119,9 +117,9 @@ def lenders(
     except InputError as error:
         if named:
             raise InputError(str(error)) from error
-        return Lenders(None, (f"The training images cannot lend.{FILES}{error}",))
+        return DonorPool(None, (f"The training images cannot lend.{FILES}{error}",))
     lent = f"Donors are {counted(len(masked.data), 'training image')} from {train.source}."
-    return Lenders(masked.data, (lent, *notes, *(f"Donors: {note}" for note in masked.notes)))
+    return DonorPool(masked.data, (lent, *notes, *(f"Donors: {note}" for note in masked.notes)))
 
 
 @dataclass(frozen=True)
@@ -190,32 +188,3 @@ def assign(takers: Table, givers: Table, wanted: Index, shared: bool, seed: int)
                 break
             places = places[~fine]
     return chosen
-
-
-def swap_measures(
-    table: Table, others: tuple[str, ...], among: paired.Among = None
-) -> dict[str, Measure]:
-    """For the columns `clean`, `same`, `random` and `others`."""
-    return {
-        "gap": paired.gap("same", "random", among).model_copy(
-            update={"lenders": ("same_donor", "random_donor")}
-        ),
-        "control_gap": paired.gap("clean", "same", among),
-        "flip_rate": paired.flip_rate("same", "random", among),
-        **paired.scores(table, ("clean", "same", "random", *others), among),
-    }
-
-
-def restless(
-    table: Table, pairing: Pairing, tolerance: float, what: str, setting: str
-) -> list[str]:
-    """A warning if swaps change many answers but cost little accuracy."""
-    flips = paired.flip_rate("same", "random").estimate(table).value or 0
-    lost = paired.gap("same", "random").estimate(table).value or 0
-    if pairing.from_training or flips < _RESTLESS or lost > 2 * tolerance:
-        return []
-    return [
-        f"Another {what} changes {flips:.0%} of the answers, though it hardly matters which class "
-        f"it comes from. If these images were balanced over it, the gap cannot show reliance: "
-        f"borrow from the training images with --set {setting}=FILE."
-    ]

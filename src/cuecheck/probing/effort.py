@@ -43,14 +43,14 @@ def is_thorough(given: bool | None, model: Classifier) -> bool:
     return math.prod(model.spec.shape) <= SMALL_IMAGE if given is None else given
 
 
-def early(level: float) -> float:
+def interim_level(level: float) -> float:
     """The level at which an interval may settle a verdict before all its images are in."""
     return 1 - (1 - level) / _EARLY_STRICTNESS
 
 
 def first_look(tolerance: float, level: float) -> float:
     """Enough images to clear a pull of nothing early, by Wilson's limit, with room for one hit."""
-    z = float(ndtri((1 + early(level)) / 2))
+    z = float(ndtri((1 + interim_level(level)) / 2))
     return math.ceil((z**2 + 2) * (1 - tolerance) / tolerance) if tolerance else math.inf
 
 
@@ -65,7 +65,7 @@ def until_settled(
     parts = [outcomes(looks[0])]
     for rows in looks[1:]:
         seen = Table(joined(parts))
-        so_far = {name: measures[name].estimate(seen, early(level)) for name in rule.above}
+        so_far = {name: measures[name].estimate(seen, interim_level(level)) for name in rule.above}
         if rule.verdict(so_far) != "inconclusive" or not len(rows):
             break
         parts.append(outcomes(rows))
@@ -73,14 +73,14 @@ def until_settled(
 
 
 @dataclass(frozen=True)
-class Described:
+class Subsample:
     """The rows that get the edits on which no verdict rests."""
 
     rows: Index
     total: int
 
     @classmethod
-    def of(cls, data: ImageSet, run: Run, thorough: bool) -> "Described":
+    def of(cls, data: ImageSet, run: Run, thorough: bool) -> "Subsample":
         classes = len(paired.present(data.table))
         most = max(_FEWEST_DESCRIBED, int(_SHARE_DESCRIBED * len(data)), classes)
         rows = paired.sampled(data, len(data) if thorough else most, run, "described")

@@ -14,7 +14,7 @@ from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, turns
 from cuecheck.edits.base import Edit
-from cuecheck.edits.matching import Matcher, detail, grain, grown
+from cuecheck.edits.matching import Matcher, detail, dilated, edge_width
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
@@ -36,16 +36,16 @@ _ALIKE = 0.4  # the likeness, out of 1, that a copy reaches and a natural image 
 _TELLING = 0.2  # by how much more of one class than of the others must hold it
 
 
-def offer(table: Table, values: NDArray[Any], label: int, tested: int = 1) -> Estimate:
+def class_auroc(table: Table, values: NDArray[Any], label: int, tested: int = 1) -> Estimate:
     """The AUROC of `values` for a class, corrected for the `tested` scores that it was one of."""
     return scores.auroc(values, table["label"] == label, table.codes("unit"), 1 - 0.05 / tested)
 
 
-def above(estimate: Estimate, bar: float) -> bool:
+def surely_above(estimate: Estimate, bar: float) -> bool:
     return estimate.low is not None and estimate.low > bar
 
 
-def lacking(table: Table) -> dict[int, int]:
+def small_classes(table: Table) -> dict[int, int]:
     """For each class with too few images to judge, about how many more it takes."""
     pairs = np.unique([table["label"], table["unit"]], axis=1)
     units, images = np.bincount(pairs[0]), np.bincount(table["label"])
@@ -56,7 +56,7 @@ def lacking(table: Table) -> dict[int, int]:
     }
 
 
-def to_settle(estimate: Estimate, bar: float, images: int) -> int | None:
+def images_to_settle(estimate: Estimate, bar: float, images: int) -> int | None:
     """About how many more images it takes, if the AUROC looks far above `bar` but may not be.
 
     With few images, even a cue that gives every one away cannot be shown to.
@@ -91,7 +91,7 @@ def held_out_scores(features: NDArray[Any], table: Table, seed: int) -> NDArray[
     return np.asarray(found, np.float32)
 
 
-def with_causes(
+def with_stamp_causes(
     finding: Finding,
     model: Classifier,
     data: ImageSet,
@@ -103,7 +103,7 @@ def with_causes(
     """A stamp that no class has more than the others is a sensitivity, however much it pulls."""
     layer = torch.from_numpy(rgba)
     look = detail(torch.full_like(layer[:3], 0.5).lerp(layer[:3], layer[3:])[None])[0]
-    weight = grown(layer[3] > 0, grain(model.spec.shape))
+    weight = dilated(layer[3] > 0, edge_width(model.spec.shape))
 
     def work(rows: Index, batch: Batch) -> Arrays:
         return {"likeness": Matcher(batch.images).best(look, weight)[0].numpy()}
@@ -115,7 +115,8 @@ def with_causes(
     marked = [
         label
         for label in classes
-        if lead[label] > _TELLING and above(offer(data.table, likeness, label, len(classes)), 0.5)
+        if lead[label] > _TELLING
+        and surely_above(class_auroc(data.table, likeness, label, len(classes)), 0.5)
     ]
 
     def causes(result: ProbeResult) -> list[Cause]:

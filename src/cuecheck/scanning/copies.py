@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cuecheck.core.files import Arrays
 from cuecheck.data.splitting import chunks
-from cuecheck.scanning.views import SIDE, Floats, Views
+from cuecheck.scanning import SIDE, Floats
 
 Index = NDArray[np.int64]
 
@@ -37,12 +37,11 @@ _RADII = np.hypot(*np.mgrid[:_KEPT, :_KEPT])
 _WEIGHTS = (np.interp(_RADII, (1.5, 2, 9, 18), (0, 0.2, 1, 0.3)) / SIDE).astype(np.float32)
 
 
-def sketch(views: Views) -> Arrays:
-    planes = views.thumbnails
+def sketch(planes: Floats, shorter_sides: Index) -> Arrays:
     coarse = _COSINES[:2] @ (planes @ _COSINES[:2].T) / SIDE
     colour = coarse.transpose(1, 0, 2, 3).reshape(planes.shape[1], -1)
     # Resizing and compression disturb a large image's sketch less.
-    slack = (SIDE / np.array([min(view.header[:2]) for view in views.each])).clip(0.4, 1)
+    slack = (SIDE / shorter_sides).clip(0.4, 1)
     weighted = _COSINES @ (planes[0] @ _COSINES.T) * _WEIGHTS
     return {**_described(weighted), "colour": colour, "slack": slack}
 

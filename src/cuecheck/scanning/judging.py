@@ -15,9 +15,9 @@ from cuecheck.core.text import counted
 from cuecheck.data.splitting import chunks
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import Judgement, PerClass, ProbeResult
+from cuecheck.scanning import Floats
 from cuecheck.scanning.copies import Index
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import Floats
+from cuecheck.scanning.survey import ScanFinding, Survey
 from cuecheck.stats.intervals import Estimate, linear
 from cuecheck.stats.measures import Share, Weighted
 from cuecheck.stats.rules import Rule, overall
@@ -163,7 +163,9 @@ def cross_validate(values: Floats, design: Design) -> Arrays:
         asked = np.column_stack([labels, (labels[:, None] + design.steps) % classes])
         prediction, lift = np.zeros_like(labels), np.zeros(asked.shape, np.float32)
         for fold, rows in enumerate(folds):
-            weights, bias = fit(*(each.sum(0) - each[fold] for each in (counts, sums, moments)))
+            weights, bias = fit_discriminant(
+                *(each.sum(0) - each[fold] for each in (counts, sums, moments))
+            )
             for block in chunks(rows, _BLOCK):
                 scores = weights @ values[block].T + bias[:, None]
                 prediction[block] = scores.argmax(0)
@@ -178,7 +180,9 @@ def cross_validate(values: Floats, design: Design) -> Arrays:
     return found
 
 
-def fit(counts: NDArray[Any], sums: NDArray[Any], moments: NDArray[Any]) -> tuple[Floats, Floats]:
+def fit_discriminant(
+    counts: NDArray[Any], sums: NDArray[Any], moments: NDArray[Any]
+) -> tuple[Floats, Floats]:
     """Weights [C, D] and biases [C], from each class's count and sum, and the sum of x xᵀ."""
     total, width = max(int(counts.sum()), 1), len(moments)
     means = sums / np.maximum(counts, 1)[:, None]
@@ -213,12 +217,12 @@ _WHOLE = _measures([_right("prediction")], [_right(CONTROL + "prediction", CONTR
 _CLASS = _measures(_answers(0), _answers(1))
 
 
-def offer(
+def predict_labels(
     survey: Survey,
     features: Features,
     tolerance: float,
     parts: Mapping[str, Features] | None = None,
-) -> Offer:
+) -> ScanFinding:
     """How well `features` give the label away. Each of `parts` is also measured alone."""
     table, names = survey.images.table, survey.images.class_names
     images = np.bincount(table["label"], minlength=len(names))
@@ -236,7 +240,7 @@ def offer(
             "images. Copies, and the images of one unit, count as one."
         )
     if len(tested) < 2:
-        return Offer(result, Table({"row": np.zeros(0, np.int32)}), ())
+        return ScanFinding(result, Table({"row": np.zeros(0, np.int32)}), ())
 
     rows = np.flatnonzero(np.isin(table["label"], tested))
     labels = np.searchsorted(tested, table["label"][rows])
@@ -262,7 +266,7 @@ def offer(
     exhibits = {}
     if flagged and survey.pictured:
         exhibits[EXAMPLES] = _examples(survey, outcomes.with_columns(lift=lift), flagged[0])
-    return Offer(result, outcomes, (), exhibits)
+    return ScanFinding(result, outcomes, (), exhibits)
 
 
 def flagged_classes(result: ProbeResult) -> list[str]:
@@ -271,12 +275,12 @@ def flagged_classes(result: ProbeResult) -> list[str]:
     return sorted(flagged, key=lambda name: -(result.classes[name].estimates[ACCURACY].value or 0))
 
 
-def frequency_audit(result: ProbeResult) -> list[str]:
+def audit_of_flagged(probe: str, result: ProbeResult) -> list[str]:
     """The options that search the flagged classes for a frequency shortcut."""
     flagged = flagged_classes(result)
-    words = ["--probe", "frequency"]
+    words = ["--probe", probe]
     if 0 < len(flagged) <= _MOST_CLASSES_NAMED and not any("," in name for name in flagged):
-        words += ["--set", f"frequency.classes={','.join(flagged)}"]
+        words += ["--set", f"{probe}.classes={','.join(flagged)}"]
     return words
 
 

@@ -23,8 +23,8 @@ from cuecheck.cues.texture.styles import Styles, check_sizes, styles_from
 from cuecheck.cues.texture.transfer import OutsideStyles, Pending, StyleSettings
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.second_labels import TEXTURE_LABEL, second_labels
 from cuecheck.data.splitting import Index
-from cuecheck.data.stimuli import TEXTURE_LABEL, conflicts
 from cuecheck.engine.progress import Progress
 from cuecheck.engine.run import Run
 from cuecheck.models.builtin import SmallCnn
@@ -391,10 +391,10 @@ class CueConflict(StyleSettings, OwnData):
 
 def _without_conflicts(data: ImageSet) -> ImageSet:
     """An image that already has another class's texture would lend it under the wrong name."""
-    if (found := conflicts(data)) is None:
+    if (found := second_labels(data)) is None:
         return data
     own = np.array(data.class_names)[data.table["label"]]
-    return data.select(np.isin(found.textures, "") | (own == found.textures))
+    return data.select(np.isin(found.labels, "") | (own == found.labels))
 
 
 def paired(labels: Index, kept: Usable, count: int, seed: int) -> tuple[Index, Index]:

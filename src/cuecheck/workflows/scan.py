@@ -28,7 +28,7 @@ from cuecheck.results.finding import FILE
 from cuecheck.results.record import DataRecord, Images, ProbeResult
 from cuecheck.results.scan import ScanEnvironment, ScanPlan, ScanSubject, strength
 from cuecheck.scanning import survey as surveying
-from cuecheck.scanning.survey import Offer, Survey
+from cuecheck.scanning.survey import ScanFinding, Survey
 from cuecheck.workflows import saved
 from cuecheck.workflows.saved import Scan
 from cuecheck.workflows.settings import build, group_settings, plan_of
@@ -84,7 +84,9 @@ def scan(
             started = time.perf_counter()
             found = _examine(name, one, survey, described.pop(name), name in asked)
             result = (
-                _filed(name, found, survey, folder, arrays) if isinstance(found, Offer) else found
+                _filed(name, found, survey, folder, arrays)
+                if isinstance(found, ScanFinding)
+                else found
             )
             result.description = description(known[name])
             result.cost.seconds = time.perf_counter() - started
@@ -162,7 +164,7 @@ def _allowed(given: Sequence[str], images: ListedImages) -> list[str]:
 
 def _examine(
     name: str, one: surveying.Scan, survey: Survey, described: Arrays | str, asked: bool
-) -> Offer | ProbeResult:
+) -> ScanFinding | ProbeResult:
     if isinstance(described, str):
         return ProbeResult(status="failed", reason=described)
     try:
@@ -176,7 +178,7 @@ def _examine(
 
 
 def _filed(
-    name: str, offer: Offer, survey: Survey, folder: Path | None, arrays: dict[str, Arrays]
+    name: str, offer: ScanFinding, survey: Survey, folder: Path | None, arrays: dict[str, Arrays]
 ) -> ProbeResult:
     """Adds the scan's table and exhibits to `arrays`."""
     result = offer.result

@@ -94,4 +94,6 @@ def test_the_learner_is_ridge_regression_and_never_sees_its_own_unit(width):
         for u in range(40)
     ]
     assert np.corrcoef(found[::2], expected)[0, 1] > 0.95
-    assert offers.offer(table, found, 1).value == pytest.approx(roc_auc_score(units % 2, found))
+    assert offers.class_auroc(table, found, 1).value == pytest.approx(
+        roc_auc_score(units % 2, found)
+    )

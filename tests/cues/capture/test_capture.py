@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from cuecheck.cues.capture.edits import DIALS, Recapture
+from cuecheck.cues.capture.edits import DISTORTIONS, Recapture
 from cuecheck.cues.capture.fitting import describe
 from cuecheck.cues.capture.view import WORDS
 from cuecheck.data.batch import Batch
@@ -55,7 +55,7 @@ def test_grey_images_get_the_same_answer_and_stay_grey():
     found = photos.audit(None, data, "capture")
     assert photos.causes(found) == [("capture", "noise", "melanoma", "offered")]
     grey = data.load([0], photos.model().spec).images
-    for name, dial in DIALS.items():
+    for name, dial in DISTORTIONS.items():
         assert edited(grey, name, dial.levels[2]).std(1).max() < 0.01, name
 
 
@@ -79,11 +79,11 @@ def test_blur_agrees_with_scipy():
     np.testing.assert_allclose(edited(images, "blurred", 1.0), expected, atol=1e-5)
 
 
-@given(st.sampled_from(list(DIALS)), st.sampled_from([1, 0.7, 2.3]), st.integers(16, 40))
+@given(st.sampled_from(list(DISTORTIONS)), st.sampled_from([1, 0.7, 2.3]), st.integers(16, 40))
 def test_any_edit_keeps_the_shape_and_range_and_can_be_described(dial, scale, width):
     images = torch.rand(2, 3, 16, width) * torch.tensor([1, 0])[:, None, None, None]
-    found = edited(images, dial, DIALS[dial].levels[-1], scale)
+    found = edited(images, dial, DISTORTIONS[dial].levels[-1], scale)
     assert found.shape == images.shape
     assert 0 <= found.min() <= found.max() <= 1
     assert np.isfinite(describe(found, scale)).all()
-    assert WORDS[dial].kind != WORDS[DIALS[dial].control].kind
+    assert WORDS[dial].kind != WORDS[DISTORTIONS[dial].control].kind

@@ -17,9 +17,9 @@ from torch.nn import functional
 import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.cues.marks import overlay
-from cuecheck.cues.marks.searching import samples
+from cuecheck.cues.marks.searching import class_splits
 from cuecheck.data.imageset import TensorImages
-from cuecheck.edits.matching import Matcher, filled
+from cuecheck.edits.matching import Matcher, inpainted
 
 import helpers
 
@@ -252,7 +252,7 @@ def test_likeness_is_a_normalised_correlation():
 def test_a_hole_takes_the_colour_around_it():
     images, known = torch.full((1, 3, 13, 9), 0.25), torch.ones(1, 1, 13, 9)
     images[..., :7, 2:], known[..., :7, 2:] = 1, 0
-    torch.testing.assert_close(filled(images, known), torch.full_like(images, 0.25))
+    torch.testing.assert_close(inpainted(images, known), torch.full_like(images, 0.25))
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
@@ -266,7 +266,7 @@ def test_no_unit_is_both_searched_and_proved_on(count, each, seed):
             "unit": np.arange(count) // each,
         }
     )
-    found, needed = samples(table, 48, 100, seed)
+    found, needed = class_splits(table, 48, 100, seed)
     assert sorted([*needed, *(sample.label for sample in found)]) == [0, 1, 2]
     assert all(more > 0 for more in needed.values())
     for one in found:

@@ -1,25 +1,31 @@
-"""The `border` probe."""
+"""The `border` probe: whether the edge of an image gives its class away, and if that is used."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Annotated, ClassVar
+from functools import cached_property, partial
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
+from torch import Tensor
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.border import view
-from cuecheck.cues.border.edits import MEASURES, THICK, Swaps, border
-from cuecheck.cues.border.offer import Offer, border_offers
+from cuecheck.cues.border.edits import PARTS, THICK, THIN, BorderOnly, SwapBorder, border
+from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
+from cuecheck.edits.base import grey
+from cuecheck.edits.swap import Donors
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
-from cuecheck.probing import donors, effort, offers, paired
+from cuecheck.probing import donors, effort, features, offers, paired
+from cuecheck.probing.attribution import margins
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
 from cuecheck.probing.effort import Thorough
 from cuecheck.probing.masks import Masked
@@ -27,7 +33,14 @@ from cuecheck.probing.paired import as_bytes, examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling
 from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.measures import MeanRise, Measure
 from cuecheck.stats.rules import Rule
+
+_DEPTHS = 8
+_NEARLY = 0.1  # of AUROC
+_VISIBLE = 0.1  # the least that a frame adds to the score for straight edges
+_ALIKE = 0.3  # the squared Mahalanobis distance below which a border looks like the middle
 
 _READ_A_CLASS, _MOST_READ = 100, 3000
 _FIRST_LOOK = 24
@@ -35,6 +48,213 @@ _SHOWN = 5
 _MOST_PARTLY, _STRONG = 3, 0.4  # a number of classes, and a pull
 _PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects reach the edge
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
+
+MEASURES: dict[str, Measure] = {
+    "pull": paired.pull("clean", "edited"),
+    "control_pull": paired.pull("clean", "control"),
+    "excess": paired.pull("control", "edited"),
+    # It still moves when the model is so sure that no answer changes.
+    "margin_share": MeanRise(before="control_share", after="edited_share"),
+}
+_LOCATING_HOSTS = 6
+
+
+@dataclass(frozen=True)
+class BorderScore:
+    auroc: Estimate
+    framed: bool  # straight edges along its sides are what gives the class away
+    fills_frame: bool  # the class's borders look like its middles, as with tissue or fabric
+    typical: Index  # the rows of the class, with the most telling border first
+
+
+def score_borders(model: Classifier, data: ImageSet, run: Run) -> dict[int, BorderScore]:
+    """A learner reads the border through the model's last features, or else through its logits."""
+    try:
+        reader = features.body_of(model)
+    except UnmetNeedError:
+        reader = model
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        seen = run.logits(reader, run.edited(batch, BorderOnly()).images).float().cpu().numpy()
+        images = batch.images.float().cpu()
+        plain = {"plain": _colour_and_detail(images), "step": _step_to_middle(images)}
+        return {"seen": seen, "frame": _frame_score(images), **plain}
+
+    with run.progress.task("Reading the borders alone", len(data)):
+        found = run.map(reader, data, work, "border alone")
+    read = np.concatenate([_standardised(found[name]) for name in ("seen", "plain")], 1)
+    labels, seed = data.table["label"], run.seed_for("border folds")
+
+    def offers_among(rows: Index) -> dict[int, BorderScore]:
+        table, frames, by_class = data.table.select(rows), found["frame"][rows], {}
+        scores, classes = offers.held_out_scores(read[rows], table, seed), paired.present(table)
+        for label, values in zip(classes, scores.T, strict=True):
+            own = table["label"] == label
+            auroc = offers.class_auroc(table, values, label)
+            frame = offers.class_auroc(table, frames, label, len(classes))
+            as_telling = (frame.value or 0) > (auroc.value or 0) - _NEARLY
+            visible = np.median(frames[own]) - np.median(frames[~own]) > _VISIBLE
+            if framed := bool(as_telling and visible) and offers.surely_above(
+                frame, offers.PRESENT
+            ):
+                auroc, values = frame, frames
+            fills = not framed and _distance_from_zero(found["step"][rows[own]]) < _ALIKE
+            typical = rows[own][np.argsort(-values[own], kind="stable")]
+            by_class[label] = BorderScore(auroc, framed, fills, typical)
+        return by_class
+
+    by_class = offers_among(np.arange(len(data)))
+    # A frame on one class gives the others away too, so those are set only against each other.
+    plain = [label for label, offer in by_class.items() if not offer.framed]
+    if len(plain) == 1:
+        by_class[plain[0]] = replace(by_class[plain[0]], auroc=Estimate())
+    elif 1 < len(plain) < len(by_class):
+        by_class |= offers_among(np.flatnonzero(np.isin(labels, plain)))
+    return by_class
+
+
+def _standardised(values: NDArray[Any]) -> NDArray[Any]:
+    """With a total variance of about 1. A feature that hardly varies is not blown up."""
+    spread = values.std(0)
+    scale = (spread + 0.1 * spread.mean() + 1e-6) * np.sqrt(values.shape[1])
+    return np.asarray((values - values.mean(0)) / scale, np.float32)
+
+
+def _colour_and_gradients(images: Tensor) -> Tensor:
+    """[N, 5, H, W]: colour, and the size of the step to the next pixel down and across."""
+    luma = grey(images)
+    steps = [luma.diff(dim=axis, append=luma.narrow(axis, -2, 1)).abs() for axis in (2, 3)]
+    return torch.cat([images, *steps], 1)
+
+
+def _masked_means(maps: Tensor, masks: list[Tensor]) -> Tensor:
+    weights = torch.stack(masks).flatten(1).float()
+    return maps.flatten(2) @ (weights / weights.sum(1, keepdim=True).clamp_min(1)).T
+
+
+def _colour_and_detail(images: Tensor) -> NDArray[np.float32]:
+    """The colour and detail of each part of the thin border, and at each depth within it."""
+    shape, maps = images.shape, _colour_and_gradients(images)
+    nested = [border(shape, THIN * (depth + 1) / _DEPTHS) for depth in range(0, _DEPTHS, 2)]
+    masks = [*(border(shape, THIN, part) for part in PARTS), *nested]
+    means = _masked_means(maps, masks)
+    spreads = (_masked_means(maps[:, 1:2] ** 2, masks) - means[:, 1:2] ** 2).clamp_min(0)
+    return torch.cat([means[:, :3], means[:, 3:].sqrt(), spreads.sqrt()], 1).flatten(1).numpy()
+
+
+def _frame_score(images: Tensor) -> NDArray[np.float32]:
+    """The clearest step that runs straight along most of a side, averaged over the four sides."""
+    steps = []
+    for maps in (grey(images)[:, 0], grey(images)[:, 0].mT):
+        depth = max(round(0.1 * maps.shape[1]), 3) + 1
+        for strip in (maps[:, :depth], maps[:, -depth:]):
+            steps.append((strip[:, 2:] - strip[:, :-2]).median(2).values.abs().amax(1).sqrt())
+    return torch.stack(steps).mean(0).numpy()
+
+
+def _step_to_middle(images: Tensor) -> NDArray[np.float32]:
+    """How the border's colour and detail differ from the middle's, in the same image."""
+    means = _masked_means(
+        _colour_and_gradients(images), [border(images.shape, THIN), ~border(images.shape, 0.3)]
+    )
+    return (means[..., 0] - means[..., 1]).numpy()
+
+
+def _distance_from_zero(steps: NDArray[Any]) -> float:
+    """The squared Mahalanobis distance of their mean, less what chance adds to it."""
+    if len(steps) <= 2 * steps.shape[1]:
+        return np.inf
+    mean, spread = steps.mean(0), np.cov(steps.T) + 0.003**2 * np.eye(steps.shape[1])
+    return float(mean @ np.linalg.solve(spread, mean) - steps.shape[1] / len(steps))
+
+
+@dataclass(frozen=True)
+class BorderSwaps:
+    model: Classifier
+    data: ImageSet
+    lenders: ImageSet  # the audited images themselves, or the training images
+    run: Run
+    framed: Collection[int]
+
+    @cached_property
+    def _clean(self) -> Table:
+        return paired.clean_table(self.model, self.data, self.run)
+
+    def width(self, label: int) -> float:
+        """A thick border would bring scenery along with a frame, and credit it with that pull."""
+        return THIN if label in self.framed else THICK
+
+    def hosts(self, label: int, count: int) -> Index:
+        """Images of the other classes, of those that have a border of their own class to borrow."""
+        labels = self.data.table["label"]
+        able = (labels != label) & (self._lending(self.data.table, labels) != donors.NOBODY)
+        seed = self.run.seed_for("border hosts", label)
+        return balanced_sample(self.data.table, np.flatnonzero(able), count, seed)
+
+    def edits(self, rows: Index, label: int) -> dict[str, SwapBorder]:
+        """Borders of the class `label`; and as the control, borders of each image's own class."""
+        table = self.data.table.select(rows)
+        return {
+            "edited": SwapBorder(self._donors(table, np.full(len(rows), label)), self.width(label)),
+            "control": SwapBorder(self._donors(table, table["label"]), self.width(label)),
+        }
+
+    def at_random(self) -> tuple[SwapBorder, ImageSet]:
+        """The equaliser: every image gets the border of a class drawn evenly, its own included."""
+        lenders = None if self.lenders is self.data else self.lenders
+        pairing = donors.pair(self.data, lenders, self.model.spec, self.run)
+        return SwapBorder(pairing.random), pairing.data
+
+    def outcomes(self, label: int, distance: float, rows: Index) -> Table:
+        found = self._scored(rows, label, self.edits(rows, label))
+        known = {name: self._clean[name][rows] for name in ("id", "label", "unit", "clean")}
+        shares = {
+            f"{name}_share": found.pop(f"{name}_odds") / distance for name in ("edited", "control")
+        }
+        roles = {"target": np.full(len(rows), label), "own": np.zeros(len(rows), bool)}
+        return Table({**known, **found, **shares, **roles})
+
+    def located(self, label: int) -> dict[str, float]:
+        """The share of the border's effect on the class's log-odds that each part carries."""
+        rows = self.hosts(label, _LOCATING_HOSTS)
+        lending = self.edits(rows, label)["edited"].donors
+        edits = {
+            "none": None,
+            **{part: SwapBorder(lending, self.width(label), part) for part in PARTS},
+        }
+        found = self._scored(rows, label, edits)
+        rises = np.array([(found[f"{p}_odds"] - found["none_odds"]).mean() for p in PARTS]).clip(0)
+        return dict(zip(PARTS, (rises / max(rises.sum(), 1e-9)).round(2).tolist(), strict=True))
+
+    def distance(self, label: int) -> float:
+        """Between the class's mean log-odds on its own images and on the others."""
+        own = self.data.table["label"] == label
+        rows = [
+            balanced_sample(self.data.table, np.flatnonzero(side), 16, self.run.seed_for("border"))
+            for side in (own, ~own)
+        ]
+        odds = self._scored(np.concatenate(rows), label, {"none": None})["none_odds"]
+        return max(float(odds[: len(rows[0])].mean() - odds[len(rows[0]) :].mean()), 1.0)
+
+    def _scored(self, rows: Index, label: int, edits: Mapping[str, SwapBorder | None]) -> Arrays:
+        def work(_: Index, batch: Batch) -> Arrays:
+            found = {}
+            for name, edit in edits.items():
+                logits = self.run.logits(self.model, self.run.edited(batch, edit).images)
+                found[name] = logits.argmax(1).cpu().numpy()
+                found[f"{name}_odds"] = margins(logits, label).cpu().numpy()
+            return found
+
+        key = "border", label, self.run.identities(edits)
+        with self.run.progress.task("Border", len(rows) * len(edits)):
+            return self.run.map(self.model, self.data.select(rows), work, key)
+
+    def _lending(self, takers: Table, wanted: Index) -> Index:
+        shared, seed = self.lenders is self.data, self.run.seed_for("border donors")
+        return donors.assign(takers, self.lenders.table, wanted, shared, seed)
+
+    def _donors(self, takers: Table, wanted: Index) -> Donors:
+        return Donors(self.lenders, self.model.spec, takers["id"], self._lending(takers, wanted))
 
 
 @register("border", revision=1)
@@ -70,16 +290,22 @@ class BorderProbe(Planned):
         probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
         read = _sample(data, run)
         # A test set may be balanced on purpose, and then only the training images show the offer.
-        pool = donors.Lenders(None) if data.is_edited else donors.lenders(None, read, run, Masked)
+        pool = (
+            donors.DonorPool(None) if data.is_edited else donors.donor_pool(None, read, run, Masked)
+        )
         cost = Cost(forward_images=len(read) + min(len(data), 6 * _FIRST_LOOK))
         inputs = {} if pool.data is None else {"training": pool.data.fingerprint()}
         return Job(probe, cost, partial(probe._find, model, data, run, read, pool.data), inputs)
 
-    def _offered(self, found: Mapping[int, Offer], read: ImageSet) -> list[int]:
-        judged = sorted(found.keys() - offers.lacking(read.table).keys())
-        return [c for c in judged if found[c].framed or offers.above(found[c].auroc, self.offered)]
+    def _offered(self, found: Mapping[int, BorderScore], read: ImageSet) -> list[int]:
+        judged = sorted(found.keys() - offers.small_classes(read.table).keys())
+        return [
+            c
+            for c in judged
+            if found[c].framed or offers.surely_above(found[c].auroc, self.offered)
+        ]
 
-    def _rule(self, found: Mapping[int, Offer]) -> Rule:
+    def _rule(self, found: Mapping[int, BorderScore]) -> Rule:
         """Any border moves a model's scores a little, since objects reach it.
 
         So scores count beside answers only where the border gives every image away, as it does
@@ -92,9 +318,9 @@ class BorderProbe(Planned):
     def _find(
         self, model: Classifier, data: ImageSet, run: Run, read: ImageSet, training: ImageSet | None
     ) -> Finding:
-        found, lenders = border_offers(model, read, run), data
+        found, lenders = score_borders(model, read, run), data
         if training is not None and not self._offered(found, read):
-            theirs = border_offers(model, training, run)
+            theirs = score_borders(model, training, run)
             if self._offered(theirs, training):
                 found, read, lenders = theirs, training, training
         offered = self._offered(found, read)
@@ -106,8 +332,8 @@ class BorderProbe(Planned):
                 "so it is part of the object."
             )
         offered = [label for label in offered if label not in filling]
-        swaps = Swaps(model, data, lenders, run, [c for c in offered if found[c].framed])
-        rule, short = self._rule(found), offers.lacking(read.table)
+        swaps = BorderSwaps(model, data, lenders, run, [c for c in offered if found[c].framed])
+        rule, short = self._rule(found), offers.small_classes(read.table)
         tested = [c for c in found if c not in short] if self.thorough else offered
         tables = {c: self._tested(swaps, c, rule, rule.level(len(tested))) for c in tested}
         partly = {c: found[c] for c in found if c not in (*offered, *filling, *short)}
@@ -117,7 +343,7 @@ class BorderProbe(Planned):
         top = max(offered, key=shares.__getitem__, default=None)
         names, sizes = data.class_names, np.bincount(data.table["label"])
         for label in found.keys() - {*offered, *short}:
-            if more := offers.to_settle(found[label].auroc, self.offered, int(sizes[label])):
+            if more := offers.images_to_settle(found[label].auroc, self.offered, int(sizes[label])):
                 short[label] = more
         details = view.BorderDetails(
             offers={names[label]: offer.auroc for label, offer in found.items()},
@@ -148,7 +374,7 @@ class BorderProbe(Planned):
         )
 
     def _pulling_anyway(
-        self, swaps: Swaps, found: Mapping[int, Offer], known: Mapping[int, Table]
+        self, swaps: BorderSwaps, found: Mapping[int, BorderScore], known: Mapping[int, Table]
     ) -> dict[int, Table]:
         """Classes that the border gives away only in part, but that pull as no object's edge does.
 
@@ -157,7 +383,7 @@ class BorderProbe(Planned):
         telling = [
             c
             for c, o in found.items()
-            if offers.above(o.auroc, offers.PRESENT) and not o.fills_frame
+            if offers.surely_above(o.auroc, offers.PRESENT) and not o.fills_frame
         ]
         telling = sorted(telling, key=lambda c: -(found[c].auroc.low or 0))[:_MOST_PARTLY]
         rule, strong = Rule(above={"excess": max(_STRONG, self.tolerance)}), {}
@@ -172,15 +398,15 @@ class BorderProbe(Planned):
                     strong[label] = table
         return strong
 
-    def _tested(self, swaps: Swaps, label: int, rule: Rule, level: float) -> Table:
+    def _tested(self, swaps: BorderSwaps, label: int, rule: Rule, level: float) -> Table:
         hosts = swaps.hosts(label, self.other_images)
         looks = [hosts] if self.thorough else np.split(hosts, _FIRST_LOOK * 2 ** np.arange(3))
         outcomes = partial(swaps.outcomes, label, swaps.distance(label))
         return effort.until_settled(looks, outcomes, MEASURES, rule, level)
 
 
-def _tells_all(found: Mapping[int, Offer]) -> bool:
-    return all(offers.above(o.auroc, _PLAIN) and not o.framed for o in found.values())
+def _tells_all(found: Mapping[int, BorderScore]) -> bool:
+    return all(offers.surely_above(o.auroc, _PLAIN) and not o.framed for o in found.values())
 
 
 def _sample(data: ImageSet, run: Run) -> ImageSet:
@@ -189,7 +415,7 @@ def _sample(data: ImageSet, run: Run) -> ImageSet:
     return data.select(paired.sampled(data, most, run, "border"))
 
 
-def _pictures(swaps: Swaps, label: int, read: ImageSet, offer: Offer) -> Arrays:
+def _pictures(swaps: BorderSwaps, label: int, read: ImageSet, offer: BorderScore) -> Arrays:
     rows, spec = swaps.hosts(label, 3), swaps.model.spec
     edits = {"clean": None, **swaps.edits(rows, label)}
     shown = examples(swaps.model, swaps.data.select(rows), swaps.run, edits)[EXAMPLES]
@@ -199,8 +425,8 @@ def _pictures(swaps: Swaps, label: int, read: ImageSet, offer: Offer) -> Arrays:
 
 
 def _causes(
-    swaps: Swaps,
-    found: Mapping[int, Offer],
+    swaps: BorderSwaps,
+    found: Mapping[int, BorderScore],
     offered: list[int],
     details: view.BorderDetails,
     result: ProbeResult,
@@ -227,6 +453,6 @@ def _causes(
             equaliser=Equaliser(*swaps.at_random(), "each image gets another image's edge"),
             breadth=3,
             mixed=not framed,
-            faint=not used and not offers.above(aurocs[-1], bar),
+            faint=not used and not offers.surely_above(aurocs[-1], bar),
         )
     ]

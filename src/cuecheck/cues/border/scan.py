@@ -7,9 +7,9 @@ import numpy as np
 
 from cuecheck.core.files import Arrays
 from cuecheck.plugins import register
-from cuecheck.scanning.judging import Tolerance, numbers, offer
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import PLANES, SIDE, Floats, Views
+from cuecheck.scanning import SIDE, Floats
+from cuecheck.scanning.judging import Tolerance, numbers, predict_labels
+from cuecheck.scanning.survey import PLANES, ScanFinding, Survey, Views
 
 _SIDES = ("top", "bottom", "left", "right")
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
@@ -50,8 +50,8 @@ class BordersScan:
         ]
         return {"numbers": np.concatenate(columns).T}
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
-        found = offer(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
+        found = predict_labels(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
         return replace(found, audit=["--probe", "border"])
 
 

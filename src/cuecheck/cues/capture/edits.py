@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.data.batch import Batch
-from cuecheck.edits.base import generators
-from cuecheck.edits.colour import grey
+from cuecheck.edits.base import generators, grey
 from cuecheck.probing.paired import as_bytes
 
 
@@ -68,7 +67,7 @@ def _compressed(images: Tensor, quality: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Dial:
+class Distortion:
     """One way of changing an image, with the levels worth trying, mildest first."""
 
     change: Callable[..., Tensor]
@@ -82,18 +81,20 @@ def _gamma(images: Tensor, power: float) -> Tensor:
     return images.clamp_min(0) ** power
 
 
-DIALS = {
-    "blurred": Dial(_blurred, (0.5, 0.7, 1.0, 1.4, 2.0, 3.0), "noisy", fine=True),
-    "sharpened": Dial(_sharpened, (0.5, 1.0, 1.7, 2.6, 4.0), "compressed", fine=True),
-    "noisy": Dial(_noisy, (0.008, 0.016, 0.03, 0.05, 0.1), "blurred", fine=True, in_file=True),
-    "compressed": Dial(_compressed, (70, 40, 22, 13, 7), "noisy", fine=True, in_file=True),
-    "flat": Dial(_contrasted, (0.8, 0.65, 0.52, 0.4, 0.3), "vignetted"),
-    "harsh": Dial(_contrasted, (1.25, 1.5, 1.9, 2.4), "bright"),
-    "bright": Dial(_gamma, (0.8, 0.65, 0.5, 0.4), "harsh"),
-    "dark": Dial(_gamma, (1.25, 1.55, 2.0, 2.5), "flat"),
-    "faded": Dial(_saturated, (0.7, 0.5, 0.25, 0.0), "bright"),
-    "vivid": Dial(_saturated, (1.4, 1.8, 2.4, 3.2), "bright"),
-    "vignetted": Dial(_vignetted, (0.3, 0.5, 0.7, 0.9, 1.3), "flat"),
+DISTORTIONS = {
+    "blurred": Distortion(_blurred, (0.5, 0.7, 1.0, 1.4, 2.0, 3.0), "noisy", fine=True),
+    "sharpened": Distortion(_sharpened, (0.5, 1.0, 1.7, 2.6, 4.0), "compressed", fine=True),
+    "noisy": Distortion(
+        _noisy, (0.008, 0.016, 0.03, 0.05, 0.1), "blurred", fine=True, in_file=True
+    ),
+    "compressed": Distortion(_compressed, (70, 40, 22, 13, 7), "noisy", fine=True, in_file=True),
+    "flat": Distortion(_contrasted, (0.8, 0.65, 0.52, 0.4, 0.3), "vignetted"),
+    "harsh": Distortion(_contrasted, (1.25, 1.5, 1.9, 2.4), "bright"),
+    "bright": Distortion(_gamma, (0.8, 0.65, 0.5, 0.4), "harsh"),
+    "dark": Distortion(_gamma, (1.25, 1.55, 2.0, 2.5), "flat"),
+    "faded": Distortion(_saturated, (0.7, 0.5, 0.25, 0.0), "bright"),
+    "vivid": Distortion(_saturated, (1.4, 1.8, 2.4, 3.2), "bright"),
+    "vignetted": Distortion(_vignetted, (0.3, 0.5, 0.7, 0.9, 1.3), "flat"),
 }
 
 
@@ -107,7 +108,7 @@ class Recapture:
     scale: float = 1.0
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        dial, images = DIALS[self.dial], batch.images
+        dial, images = DISTORTIONS[self.dial], batch.images
         more = [seeds] * (dial.change is _noisy)
         if not dial.in_file or self.scale == 1:
             return batch.with_images(dial.change(images, self.level, *more).clamp(0, 1))

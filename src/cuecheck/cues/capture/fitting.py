@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.core.spec import InputSpec
-from cuecheck.cues.capture.edits import DIALS, Recapture, radii
+from cuecheck.cues.capture.edits import DISTORTIONS, Recapture, radii
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
-from cuecheck.edits.base import seeds_from
-from cuecheck.edits.colour import grey
+from cuecheck.edits.base import grey, seeds_from
 from cuecheck.probing import offers
 from cuecheck.stats.intervals import Estimate
 
@@ -112,7 +111,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class _Guess:
+class _Candidate:
     label: int
     dial: str
     reverse: bool
@@ -150,7 +149,7 @@ class Fitter:
         rows, batch = self._sample(np.arange(len(labels)))
         shifts = {
             name: self._edited(batch, name, dial.levels[2]) - self.described[rows]
-            for name, dial in DIALS.items()
+            for name, dial in DISTORTIONS.items()
         }
         playing = np.ones(len(labels), bool)
         for _ in range(_CLASSES_TRIED):
@@ -160,9 +159,11 @@ class Fitter:
             if not (guesses := sorted(guesses, key=lambda guess: -guess.merit)):
                 break
             best = guesses[0]
-            sort = DIALS[best.dial].fine
-            other = [g for g in guesses if g.label == best.label and DIALS[g.dial].fine != sort]
-            tested = len(DIALS) * len(classes)
+            sort = DISTORTIONS[best.dial].fine
+            other = [
+                g for g in guesses if g.label == best.label and DISTORTIONS[g.dial].fine != sort
+            ]
+            tested = len(DISTORTIONS) * len(classes)
             if fits := [f for g in (best, *other[:1]) if (f := self._refined(g, playing, tested))]:
                 found.append(fits)
             playing &= labels != best.label
@@ -170,7 +171,7 @@ class Fitter:
 
     def _guesses(
         self, playing: Floats, classes: Collection[int], rows: Index, shifts: dict[str, Floats]
-    ) -> Iterator[_Guess]:
+    ) -> Iterator[_Candidate]:
         values, labels = self.described[playing].astype(np.float64), self.data.table["label"]
         present, place, sizes = np.unique(labels[playing], return_inverse=True, return_counts=True)
         sums = np.zeros((len(present), values.shape[1]))
@@ -194,11 +195,11 @@ class Fitter:
                         apart = along / np.sqrt(size)
                         gauge = shift / np.diag(spread)
                         closed = apart**2 / (towards @ gap)
-                        yield _Guess(
+                        yield _Candidate(
                             int(present[n]), name, reverse, hosts, weights, gauge, closed, apart
                         )
 
-    def _refined(self, guess: _Guess, playing: Floats, tested: int) -> Fit | None:
+    def _refined(self, guess: _Candidate, playing: Floats, tested: int) -> Fit | None:
         """With the level at which the edited images match a usual one that has the trace.
 
         None if the classes differ by far less than the mildest level makes, as when only their
@@ -207,7 +208,7 @@ class Fitter:
         hosts, having = np.flatnonzero(guess.hosts), playing & ~guess.hosts
         traces, strengths = self.described @ guess.weights, self.described @ guess.gauge
         rows, batch = self._sample(hosts, _EDITED // 2)
-        levels = DIALS[guess.dial].levels
+        levels = DISTORTIONS[guess.dial].levels
         edited = (self._edited(batch, guess.dial, level) for level in levels)
         rises = [np.median(described @ guess.gauge - strengths[rows]) for described in edited]
         # A little above the median, since some images of the class may lack the trace.
@@ -221,7 +222,7 @@ class Fitter:
             Recapture(guess.dial, level, self.scale),
             guess.reverse,
             float(guess.closed),
-            offers.offer(self.data.table.select(playing), signed, guess.label, tested),
+            offers.class_auroc(self.data.table.select(playing), signed, guess.label, tested),
             hosts,
             traces > (np.median(traces[hosts]) + np.median(traces[having])) / 2,
         )
@@ -237,13 +238,13 @@ class Fitter:
     def control(self, fit: Fit) -> Recapture:
         """An edit of another kind, at the level that changes the pixels about as much."""
         _, batch = self._sample(fit.hosts, _FEWEST_EDITED)
-        seeds, dial = seeds_from(batch.ids.numpy(), self.seed), DIALS[fit.edit.dial].control
+        seeds, dial = seeds_from(batch.ids.numpy(), self.seed), DISTORTIONS[fit.edit.dial].control
 
         def damage(edit: Recapture) -> float:
             return float((edit(batch, seeds).images - batch.images).square().mean().sqrt())
 
         wanted = damage(fit.edit)
-        edits = [Recapture(dial, level, self.scale) for level in DIALS[dial].levels]
+        edits = [Recapture(dial, level, self.scale) for level in DISTORTIONS[dial].levels]
         return min(edits, key=lambda edit: abs(damage(edit) - wanted))
 
 

@@ -77,7 +77,7 @@ class CaptureProbe(Planned):
         return Job(probe, cost, partial(probe._find, model, data, run))
 
     def _find(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
-        scale, short = _file_scale(data, model.spec), offers.lacking(data.table)
+        scale, short = _file_scale(data, model.spec), offers.small_classes(data.table)
 
         def work(rows: Index, batch: Batch) -> Arrays:
             return {"described": describe(batch.images, scale)}
@@ -92,10 +92,12 @@ class CaptureProbe(Planned):
         clean, level = paired.clean_table(model, data, run), rule.level(len(tried))
         trials = []
         for own in tried:
-            if sure := [fit for fit in own if offers.above(fit.offer, offers.PRESENT)]:
+            if sure := [fit for fit in own if offers.surely_above(fit.offer, offers.PRESENT)]:
                 test = partial(self._tested, model, data, run, clean, rule=rule, level=level)
                 trials.append(_first_used(sure, fitter, test, rule, level))
-            elif more := offers.to_settle(own[0].offer, offers.PRESENT, int(sizes[own[0].label])):
+            elif more := offers.images_to_settle(
+                own[0].offer, offers.PRESENT, int(sizes[own[0].label])
+            ):
                 short[own[0].label] = more
         fits, tables = [trial.fit for trial in trials], [trial.table for trial in trials]
         edits = [trial.edits for trial in trials]
@@ -210,5 +212,5 @@ def _causes(
             Equaliser(fit.edit, data.select(lacking), f"{whose} are {trace.words.made} too"),
             holders=data.table["id"][fit.holders],
             breadth=1,
-            faint=not relies and not offers.above(fit.offer, offers.PLAIN),
+            faint=not relies and not offers.surely_above(fit.offer, offers.PLAIN),
         )

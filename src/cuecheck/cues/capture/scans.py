@@ -13,9 +13,15 @@ from scipy import fft
 
 from cuecheck.core.files import Arrays
 from cuecheck.plugins import register
-from cuecheck.scanning.judging import Tolerance, categories, frequency_audit, numbers, offer
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import PLANES, SIDE, Header, Views
+from cuecheck.scanning import SIDE
+from cuecheck.scanning.judging import (
+    Tolerance,
+    audit_of_flagged,
+    categories,
+    numbers,
+    predict_labels,
+)
+from cuecheck.scanning.survey import PLANES, Header, ScanFinding, Survey, Views
 
 _MEASURES = ("grain in {}", "least grain in {}", "sharpness of {}", "JPEG blockiness of {}")
 _DETAILS = {"coarse": (1, 2), "medium": (3, 5), "fine": (6, 9)}  # sums of a block's frequencies
@@ -77,9 +83,9 @@ class NoiseScan:
         columns.append(zero / (faint + 0.01))
         return {"numbers": views.mean_of_patches(np.concatenate(columns).T)}
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
-        found = offer(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
-        return replace(found, audit=frequency_audit(found.result))
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
+        found = predict_labels(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
+        return replace(found, audit=audit_of_flagged("frequency", found.result))
 
 
 @register("file-properties", revision=1)
@@ -99,11 +105,11 @@ class FilePropertiesScan:
         # Objects, since most images share their few strings.
         return {"kinds": np.array(kinds, object), "numbers": np.array(values, np.float32)}
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
         features = categories(dict(zip(_KINDS, described["kinds"].T, strict=True)))
         features += numbers(_NUMBERS, described["numbers"], resolution=1e-3)
-        found = offer(survey, features, self.tolerance)
-        return replace(found, audit=frequency_audit(found.result))
+        found = predict_labels(survey, features, self.tolerance)
+        return replace(found, audit=audit_of_flagged("frequency", found.result))
 
 
 @functools.lru_cache(4096)

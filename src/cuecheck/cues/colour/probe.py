@@ -15,18 +15,18 @@ from pydantic import Field
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.colour.edits import Cast, Greyscale, TurnHue
+from cuecheck.cues.colour.edits import Cast, Greyscale, TurnHue, tinted
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, scramble
-from cuecheck.edits.colour import grey, tinted
+from cuecheck.edits.base import grey
 from cuecheck.engine.engine import outcomes
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import effort, offers, paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
-from cuecheck.probing.effort import Described, Margin, Thorough, rule_with_margin
+from cuecheck.probing.effort import Margin, Subsample, Thorough, rule_with_margin
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
@@ -76,7 +76,7 @@ class ColourProbe(Planned):
         pairs = Table(joined(parts))
         pairs = pairs.select(np.argsort(pairs["row"], kind="stable"))
         probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
-        described = Described.of(data, run, bool(probe.thorough))
+        described = Subsample.of(data, run, bool(probe.thorough))
         first = int(probe._first_look(pairs).sum())
         return Job(
             probe,
@@ -100,7 +100,10 @@ class ColourProbe(Planned):
         first = self._first_look(pairs)
         seen = outcomes_of(pairs.select(first))
         classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
-        level, excess = effort.early(self._rule.level(len(classes))), paired.pull("control", "cast")
+        level, excess = (
+            effort.interim_level(self._rule.level(len(classes))),
+            paired.pull("control", "cast"),
+        )
         unsettled = [
             label
             for label, rows in classes.items()
@@ -110,13 +113,13 @@ class ColourProbe(Planned):
         return [seen, outcomes_of(pairs.select(rest))] if rest.any() else [seen]
 
     def _find(
-        self, model: Classifier, data: ImageSet, run: Run, pairs: Table, described: Described
+        self, model: Classifier, data: ImageSet, run: Run, pairs: Table, described: Subsample
     ) -> Finding:
         edits: paired.Edits = {"hue": TurnHue(), "greyscale": Greyscale()}
         clean, among = paired.clean_table(model, data, run), {"own": 1, **described.among}
         own = described.added(clean, "Hue and greyscale", model, data, run, edits)
         colours = _mean_colours(model, data, run)
-        casts = class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
+        casts = _class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
         slopes = _slopes(data.table["label"], colours, casts)
 
         def outcomes_of(some: Table) -> Table:
@@ -137,8 +140,10 @@ class ColourProbe(Planned):
             "control": Cast((step,) * 3, slope),
         }
         foreign = data.select(data.table["label"] != strongest)
-        aurocs = _offers(data.table, colours, casts)
-        offered = {c: auroc for c, auroc in aurocs.items() if offers.above(auroc, offers.PRESENT)}
+        aurocs = _cast_aurocs(data.table, colours, casts)
+        offered = {
+            c: auroc for c, auroc in aurocs.items() if offers.surely_above(auroc, offers.PRESENT)
+        }
         # Too few images may leave it open whether a cast gives its class away.
         likely = [c for c, auroc in aurocs.items() if (auroc.value or 0) > offers.PRESENT]
         return CausalFinding(
@@ -196,12 +201,14 @@ def _slopes(labels: Index, colours: Arrays, casts: NDArray[np.float64]) -> NDArr
     return slopes.clip(0, 2)
 
 
-def _offers(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
+def _cast_aurocs(table: Table, colours: Arrays, casts: NDArray[np.float64]) -> dict[int, Estimate]:
     """How well each cast gives its class away, in the middle of an image and around it."""
     classes, found = paired.present(table), {}
     for label in classes:
         parts = colours["middle"], colours["whole"] - colours["middle"] / 4
-        aurocs = [offers.offer(table, part @ casts[label], label, len(classes)) for part in parts]
+        aurocs = [
+            offers.class_auroc(table, part @ casts[label], label, len(classes)) for part in parts
+        ]
         found[label] = min(aurocs, key=lambda auroc: auroc.low or 0)
     return found
 
@@ -234,7 +241,7 @@ def _causes(
                         Cast(tuple(cast.tolist()), float(slopes[label])), others, words
                     ),
                     breadth=0,
-                    faint=not relies and not offers.above(auroc, _PLAIN),
+                    faint=not relies and not offers.surely_above(auroc, _PLAIN),
                 )
             )
     return found
@@ -245,7 +252,7 @@ def _tint(cast: NDArray[np.float64]) -> str:
     return names[round(6 * colorsys.rgb_to_hsv(*(cast - cast.min()))[0]) % 6]
 
 
-def class_casts(table: Table, outputs: int) -> NDArray[np.float64]:
+def _class_casts(table: Table, outputs: int) -> NDArray[np.float64]:
     """[outputs, 3] from each image's `colour`, and zero for a class without images."""
     colours = table.split("label")
     means = np.array([rows["colour"].mean(0, dtype=np.float64) for rows in colours.values()])

@@ -7,9 +7,8 @@ import numpy as np
 
 from cuecheck.core.files import Arrays
 from cuecheck.plugins import register
-from cuecheck.scanning.judging import Tolerance, numbers, offer
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import PLANES, Views
+from cuecheck.scanning.judging import Tolerance, numbers, predict_labels
+from cuecheck.scanning.survey import PLANES, ScanFinding, Survey, Views
 
 _RANKS = {"lowest": 2, "lower quartile of": 64, "median": 128, "upper quartile of": 191}
 
@@ -54,6 +53,6 @@ class ColourStatisticsScan:
         ]
         return {"numbers": np.concatenate(columns, dtype=np.float32).T}
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
-        found = offer(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
+        found = predict_labels(survey, numbers(_NAMES, described["numbers"]), self.tolerance)
         return replace(found, audit=["--probe", "colour"])

@@ -18,8 +18,7 @@ from cuecheck.data.imageset import SPLIT, UNIT_NAME
 from cuecheck.plugins import register
 from cuecheck.results.finding import EXAMPLES, as_file
 from cuecheck.results.record import ProbeResult
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import Views
+from cuecheck.scanning.survey import ScanFinding, Survey, Views
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 
@@ -48,7 +47,7 @@ class DuplicatesScan:
     def describe(self, views: Views) -> Arrays:
         return {}  # every scan needs the copies for its folds, so the survey finds them
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
         table = survey.images.table
         copy, units = table["copy"], table.codes("unit")
         splits = np.where(table[SPLIT] == "", -1, table.codes(SPLIT))
@@ -96,7 +95,7 @@ class DuplicatesScan:
         settles = survey.pictured and (leaked & held_out).any()
         if settles:
             shown |= as_file(_HELD_OUT, _held_out(survey, held_out, leaked))
-        return Offer(
+        return ScanFinding(
             result,
             Table({"row": np.arange(table.row_count, dtype=np.int32), **found}),
             ["--probe", "groups"] if settles else [],

@@ -9,9 +9,15 @@ from scipy import fft
 
 from cuecheck.core.files import Arrays
 from cuecheck.plugins import register
-from cuecheck.scanning.judging import Tolerance, class_sums, frequency_audit, numbers, offer
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import SIDE, Floats, Views
+from cuecheck.scanning import SIDE, Floats
+from cuecheck.scanning.judging import (
+    Tolerance,
+    audit_of_flagged,
+    class_sums,
+    numbers,
+    predict_labels,
+)
+from cuecheck.scanning.survey import ScanFinding, Survey, Views
 
 _RINGS = (0.5, 2.5, 4.5, 7.5, 10.5, 13.5, 16.5)  # inner edges, in cycles
 _DIRECTIONS = ("vertical", "rising diagonal", "horizontal", "falling diagonal")  # of the stripes
@@ -60,11 +66,11 @@ class SpectrumScan:
             described[f"{view} sums"] = class_sums(amplitudes, codes, len(labels))
         return described
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
         views = ["whole"] if np.array_equal(described["whole"], described["patch"]) else [*_VIEWS]
         names = [f"energy of {band} {_VIEWS[view]}" for view in views for band in _BANDS]
         values = np.concatenate([described[view] for view in views], 1)
-        found = offer(survey, numbers(names, values), self.tolerance)
+        found = predict_labels(survey, numbers(names, values), self.tolerance)
         classes = np.array(survey.images.class_names)
         counts = np.bincount(survey.images.table["label"], minlength=len(classes))
         maps = {"class_names": classes[counts > 0]}
@@ -72,7 +78,7 @@ class SpectrumScan:
             sums = class_sums(described[f"{view} sums"], described["labels"], len(classes))
             maps[view] = _centred(adcs(sums[counts > 0] / counts[counts > 0, None]))
         exhibits = {**found.exhibits, "adcs": maps}
-        return replace(found, audit=frequency_audit(found.result), exhibits=exhibits)
+        return replace(found, audit=audit_of_flagged("frequency", found.result), exhibits=exhibits)
 
 
 def _amplitudes(grey: Floats) -> Floats:

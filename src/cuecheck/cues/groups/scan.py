@@ -10,9 +10,8 @@ from cuecheck.core.errors import UnmetNeedError, listing
 from cuecheck.core.files import Arrays
 from cuecheck.data.pooling import values_of
 from cuecheck.plugins import register
-from cuecheck.scanning.judging import Tolerance, categories, offer
-from cuecheck.scanning.survey import Offer, Survey
-from cuecheck.scanning.views import Views
+from cuecheck.scanning.judging import Tolerance, categories, predict_labels
+from cuecheck.scanning.survey import ScanFinding, Survey, Views
 
 
 @register("attributes", revision=1)
@@ -28,7 +27,7 @@ class AttributesScan:
     def describe(self, views: Views) -> Arrays:
         return {}
 
-    def examine(self, survey: Survey, described: Arrays) -> Offer:
+    def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
         images = survey.images
         parts = {
             name: categories({f"{name} is": np.array(values_of(images, name))})
@@ -41,7 +40,9 @@ class AttributesScan:
             )
         allowed = [name for name in parts if name in survey.allowed]
         judged = [parts[name] for name in parts if name not in allowed] or list(parts.values())
-        found = offer(survey, functools.reduce(operator.add, judged), self.tolerance, parts)
+        found = predict_labels(
+            survey, functools.reduce(operator.add, judged), self.tolerance, parts
+        )
         found.result.allowed = len(allowed) == len(parts)
         if allowed and not found.result.allowed:
             found.result.notes.append(f"Allowed, so measured but not judged: {listing(allowed)}.")

@@ -15,19 +15,19 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.marks import searching
 from cuecheck.cues.marks.overlay import found_stamp
+from cuecheck.cues.marks.repeating import Erase, Transplant
 from cuecheck.cues.marks.searching import (
     FEWEST,
     FEWEST_OTHERS,
     FIRST_HOSTS,
-    GLANCE,
+    GLANCE_HOSTS,
     MEASURES,
-    Proof,
-    Sample,
+    ClassSplit,
+    TestedRegion,
     edits_of,
-    prove,
+    evaluate_region,
     unedited,
 )
-from cuecheck.cues.marks.transplant import Erase, Transplant
 from cuecheck.cues.marks.varying import EraseFound, VaryingMark, find_varying
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
@@ -63,13 +63,13 @@ _GRID = 16
 
 
 @dataclass(frozen=True)
-class _Searched:
+class _ClassResult:
     """One class's regions, and the outcomes and verdict of the one that counts."""
 
-    regions: list[tuple[Proof, Verdict]]
+    regions: list[tuple[TestedRegion, Verdict]]
     table: Table
     verdict: Verdict
-    exact: Proof | None = None
+    exact: TestedRegion | None = None
     varying: VaryingMark | None = None
     doubted: bool = False  # its region pulls, and may be a mark or a part of the object
 
@@ -134,7 +134,7 @@ class ArtefactsProbe(Planned):
             notes.append(f"Regions of the kind {' or '.join(idle)} are allowed, and only measured.")
         by_gradient = self.search == "auto" and Need.GRADIENTS in model.offers
         search = searching.Search(model, masked, run, by_gradient, self.kinds)
-        samples, needed = searching.samples(
+        samples, needed = searching.class_splits(
             data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
         )
         probe = replace(self, thorough=is_thorough(self.thorough, model))
@@ -152,12 +152,17 @@ class ArtefactsProbe(Planned):
         return Rule(above={"excess": _WIDE_TOLERANCE})
 
     def _searched(
-        self, search: searching.Search, data: ImageSet, clean: Table, sample: Sample, level: float
-    ) -> _Searched:
-        model, run, regions = search.model, search.run, list[tuple[Proof, Verdict]]()
+        self,
+        search: searching.Search,
+        data: ImageSet,
+        clean: Table,
+        sample: ClassSplit,
+        level: float,
+    ) -> _ClassResult:
+        model, run, regions = search.model, search.run, list[tuple[TestedRegion, Verdict]]()
         for candidate in search.candidates(sample):
             rule = self._rule(model, candidate.kind == "repeats" and candidate.share >= _COMMON)
-            proof = prove(
+            proof = evaluate_region(
                 model, data, run, clean, sample, candidate, rule, level, bool(self.thorough)
             )
             regions.append((proof, _verdict(proof.table, rule, level)))
@@ -173,23 +178,23 @@ class ArtefactsProbe(Planned):
         if mark and mark.shares[0] > share + _COMMON:
             table = mark.tested(model, data, run, clean, rule, level)
             if (its := _verdict(table, rule, level)) == "relies" or verdict != "relies":
-                return _Searched(regions, table, its, varying=mark)
+                return _ClassResult(regions, table, its, varying=mark)
         if top and verdict:
-            return _Searched(regions, top.table, verdict, exact=top)
+            return _ClassResult(regions, top.table, verdict, exact=top)
         # Small images show too little of a mark that varies to tell it from a part of the object.
         for proof, its in regions if is_thorough(None, model) else ():
             if (proof.candidate.kind, its) == ("varies", "relies"):
-                return _Searched(
+                return _ClassResult(
                     [(proof, "inconclusive")], proof.table, "inconclusive", doubted=True
                 )
         rows = np.concatenate([sample.held_others[:FIRST_HOSTS], sample.held_own])
-        return _Searched(regions, unedited(clean, rows, sample.label), "clear")
+        return _ClassResult(regions, unedited(clean, rows, sample.label), "clear")
 
     def _find(
         self,
         search: searching.Search,
         data: ImageSet,
-        samples: Sequence[Sample],
+        samples: Sequence[ClassSplit],
         needed: Mapping[int, int],
         cost: Cost,
     ) -> Finding:
@@ -234,14 +239,14 @@ class ArtefactsProbe(Planned):
                 "fewest_images": 2 * FEWEST,
                 "fewest_others": 2 * FEWEST_OTHERS,
             },
-            causes=Marks(model, data, run, exact, [mark for mark, _ in varying]).causes,
+            causes=_FoundMarks(model, data, run, exact, [mark for mark, _ in varying]).causes,
         )
 
 
-def _workload(samples: Sequence[Sample], by_gradient: bool, thorough: bool) -> Cost:
+def _workload(samples: Sequence[ClassSplit], by_gradient: bool, thorough: bool) -> Cost:
     searched = sum(len(sample.own) for sample in samples)
     passes = len(attribution.BLENDS) if by_gradient else attribution.OCCLUSIONS**2 + 1
-    hosts = FIRST_HOSTS if thorough else GLANCE
+    hosts = FIRST_HOSTS if thorough else GLANCE_HOSTS
     proved = sum(2 * len(s.held_others[:hosts]) + len(s.held_own) for s in samples)
     screened = len(samples) * searching.SCREENED * searching.SCREENING_HOSTS
     return Cost(
@@ -259,13 +264,13 @@ def _verdict(table: Table, rule: Rule, level: float) -> Verdict:
 
 
 def _described(
-    found: Sequence[_Searched], model: Classifier, data: ImageSet, run: Run
+    found: Sequence[_ClassResult], model: Classifier, data: ImageSet, run: Run
 ) -> tuple[list[dict[str, Any]], Arrays]:
     """Every region, worst first. The first few that matter get pictures."""
     order = ("relies", "inconclusive")
     judged = [(*pair, pair[0].artefact or one.doubted) for one in found for pair in one.regions]
     judged.sort(key=lambda j: (not j[2], (*order, j[1]).index(j[1]), -j[0].excess))
-    regions, shown, pictured = [], dict[str, Any](), list[tuple[Proof, dict[str, Any]]]()
+    regions, shown, pictured = [], dict[str, Any](), list[tuple[TestedRegion, dict[str, Any]]]()
     for number, (proof, verdict, counts) in enumerate(judged, 1):
         mark, prefix = proof.candidate.mark, f"{number}:"
         region = {
@@ -282,22 +287,24 @@ def _described(
         regions.append(region)
         if verdict in order[: 1 + counts] or proof.candidate.kind == "repeats":
             region["stamp"] = name = f"stamp-{number}.png"
-            shown |= stamp(proof, model.spec.shape, name, prefix)
+            shown |= _stamp(proof, model.spec.shape, name, prefix)
             if len(pictured) < _SHOWN:
-                shown |= gallery(proof, model, data, run, prefix)
+                shown |= _gallery(proof, model, data, run, prefix)
                 pictured.append((proof, region))
-    counted = census([proof for proof, _ in pictured], model, data, run)
+    counted = _count_copies([proof for proof, _ in pictured], model, data, run)
     for (_, region), copies in zip(pictured, counted, strict=True):
         region |= copies
     return regions, shown
 
 
 @dataclass(frozen=True)
-class Marks:
+class _FoundMarks:
     model: Classifier
     data: ImageSet
     run: Run
-    exact: Sequence[Proof]  # each class's strongest artefact, of those that the first search found
+    exact: Sequence[
+        TestedRegion
+    ]  # each class's strongest artefact, of those that the first search found
     varying: Sequence[VaryingMark]
 
     def causes(self, result: ProbeResult) -> list[Cause]:
@@ -334,7 +341,7 @@ class Marks:
                 pull=judgement.estimates["excess"],
                 remover=EraseFound(mark.detector),
                 breadth=2,
-                faint=not relies and not offers.above(mark.offer, _PLAIN),
+                faint=not relies and not offers.surely_above(mark.offer, _PLAIN),
             )
 
     def _cause(
@@ -358,8 +365,8 @@ class Marks:
         )
 
 
-def census(
-    proofs: Sequence[Proof], model: Classifier, data: ImageSet, run: Run
+def _count_copies(
+    proofs: Sequence[TestedRegion], model: Classifier, data: ImageSet, run: Run
 ) -> list[dict[str, Any]]:
     """For each, its copies in every class, and how often each cell of a grid holds its own."""
     shape, labels = model.spec.shape, data.table["label"]
@@ -390,7 +397,9 @@ def census(
     return entries
 
 
-def gallery(proof: Proof, model: Classifier, data: ImageSet, run: Run, prefix: str) -> Arrays:
+def _gallery(
+    proof: TestedRegion, model: Classifier, data: ImageSet, run: Run, prefix: str
+) -> Arrays:
     """Its source and held-out images that hold it, with its places; and others with it pasted."""
     sample, mark = proof.sample, proof.candidate.mark
     field = Matcher(data.load(sample.held_own, model.spec).images)
@@ -408,7 +417,7 @@ def gallery(proof: Proof, model: Classifier, data: ImageSet, run: Run, prefix: s
     return {prefix + name: values for name, values in arrays.items()}
 
 
-def stamp(proof: Proof, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
+def _stamp(proof: TestedRegion, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
     """A file for users, and all that it takes to find the mark again."""
     mark = proof.candidate.mark
     png = found_stamp(mark.rgba, mark.places, mark.place is not None, shape)

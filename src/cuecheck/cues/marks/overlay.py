@@ -22,7 +22,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import paired
-from cuecheck.probing.offers import with_causes
+from cuecheck.probing.offers import with_stamp_causes
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
@@ -232,6 +232,6 @@ class OverlayProbe(Planned):
                 exhibits=examples(model, data, run, {"clean": None, **edits}),
                 details={"stamp_size": list(rgba.shape[1:])},
             )
-            return with_causes(finding, model, data, run, rgba, edits["edited"], "your stamp")
+            return with_stamp_causes(finding, model, data, run, rgba, edits["edited"], "your stamp")
 
         return Job(self, Cost(forward_images=2 * len(data)), find)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.cues.marks.overlay import USUAL_SCALE, fitted, own_scale, pasted, read_stamp
-from cuecheck.cues.marks.transplant import Mark, RedrawMarks
+from cuecheck.cues.marks.repeating import Mark, RedrawMarks
 from cuecheck.cues.marks.view import artefact_classes
 from cuecheck.data.batch import Batch
 from cuecheck.edits.base import quick_uniform

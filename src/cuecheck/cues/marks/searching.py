@@ -11,9 +11,15 @@ from torch import Tensor
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks import grouping
-from cuecheck.cues.marks.grouping import Group, Window
-from cuecheck.cues.marks.transplant import Erase, Mark, Transplant
+from cuecheck.cues.marks.repeating import (
+    Erase,
+    Group,
+    Mark,
+    Transplant,
+    Window,
+    as_mark,
+    repeated_marks,
+)
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, split_by_unit
@@ -28,7 +34,7 @@ FEWEST = 15  # images of a class on each side; a mark on 30% of them then has a 
 FEWEST_OTHERS = 5  # likewise, of all other classes together
 
 _MOST_CONFIRMING = 100
-_MOST_STRANGERS = 24
+_MOST_NEGATIVES = 24
 
 Kind = Literal["repeats", "drawn", "apart", "varies", "object", "region"]
 
@@ -37,7 +43,7 @@ SCREENED, SCREENING_HOSTS = 4, 6
 
 _HOTTEST = 12  # windows of each size
 
-FIRST_HOSTS, GLANCE = 64, 16
+FIRST_HOSTS, GLANCE_HOSTS = 64, 16
 
 _DONORS = 8
 _CONDITIONS = ("edited", "control", "removed")
@@ -52,7 +58,7 @@ MEASURES: dict[str, Measure] = {
 
 
 @dataclass(frozen=True)
-class Sample:
+class ClassSplit:
     """Rows of the audited data."""
 
     label: int
@@ -62,9 +68,9 @@ class Sample:
     held_others: Index
 
 
-def samples(
+def class_splits(
     table: Table, search: int, others: int, seed: int
-) -> tuple[list[Sample], dict[int, int]]:
+) -> tuple[list[ClassSplit], dict[int, int]]:
     """And for each class that is too small, how many more images it needs."""
     labels, counts = np.unique(table["label"], return_counts=True)
     sizes = dict(zip(labels.tolist(), counts.tolist(), strict=True))
@@ -78,7 +84,7 @@ def samples(
         draw = partial(balanced_sample, table, seed=seed + label)
         sides = [
             draw(searched[own[searched]], search),
-            draw(searched[~own[searched]], _MOST_STRANGERS),
+            draw(searched[~own[searched]], _MOST_NEGATIVES),
         ]
         unseen = ~np.isin(table["unit"], table["unit"][np.concatenate(sides)])
         sides += [
@@ -90,7 +96,7 @@ def samples(
         if (short := max(n - len(side) for n, side in zip(least, sides, strict=True))) > 0:
             needed[label] = 2 * short
         else:
-            found.append(Sample(label, *sides))
+            found.append(ClassSplit(label, *sides))
     return found, needed
 
 
@@ -112,7 +118,7 @@ class Search:
     by_gradient: bool
     kinds: tuple[Kind, ...]  # that can be flagged
 
-    def candidates(self, sample: Sample) -> list[Candidate]:
+    def candidates(self, sample: ClassSplit) -> list[Candidate]:
         own, strangers, held = (
             self.data.load(rows, self.model.spec)
             for rows in (sample.own, sample.strangers, sample.held_own)
@@ -120,17 +126,17 @@ class Search:
         field, others, held_field = (Matcher(batch.images) for batch in (own, strangers, held))
         kind, barred = _unclaimed(own)
         windows = self._windows(sample, own.images, others.images, barred)
-        groups = grouping.repeated_marks(field, others, windows["anywhere"])
+        groups = repeated_marks(field, others, windows["anywhere"])
         confirmed = (_confirmed(group, sample, held, held_field) for group in groups)
         found = [candidate for candidate in confirmed if candidate][:MOST_MARKS]
         if windows["unclaimed"] and not any(candidate.kind == "repeats" for candidate in found):
             window = self._strongest(sample, windows["unclaimed"], field.images, others.images)
-            mark = grouping.as_mark(window, field, others)
+            mark = as_mark(window, field, others)
             found.append(Candidate(kind, mark, int(sample.own[window.row])))
         return [replace(candidate, artefact=candidate.kind in self.kinds) for candidate in found]
 
     def _windows(
-        self, sample: Sample, own: Tensor, others: Tensor, named: Tensor | None
+        self, sample: ClassSplit, own: Tensor, others: Tensor, named: Tensor | None
     ) -> dict[str, list[Window]]:
         """The hottest of each size, in order: anywhere, and clear of `named`."""
         sides = attribution.window_sides(self.model.spec.shape)
@@ -153,13 +159,13 @@ class Search:
         found = self.run.remember(self.model, key, located)
         return {name: [Window(*row) for row in rows.tolist()] for name, rows in found.items()}
 
-    def _identity(self, sample: Sample) -> object:
+    def _identity(self, sample: ClassSplit) -> object:
         return sample.label, [
             self.data.select(r).fingerprint() for r in (sample.own, sample.strangers)
         ]
 
     def _strongest(
-        self, sample: Sample, windows: list[Window], images: Tensor, others: Tensor
+        self, sample: ClassSplit, windows: list[Window], images: Tensor, others: Tensor
     ) -> Window:
         """Of the largest windows, the one that most raises the class on other images."""
         side = max(window.side for window in windows)
@@ -187,7 +193,7 @@ def _unclaimed(batch: Batch) -> tuple[Kind, Tensor | None]:
     return "varies", torch.stack(barred).any(0) if barred else None
 
 
-def _confirmed(group: Group, sample: Sample, held: Batch, field: Matcher) -> Candidate | None:
+def _confirmed(group: Group, sample: ClassSplit, held: Batch, field: Matcher) -> Candidate | None:
     """If it repeats as exactly in images that played no part in finding it."""
     copies, places = group.mark.find(field)
     if copies.sum() < 2:
@@ -210,8 +216,8 @@ def _kind(cover: Tensor, masks: Mapping[str, Tensor]) -> Kind:
 
 
 @dataclass(frozen=True)
-class Proof:
-    sample: Sample
+class TestedRegion:
+    sample: ClassSplit
     candidate: Candidate
     table: Table
 
@@ -225,23 +231,23 @@ class Proof:
 
 
 def edits_of(
-    model: Classifier, data: ImageSet, sample: Sample, candidate: Candidate
+    model: Classifier, data: ImageSet, sample: ClassSplit, candidate: Candidate
 ) -> paired.Edits:
     donors = data.load(sample.strangers[:_DONORS], model.spec).images.numpy()
     return {"edited": Transplant(candidate.mark), "control": Transplant(candidate.mark, donors)}
 
 
-def prove(
+def evaluate_region(
     model: Classifier,
     data: ImageSet,
     run: Run,
     clean: Table,
-    sample: Sample,
+    sample: ClassSplit,
     candidate: Candidate,
     rule: Rule,
     level: float,
     thorough: bool,
-) -> Proof:
+) -> TestedRegion:
     """An artefact gets ever more hosts, until a level far stricter than `level` settles it.
 
     Any other region is only measured. Unless
@@ -253,23 +259,23 @@ def prove(
         answers = {name: outcome["prediction"] for name, outcome in found.items()}
         return unedited(clean, rows, sample.label).with_columns(**answers)
 
-    edits, strict = edits_of(model, data, sample, candidate), effort.early(level)
+    edits, strict = edits_of(model, data, sample, candidate), effort.interim_level(level)
     # What does not repeat has no copies, so each image loses its best match.
     mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
     table = outcomes(sample.held_own, {"removed": Erase(mark)})
     waiting, looks = sample.held_others, FIRST_HOSTS * 4 ** np.arange(4)
     if not (thorough or candidate.artefact):
-        table = Table(joined([table, outcomes(waiting[:GLANCE], edits)]))
-        if (glance := Proof(sample, candidate, table)).excess <= rule.above["excess"]:
+        table = Table(joined([table, outcomes(waiting[:GLANCE_HOSTS], edits)]))
+        if (glance := TestedRegion(sample, candidate, table)).excess <= rule.above["excess"]:
             return glance
-        waiting, looks = waiting[GLANCE:], looks - GLANCE
+        waiting, looks = waiting[GLANCE_HOSTS:], looks - GLANCE_HOSTS
     for hosts in np.split(waiting, looks):
         if len(hosts):
             table = Table(joined([table, outcomes(hosts, edits)]))
         verdict = rule.verdict({"excess": MEASURES["excess"].estimate(table, strict)})
         if verdict != "inconclusive" or not candidate.artefact:
             break
-    return Proof(sample, candidate, table)
+    return TestedRegion(sample, candidate, table)
 
 
 def unedited(clean: Table, rows: Index, label: int) -> Table:

@@ -12,13 +12,12 @@ from torch.nn import functional
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks.searching import FIRST_HOSTS, MEASURES, Sample, unedited
+from cuecheck.cues.marks.searching import FIRST_HOSTS, MEASURES, ClassSplit, unedited
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
-from cuecheck.edits.base import quick_uniform
-from cuecheck.edits.colour import grey
-from cuecheck.edits.matching import filled
+from cuecheck.edits.base import grey, quick_uniform
+from cuecheck.edits.matching import inpainted
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import effort, offers
@@ -267,12 +266,12 @@ class EraseFound:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         masks = self.detector.masks(cells_of(batch.images), batch.images.shape)
-        return batch.with_images(filled(batch.images, (~masks).to(batch.images)))
+        return batch.with_images(inpainted(batch.images, (~masks).to(batch.images)))
 
 
 @dataclass(frozen=True)
 class VaryingMark:
-    sample: Sample
+    sample: ClassSplit
     detector: Detector
     offer: Estimate  # the detector's AUROC on held-out images
     shares: tuple[float, float]  # of the class's held-out images that hold it, and of the others'
@@ -308,7 +307,9 @@ class VaryingMark:
         return {"copies": as_bytes(lit), **pasted[EXAMPLES]}
 
 
-def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) -> VaryingMark | None:
+def find_varying(
+    model: Classifier, data: ImageSet, run: Run, sample: ClassSplit
+) -> VaryingMark | None:
     """A small mark that held-out images of the class have and the others lack, if there is one."""
     if min(shape := model.spec.shape) < _SMALLEST:
         return None
@@ -332,8 +333,10 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     key = "detector", sample.label, run.seed, [data.select(r).fingerprint() for r in (taught, held)]
     arrays, table = dict(run.remember(model, key, learned)), data.table.select(held)
     scores, elsewhere = arrays.pop("scores"), arrays.pop("elsewhere")
-    offer, broad = (offers.offer(table, values, sample.label) for values in (scores, elsewhere))
-    if not offers.above(offer, _FOUND_AT_EDGE) or (broad.value or 0) > _ELSEWHERE:
+    offer, broad = (
+        offers.class_auroc(table, values, sample.label) for values in (scores, elsewhere)
+    )
+    if not offers.surely_above(offer, _FOUND_AT_EDGE) or (broad.value or 0) > _ELSEWHERE:
         return None
 
     detector, batch = Detector(**arrays), data.load(sample.own, model.spec)
@@ -348,7 +351,7 @@ def find_varying(model: Classifier, data: ImageSet, run: Run, sample: Sample) ->
     if crispness < _CRISP:  # a lesion or a strip of sky is soft
         return None
     if inner_share(outlines).mean() > 0.2:  # where objects are, a mark must prove more
-        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.above(offer, _FOUND)
+        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.surely_above(offer, _FOUND)
         if not (sure and looks_drawn(batch.images[copies].numpy(), outlines)):
             return None
     plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])

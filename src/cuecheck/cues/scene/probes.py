@@ -21,8 +21,8 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import donors, paired
 from cuecheck.probing.causes import CausalFinding, Cause, Equaliser
-from cuecheck.probing.donors import Lenders, Pairing
-from cuecheck.probing.effort import Described, Margin, Thorough, is_thorough, rule_with_margin
+from cuecheck.probing.donors import DonorPool, Pairing
+from cuecheck.probing.effort import Margin, Subsample, Thorough, is_thorough, rule_with_margin
 from cuecheck.probing.masks import Masked, regions_of, usable, with_centres, with_masks
 from cuecheck.probing.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
 from cuecheck.probing.paired import examples, side_by_side
@@ -41,6 +41,7 @@ _PROXY = (
 
 _REGION_MARGIN = 0.15
 _CONDITIONS = ("same", "random", "removed", "region_only")
+_MANY_FLIPS = 0.2  # a share of changed answers that a gap near zero does not explain
 
 
 @register("background", revision=2)
@@ -99,11 +100,11 @@ class BackgroundProbe(Planned):
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         kind = self.masks or ("given" if OBJECT in data.mask_names else "proxy")
         probe = replace(self, masks=kind, thorough=is_thorough(self.thorough, model))
-        described = Described.of(data, run, bool(probe.thorough))
+        described = Subsample.of(data, run, bool(probe.thorough))
         workload = Cost(forward_images=2 * len(data) + 2 * len(described.rows))
         if kind == "automatic":
             masker = load_masker(self.mask_model, model.spec)
-            pool = donors.lenders(self.donors, data, run, Masked)
+            pool = donors.donor_pool(self.donors, data, run, Masked)
             find = partial(probe._with_automatic_masks, model, data, run, masker, pool)
             made = f"Masks are model-made, by {self.mask_model}. Check them in the pictures."
             inputs = {"donors": pool.data.fingerprint()} if pool.data is not None else {}
@@ -111,7 +112,7 @@ class BackgroundProbe(Planned):
         mask: Callable[[ImageSet], Masked] = self._centres
         if kind == "given":
             mask = partial(_given, staying=self._staying(data), spec=model.spec, run=run)
-        masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
+        masked, pool = mask(data), donors.donor_pool(self.donors, data, run, mask)
         pairing = donors.pair(masked.data, pool.data, model.spec, run)
         return Job(
             probe,
@@ -145,7 +146,7 @@ class BackgroundProbe(Planned):
         return [name for name in regions_of(data) if name not in {"background", *named}]
 
     def _with_automatic_masks(
-        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: Lenders
+        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: DonorPool
     ) -> Finding:
         def mask(images: ImageSet) -> Masked:
             with run.progress.task("Finding objects", len(images)):
@@ -172,7 +173,7 @@ class BackgroundProbe(Planned):
             "object_only": RegionOnly(OBJECT),
         }
         table = paired.edited_table("Background", model, data, run, swaps, pairing.data)
-        described = Described.of(pairing.data, run, bool(self.thorough))
+        described = Subsample.of(pairing.data, run, bool(self.thorough))
         table = described.added(table, "Each part alone", model, pairing.data, run, alone)
         recalls = paired.recalls(("clean", *swaps)) | paired.recalls(alone, described.among)
         boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
@@ -186,7 +187,7 @@ class BackgroundProbe(Planned):
             causes=causes,
             cue="background",
             table=pairing.recorded(table),
-            measures=donors.swap_measures(table, ()) | paired.scores(table, alone, described.among),
+            measures=_swap_measures(table, ()) | paired.scores(table, alone, described.among),
             rule=self._rule(),
             per_class=paired.per_present_class(table, recalls),
             exhibits=examples(model, pairing.data, run, {"clean": None, **swaps, **alone}),
@@ -200,7 +201,9 @@ class BackgroundProbe(Planned):
             },
             doubts=[
                 *masked.doubts,
-                *donors.restless(table, pairing, self.tolerance, "background", "background.donors"),
+                *_balanced_set_doubts(
+                    table, pairing, self.tolerance, "background", "background.donors"
+                ),
             ],
         )
 
@@ -251,7 +254,7 @@ class RegionProbe(Planned):
                 raise InputError(f"{data.source} has no column mask_{name}. {choices(name, known)}")
             mask = partial(_with_region, name=name, model=model, run=run)
             try:
-                masked, pool = mask(data), donors.lenders(self.donors, data, run, mask)
+                masked, pool = mask(data), donors.donor_pool(self.donors, data, run, mask)
                 pairings[name] = donors.pair(masked.data, pool.data, model.spec, run)
             except UnmetNeedError as error:
                 if self.names or (name == known[-1] and not pairings):
@@ -291,7 +294,7 @@ class RegionProbe(Planned):
                 pairing.recorded(table).with_columns(region=np.full(table.row_count, code))
             )
             among = {"region": code}
-            found = donors.swap_measures(table, _CONDITIONS[2:], among)
+            found = _swap_measures(table, _CONDITIONS[2:], among)
             measures |= {f"{key}:{name}": measure for key, measure in found.items()}
             recalls |= {f"{k}:{name}": m for k, m in paired.recalls(_CONDITIONS[:2], among).items()}
             if len(pairings) == 1:
@@ -300,7 +303,7 @@ class RegionProbe(Planned):
             pictures.append(
                 examples(model, pairing.data, run, {"clean": None, **edits}, count)[EXAMPLES]
             )
-            doubts += donors.restless(table, pairing, self.tolerance, name, "region.donors")
+            doubts += _balanced_set_doubts(table, pairing, self.tolerance, name, "region.donors")
         whole = Table(joined(tables))
         return CausalFinding(
             causes=partial(_causes, pairings),
@@ -344,3 +347,32 @@ def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Mask
         return masked
     both = with_masks(masked.data, OBJECT, model.spec, run, optional=True)
     return Masked(both.data, masked.notes + both.notes, masked.doubts)
+
+
+def _swap_measures(
+    table: Table, others: tuple[str, ...], among: paired.Among = None
+) -> dict[str, Measure]:
+    """For the columns `clean`, `same`, `random` and `others`."""
+    return {
+        "gap": paired.gap("same", "random", among).model_copy(
+            update={"lenders": ("same_donor", "random_donor")}
+        ),
+        "control_gap": paired.gap("clean", "same", among),
+        "flip_rate": paired.flip_rate("same", "random", among),
+        **paired.scores(table, ("clean", "same", "random", *others), among),
+    }
+
+
+def _balanced_set_doubts(
+    table: Table, pairing: Pairing, tolerance: float, what: str, setting: str
+) -> list[str]:
+    """A warning if swaps change many answers but cost little accuracy."""
+    flips = paired.flip_rate("same", "random").estimate(table).value or 0
+    lost = paired.gap("same", "random").estimate(table).value or 0
+    if pairing.from_training or flips < _MANY_FLIPS or lost > 2 * tolerance:
+        return []
+    return [
+        f"Another {what} changes {flips:.0%} of the answers, though it hardly matters which class "
+        f"it comes from. If these images were balanced over it, the gap cannot show reliance: "
+        f"borrow from the training images with --set {setting}=FILE."
+    ]

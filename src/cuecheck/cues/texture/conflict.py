@@ -20,8 +20,8 @@ from cuecheck.cues.texture.transfer import OutsideStyles, Stylise, StylisedCopie
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import FileImages, ImageSet
 from cuecheck.data.loading import load_like
+from cuecheck.data.second_labels import TEXTURE_LABEL, SecondLabels, second_labels
 from cuecheck.data.splitting import Index
-from cuecheck.data.stimuli import TEXTURE_LABEL, Conflicts, conflicts
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import SIXTEEN, with_sixteen_categories
@@ -61,7 +61,7 @@ class CueConflictProbe(Planned):
         stimuli, notes = data, list[str]()
         if self.images:
             stimuli, notes = checked(load_like(self.images, data, "test"), run)
-        if (found := conflicts(stimuli)) is None:
+        if (found := second_labels(stimuli)) is None:
             if self.images:
                 raise InputError(f"{self.images} names no textures. It needs {_RECOGNISED}.")
             raise UnmetNeedError(
@@ -71,12 +71,12 @@ class CueConflictProbe(Planned):
         if self.images:
             model, stimuli = _fitted(model, data, stimuli, found)
         output = {name: index for index, name in enumerate(stimuli.class_names)}
-        if unknown := sorted(set(found.textures) - {""} - output.keys()):
+        if unknown := sorted(set(found.labels) - {""} - output.keys()):
             raise UnmetNeedError(
                 f"{stimuli.source} has textures that are not the model's classes: "
                 f"{listing(unknown)}. {choices(unknown[0], output)}"
             )
-        textures = np.array([output.get(name, -1) for name in found.textures])
+        textures = np.array([output.get(name, -1) for name in found.labels])
         if not ((textures >= 0) & (textures != stimuli.table["label"])).any():
             raise UnmetNeedError(f"No image of {stimuli.source} has another class's texture.")
         if blank := int((textures < 0).sum()):
@@ -91,7 +91,7 @@ class CueConflictProbe(Planned):
 
 
 def _fitted(
-    model: Classifier, data: ImageSet, stimuli: ImageSet, found: Conflicts
+    model: Classifier, data: ImageSet, stimuli: ImageSet, found: SecondLabels
 ) -> tuple[Classifier, ImageSet]:
     """The model and the stimuli with the same classes."""
     names, classes = data.class_names, set(stimuli.class_names)
@@ -102,14 +102,14 @@ def _fitted(
             f"{stimuli.source} has shapes that are not the model's classes: {listing(unknown)}. "
             "Geirhos' stimuli need an ImageNet model; for another, use images of its own classes."
         )
-    if found.shape_sources and not model.crop_is_stated:  # the protocol shows the whole stimulus
+    if found.sources and not model.crop_is_stated:  # the protocol shows the whole stimulus
         model = model.variant(spec=model.spec.cropping(1.0, squash=True))
     outputs = np.array([names.index(name) for name in stimuli.class_names])
     return model, relabelled(stimuli, outputs, names)
 
 
 def _find(
-    model: Classifier, stimuli: ImageSet, run: Run, textures: np.ndarray, found: Conflicts
+    model: Classifier, stimuli: ImageSet, run: Run, textures: np.ndarray, found: SecondLabels
 ) -> Finding:
     with run.progress.task("Cue conflict", len(stimuli)):
         table = paired.clean_table(model, stimuli, run)
@@ -120,8 +120,8 @@ def _find(
         conflict=conflict,
         decided=conflict & ((answer == shape) | (answer == textures)),
     )
-    if found.shape_sources:  # stimuli made from one photograph are not independent
-        table = table.with_columns(unit=[derive_seed(source) for source in found.shape_sources])
+    if found.sources:  # stimuli made from one photograph are not independent
+        table = table.with_columns(unit=[derive_seed(source) for source in found.sources])
     table = table.select(textures >= 0)
     flattered = same_generator(model, style_method_of(stimuli))
     share = partial(Share, column="clean", equals="label")
@@ -158,9 +158,9 @@ def _counts(table: Table) -> dict[str, int]:
     }
 
 
-def _is_geirhos(stimuli: ImageSet, found: Conflicts) -> bool:
+def _is_geirhos(stimuli: ImageSet, found: SecondLabels) -> bool:
     """Whether the published figures are for the same task."""
-    return bool(found.shape_sources) and set(stimuli.class_names) == SIXTEEN.keys()
+    return bool(found.sources) and set(stimuli.class_names) == SIXTEEN.keys()
 
 
 @register(_NAME, revision=1)

@@ -13,8 +13,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from cuecheck.cues.texture.edits import blurred, edge_map, sobel
 from cuecheck.data.splitting import Index
-from cuecheck.edits.base import quick_uniform
-from cuecheck.edits.colour import grey
+from cuecheck.edits.base import grey, quick_uniform
 from cuecheck.training.auxiliary import Auxiliary
 from cuecheck.training.feeds import full_precision
 from cuecheck.training.loop import TrainingError

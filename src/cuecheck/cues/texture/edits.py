@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.data.batch import OBJECT, Batch
-from cuecheck.edits.base import generators
-from cuecheck.edits.colour import grey
+from cuecheck.edits.base import generators, grey
 
 _RADIUS = 3  # within which a patch is compared with others
 # One of each opposite pair of neighbours, since the two have the same distance.

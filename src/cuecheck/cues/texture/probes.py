@@ -22,7 +22,7 @@ from cuecheck.models.builtin import STRIDE, BagNet
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import paired
-from cuecheck.probing.effort import Described, Thorough, is_thorough
+from cuecheck.probing.effort import Subsample, Thorough, is_thorough
 from cuecheck.probing.masks import Masked, with_masks
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
@@ -49,7 +49,7 @@ class TextureProbe(Planned):
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         thorough = is_thorough(self.thorough, model)
-        described = Described.of(data, run, thorough)
+        described = Subsample.of(data, run, thorough)
         part = data if described.whole else data.select(described.rows)
         edits: dict[str, Edit] = {f"shuffle_{n}": ShufflePatches(n) for n in _GRIDS}
         edits["control"] = ShufflePixels()

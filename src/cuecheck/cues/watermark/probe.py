@@ -17,7 +17,7 @@ from cuecheck.models.imagenet import carton_output
 from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.effort import Margin, rule_with_margin
-from cuecheck.probing.offers import with_causes
+from cuecheck.probing.offers import with_stamp_causes
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
@@ -74,4 +74,4 @@ class WatermarkProbe(Planned):
             details={"font": font},
         )
         white = np.stack([*np.ones((3, *ink.shape), np.float32), ink])
-        return with_causes(finding, model, data, run, white, edits["edited"], "a watermark")
+        return with_stamp_causes(finding, model, data, run, white, edits["edited"], "a watermark")

@@ -1,4 +1,4 @@
-"""Recognises cue-conflict images, whose shape is one class's and whose texture is another's."""
+"""Images with a second label, such as one class's shape with another's texture."""
 
 import re
 from dataclasses import dataclass
@@ -12,21 +12,21 @@ _NAME = re.compile(r"(([a-z]+)\d+)-([a-z]+)\d+")
 
 
 @dataclass(frozen=True)
-class Conflicts:
-    textures: list[str]  # each image's texture class; "" where it is not given
-    shape_sources: list[str] | None  # the photograph behind each shape, if file names tell
+class SecondLabels:
+    labels: list[str]  # each image's second class; "" where it is not given
+    sources: list[str] | None  # the photograph behind each shape, if file names tell
 
 
-def shape_in_name(path: str) -> str:
+def label_in_name(path: str) -> str:
     match = _NAME.fullmatch(PurePosixPath(path).stem)
     return match[2] if match else ""
 
 
-def conflicts(data: ImageSet) -> Conflicts | None:
+def second_labels(data: ImageSet) -> SecondLabels | None:
     """Reads each image's texture from `texture_label`, or a name like `dog10-bird2.png`."""
     if TEXTURE_LABEL in data.attribute_values:
         names = (*data.attribute_values[TEXTURE_LABEL], "")
-        return Conflicts([names[code] for code in data.table[ATTRIBUTE + TEXTURE_LABEL]], None)
+        return SecondLabels([names[code] for code in data.table[ATTRIBUTE + TEXTURE_LABEL]], None)
     if "path" not in data.table:
         return None
     textures, sources = [], []
@@ -38,4 +38,4 @@ def conflicts(data: ImageSet) -> Conflicts | None:
         sources.append(match[1])
     # 'cat1-img2' fits the pattern too, but names no class.
     others = len(set(textures) & set(data.class_names))
-    return Conflicts(textures, sources) if others else None
+    return SecondLabels(textures, sources) if others else None
