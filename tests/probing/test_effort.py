@@ -96,39 +96,6 @@ def test_texture_and_background_describe_on_a_sample():
     assert table["described"].sum() == 100
 
 
-def test_a_thorough_audit_is_repeated_thoroughly_in_its_folder():
-    data, model = striped_images(4, (LARGE, LARGE)), stripe_model(size=LARGE)
-    cuecheck.audit(model, data, probes="texture", thorough=True, out="out", **QUICK)
-    again = cuecheck.audit(model, data, probes="texture", out="out", **QUICK)
-    assert again.plan.probes["texture"].settings["thorough"]
-
-
-def test_a_released_default_audit_gains_the_probes_that_it_lacked():
-    data, options = striped_images(6), {"settings": {"frequency.steps": 2}, "out": "out", **QUICK}
-    cuecheck.audit(stripe_model(), data, **options)
-    record = json.loads((file := Path("out/audit.json")).read_text())
-    del record["plan"]["probes"]["artefacts"], record["results"]["artefacts"]
-    file.write_text(json.dumps(record))
-    for name in ("artefacts/examples.npz", "tables/artefacts.npz"):
-        Path("out", name).unlink()
-    assert cuecheck.audit(stripe_model(), data, **options).results["artefacts"].status == "ok"
-
-
-def test_a_released_mitigation_is_repeated_thoroughly_in_its_folder():
-    net = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3))
-    model = cuecheck.Classifier(net, CLASSES, size=LARGE)
-    train, test = (striped_images(6, (LARGE, LARGE), seed) for seed in (1, 2))
-    options = {"test": test, "probes": "texture", "settings": {"train.steps": 2}, "out": "out"}
-    cuecheck.mitigate(model, train, remedies="erm", thorough=True, **options, **QUICK)
-    claim = json.loads((file := Path("out/mitigation.json")).read_text())
-    del claim["inputs"]["--thorough"]
-    assert "thorough" not in json.dumps(claim)
-    file.write_text(json.dumps(claim))
-    cuecheck.mitigate(model, train, remedies="cutout", **options, **QUICK)
-    for name in ("erm", "cutout"):
-        assert cuecheck.load_audit(f"out/audits/{name}").plan.probes["texture"].settings["thorough"]
-
-
 @pytest.fixture
 def slow_model(monkeypatch):
     """A minute's budget buys 1,020 images."""

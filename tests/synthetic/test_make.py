@@ -11,7 +11,7 @@ import typer
 from PIL import Image
 from typer.testing import CliRunner
 
-from cuecheck.cli.make import make
+from cuecheck.cli.tools import make
 from cuecheck.core.errors import InputError
 from cuecheck.cues.marks.overlay import fitted, read_stamp
 from cuecheck.data.loading import load_images

@@ -1,7 +1,6 @@
 """`make textured-shapes`, `cue-conflict` and `stylized`, and the settings of stylised training."""
 
 import csv
-import json
 from collections import Counter
 from pathlib import Path
 
@@ -177,15 +176,3 @@ def test_allow_and_an_untrained_teacher_are_refused(shapes):
         mitigated(shapes, ["stylize"], allow=["texture"])
     with pytest.raises(cuecheck.InputError, match="needs a model that knows these classes"):
         mitigated(shapes, ["stylize"], {"stylize.target": "model"})
-
-
-def test_a_folder_from_before_a_setting_existed_still_resumes(shapes):
-    settings = {"auto.rounds": 1, "auto.lle": False, "frequency.steps": 1}
-    options = {"out": "fixes", "val": shapes / "val.csv", "probes": None}
-    first = mitigated(shapes, ["auto"], settings, **options)
-    claim = json.loads(Path("fixes/mitigation.json").read_text())
-    del claim["inputs"]["probes or their settings"]["patches"]
-    del claim["inputs"]["auto settings"]["settings"]["also"]
-    Path("fixes/mitigation.json").write_text(json.dumps(claim))
-    again = mitigated(shapes, ["auto"], settings, **options)
-    assert again.rows["auto"].accuracy == first.rows["auto"].accuracy

@@ -197,6 +197,7 @@ def test_a_cut_file_is_refused():
     [
         ({"probes": ["colour"]}, "colour probe needs images"),
         ({"budget": 5}, "budget= is for images"),
+        ({"precision": "bf16"}, 'precision="bf16" is for images'),
         ({"settings": {"randomise.region": "4"}}, "from 0 to 3"),
         ({"settings": {"randomise.region": "0-3"}}, "every coordinate"),
         ({"allow": "simpel"}, "Did you mean 'simple'"),

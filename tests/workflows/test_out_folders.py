@@ -15,7 +15,8 @@ import cuecheck
 from cuecheck.core.locks import LOCK_FILE
 from cuecheck.core.paths import shareable
 from cuecheck.core.table import Table
-from cuecheck.workflows.class_order import plain_moves
+from cuecheck.data import loading
+from cuecheck.workflows.preflight import plain_moves
 
 import helpers
 from helpers import MODEL, command
@@ -176,17 +177,35 @@ def test_overwriting_leaves_this_runs_results_and_the_users_files(data, fixes):
     assert (weights.read_text(), Path("out/comparison.json").exists()) == ("mine", True)
 
 
-def test_a_repeat_goes_on_though_a_release_has_revised_its_probes(data, fixes):
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def test_another_releases_fixes_are_left_whole_unless_overwritten(data, fixes):
     claim = json.loads((file := Path("out/mitigation.json")).read_text())
-    texture = claim["inputs"]["probes or their settings"]["texture"]
-    texture["settings"]["since_dropped"] = 0.9
-    file.write_text(json.dumps(claim))
-    assert "other probes" in mitigate(data, "erm").stderr
-    texture["revision"] -= 1
-    file.write_text(json.dumps(claim))
-    for words in (["--set", "texture.thorough=false"], ["--probe", "default"]):
-        assert "other probes" in mitigate(data, "erm", *words).stderr
-    assert mitigate(data, "erm").exit_code == 0
+    file.write_text(json.dumps({**claim, "schema_version": 1}))
+    before, done = contents("out"), mitigate(data, "erm")
+    assert (done.exit_code, contents("out")) == (2, before)
+    assert all(words in done.stderr for words in ("another release", "--overwrite"))
+    assert mitigate(data, "erm", "--overwrite").exit_code == 0
+
+
+def test_an_audit_is_not_replaced_by_one_with_other_effort_or_a_revised_probe(data):
+    assert audit(data, "--set", "texture.thorough=false").exit_code == 0
+    assert "other probes, settings" in audit(data).stderr
+    record = json.loads((file := Path("out/audit.json")).read_text())
+    record["plan"]["probes"]["texture"]["revision"] -= 1
+    file.write_text(json.dumps(record))
+    before, done = contents("out"), audit(data, "--set", "texture.thorough=false")
+    assert (done.exit_code, contents("out")) == (2, before)
+    assert all(words in done.stderr for words in ("another release", "--overwrite"))
+
+
+def test_an_audit_lists_its_training_images_once(data, monkeypatch):
+    listed, original = [], loading.list_source
+    monkeypatch.setattr(loading, "list_source", lambda *a: listed.append(a[0]) or original(*a))
+    assert audit(data, "--probe", "border", "--probe", "capture").exit_code == 0
+    assert listed == [data / "test", data / "train"]
 
 
 def test_the_training_images_are_no_test(data):

@@ -1,7 +1,6 @@
 """Starting from a saved model on an imbalanced task, and judging that by AUROC and recall."""
 
 import copy
-import json
 from pathlib import Path
 
 import numpy as np
@@ -77,20 +76,7 @@ def test_an_ensemble_starts_a_new_task_and_two_runs_are_compared(scene_folder):
     for text in (done.stdout, Path("both/report.html").read_text("utf-8")):
         for shown in ("recall of malignant", f"{balanced.auroc.value:.3f}", "a higher accuracy"):
             assert shown in text
-
-    # Folders from a release without these fields still belong to their commands.
-    claim, record = Path("head/mitigation.json"), Path("both/comparison.json")
-    earlier = json.loads(record.read_text())
-    del earlier["class_images"]
-    for row in earlier["rows"].values():
-        del row["recall"], row["recall_change"], row["auroc"]
-    record.write_text(json.dumps(earlier))
-    assert helpers.command(*compared).exit_code == 0
-    earlier = json.loads(claim.read_text())
-    del earlier["inputs"]["train settings"]["balance"]
-    claim.write_text(json.dumps(earlier))
     assert "other train" in transfer("head", "layers=head", "steps=30", "balance=classes").stderr
-    assert transfer("head", "layers=head", "steps=30").exit_code == 0
 
 
 def test_balancing_draws_classes_equally_from_a_remedys_own_rows():

@@ -1,15 +1,13 @@
 """The `audit` command."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cuecheck.cli.gate import FailOn, apply_gate, gate
+from cuecheck.cli.gate import FailOn, finish_audit, gate
 from cuecheck.cli.shared import (
-    PROBE_FAILED,
     Allow,
     BatchSize,
     Channels,
@@ -54,7 +52,6 @@ if TYPE_CHECKING:
     from cuecheck.cli.options import AuditOptions
     from cuecheck.engine.run import Run
     from cuecheck.results.record import AuditRecord
-    from cuecheck.results.scan import ScanRecord
 
 
 def audit(
@@ -117,18 +114,16 @@ def audit(
             AuditOptions, {name: context.params[name] for name in AuditOptions.model_fields}, config
         )
         stopping = gate(options.fail_on)
-        record = options.launch(partial(_audit, model, data, options))
-    show(record, options.out, as_json)
-    apply_gate(record, stopping)
-    if record.failed_probes():
-        raise typer.Exit(PROBE_FAILED)
+        record = options.launch(partial(_load_and_audit, model, data, options))
+    finish_audit(record, options.out, as_json, stopping)
 
 
-def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "AuditRecord":
+def _load_and_audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "AuditRecord":
     from cuecheck.data.loading import load_images
     from cuecheck.data.npz import is_vector_file
     from cuecheck.workflows.audit import run_audit
     from cuecheck.workflows.request import Request
+    from cuecheck.workflows.saved import writable_by_first
     from cuecheck.workflows.vector_audit import audit_vectors
 
     images = None
@@ -139,7 +134,7 @@ def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "Audit
     request = Request(
         probes=options.probe,
         settings=options.set,
-        out=options.out if run.world.leads else None,
+        out=writable_by_first(options.out, run.world.leads),
         allow=options.allow,
         no_images=options.no_images,
         only_present_classes=options.only_present_classes,
@@ -148,21 +143,7 @@ def _audit(model: str, data: str, options: "AuditOptions", run: "Run") -> "Audit
         thorough=options.thorough,
         budget=options.budget,
     )
+    classifier = options.classifier(model)
     if images is None:
-        return audit_vectors(options.classifier(model), data, request, run, options.batch_size)
-    return run_audit(options.classifier(model), images, request, run)
-
-
-def show(record: "AuditRecord | ScanRecord", folder: Path, as_json: bool) -> None:
-    from cuecheck.report.scan import print_scan
-    from cuecheck.report.terminal import print_audit
-    from cuecheck.results.scan import ScanRecord
-    from cuecheck.results.store import to_json
-    from cuecheck.workflows.saved import REPORT_FILE
-
-    if as_json:
-        sys.stdout.write(to_json(record))
-    elif isinstance(record, ScanRecord):
-        print_scan(record, folder / REPORT_FILE)
-    else:
-        print_audit(record, folder / REPORT_FILE)
+        return audit_vectors(classifier, data, request, run, options.batch_size, options.precision)
+    return run_audit(classifier, images, request, run)

@@ -1,25 +1,20 @@
-"""The `compare` command, and the ending that every comparison shares."""
+"""The commands that read saved results: `compare` and `report`."""
 
-import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from cuecheck.cli.shared import GATE_TRIPPED, PROBE_FAILED, Json, Overwrite, option, working
-from cuecheck.core.errors import InputError
-from cuecheck.core.text import harmless
-
-if TYPE_CHECKING:
-    from cuecheck.results.comparison import ComparisonRecord
-    from cuecheck.results.domains import DomainRecord
-
-    AnyComparison = ComparisonRecord | DomainRecord
-
-FailOnAmplified = Annotated[
-    list[str] | None, option("Results", "Exit with 1 if any gap is: amplified.", metavar="VERDICT")
-]
+from cuecheck.cli.gate import (
+    FailOnAmplified,
+    amplification_gate,
+    finish_audit,
+    finish_comparison,
+    gate,
+    show,
+)
+from cuecheck.cli.shared import Json, Overwrite, option, working
 
 
 def compare(
@@ -39,11 +34,53 @@ def compare(
         from cuecheck.workflows.compare import compare as compare_audits
 
         comparison = compare_audits(baseline, *others, out=out, overwrite=overwrite)
-    finish(comparison, out, as_json, gated)
+    finish_comparison(comparison, out, as_json, gated)
 
 
-def report_comparison(path: Path, fail_on: Iterable[str], no_images: bool, as_json: bool) -> bool:
-    """`report` for a comparison. False if `path` holds none."""
+def report(
+    folder: Annotated[
+        Path, typer.Argument(help="The --out folder of an audit, scan or comparison.")
+    ],
+    fail_on: Annotated[
+        list[str] | None,
+        option(
+            "Results",
+            "Exit with 1 on: shortcut, relies or inconclusive; amplified for a comparison.",
+            metavar="VERDICT",
+        ),
+    ] = None,
+    no_images: Annotated[
+        bool,
+        option(
+            "Results", "Delete your images from the results, and from linked audits.", "--no-images"
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Draw the report again from saved results."""
+    if _report_comparison(folder, fail_on or (), no_images, as_json):
+        return
+    with working():
+        from cuecheck.results.store import holds_scan
+        from cuecheck.workflows.saved import (
+            redraw,
+            remove_pictures,
+            results_folder,
+            with_companions,
+        )
+
+        stopping = gate(fail_on or (), of_scan=holds_scan(results_folder(folder)))
+        for one in with_companions(results_folder(folder)) if no_images else ():
+            remove_pictures(one)
+        record, page = redraw(folder)
+    if stopping:
+        finish_audit(record, page.parent, as_json, stopping)
+    else:  # drawing an old failure again is no new one
+        show(record, page.parent, as_json)
+
+
+def _report_comparison(path: Path, fail_on: Iterable[str], no_images: bool, as_json: bool) -> bool:
+    """Does `report` for a comparison. Returns False if `path` holds none."""
     with working():
         from cuecheck.results.domains import DomainRecord
         from cuecheck.workflows.compare import (
@@ -59,48 +96,7 @@ def report_comparison(path: Path, fail_on: Iterable[str], no_images: bool, as_js
         if no_images:
             remove_linked_pictures(comparison, folder)
     if gated:
-        finish(comparison, folder, as_json, gated)
-    else:  # as for an audit, drawing an old failure again is no new one
-        _show(comparison, folder, as_json)
-    return True
-
-
-def amplification_gate(fail_on: Iterable[str], of_domains: bool = False) -> bool:
-    """Whether --fail-on asks for the gate. Any other verdict raises `InputError`."""
-    words = {word.strip() for entry in fail_on for word in entry.split(",")}
-    if words and of_domains:
-        raise InputError(
-            "A leave-one-domain-out evaluation compares accuracy and has no verdicts. Leave "
-            "--fail-on out."
-        )
-    for word in sorted(words - {"amplified"}):
-        raise InputError(f"A comparison has no gate '{word}' for --fail-on. Use 'amplified'.")
-    return bool(words)
-
-
-def finish(comparison: "AnyComparison", folder: Path, as_json: bool, gated: bool) -> None:
-    """Print the comparison saved in `folder`, and exit if the gate trips or anything failed."""
-    from cuecheck.results.comparison import ComparisonRecord
-
-    _show(comparison, folder, as_json)
-    if gated and isinstance(comparison, ComparisonRecord) and (tripped := comparison.amplified()):
-        message = f"The gate is tripped by: {', '.join(tripped)}."
-        print(harmless(message, sys.stderr.encoding), file=sys.stderr)
-        raise typer.Exit(GATE_TRIPPED)
-    if comparison.incomplete():
-        raise typer.Exit(PROBE_FAILED)
-
-
-def _show(comparison: "AnyComparison", folder: Path, as_json: bool) -> None:
-    from cuecheck.report.comparison.output import print_comparison
-    from cuecheck.report.domains import print_domains
-    from cuecheck.results.domains import DomainRecord
-    from cuecheck.results.store import to_json
-    from cuecheck.workflows.saved import REPORT_FILE
-
-    if as_json:
-        sys.stdout.write(to_json(comparison))
-    elif isinstance(comparison, DomainRecord):
-        print_domains(comparison, folder / REPORT_FILE)
+        finish_comparison(comparison, folder, as_json, gated)
     else:
-        print_comparison(comparison, folder / REPORT_FILE)
+        show(comparison, folder, as_json)
+    return True

@@ -1,18 +1,26 @@
-"""`--fail-on`: from a record to an exit status. A gate never passes because nothing was judged."""
+"""How a command ends: it prints its record, and `--fail-on` turns that into an exit status.
+
+A gate never passes because nothing was judged.
+"""
 
 import sys
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cuecheck.cli.shared import BAD_INPUT, GATE_TRIPPED, option
+from cuecheck.cli.shared import BAD_INPUT, GATE_TRIPPED, PROBE_FAILED, option
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.text import harmless
 
 if TYPE_CHECKING:
-    from cuecheck.results.record import AuditRecord
-    from cuecheck.results.scan import ScanRecord
+    from cuecheck.results.comparison import ComparisonRecord
+    from cuecheck.results.domains import DomainRecord
+    from cuecheck.results.record import AuditRecord, ScanRecord
+
+    AnyAudit = AuditRecord | ScanRecord
+    AnyComparison = ComparisonRecord | DomainRecord
 
 _GATES = ("shortcut", "relies", "inconclusive")
 
@@ -26,6 +34,10 @@ FailOn = Annotated[
     ),
 ]
 
+FailOnAmplified = Annotated[
+    list[str] | None, option("Results", "Exit with 1 if any gap is: amplified.", metavar="VERDICT")
+]
+
 
 def gate(fail_on: Iterable[str], *, of_scan: bool = False) -> set[str]:
     """The verdicts that --fail-on stands for. Each also stops on all that is graver."""
@@ -37,10 +49,66 @@ def gate(fail_on: Iterable[str], *, of_scan: bool = False) -> set[str]:
     return set(_GATES[: max((_GATES.index(word) + 1 for word in words), default=0)])
 
 
-def apply_gate(record: "AuditRecord | ScanRecord", verdicts: Collection[str]) -> None:
+def amplification_gate(fail_on: Iterable[str], of_domains: bool = False) -> bool:
+    """Whether --fail-on asks for the gate. Any other verdict raises `InputError`."""
+    words = {word.strip() for entry in fail_on for word in entry.split(",")}
+    if words and of_domains:
+        raise InputError(
+            "A leave-one-domain-out evaluation compares accuracy and has no verdicts. Leave "
+            "--fail-on out."
+        )
+    for word in sorted(words - {"amplified"}):
+        raise InputError(f"A comparison has no gate '{word}' for --fail-on. Use 'amplified'.")
+    return bool(words)
+
+
+def show(record: "AnyAudit | AnyComparison", folder: Path, as_json: bool) -> None:
+    """Prints the record that is saved in `folder`, as JSON or in words."""
+    from cuecheck.report.comparison.output import print_comparison
+    from cuecheck.report.domains import print_domains
+    from cuecheck.report.scan import print_scan
+    from cuecheck.report.terminal import print_audit
+    from cuecheck.results.domains import DomainRecord
+    from cuecheck.results.record import AuditRecord, ScanRecord
+    from cuecheck.results.store import to_json
+    from cuecheck.workflows.saved import REPORT_FILE
+
+    if as_json:
+        sys.stdout.write(to_json(record))
+    elif isinstance(record, AuditRecord):
+        print_audit(record, folder / REPORT_FILE)
+    elif isinstance(record, ScanRecord):
+        print_scan(record, folder / REPORT_FILE)
+    elif isinstance(record, DomainRecord):
+        print_domains(record, folder / REPORT_FILE)
+    else:
+        print_comparison(record, folder / REPORT_FILE)
+
+
+def finish_audit(
+    record: "AnyAudit", folder: Path, as_json: bool, verdicts: Collection[str]
+) -> None:
+    """Prints an audit or a scan, and exits if it meets one of `verdicts` or anything failed."""
+    show(record, folder, as_json)
+    if verdicts:
+        _apply_gate(record, verdicts)
+    if record.failed_probes():
+        raise typer.Exit(PROBE_FAILED)
+
+
+def finish_comparison(record: "AnyComparison", folder: Path, as_json: bool, gated: bool) -> None:
+    """Prints a comparison, and exits if the gate trips or anything failed."""
+    from cuecheck.results.comparison import ComparisonRecord
+
+    show(record, folder, as_json)
+    if gated and isinstance(record, ComparisonRecord) and (tripped := record.amplified()):
+        _stop(f"The gate is tripped by: {', '.join(tripped)}.", GATE_TRIPPED)
+    if record.incomplete():
+        raise typer.Exit(PROBE_FAILED)
+
+
+def _apply_gate(record: "AnyAudit", verdicts: Collection[str]) -> None:
     """Exits with 2 if the record cannot be judged, and with 1 if it meets one of `verdicts`."""
-    if not verdicts:
-        return
     if obstacle := _obstacle(record, verdicts):
         _stop(f"Error: The gate cannot be judged. {obstacle}", BAD_INPUT)
     shortcuts = getattr(record, "shortcuts", ())
@@ -50,7 +118,8 @@ def apply_gate(record: "AuditRecord | ScanRecord", verdicts: Collection[str]) ->
         _stop(f"The gate is tripped by: {', '.join(tripped)}.", GATE_TRIPPED)
 
 
-def _obstacle(record: "AuditRecord | ScanRecord", verdicts: Collection[str]) -> str | None:
+def _obstacle(record: "AnyAudit", verdicts: Collection[str]) -> str | None:
+    """Says why the gate cannot be judged, or returns None if it can."""
     from cuecheck.results import answer
     from cuecheck.results.record import AuditRecord
 

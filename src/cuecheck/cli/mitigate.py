@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cuecheck.cli.compare import FailOnAmplified, amplification_gate, finish
+from cuecheck.cli.gate import FailOnAmplified, amplification_gate, finish_comparison
 from cuecheck.cli.shared import (
     Allow,
     BatchSize,
@@ -48,7 +48,7 @@ from cuecheck.cli.shared import (
 )
 
 if TYPE_CHECKING:
-    from cuecheck.cli.compare import AnyComparison
+    from cuecheck.cli.gate import AnyComparison
     from cuecheck.cli.options import MitigateOptions
     from cuecheck.engine.run import Run
 
@@ -114,24 +114,27 @@ def mitigate(
         given = {name: context.params[name] for name in MitigateOptions.model_fields}
         options = gather(MitigateOptions, given, config)
         gated = amplification_gate(options.fail_on, options.leave_one_domain_out)
-        comparison = options.launch(partial(_mitigate, model, train, options))
-    finish(comparison, options.out, as_json, gated)
+        comparison = options.launch(partial(_load_and_mitigate, model, train, options))
+    finish_comparison(comparison, options.out, as_json, gated)
 
 
-def _mitigate(model: str, train: str, options: "MitigateOptions", run: "Run") -> "AnyComparison":
+def _load_and_mitigate(
+    model: str, train: str, options: "MitigateOptions", run: "Run"
+) -> "AnyComparison":
     from cuecheck.data.decoder import Decoder
     from cuecheck.data.domains import load_domains
     from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
     from cuecheck.workflows.mitigation.mitigate import run_mitigation
     from cuecheck.workflows.mitigation.plan import Plan
     from cuecheck.workflows.mitigation.splits import find_splits
+    from cuecheck.workflows.saved import writable_by_first
 
     plan = Plan(
         remedies=options.remedy,
         probes=options.probe,
         settings=options.set,
         allow=options.allow,
-        out=options.out if run.world.leads else None,
+        out=writable_by_first(options.out, run.world.leads),
         overwrite=options.overwrite,
         no_images=options.no_images,
         leave_one_domain_out=options.leave_one_domain_out,

@@ -48,7 +48,7 @@ _PLURALS = {
 
 
 class CommonOptions(BaseModel):
-    """Named as on the command line."""
+    """The options of every command that reads images, named as on the command line."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
 
@@ -74,7 +74,7 @@ class ScanOptions(CommonOptions):
 
 
 class SharedOptions(CommonOptions):
-    """Those of the commands that take a model."""
+    """The options of the commands that take a model."""
 
     probe: list[str] = Field(default_factory=list)
     thorough: bool = False
@@ -98,6 +98,7 @@ class SharedOptions(CommonOptions):
     processes: int | None = None
 
     def launch(self, work: Callable[["Run"], Result]) -> Result:
+        """Calls `work` with a `Run` in each process."""
         from cuecheck.engine import torchrun
         from cuecheck.engine.launch import launch
 
@@ -112,7 +113,7 @@ class SharedOptions(CommonOptions):
         return False
 
     def reading(self) -> dict[str, Any]:
-        """The options of `load_images`."""
+        """Returns the keywords for `load_images`."""
         names = {"mask_values", "root", "value_range", "max_pixels", "loader"}
         return {"columns": self.column, **self.model_dump(include=names)}
 
@@ -160,7 +161,7 @@ Options = TypeVar("Options", bound=CommonOptions)
 
 
 def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -> Options:
-    """`given` holds the command line's options, None where absent. It wins over the file."""
+    """Merges the command line's options, None where absent, over those of `--config`."""
     options = read_plan(config, kind.model_fields) if config else {}
     for name, value in given.items():
         if name in TABLES:
@@ -175,7 +176,7 @@ def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -
 
 
 def read_plan(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """The options by their names in `known`. Any other table holds settings."""
+    """Reads a TOML file's options by their names in `known`. Other tables hold settings."""
     options: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for key, value in _content(path).items():
@@ -195,6 +196,7 @@ def read_plan(path: Path, known: Collection[str]) -> dict[str, Any]:
 
 
 def pairs(name: str, items: Iterable[str]) -> dict[str, Any]:
+    """Parses the `NAME=VALUE` items of one option."""
     found: dict[str, Any] = {}
     for item in items:
         key, equals, value = (part.strip() for part in str(item).partition("="))
@@ -229,7 +231,7 @@ def _mend(line: str) -> str:
 
 
 def _as_typed(path: Path, name: str, value: Any) -> Any:
-    """As the command line would give it."""
+    """Converts a TOML value to the form that the command line would give."""
     if name in _JOINED and isinstance(value, list):
         return _JOINED[name].join(map(str, value))
     if name == "column":

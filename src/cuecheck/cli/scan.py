@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 
-from cuecheck.cli.audit import show
-from cuecheck.cli.gate import FailOn, apply_gate, gate
+from cuecheck.cli.gate import FailOn, finish_audit, gate
 from cuecheck.cli.shared import (
-    PROBE_FAILED,
     Columns,
     Json,
     Loader,
@@ -70,7 +68,4 @@ def scan(
             columns=options.column,
             **options.model_dump(exclude={"scan", "set", "column", "fail_on"}),
         )
-    show(record, options.out, as_json)
-    apply_gate(record, stopping)
-    if record.failed_probes():
-        raise typer.Exit(PROBE_FAILED)
+    finish_audit(record, options.out, as_json, stopping)

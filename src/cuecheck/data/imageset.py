@@ -76,6 +76,7 @@ class ImageSet(ABC):
         self.class_order: tuple[str, ...] = ()  # where a published layout numbers its classes
         self.attribute_values: dict[str, tuple[str, ...]] = {}  # what the codes stand for
         self.trained_on: ImageSet | None = None  # the training images, where a caller knows them
+        self.training_listings: dict[Path, ListedImages] | None = None  # shared by its copies
         self._makers: dict[str, MaskMaker] = {}
         self._edits: tuple[Callable[[Batch], Batch], ...] = ()
 

@@ -1,6 +1,7 @@
 """`load_images`: chooses the reader for whatever the user gives as DATA."""
 
 import contextlib
+import copy
 import dataclasses
 import importlib.util
 import os
@@ -115,17 +116,25 @@ def training_images(data: ImageSet) -> ImageSet | None:
     """Finds the training split that `data` is held out from, in its own source or one beside it."""
     if not isinstance(data, ListedImages) or data.origin is None:
         return None
-    origin = data.origin
+    origin, listed = data.origin, {} if data.training_listings is None else data.training_listings
     if origin.split is not None and split_role(origin.split) == "train":
         return None
     with contextlib.suppress(InputError, OSError):
         for path, lenient in _training_sources(origin):
             with contextlib.suppress(InputError):
-                wanted = dataclasses.replace(origin, path=path, split="train")
-                train = load_origin(wanted, data.mask_values, lenient)
+                if path not in listed:
+                    wanted = dataclasses.replace(origin, path=path, split="train")
+                    listed[path] = load_origin(wanted, data.mask_values, lenient)
                 # The data may be training images itself, as with --split all.
-                return None if _nested(data, train) else train
+                return None if _nested(data, listed[path]) else copy.copy(listed[path])
     return None
+
+
+def listing_training_once(data: ImageSet) -> ImageSet:
+    """Returns a copy for which, as for its subsets, `training_images` reads the disk only once."""
+    remembering = copy.copy(data)
+    remembering.training_listings = {}
+    return remembering
 
 
 def _training_sources(origin: Origin) -> Iterator[tuple[Path, bool]]:

@@ -14,8 +14,7 @@ from cuecheck.report.page import templates
 from cuecheck.report.pictures import picture
 from cuecheck.report.terminal import STYLES, Printer
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import Judgement, ProbeResult
-from cuecheck.results.scan import ScanRecord
+from cuecheck.results.record import Judgement, ProbeResult, ScanRecord
 from cuecheck.results.views import Headline
 
 ACCURACY = "balanced_accuracy"

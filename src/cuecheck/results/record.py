@@ -1,9 +1,9 @@
-"""The schema of `audit.json`. docs/formats.md describes it for users."""
+"""The schema of `audit.json`, for an audit and for a scan. docs/formats.md describes it."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
@@ -15,7 +15,7 @@ SCHEMA_VERSION = 1
 
 
 class Cost(BaseModel):
-    """An image that goes forward and backward counts once in each."""
+    """What a probe spent. An image that goes forward and backward counts once in each."""
 
     seconds: float = 0.0
     forward_images: int = 0
@@ -23,6 +23,8 @@ class Cost(BaseModel):
 
 
 class ClassMatch(BaseModel):
+    """A class of the data, and the model's output that stands for it."""
+
     name: str  # in the data
     output: int
     model_name: str | None
@@ -78,6 +80,8 @@ class DataRecord(BaseModel):
 
 
 class Subject(BaseModel):
+    """What was audited: the model, the images, and how their classes were matched."""
+
     model: ModelRecord
     data: DataRecord
     classes: list[ClassMatch]
@@ -86,6 +90,8 @@ class Subject(BaseModel):
 
 
 class ProbePlan(BaseModel):
+    """All that settles a probe's numbers, apart from the model and the images."""
+
     revision: int
     settings: dict[str, Any]
     files: dict[str, str] = Field(default_factory=dict)  # fingerprints of what else it read
@@ -121,6 +127,8 @@ class Images(BaseModel):
 
 
 class Judgement(BaseModel):
+    """One class's estimates and verdict."""
+
     verdict: Verdict
     estimates: dict[str, Estimate]
     judged: dict[str, Estimate] = Field(default_factory=dict)  # at the corrected level
@@ -142,6 +150,8 @@ class PerClass(BaseModel):
 
 
 class ProbeResult(BaseModel):
+    """What one probe or scan found, with the measures and the rule that it was judged by."""
+
     status: Literal["ok", "skipped", "failed"]
     reason: str | None = None
     verdict: Verdict | None = None
@@ -189,11 +199,12 @@ class ProbeResult(BaseModel):
 
     @property
     def class_rule(self) -> Rule | None:
+        """The rule that each class is judged by, if classes are judged."""
         return self.per_class.rule if self.per_class else self.rule if self.class_column else None
 
 
 class Shortcut(BaseModel):
-    """A cause: a cue that is in the data and gives the label away."""
+    """A cue that is in the data and gives the label away."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -269,7 +280,7 @@ class AuditRecord(Results):
     """All that an audit's reports read."""
 
     schema_version: int = SCHEMA_VERSION
-    verdict: Literal["relies", "inconclusive", "clear"] | None = None  # the first release has none
+    verdict: Literal["relies", "inconclusive", "clear"] | None = None  # None in old records
     shortcuts: list[Shortcut] = Field(default_factory=list)  # gravest first
     guessing: bool | None = None  # whether accuracy cannot be told from guessing
     accuracy: Estimate
@@ -293,7 +304,7 @@ class AuditRecord(Results):
 
     @property
     def noun(self) -> str:
-        """What was audited. Only a model of vectors has no input size."""
+        """Either "image" or "vector". Only a model of vectors has no input size."""
         return "image" if self.subject.model.preprocessing.size else "vector"
 
     def class_titles(self) -> dict[str, str]:
@@ -304,3 +315,52 @@ class AuditRecord(Results):
             else f"{match.model_name} ({match.name})"
             for match in self.subject.classes
         }
+
+
+class ScanSubject(BaseModel):
+    data: DataRecord
+    classes: dict[str, int]  # the images of each
+    splits: dict[str, int]
+
+
+class ScanPlan(BaseModel):
+    seed: int
+    scans: dict[str, ProbePlan]
+    allowed: list[str]
+
+
+class ScanEnvironment(BaseModel):
+    versions: dict[str, str]
+    created: str
+    seconds: float
+
+
+class ScanRecord(Results):
+    """An audit's record without a model. `relies` means that the data offers the cue."""
+
+    schema_version: int = SCHEMA_VERSION
+    kind: Literal["scan"] = "scan"
+    images: Images
+    ranking: list[str]  # the scans that ran, with the strongest offer first
+    results: dict[str, ProbeResult]
+    warnings: list[str]
+    subject: ScanSubject
+    plan: ScanPlan
+    environment: ScanEnvironment
+    table: str = "tables/images.npz"
+    pictured: bool = True
+
+    @model_validator(mode="after")
+    def _ranks_its_own(self) -> Self:
+        if unknown := set(self.ranking) - self.results.keys():
+            raise ValueError(f"ranking names '{min(unknown)}', which has no result")
+        return self
+
+
+def scan_strength(result: ProbeResult) -> float:
+    """The most by which the whole set or a class beats chance, or the share that is copied."""
+    if "chance" not in result.details:
+        return max((found.value or 0.0 for found in result.judged.values()), default=0.0)
+    whole = (result.estimates["balanced_accuracy"].value or 0.0) - float(result.details["chance"])
+    classes = (j.estimates["balanced_accuracy"].value or 0.5 for j in result.classes.values())
+    return max(whole, max(classes) - 0.5)

@@ -8,8 +8,7 @@ from pydantic import BaseModel
 
 from cuecheck.core.table import Table
 from cuecheck.results.comparison import Cell
-from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.results.scan import ScanRecord
+from cuecheck.results.record import AuditRecord, ProbeResult, ScanRecord
 from cuecheck.stats.measures import Measure
 
 DetailsT = TypeVar("DetailsT", bound=BaseModel)
@@ -36,6 +35,17 @@ class NextStep:
 
 
 @dataclass(frozen=True)
+class Preference:
+    """The words for a measure that says which of two cues a model goes by, and so is no gap."""
+
+    noun: str  # stands before its figure in a cell, in place of "gap"
+    higher: str  # what a model with a higher figure goes by
+    lower: str
+    definition: str  # a sentence
+    trained_on_edit: str  # a sentence on a model that trained on the probe's own edit
+
+
+@dataclass(frozen=True)
 class Compared:
     """How a comparison shows one of a probe's measures."""
 
@@ -44,6 +54,7 @@ class Compared:
     worst_class: bool = False  # it is read at the class where it is largest
     judged: bool = True  # a change in it can be called `reduced` or `amplified`
     tolerance: float | None = None  # by default, the one in the probe's rule for a class
+    preference: Preference | None = None  # a large change in it gets a headline
 
 
 class NoDetails(BaseModel):
@@ -51,7 +62,7 @@ class NoDetails(BaseModel):
 
 
 def by_verdict(result: ProbeResult, what: str, relies: str = "") -> str:
-    """The usual sentence for the result's verdict on `what`, or `relies` for that verdict."""
+    """Returns the usual sentence for the verdict on `what`, or else `relies` if it applies."""
     return {
         "relies": relies or f"The model relies on {what}.",
         "inconclusive": f"It is not settled whether the model relies on {what}.",
@@ -134,17 +145,26 @@ class CueView(_View[DetailsT]):
         return False
 
     def without_cue(self, audit: AuditRecord, baseline: AuditRecord) -> tuple[Table, str] | None:
-        """The answers by which to judge harm, with the baseline's cue removed; and why."""
+        """Returns the answers with the baseline's cue removed, and a sentence that says so.
+
+        A comparison judges by them whether a remedy cost accuracy.
+        """
         return None
 
     def setting_may_differ(
         self, name: str, values: Collection[Any], given: bool, same_file: bool
     ) -> bool:
-        """Whether audits with these `values` of a setting can still be compared."""
+        """Whether audits with these `values` of a setting can still be compared.
+
+        `given` is true if the user set it, and `same_file` if all values name the same content.
+        """
         return same_file or (name == "thorough" and not given)
 
     def input_may_differ(self, name: str, redrawn: bool) -> bool:
-        """The same for one of the job's `inputs`. `redrawn` means at another size or seed."""
+        """Whether audits that differ in this one of a job's `inputs` can still be compared.
+
+        `redrawn` is true if they were made at another input size or seed.
+        """
         return redrawn and name.partition(":")[0] in ("masks", "donors")
 
 
@@ -156,7 +176,7 @@ class ScanView(_View[DetailsT]):
         self.subject = subject
 
     def sentences(self, result: ProbeResult) -> Sentences | None:
-        """For a scan that does not classify images, and so cannot use the usual words."""
+        """Returns the words of a scan that does not classify images, or None for the usual ones."""
         return None
 
     def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:

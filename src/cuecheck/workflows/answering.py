@@ -34,6 +34,7 @@ Remeasure = Callable[[str, ImageSet], tuple[Finding, ProbeResult]]
 
 
 def causes_of(finding: Finding, result: ProbeResult) -> Sequence[Cause]:
+    """Returns the cues in the data that this finding puts forward as shortcuts."""
     if result.allowed:
         return ()
     if isinstance(finding, CausalFinding):
@@ -42,7 +43,9 @@ def causes_of(finding: Finding, result: ProbeResult) -> Sequence[Cause]:
 
 
 @dataclass(eq=False)
-class _Suspect:
+class _Candidate:
+    """A possible shortcut, with the probes whose findings it has been shown to explain."""
+
     probe: str
     cause: Cause
     symptoms: list[str] = field(default_factory=list)
@@ -56,24 +59,24 @@ def give_answer(
     remeasure: Remeasure,
 ) -> None:
     """Fills in the audit's `shortcuts` and `verdict`, and the arrays that go with them."""
-    suspects = [_Suspect(probe, cause) for probe, own in causes.items() for cause in own]
-    suspects.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
+    candidates = [_Candidate(probe, cause) for probe, own in causes.items() for cause in own]
+    candidates.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
     with run.progress.within("Telling causes from symptoms"):
-        _fold_symptoms(suspects, audit, bound, run, remeasure)
-    suspects = [s for s in suspects if s.symptoms or not s.cause.faint]
-    suspects.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
+        _fold_symptoms(candidates, audit, bound, run, remeasure)
+    candidates = [s for s in candidates if s.symptoms or not s.cause.faint]
+    candidates.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
     described = []
-    for number, suspect in enumerate(suspects):
+    for number, candidate in enumerate(candidates):
         try:
             with run.world.agreeing():
-                described.append(_described(suspect, audit, bound, run, number < _MOST_EQUALISED))
+                described.append(_described(candidate, audit, bound, run, number < _MOST_EQUALISED))
         except Exception as error:  # the probes' results must not be lost with it
             reason = printable(brief(error))
             audit.warnings.append(
                 f"The accuracy without a shortcut could not be measured ({reason})."
             )
-            described.append(_described(suspect, audit, bound, run, equalise=False))
-    described.sort(key=lambda one: _gravity(one[0]))
+            described.append(_described(candidate, audit, bound, run, equalise=False))
+    described.sort(key=lambda one: _severity(one[0]))
     audit.shortcuts = [shortcut for shortcut, _, _ in described]
     flags: Arrays = {}
     pictures: Arrays = {}
@@ -87,22 +90,22 @@ def give_answer(
     audit.verdict = answer.verdict_of(audit)
 
 
-def _gravity(shortcut: Shortcut) -> tuple[bool, float]:
-    """What the model uses comes first, and then whatever leaves the least accuracy."""
+def _severity(shortcut: Shortcut) -> tuple[bool, float]:
+    """Sorts the shortcuts that the model uses first, and then by the accuracy left."""
     left = shortcut.accuracy_without.value
     return shortcut.verdict != "relies", 1 if left is None else left
 
 
 def _fold_symptoms(
-    suspects: list[_Suspect], audit: AuditRecord, bound: Bound, run: Run, remeasure: Remeasure
+    candidates: list[_Candidate], audit: AuditRecord, bound: Bound, run: Run, remeasure: Remeasure
 ) -> None:
-    """Takes out each suspect whose effect goes once another is equalised, narrowest first."""
+    """Takes out each candidate whose effect goes once another is equalised, narrowest first."""
     sensitive = answer.sensitivities(audit)
-    for leader in [s for s in suspects if s.cause.equaliser][:_MOST_EXPLAINING]:
-        if leader not in suspects or not leader.cause.equaliser:
+    for leader in [s for s in candidates if s.cause.equaliser][:_MOST_EXPLAINING]:
+        if leader not in candidates or not leader.cause.equaliser:
             continue
         used = leader.cause.verdict == "relies"
-        others = [s for s in suspects if _may_explain(leader, s)]
+        others = [s for s in candidates if _may_explain(leader, s)]
         equalised = leader.cause.equaliser.applied_to(bound.data, bound.model.spec, run)
         for probe in dict.fromkeys([*(s.probe for s in others), *(sensitive if used else ())]):
             try:
@@ -116,11 +119,12 @@ def _fold_symptoms(
                 leader.symptoms.append(probe)
             for other in (s for s in others if s.probe == probe):
                 if _gone(other.cause, left, used):
-                    suspects.remove(other)
+                    candidates.remove(other)
                     leader.symptoms += [probe, *other.symptoms]
 
 
-def _may_explain(leader: _Suspect, other: _Suspect) -> bool:
+def _may_explain(leader: _Candidate, other: _Candidate) -> bool:
+    """Whether `other` is worth testing as a symptom of `leader`."""
     if other is leader or (other.cause.faint and not other.symptoms):
         return False
     if other.probe == leader.probe and (leader.cause.kind or other.cause.kind):
@@ -137,6 +141,7 @@ def _may_explain(leader: _Suspect, other: _Suspect) -> bool:
 
 
 def _gone(cause: Cause, left: Sequence[Cause], leader_is_used: bool) -> bool:
+    """Whether `cause` is absent from those that are `left` once the leader is equalised."""
     same = [one for one in left if one.overlaps(cause)]
     if cause.verdict == "relies" and leader_is_used:
         return all(one.verdict != "relies" for one in same)
@@ -144,18 +149,18 @@ def _gone(cause: Cause, left: Sequence[Cause], leader_is_used: bool) -> bool:
 
 
 def _described(
-    suspect: _Suspect, audit: AuditRecord, bound: Bound, run: Run, equalise: bool
+    candidate: _Candidate, audit: AuditRecord, bound: Bound, run: Run, equalise: bool
 ) -> tuple[Shortcut, Arrays, Arrays]:
-    """The shortcut; which images have it and which answers turn on it; and its pictures."""
-    cause, model, data = suspect.cause, bound.model, bound.data
+    """Builds a shortcut's record, its flags for each image, and its example pictures."""
+    cause, model, data = candidate.cause, bound.model, bound.data
     names, titles = [data.class_names[label] for label in cause.labels], Titles(audit)
     classes = quoted([titles[name] for name in names]) if names else ""
     sentence, evidence = (cause.sentence, cause.evidence)
     if not sentence:
-        headline = next(line for line in headlines(audit) if line.probe == suspect.probe)
+        headline = next(line for line in headlines(audit) if line.probe == candidate.probe)
         sentence, evidence = headline.text, headline.detail
     shortcut = Shortcut(
-        probe=suspect.probe,
+        probe=candidate.probe,
         kind=cause.kind,
         class_name=names[0] if len(names) == 1 else None,
         verdict=cause.verdict,
@@ -163,7 +168,7 @@ def _described(
         evidence=evidence.replace(CLASSES, classes),
         pull=cause.pull,
         accuracy_without=cause.accuracy_without,
-        symptoms=sorted({*suspect.symptoms} & {*audit.probes_with(_OPEN)} - {suspect.probe}),
+        symptoms=sorted({*candidate.symptoms} & {*audit.probes_with(_OPEN)} - {candidate.probe}),
     )
     has, turns = np.full((2, len(data)), _UNKNOWN, np.int8)
     if cause.holders is not None:
@@ -206,7 +211,7 @@ def _described(
 
 
 def answer_without_edits(audit: AuditRecord) -> None:
-    """For an audit of vectors, where every flagged probe is a cause."""
+    """Does as `give_answer` for vectors, where every flagged probe is a cause."""
     lines = [line for line in headlines(audit) if line.verdict == "relies"]
     audit.shortcuts = [
         Shortcut(probe=line.probe, verdict="relies", sentence=line.text, evidence=line.detail)

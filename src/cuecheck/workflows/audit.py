@@ -1,7 +1,7 @@
 """From a model and images to a saved audit."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from cuecheck.core.locks import holding_out
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.loading import Source, load_images, training_images
+from cuecheck.data.loading import Source, listing_training_once, load_images, training_images
 from cuecheck.data.npz import is_vector_file
 from cuecheck.engine.engine import NotFiniteError
 from cuecheck.engine.launch import launch
@@ -34,10 +34,10 @@ from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
 from cuecheck.workflows import preflight, saved
 from cuecheck.workflows.answering import causes_of, give_answer
-from cuecheck.workflows.budget import Budget, Fitted
+from cuecheck.workflows.budget import Budget
 from cuecheck.workflows.request import Request, environment
 from cuecheck.workflows.saved import Audit
-from cuecheck.workflows.settings import plan_of
+from cuecheck.workflows.settings import as_list, plan_of
 from cuecheck.workflows.vector_audit import audit_vectors
 
 
@@ -75,20 +75,19 @@ def audit(
 
     An .npz file as `data` holds vectors, which only the `randomise` probe takes.
     """
-    request = partial(
-        Request,
-        probes=[probes] if isinstance(probes, str) else list(probes or ()),
+    request = Request(
+        probes=as_list(probes),
         settings=settings or {},
-        allow=[allow] if isinstance(allow, str) else list(allow),
+        allow=as_list(allow),
+        out=None if out is None else Path(out).expanduser(),
         no_images=no_images,
         only_present_classes=only_present_classes,
         overwrite=overwrite,
         thorough=thorough,
         budget=budget,
     )
-    folder = None if out is None else Path(out).expanduser()
     return launch(
-        partial(_audit, model, data, request, folder, batch_size),
+        partial(_load_and_audit, model, data, request, batch_size, precision),
         processes,
         seed=seed,
         device=device,
@@ -99,22 +98,19 @@ def audit(
     )
 
 
-def _audit(
-    model: Any,
-    data: Any,
-    asking: Callable[..., Request],
-    out: Path | None,
-    batch_size: int | None,
-    run: Run,
+def _load_and_audit(
+    model: Any, data: Any, request: Request, batch_size: int | None, precision: str, run: Run
 ) -> Audit:
-    request = asking(out=out if run.world.leads else None)
+    """What each process does for `audit`."""
+    request.out = saved.writable_by_first(request.out, run.world.leads)
     if not isinstance(data, ImageSet) and is_vector_file(data):
-        return audit_vectors(model, data, request, run, batch_size)
+        return audit_vectors(model, data, request, run, batch_size, precision)
     images = data if isinstance(data, ImageSet) else load_images(data)
     return run_audit(as_classifier(model), images, request, run)
 
 
 def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
+    """Loads the model if it is given by name, and refuses a bare module."""
     classifier = load_model(model) if isinstance(model, str | os.PathLike) else model
     if not isinstance(classifier, Classifier):
         raise InputError(
@@ -132,26 +128,29 @@ def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 @holding_out("request")
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
+    """Checks the images, plans a job for each probe, runs the jobs, and saves the record.
+
+    Each probe gets the model and the images from `bound`, in `_job`.
+    """
     check_class_count(len(data.class_names), data.source)  # before every image is decoded
-    allowed, repeated = request.allowed(data), None if request.overwrite else request.out
-    request.be_thorough(run.world.lead("effort", lambda: saved.thorough_probes(repeated)))
+    data, allowed = listing_training_once(data), request.allowed(data)
     budget = Budget(request.budget, model, data, run) if request.budget else None
     data = budget.worth_reading if budget else data
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.world)
-    fitted = Fitted(data, [])
+    left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
+    sample = data
     if budget:
-        fitted = budget.fit(data, partial(_workloads, model, request, run))
-    bound = bind(model, fitted.data, request.only_present_classes)
+        sample, warnings = budget.fit(data, lambda part: _workloads(model, part, request, run))
+        left_out += warnings
+    bound = bind(model, sample, request.only_present_classes)
     jobs, results = _jobs(bound, request, run)
     plans = {
         name: plan_of(request.plugins[name], job.probe, job.inputs) for name, job in jobs.items()
     }
     plan = Plan(seed=run.seed, precision=run.precision, probes=plans, allowed=allowed)
     if request.out and not request.overwrite:
-        saved.check_unclaimed(request.out, bound.subject, plan, request.given)
+        saved.check_unclaimed(request.out, bound.subject, plan)
 
-    left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
-    left_out += fitted.warnings
     for warning in () if request.brief else left_out:
         run.progress.warn(warning)
     try:
@@ -178,8 +177,8 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     tuned = run.prepare(bound.model)
     record = Audit(
         guessing=guessing,
-        accuracy=preflight.ACCURACY.estimate(clean),
-        balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
+        accuracy=answer.ACCURACY.estimate(clean),
+        balanced_accuracy=answer.BALANCED_ACCURACY.estimate(clean),
         images=Images(used=len(bound.data), skipped=skipped),
         pictured=not request.no_images,
         results=dict(sorted(results.items())),
@@ -208,7 +207,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     return record
 
 
-def _workloads(model: Classifier, request: Request, run: Run, data: ImageSet) -> dict[str, Cost]:
+def _workloads(model: Classifier, data: ImageSet, request: Request, run: Run) -> dict[str, Cost]:
     jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run)
     return {name: job.workload for name, job in jobs.items()}
 
@@ -216,7 +215,10 @@ def _workloads(model: Classifier, request: Request, run: Run, data: ImageSet) ->
 def _jobs(
     bound: Bound, request: Request, run: Run
 ) -> tuple[dict[str, Job], dict[str, ProbeResult]]:
-    """An unmet need is an error for a probe that was asked for, and otherwise a recorded skip."""
+    """Returns a job for each probe that can run, and a skipped result for each other.
+
+    A probe that was asked for by name and cannot run raises `InputError`.
+    """
     jobs = {}
     reasons = {
         name: f"{why}, so the default audit leaves it out. Add --probe default --probe {name}."
@@ -239,6 +241,7 @@ def _jobs(
 
 
 def _job(name: str, probe: Probe, bound: Bound, run: Run) -> Job:
+    """Hands the model and the images to the probe, whose job measures nothing yet."""
     if unmet := probe.needs - bound.model.offers:
         raise UnmetNeedError(
             f"{name} needs {' and '.join(sorted(unmet))}, which {bound.model.source} does not "
@@ -257,7 +260,7 @@ def _clean_outcomes(bound: Bound, run: Run) -> Table:
 
 
 def _storable(table: Table) -> Arrays:
-    """Text as Unicode arrays, since arrays of objects would need pickle."""
+    """Turns columns of text into Unicode arrays, since arrays of objects would need pickle."""
     return {
         name: np.array([printable(text) for text in values]) if values.dtype == object else values
         for name, values in table.items()
@@ -281,7 +284,7 @@ def _measure(
     arrays: dict[str, Arrays],
     no_images: bool,
 ) -> tuple[ProbeResult, Sequence[Cause]]:
-    """Adds the probe's table and exhibits to `arrays`."""
+    """Runs one job, and adds its table and exhibits to `arrays`. A crash becomes a result."""
     with run.meter() as cost:
         try:
             with run.world.agreeing():

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -28,13 +27,9 @@ _FEWEST = 50
 Workloads = Callable[[ImageSet], Mapping[str, Cost]]
 
 
-@dataclass(frozen=True)
-class Fitted:
-    data: ImageSet
-    warnings: list[str]
-
-
 class Budget:
+    """Turns `--budget` into a number of forward passes, at the model's measured speed."""
+
     def __init__(self, minutes: float, model: Classifier, data: ImageSet, run: Run) -> None:
         self.flag, self.seed = f"--budget {minutes:g}", run.seed_for("budget")
         self.sizes = np.bincount(data.table["label"])
@@ -47,8 +42,8 @@ class Budget:
         # No more than could go through the model twice, so that the rest is never decoded.
         self.worth_reading = self._sample(data, max(int(self.passes / 2), _FEWEST))
 
-    def fit(self, data: ImageSet, workloads: Workloads) -> Fitted:
-        """The largest sample that fits, of those on which every probe can still run."""
+    def fit(self, data: ImageSet, workloads: Workloads) -> tuple[ImageSet, list[str]]:
+        """Returns the largest sample that fits and that every probe can run on, with warnings."""
         every, costs = workloads(data), {}
         for count in _ladder(len(data)):
             sample = self._sample(data, count)
@@ -61,7 +56,7 @@ class Budget:
             costs[count] = count + sum(map(passes, planned.values()))
             if costs[count] <= self.passes:
                 whole = sample is data and len(self.worth_reading) == self.sizes.sum()
-                return Fitted(sample, [] if whole else self._warnings(sample))
+                return sample, [] if whole else self._warnings(sample)
         least = min(costs, key=costs.__getitem__)
         raise InputError(
             f"{self.flag} is too short: {listing(sorted(every), 12) or 'accuracy'} on "
@@ -73,7 +68,7 @@ class Budget:
         return duration(cost * self.pace / _PLANNED_SHARE)
 
     def _sample(self, data: ImageSet, count: int) -> ImageSet:
-        """The same share of every class, but for a floor that keeps rare ones testable."""
+        """Takes the same share of every class, with a floor that keeps rare ones testable."""
         if count >= len(data):
             return data
         labels, turn = data.table["label"], turns(data.table, np.arange(len(data)), self.seed)
@@ -92,13 +87,13 @@ class Budget:
 
 
 def _ladder(most: int) -> list[int]:
-    """In coarse steps, so that a slightly different pace seldom gives another sample."""
+    """Lists sample sizes in coarse steps, so that a slightly other pace seldom changes one."""
     steps = int(3 * math.log2(max(most / _FEWEST, 1)))
     return [round(most / 2 ** (n / 3)) for n in range(steps + 1)]
 
 
 def _pace(model: Classifier, run: Run) -> float:
-    """Seconds an image. It is cached, so that repeating a command repeats its plan."""
+    """Measures the seconds an image takes. It is cached, so a repeat gets the same plan."""
 
     def measure() -> Arrays:
         images = torch.full(

@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,7 +21,6 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import plugins, spelled
 from cuecheck.probing.probe import Probe
 from cuecheck.results.record import Environment, Plan
-from cuecheck.workflows import saved
 from cuecheck.workflows.catalogue import is_quick
 from cuecheck.workflows.settings import build, group_settings
 
@@ -33,7 +32,7 @@ _WEIGHT_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "
 
 @dataclass
 class Request:
-    """Making one checks all that needs no model."""
+    """The options of one audit. Making one builds the probes and checks their settings."""
 
     probes: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -85,22 +84,16 @@ class Request:
         for name, probe in self.built.items():
             if hasattr(probe, "allowing"):  # its cue overlaps those of other probes
                 self.built[name] = probe.allowing(kept)
-        if self.out:
-            saved.check_writable(self.out)
-        self.be_thorough(self.built if self.thorough else ())
+        for name, probe in self.built.items():
+            if self.thorough and getattr(probe, "thorough", False) is None:  # its own setting wins
+                self.built[name] = replace(probe, thorough=True)  # type: ignore[type-var]
 
     def by_default(self, name: str) -> bool:
         """Whether the probe is here only because the default audit has it."""
         return not {name, ALL} & {*self.asked, *(probe for probe, _ in self.given)}
 
-    def be_thorough(self, names: Collection[str]) -> None:
-        """In those probes, unless their own setting says otherwise."""
-        for name, probe in self.built.items():
-            if name in names and getattr(probe, "thorough", False) is None:
-                self.built[name] = replace(probe, thorough=True)  # type: ignore[type-var]
-
     def allowed(self, data: ImageSet) -> list[str]:
-        """Each is a probe's cue, an attribute or a named region."""
+        """Returns the cues of `--allow`, each the name of a probe, an attribute or a region."""
         sets = [data] if data.trained_on is None else [data, data.trained_on]
         cues = [*plugins("probe")]
         cues += [name for one in sets for name in (*one.attribute_values, *one.mask_names)]
@@ -120,6 +113,7 @@ class Request:
 def environment(
     model: Classifier, request: Request, plan: Plan, run: Run, inference: str, *, mixed: bool
 ) -> Environment:
+    """Records where and how the audit ran, and what the user gave."""
     weights = next(model.parameters(), torch.empty(0))
     return Environment(
         versions={

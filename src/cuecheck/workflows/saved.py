@@ -20,8 +20,16 @@ from cuecheck.report.scan import headlines, render_scan
 from cuecheck.report.terminal import summary
 from cuecheck.results import store
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import SCHEMA_VERSION, AuditRecord, Plan, Results, Subject
-from cuecheck.results.scan import ScanPlan, ScanRecord, ScanSubject
+from cuecheck.results.record import (
+    SCHEMA_VERSION,
+    AuditRecord,
+    Plan,
+    Results,
+    ScanPlan,
+    ScanRecord,
+    ScanSubject,
+    Subject,
+)
 from cuecheck.results.store import image_columns, images_csv, metrics
 
 if TYPE_CHECKING:
@@ -70,7 +78,7 @@ class Scan(ScanRecord):
 
 
 def write_pages(record: Audit | Scan, folder: Path) -> None:
-    """All that is drawn from the record."""
+    """Writes the report, and for an audit `summary.md` and `images.csv`."""
     if isinstance(record, Scan):
         write_text(folder / REPORT_FILE, render_scan(record))
         return
@@ -81,7 +89,7 @@ def write_pages(record: Audit | Scan, folder: Path) -> None:
 
 
 def framed(page: str) -> str:
-    """A whole report, for a notebook."""
+    """Wraps a whole report in an iframe, for a notebook."""
     escaped = html.escape(page, quote=True)
     return f'<iframe srcdoc="{escaped}" style="width:100%;height:48rem;border:0"></iframe>'
 
@@ -93,13 +101,14 @@ def load_audit(folder: str | os.PathLike[str]) -> Audit | Scan:
 
 
 def without_arrays(folder: Path) -> Audit | Scan:
-    """The record in `folder`, of either kind."""
+    """Loads the audit or scan in `folder`, leaving its .npz files unread."""
     if store.holds_scan(folder):
         return store.load_record(folder, Scan)
     return store.load_record(folder, Audit)
 
 
 def redraw(folder: Path) -> tuple[Audit | Scan, Path]:
+    """Writes the pages of a saved audit or scan again. Returns it, and its report's path."""
     home = results_folder(folder)
     without_arrays(home)  # a wrong folder is refused before it is locked
     try:
@@ -111,7 +120,7 @@ def redraw(folder: Path) -> tuple[Audit | Scan, Path]:
 
 
 def save(audit: Audit | Scan, folder: Path, overwrite: bool) -> bool:
-    """False if it would have put a failure in the place of a result."""
+    """Writes all or nothing. Returns False if a failure would replace an earlier result."""
     try:
         earlier = without_arrays(folder)
     except InputError:
@@ -131,12 +140,13 @@ def save(audit: Audit | Scan, folder: Path, overwrite: bool) -> bool:
 
 
 def own_files(record: Results) -> set[str]:
+    """Names the files that Cuecheck writes for this record, apart from `audit.json`."""
     answered = isinstance(record, Audit) and record.verdict
     return {*record.files(), REPORT_FILE, *((SUMMARY_FILE, IMAGES_FILE) if answered else ())}
 
 
 def remove(folder: Path, files: Iterable[Path]) -> None:
-    """Also the folders inside `folder` that this leaves empty."""
+    """Deletes the files, and any folders inside `folder` that this leaves empty."""
     for file in files:
         file.unlink(missing_ok=True)
         with suppress(OSError):
@@ -150,7 +160,7 @@ def in_the_way(path: Path, mend: str = "Move it, or choose another --out.") -> I
 
 def _check_clear(folder: Path, names: Iterable[str], overwrite: bool = False) -> None:
     """Refuses if writing `names` would replace a file that is the user's own."""
-    ours = _accounted_for(folder)
+    ours = _recorded_files(folder)
     for name in sorted(set(names) - ours):
         path = folder / name
         if path.parent != folder and path.parent.is_file():
@@ -164,8 +174,8 @@ def _check_clear(folder: Path, names: Iterable[str], overwrite: bool = False) ->
             raise in_the_way(path, _MEND)
 
 
-def _accounted_for(folder: Path) -> set[str]:
-    """By the record, or by one that a kill stopped from taking its name after its files had."""
+def _recorded_files(folder: Path) -> set[str]:
+    """Names the files of the folder's record, or of one that a kill left half-renamed."""
     names: set[str] = set()
     for file in (record := folder / store.RECORD_FILE, *partials_of(record)):
         for kind in (Audit, Scan):
@@ -181,13 +191,13 @@ def _has_summary(folder: Path) -> bool:
         return False
 
 
-def _foreseen(probes: Collection[str]) -> list[str]:
-    """The files that can be named before the work. `save` checks the rest."""
+def _expected_files(probes: Collection[str]) -> list[str]:
+    """Names the files that are known before the work starts. `save` checks the rest."""
     return [name for one in probes for name in (f"tables/{one}.npz", f"{one}/{EXAMPLES}.npz")]
 
 
 def check_writable(folder: Path) -> None:
-    """Without making the folder, so that a run that stops early leaves nothing behind."""
+    """Checks without making the folder, so that a run that stops leaves nothing behind."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
         with tempfile.TemporaryFile(dir=nearest) as file:
@@ -196,7 +206,15 @@ def check_writable(folder: Path) -> None:
         raise unwritable(folder, error) from error
 
 
-def _claimant(folder: Path) -> Audit | Scan | None:
+def writable_by_first(folder: Path | None, is_first: bool) -> Path | None:
+    """Returns the folder, checked, to a run's first process. The others write nothing."""
+    if folder is None or not is_first:
+        return None
+    check_writable(folder)
+    return folder
+
+
+def _earlier_record(folder: Path) -> Audit | Scan | None:
     if not (folder / store.RECORD_FILE).exists():
         if (folder / REPORT_FILE).exists():
             raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {_MEND}")
@@ -208,9 +226,9 @@ def _claimant(folder: Path) -> Audit | Scan | None:
 
 
 def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | None = None) -> None:
-    """Only the same scan may write into a folder again. `subject` is known once it has read."""
-    earlier = _claimant(folder)
-    _check_clear(folder, [ScanRecord.model_fields["table"].default, *_foreseen(plan.scans)])
+    """Refuses a folder with other results. `subject` is known once the images are read."""
+    earlier = _earlier_record(folder)
+    _check_clear(folder, [ScanRecord.model_fields["table"].default, *_expected_files(plan.scans)])
     if earlier is None:
         return
     if isinstance(earlier, Audit):
@@ -221,12 +239,10 @@ def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | No
         raise InputError(f"{folder} already holds a scan of other images. {_MEND}")
 
 
-def check_unclaimed(
-    folder: Path, subject: Subject, plan: Plan, given: Collection[tuple[str, str]] = ()
-) -> None:
-    """Only the same audit may write into a folder again. `given` names the user's settings."""
-    earlier, always = _claimant(folder), [SUMMARY_FILE, IMAGES_FILE, "tables/clean.npz"]
-    _check_clear(folder, [*always, *_foreseen([*plan.probes, "shortcuts"])])
+def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
+    """Refuses a folder that holds any results other than those of this very audit."""
+    earlier, always = _earlier_record(folder), [SUMMARY_FILE, IMAGES_FILE, "tables/clean.npz"]
+    _check_clear(folder, [*always, *_expected_files([*plan.probes, "shortcuts"])])
     if earlier is None:
         return
     if isinstance(earlier, Scan):
@@ -240,44 +256,15 @@ def check_unclaimed(
         == (new.classes, new.only_present_classes),
         "a model that gives other outputs": len(old.model.signature) == len(new.model.signature)
         and np.allclose(old.model.signature, new.model.signature, rtol=1e-2, atol=1e-2),
-        "other probes, settings, seed, precision or further inputs": _same_plan(
-            earlier, plan, given
+        "another release's revision of a probe": all(
+            earlier.plan.probes.get(name, one).revision == one.revision
+            for name, one in plan.probes.items()
         ),
+        "other probes, settings, seed, precision or further inputs": earlier.plan == plan,
     }
     for difference, agrees in same.items():
         if not agrees:
             raise InputError(f"{folder} already holds an audit with {difference}. {_MEND}")
-
-
-def thorough_probes(folder: Path | None) -> set[str]:
-    """Of the audit in `folder`, so that repeating a command never puts a lighter one there."""
-    try:
-        probes = store.load_record(folder, Audit).plan.probes if folder else {}
-    except InputError:
-        return set()
-    return {name for name, one in probes.items() if one.settings.get("thorough")}
-
-
-def _same_plan(earlier: Audit, plan: Plan, given: Collection[tuple[str, str]]) -> bool:
-    """Whether the same command made both, though a release since may have revised its probes."""
-    old, new = earlier.plan, plan
-    revised = any(
-        name not in earlier.results or one.revision != old.probes.get(name, one).revision
-        for name, one in new.probes.items()
-    )
-    if not revised or (old.seed, old.precision) != (new.seed, new.precision):
-        return old == new
-    settings = {f"{p}.{name}": new.probes[p].settings[name] for p, name in given if p in new.probes}
-    alike = old.probes.keys() == new.probes.keys() or _was_suite(earlier)
-    return (
-        alike
-        and {*old.allowed} <= {*new.allowed}
-        and settings == earlier.environment.given_settings
-    )
-
-
-def _was_suite(audit: Audit) -> bool:
-    return not (named := audit.environment.given_probes) or bool({"default", "all"} & set(named))
 
 
 def results_folder(path: str | os.PathLike[str]) -> Path:
@@ -315,11 +302,11 @@ def remove_pictures(folder: Path) -> None:
 
 
 def with_companions(folder: Path) -> list[Path]:
-    """The audit in `folder`, and those that `mitigate` puts inside it for seeds and validation."""
+    """Lists the audit in `folder`, and those inside it for other seeds and validation."""
     found = (one / sub for one in (folder, *folder.glob("seed-*")) for sub in ("", "validation"))
     return [one for one in found if (one / store.RECORD_FILE).is_file()]
 
 
 def audits_under(folder: Path) -> Iterator[Path]:
-    """The folders of audits, at any depth."""
+    """Yields the folder of every audit below `folder`, at any depth."""
     return (file.parent for file in sorted(folder.rglob(store.RECORD_FILE)))

@@ -25,8 +25,15 @@ from cuecheck.engine.progress import Progress
 from cuecheck.plugins import description, plugins, spelled
 from cuecheck.report.numbers import VERDICT_ORDER, outcome
 from cuecheck.results.finding import FILE
-from cuecheck.results.record import DataRecord, Images, ProbeResult
-from cuecheck.results.scan import ScanEnvironment, ScanPlan, ScanSubject, strength
+from cuecheck.results.record import (
+    DataRecord,
+    Images,
+    ProbeResult,
+    ScanEnvironment,
+    ScanPlan,
+    ScanSubject,
+    scan_strength,
+)
 from cuecheck.scanning import survey as surveying
 from cuecheck.scanning.survey import ScanFinding, Survey
 from cuecheck.workflows import saved
@@ -203,7 +210,7 @@ def _filed(
 
 
 def _rank(result: ProbeResult) -> tuple[int, float]:
-    return VERDICT_ORDER.index(outcome(result)), -strength(result)
+    return VERDICT_ORDER.index(outcome(result)), -scan_strength(result)
 
 
 def _subject(images: ListedImages) -> ScanSubject:

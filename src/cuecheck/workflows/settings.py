@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,11 @@ from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
 from cuecheck.plugins import Plugin, plugins, spelled
 from cuecheck.results.record import ProbePlan
+
+
+def as_list(names: Sequence[str] | None) -> list[str]:
+    """Lets a Python caller give one name in place of a list."""
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def group_settings(

@@ -1,4 +1,4 @@
-"""The side path for vectors: one probe, and the same record and report as for images."""
+"""The audit of vectors, which has one probe and the same record and report as that of images."""
 
 import copy
 import os
@@ -25,7 +25,7 @@ from cuecheck.plugins import description, plugins
 from cuecheck.results import answer
 from cuecheck.results.finding import judge
 from cuecheck.results.record import ClassMatch, DataRecord, Images, ModelRecord, Plan, Subject
-from cuecheck.workflows import preflight, saved
+from cuecheck.workflows import saved
 from cuecheck.workflows.answering import answer_without_edits
 from cuecheck.workflows.request import ALL, DEFAULT, Request, environment
 from cuecheck.workflows.saved import Audit
@@ -67,11 +67,13 @@ def audit_vectors(
     path: str | os.PathLike[str],
     request: Request,
     run: Run,
-    batch_size: int | None = None,
+    batch_size: int | None,
+    precision: str,
 ) -> Audit:
+    """Audits a network of vectors. `batch_size` and `precision` are as the user gave them."""
     data = read_vectors(path)
     name = next(n for n, one in plugins("probe").items() if hasattr(one.build, "plan_vectors"))
-    allowed = _checked(request, data, name)
+    allowed = _checked(request, precision, data, name)
     wrapped = load_model(model) if isinstance(model, str | os.PathLike) else model
     wrapped = wrapped if isinstance(wrapped, Classifier) else Classifier(wrapped)
     if wrapped.spec != InputSpec():
@@ -88,7 +90,7 @@ def audit_vectors(
     probes = {name: plan_of(plugin, job.probe)}
     plan = Plan(seed=run.seed, precision="fp32", probes=probes, allowed=allowed)
     if request.out and not request.overwrite:
-        saved.check_unclaimed(request.out, subject, plan, request.given)
+        saved.check_unclaimed(request.out, subject, plan)
 
     with run.meter() as cost:
         finding = job.measure()
@@ -100,11 +102,11 @@ def audit_vectors(
         answer.withhold_clear(result)
     record = Audit(
         guessing=guessing,
-        accuracy=preflight.ACCURACY.estimate(clean),
-        balanced_accuracy=preflight.BALANCED_ACCURACY.estimate(clean),
+        accuracy=answer.ACCURACY.estimate(clean),
+        balanced_accuracy=answer.BALANCED_ACCURACY.estimate(clean),
         images=Images(used=clean.row_count, skipped=[]),
         results={name: result},
-        warnings=_warnings(preflight.BALANCED_ACCURACY.estimate(clean).value or 0, len(names)),
+        warnings=_warnings(answer.BALANCED_ACCURACY.estimate(clean).value or 0, len(names)),
         subject=subject,
         plan=plan,
         environment=environment(wrapped, request, plan, run, "the network as given", mixed=False),
@@ -117,14 +119,18 @@ def audit_vectors(
     return record
 
 
-def _checked(request: Request, data: Vectors, name: str) -> list[str]:
-    """The allowed cues, once all that only images can do has been refused."""
+def _checked(request: Request, precision: str, data: Vectors, name: str) -> list[str]:
+    """Refuses the options that only images can honour, and returns the allowed cues."""
     for other in sorted(request.asked - {name, DEFAULT, ALL}):
         raise InputError(
             f"The {other} probe needs images, and {data.source} holds vectors. "
             f"Leave it out: only {name} takes them."
         )
-    given = {"--only-present-classes": request.only_present_classes, "--budget": request.budget}
+    given = {
+        "--only-present-classes": request.only_present_classes,
+        "--budget": request.budget,
+        f"--precision {precision}": precision not in ("auto", "fp32"),
+    }
     for option in filter(given.get, given):
         raise InputError(f"{option} is for images, not {data.source}. Leave it out.")
     allowed = {cue.strip() for entry in request.allow for cue in entry.split(",") if cue.strip()}

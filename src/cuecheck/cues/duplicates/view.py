@@ -4,8 +4,7 @@ from typing import Any
 
 from cuecheck.core.text import counted
 from cuecheck.report.numbers import outcome, quoted
-from cuecheck.results.record import ProbeResult
-from cuecheck.results.scan import ScanRecord
+from cuecheck.results.record import ProbeResult, ScanRecord
 from cuecheck.results.views import NoDetails, ScanView, Sentences
 
 SHARED = {

@@ -10,31 +10,13 @@ from numpy.typing import NDArray
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted
 from cuecheck.report.advice import audit_again
-from cuecheck.report.numbers import (
-    percent,
-    quoted,
-    worst_first,
-)
-from cuecheck.report.pictures import (
-    Chart,
-    line_chart,
-    mask_picture,
-    picture,
-    signed_picture,
-)
+from cuecheck.report.numbers import percent, quoted, worst_first
+from cuecheck.report.pictures import Chart, line_chart, mask_picture, picture, signed_picture
 from cuecheck.report.scan import ranked_classes
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
-from cuecheck.results.scan import ScanRecord
-from cuecheck.results.views import (
-    Compared,
-    CueView,
-    Headline,
-    NextStep,
-    NoDetails,
-    ScanView,
-)
+from cuecheck.results.record import AuditRecord, Judgement, ProbeResult, ScanRecord
+from cuecheck.results.views import Compared, CueView, Headline, NextStep, NoDetails, ScanView
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop
 
 _SPELLED_OUT = 5  # classes that get a sentence of their own

@@ -27,9 +27,9 @@ from cuecheck.report.pictures import (
     picture,
     stamp_picture,
 )
+from cuecheck.results.answer import class_names, clean_table
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
-from cuecheck.results.scoring import class_names, clean_table
 from cuecheck.results.views import Compared, CueView, NextStep, NoDetails, Sentences, by_verdict
 from cuecheck.stats.intervals import Estimate
 

@@ -9,9 +9,15 @@ from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.plugins import view_of
 from cuecheck.report.comparison.matrix import NO_CHANGE, Audits, Matrix, matrix_of
 from cuecheck.report.comparison.recommending import recommend
+from cuecheck.results.answer import (
+    ACCURACY,
+    BALANCED_ACCURACY,
+    class_images,
+    class_names,
+    clean_table,
+)
 from cuecheck.results.comparison import ComparisonRecord, Row
 from cuecheck.results.record import AuditRecord
-from cuecheck.results.scoring import BALANCED, RIGHT, class_images, class_names, clean_table
 from cuecheck.stats.changes import Reading, changes, kappa, mean_rate, over_images, read, read_auroc
 from cuecheck.stats.intervals import Estimate
 
@@ -231,9 +237,11 @@ def _readings(seeds: Audits) -> dict[_Key, Sequence[Reading]]:
     for audit in seeds:
         table, names = clean_table(audit), class_names(audit)
         readings = {
-            _BALANCED: read(BALANCED, table),
+            _BALANCED: read(BALANCED_ACCURACY, table),
             _AUROC: read_auroc(table, "margin") if "margin" in table else None,
-            **{("recall", names[k]): read(RIGHT, own) for k, own in table.split("label").items()},
+            **{
+                ("recall", names[k]): read(ACCURACY, own) for k, own in table.split("label").items()
+            },
         }
         for key, reading in readings.items():
             if reading:

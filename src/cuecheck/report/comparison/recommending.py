@@ -8,9 +8,15 @@ from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.plugins import view_of
 from cuecheck.report.comparison.matrix import Audits, Matrix, group_probe, matrix_of
+from cuecheck.results.answer import (
+    BALANCED_ACCURACY,
+    class_images,
+    class_names,
+    clean_table,
+    rare_classes,
+)
 from cuecheck.results.comparison import Row
 from cuecheck.results.record import AuditRecord
-from cuecheck.results.scoring import BALANCED, class_images, class_names, clean_table, rare
 from cuecheck.stats.changes import MARGIN, SAME, Reading, changes, read
 from cuecheck.stats.measures import Measure
 
@@ -86,7 +92,7 @@ def _outcomes(audit: AuditRecord, baseline: AuditRecord, grouped: bool) -> tuple
     """
     if not grouped:
         erased = _without_cue(audit, baseline)
-        return BALANCED, erased[0] if erased else clean_table(audit)
+        return BALANCED_ACCURACY, erased[0] if erased else clean_table(audit)
     result = audit.results[group_probe(audit) or ""]
     return result.measures["mean_group_accuracy"], Table(audit.arrays[result.table or ""])
 
@@ -113,7 +119,7 @@ def _harm_to_rare_classes(seeds: Audits, baseline: Audits, grouped: bool) -> str
 
     Gains in common classes can hide it from any accuracy.
     """
-    if not (classes := rare(class_images(baseline[0]))):
+    if not (classes := rare_classes(class_images(baseline[0]))):
         return None
     after, before = (_recalls(side, baseline[0], grouped) for side in (seeds, baseline))
     pairs = {name: (after[name], before[name]) for name in classes if name in after}

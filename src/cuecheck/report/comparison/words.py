@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cuecheck.core.text import counted
 from cuecheck.report.numbers import decimal, points, quoted
+from cuecheck.results.answer import rare_classes
 from cuecheck.results.comparison import Cell, ComparisonRecord, Row
-from cuecheck.results.scoring import rare
 from cuecheck.results.views import Headline
 from cuecheck.stats.changes import verdict_of
 from cuecheck.stats.intervals import Estimate
@@ -180,7 +180,7 @@ def _shown(comparison: ComparisonRecord, most: int) -> list[str]:
 
 def score_headlines(comparison: ComparisonRecord) -> list[Headline]:
     """Where classes are unequal, the changes that accuracy would hide."""
-    few = rare(comparison.class_images)[:_HEADLINED_CLASSES]
+    few = rare_classes(comparison.class_images)[:_HEADLINED_CLASSES]
     watched = [(_AUROC, score) for score in _auroc(comparison) if few]
     watched += [(f"accuracy on the rare class {quoted([c])}", _recall(comparison, c)) for c in few]
     found, baseline = [], comparison.baseline

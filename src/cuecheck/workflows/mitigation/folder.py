@@ -1,31 +1,98 @@
 """Which files in the folder of `mitigate` are its own, and which command may add to them."""
 
-import dataclasses
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import read_text
+from cuecheck.core.files import read_text, write_text
 from cuecheck.models.saved import CONSTANTS, DESCRIPTION, WEIGHTS
-from cuecheck.plugins import spelled
-from cuecheck.results.record import Environment
 from cuecheck.results.store import RECORD_FILE
 from cuecheck.workflows import compare, saved
-from cuecheck.workflows.request import ALL, DEFAULT, Request
+from cuecheck.workflows.mitigation.plan import Plan
+from cuecheck.workflows.mitigation.search import flattened
 from cuecheck.workflows.saved import audits_under
 
 _MODEL_FILES = (WEIGHTS, CONSTANTS, DESCRIPTION)
 
-TRAIN, PROBES, DOMAINS = "train settings", "probes or their settings", "domain settings"
+_CLAIM = "mitigation.json"
+_CLAIM_VERSION = 2
+_MEND = "Choose another --out, or add --overwrite to replace it."
 
-Claim = Mapping[str, Any]
+
+def claim(
+    plan: Plan, inputs: Mapping[str, object], reads: Sequence[Path], sources: Sequence[str]
+) -> None:
+    """Reserves `plan.out` for this command. A repeat may add remedies, and change nothing else.
+
+    `inputs` identify the model and the images. `reads` are the model's files and `sources` the
+    images' paths, which no result may replace.
+    """
+    if (out := plan.out) is None:
+        return
+    for file in reads:
+        if file.is_relative_to((out / "models").resolve()):
+            raise InputError(
+                f"{file} is an input, and results would go beside or over it. Choose another --out."
+            )
+    ours = json.loads(json.dumps({**inputs, **plan.identity()}))
+    version, earlier = _read_claim(out / _CLAIM)
+    if not plan.overwrite:
+        _check_repeat(out, version, earlier, ours)
+    own = _own_files(out)
+    doomed = own if plan.overwrite else []
+    named = (*reads, *sources, *flattened(plan.settings).values())
+    texts = (os.path.expanduser(one) for one in named if isinstance(one, str | Path))  # noqa: PTH111
+    _check_spared(out, doomed, map(Path, filter(os.path.exists, texts)))
+    # A killed run may have left the files of a remedy that it began without a record.
+    _check_clear(out, [name for name in plan.plugins if f"{name} settings" not in earlier], own)
+    kept = {} if plan.overwrite else earlier
+    content = {"schema_version": _CLAIM_VERSION, "inputs": {**kept, **ours}}
+    try:
+        saved.remove(out, doomed)
+        write_text(out / _CLAIM, json.dumps(content, indent=1) + "\n")
+    except OSError as error:
+        raise saved.unwritable(out, error) from error
+    if plan.no_images:  # also from the remedies that this run leaves as they are
+        for home, _ in _own_audits(out):
+            saved.remove_pictures(home)
 
 
-def own_audits(out: Path) -> Iterator[tuple[Path, saved.Audit]]:
-    """Without any that the user has made or copied there under another name."""
+def _read_claim(path: Path) -> tuple[int | None, dict[str, Any]]:
+    """Returns the file's format version and inputs, or None and nothing if it cannot be read."""
+    try:
+        content = json.loads(read_text(path))
+        return content["schema_version"], dict(content["inputs"])
+    except (ValueError, KeyError, TypeError):
+        return None, {}
+
+
+def _check_repeat(
+    out: Path, version: int | None, earlier: Mapping[str, Any], ours: Mapping[str, Any]
+) -> None:
+    """Refuses a folder that holds the results of any other command."""
+    if not (out / _CLAIM).exists():
+        records = compare.COMPARISON_FILE, compare.DOMAINS_FILE, RECORD_FILE, saved.REPORT_FILE
+        for name in ("models", "audits", *records):
+            if (out / name).exists():
+                raise InputError(f"{out} already holds {name}. {_MEND}")
+    elif version is None:
+        raise InputError(f"{out / _CLAIM} cannot be read. {_MEND}")
+    elif version != _CLAIM_VERSION:
+        raise InputError(
+            f"{out} holds the results of another release of Cuecheck, which this one can open but "
+            f"not add to. {_MEND}"
+        )
+    for what, value in ours.items():
+        if earlier.get(what, value) != value:
+            raise InputError(f"{out} already holds results with other {what}. {_MEND}")
+
+
+def _own_audits(out: Path) -> Iterator[tuple[Path, saved.Audit]]:
+    """Yields the audits that `mitigate` wrote, and none that the user made or copied there."""
     for folder in audits_under(out / "audits"):
         with suppress(InputError):
             audit = saved.without_arrays(folder)
@@ -35,9 +102,12 @@ def own_audits(out: Path) -> Iterator[tuple[Path, saved.Audit]]:
                     yield folder, audit
 
 
-def own_files(out: Path) -> list[Path]:
-    """Each record comes after its files, so that a kill while deleting leaves none unnamed."""
-    files, records = [], list[tuple[Path, saved.Audit | saved.Scan]](own_audits(out))
+def _own_files(out: Path) -> list[Path]:
+    """Lists the files that `mitigate` wrote.
+
+    Each record comes after its files, so that a kill while deleting leaves none unnamed.
+    """
+    files, records = [], list[tuple[Path, saved.Audit | saved.Scan]](_own_audits(out))
     with suppress(InputError):
         plain = isinstance(compare.load_comparison(out), compare.Comparison)
         record_file = compare.COMPARISON_FILE if plain else compare.DOMAINS_FILE
@@ -54,7 +124,7 @@ def own_files(out: Path) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def check_spared(out: Path, doomed: Iterable[Path], inputs: Iterable[Path]) -> None:
+def _check_spared(out: Path, doomed: Iterable[Path], inputs: Iterable[Path]) -> None:
     places = {place.resolve() for file in doomed for place in (file, file.parent) if place != out}
     for path in inputs:
         if path.resolve() in places:
@@ -63,7 +133,7 @@ def check_spared(out: Path, doomed: Iterable[Path], inputs: Iterable[Path]) -> N
             )
 
 
-def check_clear(out: Path, remedies: Iterable[str], ours: Iterable[Path]) -> None:
+def _check_clear(out: Path, remedies: Iterable[str], ours: Iterable[Path]) -> None:
     """Refuses if a file of the user's is where one of those remedies' results would go."""
     known = set(ours)
     names = {"models": _MODEL_FILES, "audits": (RECORD_FILE, saved.REPORT_FILE, "tables/clean.npz")}
@@ -73,67 +143,3 @@ def check_clear(out: Path, remedies: Iterable[str], ours: Iterable[Path]) -> Non
                 for file in (out / kind / remedy).rglob(name):
                     if file not in known:
                         raise saved.in_the_way(file)
-
-
-def differences(
-    earlier: Claim, ours: Claim, built: Claim, request: Request, control: Environment | None
-) -> Iterator[str]:
-    """`built` has the object behind each entry of settings, and behind each probe.
-
-    `control` is from the control's audit, if that was reached.
-    """
-    for what, new in ours.items():
-        old = earlier.get(what, None if what == DOMAINS else new)
-        if what == PROBES:
-            same = _same_probes(old, new, built, request, control)
-        elif what == TRAIN:
-            same = _same_settings(old, new, built[what])
-        else:
-            same = _same_plugin(old, new, built[what]) if what in built else old == new
-        if not same:
-            yield what
-
-
-def _same_probes(
-    old: Claim, new: Claim, built: Claim, request: Request, control: Environment | None
-) -> bool:
-    if old["allow"] != new["allow"] or old["given"].keys() != new["given"].keys():
-        return False
-    before, now = ({**one, **one["given"]} for one in (old, new))
-    if old.keys() != new.keys():
-        named = _named(request.probes)
-        # Without an audit, it shows only that probes were run, and that no new one is asked for.
-        alike = len(old) > 2 and not request.asked & (new.keys() - old.keys())
-        if control:
-            alike = named == _named(control.given_probes)
-        if not (alike and named & {DEFAULT, ALL}):
-            return False
-    given = {f"{probe}.{name}" for probe, name in request.given}
-    given.update(control.given_settings if control else ())
-    for probe in before.keys() & now.keys() - {"allow", "given"}:
-        one, other = before[probe], now[probe]
-        revised = other["settings"] if one["revision"] != other["revision"] else ()
-        free = [name for name in revised if f"{probe}.{name}" not in given]
-        if not _same_plugin(one, other, built[probe], free):
-            return False
-    return True
-
-
-def _named(probes: Collection[str]) -> set[str]:
-    return {spelled(name) for name in probes} or {DEFAULT}
-
-
-def _same_plugin(old: Claim, new: Claim, plugin: Any, free: Collection[str] = ()) -> bool:
-    """`free` are the settings whose defaults may have changed."""
-    settings = old["settings"]
-    if old["revision"] != new["revision"]:  # which may have dropped some
-        settings = {n: v for n, v in settings.items() if n in new["settings"]}
-    settings = {**settings, **{name: new["settings"][name] for name in free}}
-    return old["files"] == new["files"] and _same_settings(settings, new["settings"], plugin)
-
-
-def _same_settings(old: Claim, new: Claim, owner: Any) -> bool:
-    """A setting that did not exist was at its default."""
-    fields = [f for f in dataclasses.fields(owner) if f.default is not dataclasses.MISSING]
-    defaults = json.loads(json.dumps({f.name: f.default for f in fields}, default=str))
-    return bool({**defaults, **old} == {**defaults, **new})

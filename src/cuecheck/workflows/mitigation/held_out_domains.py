@@ -27,6 +27,7 @@ from cuecheck.results.domains import Chosen, DomainRow, Trial
 from cuecheck.results.record import DataRecord
 from cuecheck.workflows.compare import DomainComparison, save_comparison
 from cuecheck.workflows.mitigation import splits
+from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
 from cuecheck.workflows.mitigation.search import TRAIN, Draw
 from cuecheck.workflows.mitigation.splits import Splits
@@ -124,8 +125,7 @@ def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> Do
     domains.check()
     work = _Evaluation(model, domains, plan, run, warnings)
     first = work.check()
-    plan.keep_effort(run.world)
-    plan.claim(first.inputs([images]), model.files, [images.source])
+    claim(plan, first.inputs([images]), model.files, [images.source])
     work.announce(first)
     for code, index in itertools.product(work.held_out, range(plan.train.seeds)):
         work.evaluate(code, index)

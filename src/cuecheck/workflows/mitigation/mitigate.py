@@ -1,7 +1,7 @@
 """From a model and its data to remedied models, their audits, and the comparison."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,14 @@ from cuecheck.workflows.compare import (
     compare_entries,
     save_comparison,
 )
-from cuecheck.workflows.mitigation import splits as splitting
+from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, Plan
-from cuecheck.workflows.mitigation.splits import Splits
+from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
 from cuecheck.workflows.mitigation.trainer import Trainer, announce
-from cuecheck.workflows.saved import REPORT_FILE
+from cuecheck.workflows.saved import REPORT_FILE, writable_by_first
+from cuecheck.workflows.settings import as_list
 
 
 def mitigate(
@@ -65,25 +66,19 @@ def mitigate(
     With `leave_one_domain_out`, `train` holds every domain, and each is the test set in turn. The
     result then has the fields of `domains.json`, and only probes that are named are run.
     """
-    lists = (
-        [given] if isinstance(given, str) else list(given or ())
-        for given in (remedies, probes, allow)
-    )
-    names, probe_names, allowed = lists
-    folder = None if out is None else Path(out).expanduser()
-    plan = partial(
-        Plan,
-        names,
-        probe_names,
-        settings or {},
-        allowed,
+    plan = Plan(
+        remedies=as_list(remedies),
+        probes=as_list(probes),
+        settings=settings or {},
+        allow=as_list(allow),
+        out=None if out is None else Path(out).expanduser(),
         overwrite=overwrite,
         no_images=no_images,
         leave_one_domain_out=leave_one_domain_out,
         thorough=thorough,
     )
     return launch(
-        partial(_mitigate, model, train, test, val, plan, folder),
+        partial(_load_and_mitigate, model, train, test, val, plan),
         processes,
         keep_pixels=not no_images,
         seed=seed,
@@ -95,35 +90,30 @@ def mitigate(
     )
 
 
-def _mitigate(
-    model: Any,
-    train: Source,
-    test: Source | None,
-    val: Source | None,
-    planning: Callable[..., Plan],
-    out: Path | None,
-    run: Run,
+def _load_and_mitigate(
+    model: Any, train: Source, test: Source | None, val: Source | None, plan: Plan, run: Run
 ) -> Comparison | DomainComparison:
-    plan = planning(out=out if run.world.leads else None)
+    """What each process does for `mitigate`."""
+    plan.out = writable_by_first(plan.out, run.world.leads)
     if plan.leave_one_domain_out:
         refuse_other_splits(test, val)
         return run_domains(as_classifier(model), load_domains(train), plan, run)
-    splits = splitting.find_splits(train, test, val)
+    splits = find_splits(train, test, val)
     return run_mitigation(as_classifier(model), splits, plan, run)
 
 
 @torch.inference_mode(False)
 @holding_out("plan")
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
+    """Checks the splits and the remedies, then trains, audits and compares them."""
     require_trainable(model)
-    splits = splitting.checked(splits, run)
-    plan.keep_effort(run.world)
+    splits = checked(splits, run)
     trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)
     trainer.check_audit()
     left_out: list[str] = []
     names = trainer.runnable(list(plan.built), left_out)
     sets = [splits.train, splits.val, splits.test]
-    plan.claim(trainer.inputs(sets), model.files, [data.source for data in sets if data])
+    claim(plan, trainer.inputs(sets), model.files, [data.source for data in sets if data])
     sizes = (
         f"{len(splits.train):,} to train on, {len(splits.val or ()):,} to choose by, "
         f"{len(splits.test):,} to test on"
@@ -138,6 +128,7 @@ def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> C
 
 
 def _entry(trainer: Trainer, name: str) -> Entry:
+    """Trains, saves and audits one remedy for each seed, as a row of the comparison."""
     plan, progress, tests, validations = trainer.plan, trainer.run.progress, [], []
     for index in range(plan.train.seeds):
         title = name + (f", seed {index + 1}" if plan.train.seeds > 1 else "")

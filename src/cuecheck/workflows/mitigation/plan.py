@@ -1,38 +1,26 @@
 """Which remedies to train, how to audit them, and where to put the results."""
 
 import dataclasses
-import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cuecheck.core.errors import InputError, choices
-from cuecheck.core.files import read_text, write_text
-from cuecheck.engine.processes import ProcessGroup
-from cuecheck.plugins import Plugin, plugins, spelled
-from cuecheck.probing.probe import Probe
+from cuecheck.plugins import plugins, spelled
 from cuecheck.training.context import Remedy
 from cuecheck.training.repair import repairs
 from cuecheck.training.schedule import TRAIN, TrainSettings
-from cuecheck.workflows import saved
-from cuecheck.workflows.mitigation import folder
-from cuecheck.workflows.mitigation.folder import PROBES, differences
 from cuecheck.workflows.mitigation.search import DOMAINS, DomainSettings, Search, flattened
 from cuecheck.workflows.request import ALL, Request
-from cuecheck.workflows.saved import remove_pictures
 from cuecheck.workflows.settings import build, group_settings, plan_of
 
 CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
-_CLAIM = "mitigation.json"
-_CLAIM_VERSION = 1
-
 
 @dataclass
 class Plan:
-    """Making one checks all that needs no model."""
+    """The options of one `mitigate`. Making one builds the remedies and checks all settings."""
 
     remedies: Sequence[str] = ()
     probes: Sequence[str] = ()
@@ -79,10 +67,7 @@ class Plan:
         self.probe_settings = {name: grouped[name] for name in grouped if name in probes}
         self.every_probe = {n: build(p, grouped.get(n, {})) for n, p in probes.items()}
         self.borrowed = {name: build(known[name], grouped[name]) for name in borrowed}
-        self._inherited: set[str] = set()
         self.request = self.request_for(self.probes, None)
-        if self.out:
-            saved.check_writable(self.out)
 
     def _domain_settings(self, given: Mapping[str, Any]) -> DomainSettings:
         if given and not self.leave_one_domain_out:
@@ -104,10 +89,13 @@ class Plan:
         return settings
 
     def request_for(self, probes: Sequence[str], out: Path | None) -> Request:
-        """A probe's settings may be meant for a remedy alone, so they need not switch it on."""
+        """Returns the request for one audit of a trained model.
+
+        A probe's settings may be meant for a remedy alone, so they need not switch the probe on.
+        """
         named = {spelled(name) for name in probes}
         suite = not named or named & {"default", ALL}
-        request = Request(
+        return Request(
             probes=probes,
             settings={n: given for n, given in self.probe_settings.items() if suite or n in named},
             out=out,
@@ -117,17 +105,9 @@ class Plan:
             brief=True,
             thorough=self.thorough,
         )
-        request.be_thorough(self._inherited)
-        return request
-
-    def keep_effort(self, world: ProcessGroup) -> None:
-        """Every audit is as thorough as the control's was, if this is a repeat."""
-        held = self.out.glob(f"audits/{CONTROL}/**/audit.json") if self.out else ()
-        first = None if self.overwrite else min((file.parent for file in held), default=None)
-        self._inherited = world.lead("effort", lambda: saved.thorough_probes(first))
 
     def search_request(self, labels: bool) -> Request:
-        """For a remedy's own audits: each probe whose cue it can treat, if the inputs allow it."""
+        """Returns the request for a remedy's own audits, with the probes of cues it can treat."""
         audited, given = self.request.plugins, self.probe_settings
         probes = [r.probe for r in repairs() if r.is_audited(audited, given, labels)]
         request = self.request_for(probes, None)
@@ -135,104 +115,25 @@ class Plan:
         request.answered = False
         return request
 
-    def _domain_claims(self) -> dict[str, object]:
-        if not self.leave_one_domain_out:
-            return {folder.DOMAINS: None}
-        settings = self.domains
-        return {
-            folder.DOMAINS: [sorted({*settings.hold_out}), settings.trials, settings.select],
-            **{f"{owner} ranges": ranges for owner, ranges in self.search.identities().items()},
-        }
-
-    def claim(
-        self, inputs: Mapping[str, object], reads: Sequence[Path], sources: Sequence[str]
-    ) -> None:
-        """Only the same command may write into a folder again, though it may add remedies."""
-        if self.out is None:
-            return
-        for file in reads:
-            if file.is_relative_to((self.out / "models").resolve()):
-                raise InputError(
-                    f"{file} is an input, and results would go beside or over it. Choose another "
-                    "--out."
-                )
-        remedies, probes = plugins("remedy"), plugins("probe")
-        described = {
-            **self._domain_claims(),
-            folder.TRAIN: dataclasses.asdict(self.train),
-            PROBES: {
+    def identity(self) -> dict[str, object]:
+        """Returns the settings that a repeat of the command must share, by their names in words."""
+        probes, remedies, domains = plugins("probe"), plugins("remedy"), self.domains
+        given = {name: self.every_probe[name] for name in self.probe_settings}
+        audited = self.request.built if self.audited else {}
+        found: dict[str, object] = {"domain settings": None}
+        if self.leave_one_domain_out:
+            found["domain settings"] = [sorted({*domains.hold_out}), domains.trials, domains.select]
+            found |= {f"{owner} ranges": one for owner, one in self.search.identities().items()}
+        return found | {
+            "train settings": dataclasses.asdict(self.train),
+            "probes or their settings": {
                 "allow": sorted(self.allow),
-                "given": {
-                    n: _claimed(probes[n], self.every_probe[n], given.get("thorough") is not None)
-                    for n, given in self.probe_settings.items()
-                },
-                **{
-                    n: _claimed(probes[n], p) for n, p in self.request.built.items() if self.audited
-                },
+                "given": {n: plan_of(probes[n], probe).model_dump() for n, probe in given.items()},
+                **{n: plan_of(probes[n], probe).model_dump() for n, probe in audited.items()},
             },
             "--thorough": self.thorough,
-            **inputs,
             **{
-                f"{n} settings": plan_of(remedies[n], r).model_dump()
-                for n, r in {**self.built, **self.borrowed}.items()
+                f"{name} settings": plan_of(remedies[name], remedy).model_dump()
+                for name, remedy in {**self.built, **self.borrowed}.items()
             },
         }
-        ours, path = json.loads(json.dumps(described)), self.out / _CLAIM
-        earlier = {} if self.overwrite else self._check_repeated(self.out, ours)
-        own = folder.own_files(self.out)
-        doomed = own if self.overwrite else []
-        named = (*reads, *sources, *flattened(self.settings).values())
-        texts = (os.path.expanduser(one) for one in named if isinstance(one, str | Path))  # noqa: PTH111
-        folder.check_spared(self.out, doomed, map(Path, filter(os.path.exists, texts)))
-        # What an earlier run began, a kill may have left without a record.
-        begun = _held(path) or {}
-        fresh = [name for name in self.plugins if f"{name} settings" not in begun]
-        folder.check_clear(self.out, fresh, own)
-        content = {"schema_version": _CLAIM_VERSION, "inputs": {**earlier, **ours}}
-        try:
-            saved.remove(self.out, doomed)
-            write_text(path, json.dumps(content, indent=1) + "\n")
-        except OSError as error:
-            raise saved.unwritable(self.out, error) from error
-        if self.no_images:  # also from the remedies that this run leaves as they are
-            for home, _ in folder.own_audits(self.out):
-                remove_pictures(home)
-
-    def _check_repeated(self, out: Path, ours: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the earlier claim, if there is one."""
-        mend = "Choose another --out, or add --overwrite to replace it."
-        if not (path := out / _CLAIM).exists():
-            records = "comparison.json", "domains.json", "audit.json", saved.REPORT_FILE
-            for name in ("models", "audits", *records):
-                if (out / name).exists():
-                    raise InputError(f"{out} already holds {name}. {mend}")
-            return {}
-        unreadable = InputError(f"{path} cannot be read. {mend}")
-        if (earlier := _held(path)) is None:
-            raise unreadable
-        built = {f"{name} settings": one for name, one in {**self.built, **self.borrowed}.items()}
-        owners = {**self.every_probe, **built, folder.TRAIN: self.train}
-        audits = (
-            a for home, a in folder.own_audits(out) if home.is_relative_to(out / "audits" / CONTROL)
-        )
-        control = next((audit.environment for audit in audits), None)
-        try:
-            other = next(differences(earlier, ours, owners, self.request, control), None)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise unreadable from error
-        if other:
-            raise InputError(f"{out} already holds results with other {other}. {mend}")
-        return earlier
-
-
-def _held(path: Path) -> dict[str, Any] | None:
-    try:
-        return dict(json.loads(read_text(path))["inputs"])
-    except (ValueError, KeyError, TypeError):
-        return None
-
-
-def _claimed(plugin: Plugin, probe: Probe, effort_given: bool = False) -> dict[str, Any]:
-    """Without `thorough` unless it was set, since the first releases had no such setting."""
-    plan = plan_of(plugin, probe)
-    return plan.model_dump(exclude=None if effort_given else {"settings": {"thorough"}})

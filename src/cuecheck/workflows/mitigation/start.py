@@ -24,8 +24,8 @@ from cuecheck.probing.binding import Bound, bind, common_size
 from cuecheck.probing.donors import outputs_of, relabelled
 from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.training.schedule import Schedule, TrainSettings
-from cuecheck.workflows.class_order import check_order_before_training
 from cuecheck.workflows.mitigation.splits import Splits
+from cuecheck.workflows.preflight import check_order_before_training
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _SAMPLE = 64
