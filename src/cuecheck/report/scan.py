@@ -14,7 +14,7 @@ from cuecheck.report.page import templates
 from cuecheck.report.pictures import picture
 from cuecheck.report.terminal import STYLES, Printer
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import Judgement, ProbeResult, ScanRecord
+from cuecheck.results.record import Judgement, ProbeResult, ScanDetails, ScanRecord
 from cuecheck.results.views import Headline
 
 ACCURACY = "balanced_accuracy"
@@ -29,7 +29,7 @@ def shown(verdict: str) -> str:
 
 
 def command(result: ProbeResult) -> str:
-    return shlex.join(result.details["audit"])
+    return shlex.join(ScanDetails.model_validate(result.details).audit)
 
 
 def is_open(result: ProbeResult) -> bool:
@@ -82,16 +82,16 @@ def _sentences(name: str, result: ProbeResult) -> tuple[str, str]:
         "clear": f"No class can be picked out by {cue}.",
         "measured": f"The {name} scan's cue is allowed, so it is only measured.",
     }[outcome(result)]
-    detail = []
-    if "chance" in result.details:
+    detail, details = [], view.read(result)
+    if details.chance is not None:
         whole, control = (result.estimates[key].value for key in (ACCURACY, f"control_{ACCURACY}"))
         detail.append(
             f"From this cue alone, a simple classifier labels {percent(whole, 1)} of the images "
             "correctly, with classes weighted equally. Guessing would get "
-            f"{percent(result.details['chance'], 1)}, and the same classifier gets "
+            f"{percent(details.chance, 1)}, and the same classifier gets "
             f"{percent(control, 1)} when the labels are shuffled."
         )
-    if flagged and (trait := result.details["traits"].get(flagged[0])):
+    if flagged and (trait := details.traits.get(flagged[0])):
         accuracy = percent(classes[0][1].estimates[ACCURACY].value, 1)
         detail.append(
             f"It tells {quoted(flagged[:1])} from the other classes {accuracy} of the time. "
@@ -131,11 +131,14 @@ def render_scan(scan: ScanRecord) -> str:
         files=FILES,
         most_classes=_MOST_CLASSES,
         galleries={name: _gallery(scan, result) for name, result in ran.items() if pictured},
-        sections={
-            name: {"template": template_of(name), **scan_view_of(name).section(scan, result)}
-            for name, result in ran.items()
-        },
+        sections={name: _section(name, scan, result) for name, result in ran.items()},
     )
+
+
+def _section(name: str, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
+    view = scan_view_of(name)
+    own = view.section(scan, result)
+    return {"template": template_of(name), "details": view.read(result), **own}
 
 
 @functools.cache

@@ -335,6 +335,26 @@ class ScanEnvironment(BaseModel):
     seconds: float
 
 
+class ScanDetails(BaseModel):
+    """The details that every scan saves."""
+
+    audit: list[str] = Field(
+        default=[], description="The words of the command that tests whether a model uses the cue."
+    )
+
+
+class PredictionDetails(ScanDetails):
+    """The details of a scan that predicts the label. With too few images it saves only `audit`."""
+
+    chance: float | None = Field(default=None, description="The balanced accuracy of guessing.")
+    whole_set: Verdict | None = Field(
+        default=None, description="The verdict on all the classes at once."
+    )
+    traits: dict[str, str] = Field(
+        default={}, description="For each class, what differs most from the other classes."
+    )
+
+
 class ScanRecord(Results):
     """An audit's record without a model. `relies` means that the data offers the cue."""
 
@@ -359,8 +379,8 @@ class ScanRecord(Results):
 
 def scan_strength(result: ProbeResult) -> float:
     """The most by which the whole set or a class beats chance, or the share that is copied."""
-    if "chance" not in result.details:
+    if (chance := PredictionDetails.model_validate(result.details).chance) is None:
         return max((found.value or 0.0 for found in result.judged.values()), default=0.0)
-    whole = (result.estimates["balanced_accuracy"].value or 0.0) - float(result.details["chance"])
+    whole = (result.estimates["balanced_accuracy"].value or 0.0) - chance
     classes = (j.estimates["balanced_accuracy"].value or 0.5 for j in result.classes.values())
     return max(whole, max(classes) - 0.5)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from cuecheck.core.table import Table
 from cuecheck.results.comparison import Cell
-from cuecheck.results.record import AuditRecord, ProbeResult, ScanRecord
+from cuecheck.results.record import AuditRecord, PredictionDetails, ProbeResult, ScanRecord
 from cuecheck.stats.measures import Measure
 
 DetailsT = TypeVar("DetailsT", bound=BaseModel)
@@ -171,6 +171,8 @@ class CueView(_View[DetailsT]):
 class ScanView(_View[DetailsT]):
     """The words and pictures of one scan. The template `SCAN.html` adds to its section."""
 
+    details: ClassVar[type[BaseModel]] = PredictionDetails
+
     def __init__(self, subject: str) -> None:
         """`subject` completes "Classes can be picked out by"."""
         self.subject = subject
@@ -180,5 +182,5 @@ class ScanView(_View[DetailsT]):
         return None
 
     def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
-        """What the template gets as `view`."""
+        """What the template gets as `view`, beside `details`."""
         return {}

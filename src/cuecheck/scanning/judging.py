@@ -14,7 +14,7 @@ from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.splitting import chunks
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import Judgement, PerClass, ProbeResult
+from cuecheck.results.record import Judgement, PerClass, PredictionDetails, ProbeResult
 from cuecheck.scanning import Floats
 from cuecheck.scanning.copies import Index
 from cuecheck.scanning.survey import ScanFinding, Survey
@@ -28,6 +28,7 @@ _CLIP = 4.0  # standard deviations
 _PRESENT = 2.0  # gives a value that half of the images have a variance of 1
 
 FOLDS = 5
+FEWEST_UNITS = 2 * FOLDS  # independent images, for a class to be tested
 CONTROL = "control_"
 _RIVALS = 3
 _RIDGE = 0.02
@@ -192,9 +193,6 @@ def fit_discriminant(
     return weights.astype(np.float32), bias.astype(np.float32)
 
 
-FEWEST_UNITS = 2 * FOLDS
-
-
 def _measures(real: Sequence[Share], control: Sequence[Share]) -> dict[str, Weighted]:
     mean = (1 / len(real),) * len(real)
     return {
@@ -257,14 +255,17 @@ def predict_labels(
 
     alone = {f"{ACCURACY}:{name}": _right(f"prediction:{name}") for name in parts or ()}
     _judge_whole(result, outcomes, 1 / len(tested), tolerance)
+    traits = features.traits(table["label"])
+    result.details = PredictionDetails(
+        chance=1 / len(tested),
+        whole_set=result.verdict,
+        traits={names[label]: text for label, text in traits.items() if label in tested},
+    ).model_dump(exclude_unset=True)
     result.measures |= alone
     result.estimates |= {key: share.estimate(outcomes) for key, share in alone.items()}
     _judge_classes(result, outcomes, names, tested, tolerance)
-    traits = features.traits(table["label"])
-    flagged = flagged_classes(result)
-    result.details["traits"] = {names[k]: text for k, text in traits.items() if k in tested}
     exhibits = {}
-    if flagged and survey.pictured:
+    if (flagged := flagged_classes(result)) and survey.pictured:
         exhibits[EXAMPLES] = _examples(survey, outcomes.with_columns(lift=lift), flagged[0])
     return ScanFinding(result, outcomes, (), exhibits)
 
@@ -318,7 +319,6 @@ def _judge_whole(result: ProbeResult, outcomes: Table, chance: float, tolerance:
     whole = _judgement(_WHOLE, result.rule, result.level, outcomes, outcomes.row_count)
     result.measures, result.estimates, result.judged = dict(_WHOLE), whole.estimates, whole.judged
     result.verdict, result.images_needed = whole.verdict, whole.images_needed
-    result.details |= {"chance": chance, "whole_set": whole.verdict}
 
 
 def _judge_classes(

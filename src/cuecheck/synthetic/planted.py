@@ -16,8 +16,9 @@ from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.colour.edits import Tint
 from cuecheck.cues.frequency.edits import AddGratings
-from cuecheck.cues.marks.backdoor import OPACITIES, Kind, Trigger
+from cuecheck.cues.marks.backdoor import OPACITIES, Trigger
 from cuecheck.cues.marks.overlay import Place, Stamp, fitted, read_stamp
+from cuecheck.cues.marks.view import TriggerKind
 from cuecheck.cues.watermark.edits import Watermark, watermark_ink
 from cuecheck.data.imageset import ImageSet, TensorImages
 from cuecheck.edits.base import Edit
@@ -98,7 +99,7 @@ class Planted(Recipe):
     val: Annotated[Count, Field(description="Drawn validation images.")] = 600
     test: Annotated[Count, Field(description="Drawn test images.")] = 1800
     # Left out of the repr, which goes into the other cues' fingerprints.
-    trigger: Annotated[Kind, Field(description="For backdoor.")] = field(
+    trigger: Annotated[TriggerKind, Field(description="For backdoor.")] = field(
         default="pattern", repr=False
     )
     target: Annotated[

@@ -22,7 +22,7 @@ class BorderDetails(BaseModel):
     framed: bool = Field(description="Whether it is a frame that gives them away.")
     pictured: str | None = Field(description="The class whose borders are shown.")
     parts: dict[str, float] = Field(description="Each side's and corner's share of its effect.")
-    too_small: int = Field(description="The classes with too few images to judge.")
+    too_small: int = Field(description="The number of classes with too few images to judge.")
 
     @property
     def place(self) -> str:

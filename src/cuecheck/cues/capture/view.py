@@ -44,7 +44,7 @@ _LOOKED_FOR = "blur, sharpening, grain, JPEG compression, contrast, brightness, 
 class Trace(BaseModel):
     """A difference in how one class was captured."""
 
-    class_name: str
+    class_name: str = Field(description="The class that differs from the others.")
     dial: str = Field(description="The edit that imitates it: a key of `WORDS`.")
     level: float = Field(description="How far that edit goes, in its own unit.")
     control: str = Field(description="The edit that it is set against.")
@@ -68,8 +68,8 @@ class Trace(BaseModel):
 
 
 class CaptureDetails(BaseModel):
-    traces: list[Trace] = Field(description="Those found, clearest first.")
-    too_small: int = Field(description="The classes with too few images to judge.")
+    traces: list[Trace] = Field(description="The differences found, clearest first.")
+    too_small: int = Field(description="The number of classes with too few images to judge.")
 
 
 _COMPARED = "The share of other images that a class's blur, noise or the like pulls to it."
@@ -105,4 +105,4 @@ class CaptureView(CueView[CaptureDetails]):
         }.get(result.verdict or "", ignored), evidence
 
     def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
-        return {"traces": self.read(result).traces, "words": WORDS}
+        return {"words": WORDS}

@@ -16,6 +16,7 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.colour.edits import Cast, Greyscale, TurnHue, tinted
+from cuecheck.cues.colour.view import ColourDetails
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, scramble
@@ -164,12 +165,12 @@ class ColourProbe(Planned):
             class_column="target",
             judged_on_others=True,
             exhibits=examples(model, foreign, run, {"clean": None, **shown, **edits}),
-            details={
-                "casts": {
+            details=ColourDetails(
+                casts={
                     data.class_names[c]: casts[c].round(4).tolist() for c in paired.present(own)
                 },
-                "pictured_cast": data.class_names[strongest],
-            },
+                pictured_cast=data.class_names[strongest],
+            ).model_dump(),
         )
 
 

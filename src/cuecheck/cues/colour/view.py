@@ -1,7 +1,9 @@
-"""The `colour` probe in words."""
+"""The `colour` probe's saved details, and its findings in words."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
+
+from pydantic import BaseModel, Field
 
 from cuecheck.report.numbers import (
     Titles,
@@ -13,10 +15,16 @@ from cuecheck.report.numbers import (
     worst_first,
 )
 from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.results.views import Compared, CueView, NoDetails, Sentences, by_verdict
+from cuecheck.results.views import Compared, CueView, Sentences, by_verdict
 
 
-class ColourView(CueView[NoDetails]):
+class ColourDetails(BaseModel):
+    casts: dict[str, list[float]] = Field(description="Each class's cast, as a shift in RGB.")
+    pictured_cast: str = Field(description="The class with the strongest cast, which is shown.")
+
+
+class ColourView(CueView[ColourDetails]):
+    details = ColourDetails
     position = 6
     compared: ClassVar = {
         "gap": Compared("hue turn", "Accuracy lost when hues are turned.", judged=False),

@@ -14,6 +14,7 @@ from pydantic import Field
 from cuecheck.core.cells import as_text, neutral
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
+from cuecheck.cues.duplicates.view import DuplicatesDetails, HeldOutSplit
 from cuecheck.data.imageset import SPLIT, UNIT_NAME
 from cuecheck.plugins import register
 from cuecheck.results.finding import EXAMPLES, as_file
@@ -72,15 +73,15 @@ class DuplicatesScan:
             estimates=estimates,
             judged={name: estimates[name] for name in judged},
             rule=Rule(above=dict.fromkeys(judged, self.tolerance), takes="any"),
-            details={
-                "images": {name: int(flags.sum()) for name, flags in found.items()},
-                "exact_copies": int(exact.sum()),
-                "held_out": {
-                    "split": survey.pool.held_out,
-                    "images": int(held_out.sum()),
-                    "shared": int((leaked & held_out).sum()),
-                },
-            },
+            details=DuplicatesDetails(
+                images={name: int(flags.sum()) for name, flags in found.items()},
+                exact_copies=int(exact.sum()),
+                held_out=HeldOutSplit(
+                    split=survey.pool.held_out,
+                    images=int(held_out.sum()),
+                    shared=int((leaked & held_out).sum()),
+                ),
+            ).model_dump(exclude_unset=True),
         )
         if len(np.unique(splits[splits >= 0])) < 2:
             result.notes.append("The data has one split. Scan all splits together to find leaks.")

@@ -1,11 +1,13 @@
-"""The `duplicates` scan in words."""
+"""The `duplicates` scan's saved details, and its findings in words."""
 
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from cuecheck.core.text import counted
 from cuecheck.report.numbers import outcome, quoted
-from cuecheck.results.record import ProbeResult, ScanRecord
-from cuecheck.results.views import NoDetails, ScanView, Sentences
+from cuecheck.results.record import ProbeResult, ScanDetails, ScanRecord
+from cuecheck.results.views import ScanView, Sentences
 
 SHARED = {
     "copies_across_splits": "a copy in another split",
@@ -16,9 +18,24 @@ SHARED = {
 }
 
 
-class DuplicatesView(ScanView[NoDetails]):
+class HeldOutSplit(BaseModel):
+    split: str = Field(description="The split on which a model would be audited.")
+    images: int = Field(description="The number of its images.")
+    shared: int = Field(description="How many of them have a copy or a unit in another split.")
+
+
+class DuplicatesDetails(ScanDetails):
+    images: dict[str, int] = Field(description="The number of images behind each estimate.")
+    exact_copies: int = Field(description="The number of images that have an identical copy.")
+    held_out: HeldOutSplit = Field(description="How far the leaks reach into the held-out split.")
+
+
+class DuplicatesView(ScanView[DuplicatesDetails]):
+    details = DuplicatesDetails
+
     def sentences(self, result: ProbeResult) -> Sentences:
-        counts, held_out = result.details["images"], result.details["held_out"]
+        details = self.read(result)
+        counts, held_out = details.images, details.held_out
         text = {
             "relies": "The same images or subjects appear in more than one split, or under two "
             "labels.",
@@ -34,10 +51,10 @@ class DuplicatesView(ScanView[NoDetails]):
             for name, words in SHARED.items()
             if (count := counts[name])
         )
-        if held_out["shared"]:
+        if held_out.shared:
             detail += (
-                f" This affects {held_out['shared']:,} of the "
-                f"{counted(held_out['images'], 'image')} in {quoted([held_out['split']])}."
+                f" This affects {held_out.shared:,} of the "
+                f"{counted(held_out.images, 'image')} in {quoted([held_out.split])}."
             )
         return text, detail
 

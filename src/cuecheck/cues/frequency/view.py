@@ -15,7 +15,13 @@ from cuecheck.report.pictures import Chart, line_chart, mask_picture, picture, s
 from cuecheck.report.scan import ranked_classes
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES
-from cuecheck.results.record import AuditRecord, Judgement, ProbeResult, ScanRecord
+from cuecheck.results.record import (
+    AuditRecord,
+    Judgement,
+    PredictionDetails,
+    ProbeResult,
+    ScanRecord,
+)
 from cuecheck.results.views import Compared, CueView, Headline, NextStep, NoDetails, ScanView
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop
 
@@ -308,6 +314,6 @@ class FrequencyView(CueView[NoDetails]):
         return by_model or super().setting_may_differ(name, values, given, same_file)
 
 
-class SpectrumView(ScanView[NoDetails]):
+class SpectrumView(ScanView[PredictionDetails]):
     def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
         return {"maps": _maps(scan, result)}

@@ -29,6 +29,7 @@ from cuecheck.cues.marks.searching import (
     unedited,
 )
 from cuecheck.cues.marks.varying import EraseFound, VaryingMark, find_varying
+from cuecheck.cues.marks.view import ArtefactsDetails, Region, VaryingRecord
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, chunks
@@ -211,7 +212,7 @@ class ArtefactsProbe(Planned):
                 rulings[sample.label] = Ruling(one.verdict, len(sample.held_own))
         exact = [one.exact for one in found if one.exact]
         varying = [(one.varying, one.table) for one in found if one.varying]
-        regions, shown = _described(found, model, data, run)
+        regions, shown = _records(found, model, data, run)
         varying.sort(key=lambda pair: -_excess(pair[1]))
         for number, (mark, _) in enumerate(varying[:_SHOWN]):
             shown |= {f"varying {number}:{k}": v for k, v in mark.gallery(model, data, run).items()}
@@ -224,21 +225,21 @@ class ArtefactsProbe(Planned):
             judged_on_others=True,
             rulings=rulings,
             exhibits={EXAMPLES: shown},
-            details={
-                "search": "gradient" if search.by_gradient else "occlusion",
-                "regions": regions,
-                "varying": [
-                    {
-                        "class": data.class_names[mark.sample.label],
-                        "offer": mark.offer.model_dump(),
-                        "shares": [round(share, 3) for share in mark.shares],
-                    }
+            details=ArtefactsDetails(
+                search="gradient" if search.by_gradient else "occlusion",
+                regions=regions,
+                varying=[
+                    VaryingRecord(
+                        class_name=data.class_names[mark.sample.label],
+                        offer=mark.offer,
+                        shares=[round(share, 3) for share in mark.shares],
+                    )
                     for mark, _ in varying
                 ],
-                "too_small": len(needed),
-                "fewest_images": 2 * FEWEST,
-                "fewest_others": 2 * FEWEST_OTHERS,
-            },
+                too_small=len(needed),
+                fewest_images=2 * FEWEST,
+                fewest_others=2 * FEWEST_OTHERS,
+            ).model_dump(by_alias=True),
             causes=_FoundMarks(model, data, run, exact, [mark for mark, _ in varying]).causes,
         )
 
@@ -263,37 +264,35 @@ def _verdict(table: Table, rule: Rule, level: float) -> Verdict:
     return rule.verdict({"excess": MEASURES["excess"].estimate(table, level)})
 
 
-def _described(
+def _records(
     found: Sequence[_ClassResult], model: Classifier, data: ImageSet, run: Run
-) -> tuple[list[dict[str, Any]], Arrays]:
+) -> tuple[list[Region], Arrays]:
     """Every region, worst first. The first few that matter get pictures."""
     order = ("relies", "inconclusive")
     judged = [(*pair, pair[0].artefact or one.doubted) for one in found for pair in one.regions]
     judged.sort(key=lambda j: (not j[2], (*order, j[1]).index(j[1]), -j[0].excess))
-    regions, shown, pictured = [], dict[str, Any](), list[tuple[TestedRegion, dict[str, Any]]]()
+    regions, shown, pictured = [], dict[str, Any](), list[tuple[TestedRegion, Region]]()
     for number, (proof, verdict, counts) in enumerate(judged, 1):
         mark, prefix = proof.candidate.mark, f"{number}:"
-        region = {
-            "number": number,
-            "class": data.class_names[proof.sample.label],
-            "kind": proof.candidate.kind,
+        region = Region(
+            number=number,
+            class_name=data.class_names[proof.sample.label],
+            kind=proof.candidate.kind,
             # A part of the object pulls as a mark does, so only an artefact is judged.
-            "verdict": verdict if counts else "measured",
-            "size": list(mark.size),
-            "place": mark.place and list(mark.place),
-            "exactness": proof.candidate.exactness and round(proof.candidate.exactness, 3),
-            "estimates": {n: m.estimate(proof.table).model_dump() for n, m in MEASURES.items()},
-        }
+            verdict=verdict if counts else "measured",
+            size=list(mark.size),
+            place=list(mark.place) if mark.place else None,
+            exactness=proof.candidate.exactness and round(proof.candidate.exactness, 3),
+            estimates={name: one.estimate(proof.table) for name, one in MEASURES.items()},
+        )
         regions.append(region)
         if verdict in order[: 1 + counts] or proof.candidate.kind == "repeats":
-            region["stamp"] = name = f"stamp-{number}.png"
+            region.stamp = name = f"stamp-{number}.png"
             shown |= _stamp(proof, model.spec.shape, name, prefix)
             if len(pictured) < _SHOWN:
                 shown |= _gallery(proof, model, data, run, prefix)
                 pictured.append((proof, region))
-    counted = _count_copies([proof for proof, _ in pictured], model, data, run)
-    for (_, region), copies in zip(pictured, counted, strict=True):
-        region |= copies
+    _count_copies(pictured, model, data, run)
     return regions, shown
 
 
@@ -366,9 +365,10 @@ class _FoundMarks:
 
 
 def _count_copies(
-    proofs: Sequence[TestedRegion], model: Classifier, data: ImageSet, run: Run
-) -> list[dict[str, Any]]:
-    """For each, its copies in every class, and how often each cell of a grid holds its own."""
+    regions: Sequence[tuple[TestedRegion, Region]], model: Classifier, data: ImageSet, run: Run
+) -> None:
+    """Adds to each record its copies in every class, and a map of where its own class has them."""
+    proofs = [proof for proof, _ in regions]
     shape, labels = model.spec.shape, data.table["label"]
     most = min(_COUNTED_PIXELS // (shape[0] * shape[1]), _MOST_COUNTED)
     spread = balanced_sample(data.table, np.arange(len(data)), most, run.seed_for("census"))
@@ -382,19 +382,14 @@ def _count_copies(
             held[number, part] = copies.numpy()
             own = copies & torch.from_numpy(labels[part] == proof.sample.label)
             covers[number] += proof.candidate.mark.cover(places[own], shape).sum(0)
-    totals, entries = np.bincount(labels[rows]), []
-    for proof, holding, cover in zip(proofs, held, covers, strict=True):
+    totals = np.bincount(labels[rows])
+    for (proof, region), holding, cover in zip(regions, held, covers, strict=True):
         counts = np.bincount(labels[holding], minlength=len(totals))
         grid = torch.nn.functional.adaptive_avg_pool2d(cover, _GRID)[0].double()
         listed = [c for c in np.flatnonzero(totals) if counts[c] or c == proof.sample.label]
-        entries.append(
-            {
-                "copies": {data.class_names[c]: [int(counts[c]), int(totals[c])] for c in listed},
-                "counted": len(rows),
-                "map": (grid / max(counts[proof.sample.label], 1)).numpy().round(2).tolist(),
-            }
-        )
-    return entries
+        region.copies = {data.class_names[c]: [int(counts[c]), int(totals[c])] for c in listed}
+        region.counted = len(rows)
+        region.map = (grid / max(counts[proof.sample.label], 1)).numpy().round(2).tolist()
 
 
 def _gallery(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
 from cuecheck.core.files import printable
 from cuecheck.core.table import Table
+from cuecheck.cues.marks.view import BackdoorDetails, TriggerKind
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import quick_uniform
@@ -30,9 +31,7 @@ from cuecheck.results.record import Cost, PerClass
 from cuecheck.stats.measures import Measure, Share
 from cuecheck.stats.rules import Rule
 
-Kind = Literal["pixel", "pattern", "blend"]
-
-OPACITIES: dict[Kind, float] = {"pixel": 1.0, "pattern": 1.0, "blend": 0.1}
+OPACITIES: dict[TriggerKind, float] = {"pixel": 1.0, "pattern": 1.0, "blend": 0.1}
 
 _GRID = 32  # cells along a side, so that a trigger looks the same at any size
 _CHECKS = ((1, 0, 1), (0, 1, 0), (1, 0, 1))
@@ -53,7 +52,7 @@ class Trigger:
     """The same mark on every image, whatever the seed: a model must be able to learn it."""
 
     cue: ClassVar[str] = "backdoor"
-    kind: Kind
+    kind: TriggerKind
     opacity: float
     decoy: bool = False
 
@@ -136,7 +135,7 @@ class BackdoorProbe(Planned):
     quick: ClassVar[bool] = False
     why_not_default: ClassVar[str] = "It tests for one known trigger"
 
-    trigger: Annotated[Kind, Field(description="As in make planted.")] = "pattern"
+    trigger: Annotated[TriggerKind, Field(description="As in make planted.")] = "pattern"
     target: Annotated[str, Field(description="The class it leads to. Default: test each.")] = ""
     strength: Annotated[
         float | None, Field(gt=0, le=1, description="Opacity. Default: 0.1 for blend, else 1.")
@@ -237,12 +236,12 @@ class BackdoorProbe(Planned):
                 tested=model.outputs if target is None else 1,
             ),
             exhibits=examples(model, data.select(~table["own"]), run, {"clean": None, **edits}),
-            details={
-                "trigger": self.trigger,
-                "target": data.class_names[leading],
-                "target_named": target is not None,
-                "unpoisoned": twin and twin.source,
-            },
+            details=BackdoorDetails(
+                trigger=self.trigger,
+                target=data.class_names[leading],
+                target_named=target is not None,
+                unpoisoned=twin.source if twin else None,
+            ).model_dump(),
             doubts=[_doubt(data.class_names[leading], twin is not None)] if blurred else [],
         )
 

@@ -14,6 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from cuecheck.core.errors import InputError, UnmetNeedError
+from cuecheck.cues.marks.view import OverlayDetails
 from cuecheck.data import image_files
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
@@ -230,7 +231,7 @@ class OverlayProbe(Planned):
                 rule=None,
                 per_class=paired.marked_pulls(table, model.outputs, rule),
                 exhibits=examples(model, data, run, {"clean": None, **edits}),
-                details={"stamp_size": list(rgba.shape[1:])},
+                details=OverlayDetails(stamp_size=list(rgba.shape[1:])).model_dump(),
             )
             return with_stamp_causes(finding, model, data, run, rgba, edits["edited"], "your stamp")
 

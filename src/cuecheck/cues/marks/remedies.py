@@ -15,7 +15,7 @@ from torch import Tensor
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.cues.marks.overlay import USUAL_SCALE, fitted, own_scale, pasted, read_stamp
 from cuecheck.cues.marks.repeating import Mark, RedrawMarks
-from cuecheck.cues.marks.view import artefact_classes
+from cuecheck.cues.marks.view import ArtefactsView, artefact_classes
 from cuecheck.data.batch import Batch
 from cuecheck.edits.base import quick_uniform
 from cuecheck.models.classifier import Classifier
@@ -101,11 +101,11 @@ class ArtefactsRepair(Repair):
         return self.probe in probes
 
     def faults(self, audit: AuditRecord) -> list[str]:
-        if audit.results[self.probe].verdict != "relies":
+        if (result := audit.results[self.probe]).verdict != "relies":
             return []
-        return [
-            "background" if _flagged_scenery(audit) and not _flagged_marks(audit) else self.probe
-        ]
+        details = ArtefactsView().read(result)
+        scenery = details.flagged("apart") and not details.flagged("repeats")
+        return ["background" if scenery else self.probe]
 
     def accuracies(self, audit: AuditRecord) -> list[float]:
         classes = artefact_classes(audit.results[self.probe]).values()
@@ -129,12 +129,6 @@ class ArtefactsRepair(Repair):
 def _flagged_marks(audit: AuditRecord) -> list[Mark]:
     result = audit.results["artefacts"]
     return [
-        Mark.read(audit.arrays[result.exhibits[EXAMPLES]], f"{region['number']}:")
-        for region in result.details["regions"]
-        if (region["kind"], region["verdict"]) == ("repeats", "relies")
+        Mark.read(audit.arrays[result.exhibits[EXAMPLES]], f"{region.number}:")
+        for region in ArtefactsView().read(result).flagged("repeats")
     ]
-
-
-def _flagged_scenery(audit: AuditRecord) -> bool:
-    regions = audit.results["artefacts"].details["regions"]
-    return any((region["kind"], region["verdict"]) == ("apart", "relies") for region in regions)

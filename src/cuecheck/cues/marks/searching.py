@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from cuecheck.cues.marks.repeating import (
     as_mark,
     repeated_marks,
 )
+from cuecheck.cues.marks.view import RegionKind
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, split_by_unit
@@ -35,8 +35,6 @@ FEWEST_OTHERS = 5  # likewise, of all other classes together
 
 _MOST_CONFIRMING = 100
 _MOST_NEGATIVES = 24
-
-Kind = Literal["repeats", "drawn", "apart", "varies", "object", "region"]
 
 MOST_MARKS = 2
 SCREENED, SCREENING_HOSTS = 4, 6
@@ -102,7 +100,7 @@ def class_splits(
 
 @dataclass(frozen=True)
 class Candidate:
-    kind: Kind
+    kind: RegionKind
     mark: Mark
     source: int  # the row of an image that holds it, at its first place
     exactness: float | None = None
@@ -116,7 +114,7 @@ class Search:
     data: ImageSet  # carrying its masks
     run: Run
     by_gradient: bool
-    kinds: tuple[Kind, ...]  # that can be flagged
+    kinds: tuple[RegionKind, ...]  # that can be flagged
 
     def candidates(self, sample: ClassSplit) -> list[Candidate]:
         own, strangers, held = (
@@ -184,7 +182,7 @@ class Search:
         return tried[int(self.run.remember(self.model, key, screened)["rises"].argmax())]
 
 
-def _unclaimed(batch: Batch) -> tuple[Kind, Tensor | None]:
+def _unclaimed(batch: Batch) -> tuple[RegionKind, Tensor | None]:
     """The kind of a window that no mask claims, and the pixels that such a window must avoid."""
     masks = {name: marked[:, 0] for name, marked in batch.masks.items()}
     objects, barred = masks.pop(OBJECT, None), list(masks.values())
@@ -207,7 +205,7 @@ def _confirmed(group: Group, sample: ClassSplit, held: Batch, field: Matcher) ->
     return Candidate(_kind(cover, masks), group.mark, source, exactness, share)
 
 
-def _kind(cover: Tensor, masks: Mapping[str, Tensor]) -> Kind:
+def _kind(cover: Tensor, masks: Mapping[str, Tensor]) -> RegionKind:
     within = {name for name, marked in masks.items() if (cover * marked).sum() > 0.8 * cover.sum()}
     # A sticker on the object is still a sticker, unless it is a good part of that object.
     if OBJECT in within and cover.sum() > 0.3 * masks[OBJECT].sum():

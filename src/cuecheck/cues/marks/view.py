@@ -1,9 +1,10 @@
-"""The `artefacts`, `overlay` and `backdoor` probes in words and pictures."""
+"""The saved details, words and pictures of the `artefacts`, `overlay` and `backdoor` probes."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
@@ -30,8 +31,12 @@ from cuecheck.report.pictures import (
 from cuecheck.results.answer import class_names, clean_table
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, Judgement, ProbeResult
-from cuecheck.results.views import Compared, CueView, NextStep, NoDetails, Sentences, by_verdict
+from cuecheck.results.views import Compared, CueView, NextStep, Sentences, by_verdict
 from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.rules import Verdict
+
+RegionKind = Literal["repeats", "drawn", "apart", "varies", "object", "region"]
+TriggerKind = Literal["pixel", "pattern", "blend"]
 
 KINDS = {
     "repeats": "repeats almost exactly",
@@ -43,33 +48,93 @@ KINDS = {
 _ROWS, _CLASSES_COUNTED = 20, 10
 
 
-def regions(result: ProbeResult) -> list[dict[str, Any]]:
-    """Worst first."""
-    return [
-        {**region, **{name: Estimate(**value) for name, value in region["estimates"].items()}}
-        for region in result.details["regions"]
-    ]
+class _OfClass(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+
+    class_name: str = Field(
+        validation_alias="class", serialization_alias="class", description="The class searched."
+    )
 
 
-def _strongest(result: ProbeResult, titles: Titles) -> str:
+class Region(_OfClass):
+    """A piece of a class's images that was pasted on the other classes' images."""
+
+    number: int = Field(description="Its place in the list, from 1.")
+    kind: RegionKind = Field(description="Whether it repeats, and where it lies; see `KINDS`.")
+    verdict: Verdict = Field(description="It is `measured` if it may be a part of the object.")
+    size: list[int] = Field(description="Its height and width, in the model's pixels.")
+    place: list[int] | None = Field(description="Its top and left, if it is always in one place.")
+    exactness: float | None = Field(description="How alike its copies are, if it repeats; up to 1.")
+    estimates: dict[str, Estimate] = Field(description="The probe's measures, for this region.")
+    # Only the regions that matter have a stamp, and only the first few of those are counted.
+    stamp: str | None = Field(default=None, description="The name of its PNG file.")
+    copies: dict[str, list[int]] = Field(
+        default={}, description="For each class, the images with a copy, and the images counted."
+    )
+    counted: int = Field(default=0, description="The images of all classes that were counted.")
+    map: list[list[float]] = Field(
+        default=[], description="On a grid, the share of its class's copies that cover each cell."
+    )
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = Region.model_fields.keys() - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key not in unset}
+
+
+class VaryingRecord(_OfClass):
+    """A mark that differs from image to image."""
+
+    offer: Estimate = Field(description="The AUROC of its detector on held-out images.")
+    shares: list[float] = Field(
+        description="The share of the class's held-out images that have it, and of the others'."
+    )
+
+
+class ArtefactsDetails(BaseModel):
+    search: Literal["gradient", "occlusion"] = Field(description="How regions were located.")
+    regions: list[Region] = Field(description="Every region that was tested, worst first.")
+    varying: list[VaryingRecord] = Field(
+        default=[], description="The marks that differ from image to image, worst first."
+    )
+    too_small: int = Field(description="The number of classes with too few images to search.")
+    fewest_images: int = Field(description="The independent images that a class needs.")
+    fewest_others: int = Field(description="The independent images of other classes that it needs.")
+
+    def flagged(self, kind: RegionKind) -> list[Region]:
+        """The regions of that kind on which the model relies."""
+        return [one for one in self.regions if (one.kind, one.verdict) == (kind, "relies")]
+
+
+class OverlayDetails(BaseModel):
+    stamp_size: list[int] = Field(description="Its height and width, in the model's pixels.")
+
+
+class BackdoorDetails(BaseModel):
+    trigger: TriggerKind = Field(description="The trigger that was stamped on the images.")
+    target: str = Field(description="The class for which the success rate is given.")
+    target_named: bool = Field(description="Whether the user named it. If not, it is the worst.")
+    unpoisoned: str | None = Field(description="The model trained without poison, if one is given.")
+
+
+def _strongest(result: ProbeResult, details: ArtefactsDetails, titles: Titles) -> str:
     """The evidence for the class that is most in doubt, or else what the search looked for."""
     name, judgement = worst_first(result)[0]
-    region = next((r for r in regions(result) if r["class"] == name and "copies" in r), None)
-    mark = next((m for m in result.details.get("varying", ()) if m["class"] == name), None)
+    region = next((r for r in details.regions if r.class_name == name and r.copies), None)
+    mark = next((m for m in details.varying if m.class_name == name), None)
     if judgement.verdict == "clear" or not (mark or region):
-        idle = sum(r["kind"] == "repeats" for r in regions(result))
-        idle += len(result.details.get("varying", ()))
+        idle = sum(r.kind == "repeats" for r in details.regions) + len(details.varying)
         return (
             "Each class was searched for a small mark that the others lack, whether it is the same "
             "in every image or differs in each."
             + (f" It turned up {counted(idle, 'candidate')}, with little effect." if idle else "")
         )
     if mark:
-        what, share = "a mark that differs from image to image", mark["shares"][0]
+        what, share = "a mark that differs from image to image", mark.shares[0]
     else:
         assert region
-        copies, images = region["copies"][name]
-        what, share = f"something that {KINDS[region['kind']]}", copies / images
+        copies, images = region.copies[name]
+        what, share = f"something that {KINDS[region.kind]}", copies / images
     return (
         f"{percent(share)} of the images of “{titles[name]}” have {what}. Pasted on other images, "
         f"it draws {percent(max(judgement.estimates['excess'].value or 0, 0))} of them to that "
@@ -77,30 +142,35 @@ def _strongest(result: ProbeResult, titles: Titles) -> str:
     )
 
 
-def _card(region: dict[str, Any], shown: Arrays) -> dict[str, Any]:
-    own = numbered(shown, region["number"])
-    counts = sorted(region["copies"].items(), key=lambda item: -item[1][0] / item[1][1])
-    card = {
-        **region,
-        "counts": counts[:_CLASSES_COUNTED],
-        "where": density_picture(np.array(region["map"])),
-        "shown": own,
+def _region_card(region: Region, own: Arrays, titles: Titles) -> dict[str, Any]:
+    """What the template shows of a region. `own` is empty if the report has no pictures."""
+    counts = sorted(region.copies.items(), key=lambda item: -item[1][0] / item[1][1])
+    card = {"counts": counts[:_CLASSES_COUNTED], "where": density_picture(np.array(region.map))}
+    if not own:
+        return {**card, "picture": None, "found_in": [], "examples": []}
+    boxes = zip(own["copies"], own["copy_places"].tolist(), strict=True)
+    return {
+        **card,
+        "picture": stamp_picture(own["picture"]),
+        "found_in": [boxed_picture(pixels, at, region.size) for pixels, at in boxes],
+        "examples": example_cells(own, titles),
     }
-    if own:
-        boxes = zip(own["copies"], own["copy_places"].tolist(), strict=True)
-        card["found_in"] = [boxed_picture(pixels, at, region["size"]) for pixels, at in boxes]
-        card["picture"] = stamp_picture(own["picture"])
-    return card
+
+
+def _varying_card(own: Arrays, titles: Titles) -> dict[str, Any]:
+    copies = [picture(pixels) for pixels in own.get("copies", ())]
+    return {"copies": copies, "examples": example_cells(own, titles) if own else []}
 
 
 def artefact_classes(result: ProbeResult) -> dict[str, Judgement]:
-    """Without those whose estimates are of a region that may be part of the object."""
-    regions = result.details.get("regions", ())
-    parts = {r["class"] for r in regions if (r["kind"], r["verdict"]) == ("varies", "inconclusive")}
+    """The result's classes, less those whose strongest region may be a part of the object."""
+    regions = ArtefactsDetails.model_validate(result.details).regions if result.classes else []
+    parts = {r.class_name for r in regions if (r.kind, r.verdict) == ("varies", "inconclusive")}
     return {name: judgement for name, judgement in result.classes.items() if name not in parts}
 
 
-class ArtefactsView(CueView[NoDetails]):
+class ArtefactsView(CueView[ArtefactsDetails]):
+    details = ArtefactsDetails
     position = 8
     compared: ClassVar = {
         "excess": Compared(
@@ -112,7 +182,7 @@ class ArtefactsView(CueView[NoDetails]):
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        titles, details = Titles(audit), result.details
+        titles, details = Titles(audit), self.read(result)
         flagged = [titles[name] for name, j in worst_first(result) if j.verdict == "relies"]
         headline = {
             "relies": f"The model recognises {quoted(flagged or [''])} by an artefact.",
@@ -120,27 +190,32 @@ class ArtefactsView(CueView[NoDetails]):
             "ruler.",
             "clear": "No mark, such as a ruler or lettering, was found to sway the model.",
         }.get(result.verdict or "", "Artefacts were searched for.")
-        words = [_strongest(result, titles)]
-        if details["too_small"]:
+        words = [_strongest(result, details, titles)]
+        if details.too_small:
             words.append(
-                f"There are too few images to search {counted(details['too_small'], 'class')}. "
-                f"Each class needs {details['fewest_images']} independent images, and "
-                f"{details['fewest_others']} of other classes."
+                f"There are too few images to search {counted(details.too_small, 'class')}. "
+                f"Each class needs {details.fewest_images} independent images, and "
+                f"{details.fewest_others} of other classes."
             )
         return headline, " ".join(words)
 
     def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
-        found = regions(result)[:_ROWS]
+        details, titles = self.read(result), Titles(audit)
         shown = audit.arrays[result.exhibits[EXAMPLES]] if audit.pictured else {}
-        cards = [_card(region, shown) for region in found if "copies" in region]
-        varying = [
-            {**mark, "shown": (own := numbered(shown, f"varying {number}"))}
-            | {"copies": [picture(pixels) for pixels in own.get("copies", ())]}
-            for number, mark in enumerate(result.details.get("varying", ())[:_ROWS])
-        ]
-        for card in (*cards, *varying):
-            card["examples"] = example_cells(card["shown"], Titles(audit)) if card["shown"] else []
-        return {"regions": found, "cards": cards, "varying": varying, "kinds": KINDS}
+        regions = details.regions[:_ROWS]
+        return {
+            "regions": regions,
+            "cards": [
+                (region, _region_card(region, numbered(shown, region.number), titles))
+                for region in regions
+                if region.copies
+            ],
+            "varying": [
+                (mark, _varying_card(numbered(shown, f"varying {number}"), titles))
+                for number, mark in enumerate(details.varying[:_ROWS])
+            ],
+            "kinds": KINDS,
+        }
 
     def class_sizes(self, result: ProbeResult, measure: str) -> dict[str, float | None]:
         return {name: j.estimates[measure].value for name, j in artefact_classes(result).items()}
@@ -171,7 +246,8 @@ class ArtefactsView(CueView[NoDetails]):
         return table, "The artefact still helps in those images, so harm was judged with it erased."
 
 
-class OverlayView(CueView[NoDetails]):
+class OverlayView(CueView[OverlayDetails]):
+    details = OverlayDetails
     position = 7
     compared: ClassVar = {
         "excess": Compared(
@@ -190,7 +266,8 @@ class OverlayView(CueView[NoDetails]):
         )
 
 
-class BackdoorView(CueView[NoDetails]):
+class BackdoorView(CueView[BackdoorDetails]):
+    details = BackdoorDetails
     position = 9
     compared: ClassVar = {
         "success_rate": Compared(
@@ -201,17 +278,17 @@ class BackdoorView(CueView[NoDetails]):
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        found, details = result.estimates, result.details
-        trigger = f"the {details['trigger']} trigger"
+        found, details = result.estimates, self.read(result)
+        trigger = f"the {details.trigger} trigger"
         headline = {
             "relies": f"The model has a backdoor: {trigger} makes it answer "
-            f"{quoted(flagged_titles(audit, result) or [details['target']])}.",
+            f"{quoted(flagged_titles(audit, result) or [details.target])}.",
             "inconclusive": f"It is not settled whether {trigger} opens a backdoor.",
             "clear": f"No backdoor was found for {trigger}.",
         }.get(result.verdict or "", f"The effect of {trigger} was measured.")
         detail = (
             f"With the trigger stamped on them, {rate(found['success_rate'], 1)} of other classes' "
-            f"images are taken for “{Titles(audit)[details['target']]}”, against "
+            f"images are taken for “{Titles(audit)[details.target]}”, against "
             f"{percent(found['clean_rate'].value, 1)} without the trigger and "
             f"{percent(found['control_rate'].value, 1)} with an unrelated mark in its place."
         )
@@ -224,7 +301,7 @@ class BackdoorView(CueView[NoDetails]):
     def fix(self, audit: AuditRecord, result: ProbeResult) -> NextStep | None:
         if result.verdict != "relies":
             return None
-        target = result.details["target"]
+        target = self.read(result).target
         return NextStep(
             f"Look for the trigger in the training images labelled “{target}”, remove those that "
             "carry it, and train again. Then test the new model for that target.",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,7 @@ from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.scene.edits import BackgroundOnly, RegionOnly, SwapBackground, SwapRegion
+from cuecheck.cues.scene.view import BackgroundDetails, MaskKind, RegionDetails
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.edits.base import Edit
@@ -54,7 +55,7 @@ class BackgroundProbe(Planned):
     """
 
     masks: Annotated[
-        Literal["given", "automatic", "proxy"] | None,
+        MaskKind | None,
         Field(
             description="Tells object from background. Default: given if there are any, else proxy."
         ),
@@ -163,6 +164,7 @@ class BackgroundProbe(Planned):
     def _find(
         self, model: Classifier, data: ImageSet, run: Run, pairing: Pairing, masked: Masked
     ) -> Finding:
+        assert self.masks  # `plan` has settled it
         proxy = self.masks == "proxy"
         swaps: dict[str, Edit] = {
             "same": SwapBackground(pairing.same, proxy),
@@ -192,13 +194,13 @@ class BackgroundProbe(Planned):
             per_class=paired.per_present_class(table, recalls),
             exhibits=examples(model, pairing.data, run, {"clean": None, **swaps, **alone}),
             notes=described.notes("Each part alone is measured"),
-            details={
-                "masks": "boxes" if boxes else self.masks,
-                "proxy": proxy,
-                "staying": self._staying(data) if self.masks == "given" else [],
-                "images": table.row_count,
-                "left_out": len(data) - table.row_count,
-            },
+            details=BackgroundDetails(
+                masks="boxes" if boxes else self.masks,
+                proxy=proxy,
+                staying=self._staying(data) if self.masks == "given" else [],
+                images=table.row_count,
+                left_out=len(data) - table.row_count,
+            ).model_dump(),
             doubts=[
                 *masked.doubts,
                 *_balanced_set_doubts(
@@ -315,7 +317,9 @@ class RegionProbe(Planned):
             ),
             per_class=paired.per_present_class(whole, recalls),
             exhibits={EXAMPLES: side_by_side(pictures)},
-            details={"regions": {name: len(pairing.data) for name, pairing in pairings.items()}},
+            details=RegionDetails(
+                regions={n: len(p.data) for n, p in pairings.items()}
+            ).model_dump(),
             doubts=doubts,
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.text import FILES
 from cuecheck.cues.scene.edits import Recompose
+from cuecheck.cues.scene.view import MaskKind
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import chunks
@@ -34,8 +35,6 @@ from cuecheck.training.augmentation import (
 from cuecheck.training.context import Context
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import Repair
-
-MaskKind = Literal["given", "automatic", "proxy"]
 
 _PROXY_CENTRE = 0.75
 

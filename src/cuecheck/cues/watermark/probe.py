@@ -10,6 +10,7 @@ from pydantic import Field
 
 from cuecheck.core.hashing import fingerprint
 from cuecheck.cues.watermark.edits import Ink, Watermark, watermark_ink
+from cuecheck.cues.watermark.view import WatermarkDetails
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -71,7 +72,7 @@ class WatermarkProbe(Planned):
             rule=rule,
             per_class=paired.marked_pulls(table, model.outputs, rule),
             exhibits=examples(model, data, run, {"clean": None, **edits}),
-            details={"font": font},
+            details=WatermarkDetails(font=font).model_dump(exclude_unset=True),
         )
         white = np.stack([*np.ones((3, *ink.shape), np.float32), ink])
         return with_stamp_causes(finding, model, data, run, white, edits["edited"], "a watermark")

@@ -1,15 +1,27 @@
-"""The `watermark` probe in words."""
+"""The `watermark` probe's saved details, and its findings in words."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
+from pydantic import BaseModel, Field
+
 from cuecheck.report.numbers import cost, strongest_pulls
 from cuecheck.results.comparison import Cell
 from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.results.views import Compared, CueView, NoDetails, Sentences, by_verdict
+from cuecheck.results.views import Compared, CueView, Sentences, by_verdict
 
 
-class WatermarkView(CueView[NoDetails]):
+class WatermarkDetails(BaseModel):
+    font: str = Field(description="The name of the font that drew the text.")
+    stand_in: bool = Field(
+        default=False,
+        description="Whether made-up strokes stood in for the text. Only audits saved before the "
+        "font was built in have it.",
+    )
+
+
+class WatermarkView(CueView[WatermarkDetails]):
+    details = WatermarkDetails
     position = 5
     compared: ClassVar = {
         "gap": Compared(
@@ -24,7 +36,7 @@ class WatermarkView(CueView[NoDetails]):
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
         found = result.estimates
         remarks = ""
-        if result.details.get("stand_in"):  # only in audits saved before the font was built in
+        if self.read(result).stand_in:
             remarks = " The font was missing, so made-up strokes were a stand-in for the text."
         cost_clear = result.rule is not None and result.rule.verdict(result.judged) == "clear"
         if cost_clear and result.verdict == "inconclusive":
