@@ -9,7 +9,7 @@ from torchvision.utils import save_image
 
 import cuecheck
 from cuecheck.models.imagenet import SIXTEEN
-from cuecheck.stats.changes import kappa
+from cuecheck.stats.changes import error_consistency
 from cuecheck.synthetic.restyled import swatches
 
 import common
@@ -69,9 +69,8 @@ def main():
             )
     for row, models in right.items():
         for first, second in itertools.combinations(models, 2):
-            print(
-                f"{row}: kappa of {first} and {second} {kappa(models[first], models[second]):.3f}"
-            )
+            kappa = error_consistency(models[first], models[second])
+            print(f"{row}: kappa of {first} and {second} {kappa:.3f}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,14 @@ from scipy import stats
 
 from cuecheck.core.table import Table
 from cuecheck.report.comparison.matrix import BELOW_ZERO, COLLAPSED, TOLERATED, judge_change
-from cuecheck.stats.changes import changes, kappa, mean_rate, over_images, read, verdict_of
+from cuecheck.stats.changes import (
+    changes,
+    error_consistency,
+    mean_rate,
+    over_images,
+    read,
+    verdict_of,
+)
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.measures import Share
 
@@ -51,9 +58,9 @@ def simulate(before, after, seeds=3, trials=100, images=1000):
 def test_kappa_matches_a_hand_worked_value():
     first, second = (np.array(list(text)) == "1" for text in ("1111111100", "1111100010"))
     # They agree on 6 of 10, where 0.8 × 0.6 + 0.2 × 0.4 = 0.56 is expected.
-    assert kappa(first, second) == pytest.approx((0.6 - 0.56) / 0.44)
-    assert kappa(first, first) == kappa(first | True, first | True) == 1
-    assert kappa(first | True, first & False) == 0
+    assert error_consistency(first, second) == pytest.approx((0.6 - 0.56) / 0.44)
+    assert error_consistency(first, first) == error_consistency(first | True, first | True) == 1
+    assert error_consistency(first | True, first & False) == 0
 
 
 @pytest.mark.parametrize(

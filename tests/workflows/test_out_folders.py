@@ -24,8 +24,8 @@ from helpers import MODEL, command
 FIXTURES = helpers.TESTS / "fixtures"
 HOLDER = """
 import os, pathlib, sys
-from cuecheck.core.locks import holding
-with holding(pathlib.Path("out")):
+from cuecheck.core.locks import locked
+with locked(pathlib.Path("out")):
     if os.fork():  # the worker lives on when its run is killed
         print(flush=True)
     sys.stdin.read()

@@ -24,7 +24,7 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def choices(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
+    """Returns a sentence that offers the nearest known name, or else all of them."""
     if not (names := list(known)):
         return "There are none to choose from."
     near = difflib.get_close_matches(typed, names, n=1, cutoff=0.75)
@@ -32,6 +32,6 @@ def choices(typed: str, known: Iterable[str]) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error on one line."""
+    """Puts another library's error on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

@@ -44,7 +44,7 @@ def all_or_nothing() -> Iterator[tuple[ExitStack, list[tuple[Path, Path]]]]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename."""
+    """Yields a file that is written beside `path`, and renamed to it once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with all_or_nothing() as (tidying, renames):
         partial, file = _claimed(path, tidying)
@@ -54,7 +54,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def _claimed(path: Path, tidying: ExitStack) -> tuple[Path, BinaryIO]:
-    """A new file beside `path`, locked against `sweep` until `tidying` closes."""
+    """Opens a new file beside `path`, locked against `sweep` until `tidying` closes."""
     while True:
         partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.cuecheck-partial")
         file = partial.open("wb")
@@ -115,12 +115,12 @@ def read_arrays(path: Path, names: Iterable[str] | None = None) -> Arrays:
 
 
 def as_text(file: Any) -> TextIO:
-    """A buffered binary file as UTF-8, or as the UTF-16 of Excel and PowerShell."""
+    """Decodes a buffered binary file as UTF-8, or as the UTF-16 of Excel and PowerShell."""
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
 
 
 def read_text(path: Path) -> str:
-    """A user's text file, with or without a byte-order mark."""
+    """Reads a user's text file, with or without a byte-order mark."""
     try:
         with path.open("rb") as file, as_text(file) as text:
             return text.read()

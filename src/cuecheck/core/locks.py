@@ -22,8 +22,8 @@ _OPEN: set[BinaryIO] = set()
 
 
 @contextmanager
-def holding(folder: Path | None) -> Iterator[None]:
-    """Refuses if another run is writing there. A folder that stays empty is not left behind."""
+def locked(folder: Path | None) -> Iterator[None]:
+    """Locks a folder, or refuses if another run has. One that stays empty is not left behind."""
     if folder is None or (real := os.path.realpath(folder)) in _HELD.get():
         yield
         return
@@ -43,17 +43,17 @@ def holding(folder: Path | None) -> Iterator[None]:
         yield
 
 
-def holding_out(
+def locks_out_folder(
     name: str,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """The function runs while `holding` the `out` of its argument `name`."""
+    """Makes a function lock the folder `out` of its argument `name` while it runs."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         signature = inspect.signature(function)
 
         @functools.wraps(function)
         def called(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            with holding(signature.bind(*args, **kwargs).arguments[name].out):
+            with locked(signature.bind(*args, **kwargs).arguments[name].out):
                 return function(*args, **kwargs)
 
         return called
@@ -108,7 +108,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _disown() -> None:
-    """A forked worker that outlives a killed run must not keep its lock."""
+    """Closes a forked worker's copies of the locks, since it may outlive a killed run."""
     while _OPEN:
         _OPEN.pop().close()
 

@@ -1,4 +1,4 @@
-"""Text for a page that is passed on, without the paths that say who wrote it and where."""
+"""Takes private paths out of text for a report, which may be passed on."""
 
 import getpass
 import os
@@ -18,7 +18,7 @@ _LONGEST = 1024
 
 
 def shareable(text: str) -> str:
-    """Each absolute path becomes relative to the working folder, or else `.../NAME`."""
+    """Makes each absolute path in `text` relative to the working folder, or else `.../NAME`."""
     if "/" not in text and "\\" not in text:
         return text
     parts, done = [], 0
@@ -30,7 +30,7 @@ def shareable(text: str) -> str:
 
 
 def names_user(path: str) -> bool:
-    """Whether it passes through a home folder, or one that is called after this user."""
+    """Whether a path passes through a home folder, or one that is called after this user."""
     parts = re.split(_SEPARATOR, path.casefold())
     return any(part in _HOMES for part in parts[:-1]) or not _user_names().isdisjoint(parts)
 
@@ -44,7 +44,7 @@ def _user_names() -> set[str]:
 
 
 def _end(text: str, start: int) -> int:
-    """A name may hold spaces and brackets, so the disk is asked how far the path goes."""
+    """Finds where a path ends. A name may hold spaces and brackets, so the disk is asked."""
     end = start
     for mark in re.finditer(r"[\\/]|(?<![\\/.])(?=[.:]?(?:[\s'\",;)]|$))", text[start:][:_LONGEST]):
         if os.path.lexists(text[start : start + mark.end()]):

@@ -40,7 +40,7 @@ _OPTION = r"(?<![^\s(])--(?P<flag>[a-z][a-z-]*)(?P<tail> (?P<value>(?!--)[^\s()]
 
 
 def advising_python(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`function`, with its errors' options spelled as the keywords that a Python call takes."""
+    """Wraps `function` so that its errors name Python keywords in place of options."""
     own = inspect.signature(function).parameters
 
     @functools.wraps(function)
@@ -58,12 +58,15 @@ def advising_python(function: Callable[Arguments, Result]) -> Callable[Arguments
 
 
 def for_caller(message: str) -> str:
-    """Reworded during a Python call, and left as it is during a command."""
+    """Rewords a message's options during a Python call, and leaves them during a command."""
     return message if (own := _CALLED.get()) is None else in_python(message, own)
 
 
 def in_python(message: str, own: Collection[str]) -> str:
-    """`own` are the keywords of the function that was called. A whole command stays as it is."""
+    """Rewrites the options in `message` as keywords, but leaves whole commands alone.
+
+    `own` are the keywords of the function that was called.
+    """
 
     def reworded(found: re.Match[str]) -> str:
         if found["command"]:

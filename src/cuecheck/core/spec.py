@@ -1,10 +1,13 @@
-"""How an image file becomes a model's input."""
+"""How an image becomes a model's input: the specification, and the resizing that follows it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 from pydantic import model_serializer
 
 from cuecheck.core.errors import InputError, choices
@@ -19,6 +22,8 @@ _WIDEST_CROP = 4
 SizeLike = int | str | Sequence[int]
 ColourLike = float | str | Sequence[float]
 Colour = tuple[float, float, float]
+
+_MOST_ENLARGED = 64  # times the crop's area, above which only the crop is resized
 
 
 @dataclass(frozen=True)
@@ -78,22 +83,22 @@ class InputSpec:
 
     @model_serializer
     def stated(self) -> dict[str, Any]:
-        """Its fields, less the later ones that change nothing, so old records and hashes fit."""
+        """Returns the fields without those of version 2 at their defaults, so old hashes hold."""
         idle = {f.name for f in fields(self)[_FIRST_FIELDS:] if getattr(self, f.name) == f.default}
         return {name: value for name, value in asdict(self).items() if name not in idle}
 
     def framing(self) -> dict[str, Any]:
-        """For a cache key: all that settles the pixels before they are normalised."""
+        """Returns all that settles the pixels before they are normalised, for a cache key."""
         colours = {"std", "channels"} | (set() if self.pad else {"mean"})
         return {name: value for name, value in asdict(self).items() if name not in colours}
 
     def cropping(self, crop: float, squash: bool) -> "InputSpec":
-        """Framed by these alone, as torchvision would."""
+        """Returns a copy that is framed by `crop` and `squash` alone, as in torchvision."""
         kept = self.interpolation, self.mean, self.std, self.channels
         return InputSpec(self.size, crop, squash, *kept)
 
     def scaling_to(self, side: int, squash: bool = False) -> "InputSpec":
-        """With the short side scaled to exactly `side` before the centre is taken."""
+        """Returns a copy that scales the short side to exactly `side`, then takes the centre."""
         short = min(self.shape)
         crop = short / side
         if math.floor(short / crop) < side:
@@ -123,7 +128,7 @@ def check_crop(crop: float, most: float = 1) -> None:
 
 
 def parse_size(size: SizeLike) -> tuple[int, int]:
-    """224, "64x32" or (64, 32) as (height, width)."""
+    """Parses 224, "64x32" or (64, 32) into (height, width)."""
     parts = size.lower().replace("×", "x").split("x") if isinstance(size, str) else size
     try:
         sides = [int(side) for side in parts] if isinstance(parts, Sequence) else [int(parts)]
@@ -135,7 +140,7 @@ def parse_size(size: SizeLike) -> tuple[int, int]:
 
 
 def parse_colour(colour: ColourLike, option: str) -> Colour:
-    """0.5, "0.5,0.4,0.3" or three numbers as (red, green, blue)."""
+    """Parses 0.5, "0.5,0.4,0.3" or three numbers into (red, green, blue)."""
     parts = colour.strip("[]() ").split(",") if isinstance(colour, str) else colour
     try:
         values = [float(parts)] if isinstance(parts, int | float) else [float(v) for v in parts]
@@ -144,3 +149,52 @@ def parse_colour(colour: ColourLike, option: str) -> Colour:
     if len(values) not in (1, 3) or not all(map(math.isfinite, values)):
         raise InputError(f"{option} {colour} is not one number or three. Write it as R,G,B.")
     return values[0], values[len(values) // 2], values[-1]
+
+
+def framed_pixels(image: Image.Image, spec: InputSpec) -> NDArray[Any]:
+    """Returns the image's pixels at the model's size, padded if need be with its mean colour."""
+    ground: Any = 0
+    if spec.pad and image.mode == "F":
+        ground = sum(spec.mean) / 3
+    elif spec.pad:
+        ground = [min(max(round(255 * value), 0), 255) for value in spec.mean]
+    return resized(image, spec, Image.Resampling[spec.interpolation.upper()], ground)
+
+
+def resized(
+    image: Image.Image, spec: InputSpec, resampling: Image.Resampling, ground: Any = 0
+) -> NDArray[Any]:
+    """Resize, and then crop or pad with `ground`, rounding as the model's own library does."""
+    tall, wide = _scaled_shape(image, spec)
+    height, width = min(spec.shape[0], tall), min(spec.shape[1], wide)
+    centre = round if spec.round_offsets else math.floor
+    top, left = centre((tall - height) / 2), centre((wide - width) / 2)
+    if tall * wide * spec.crop**2 > _MOST_ENLARGED * math.prod(spec.shape):  # it would fill memory
+        x, y = image.width / wide, image.height / tall
+        right, bottom = min((left + width) * x, image.width), min((top + height) * y, image.height)
+        box = left * x, top * y, right, bottom
+        kept = np.asarray(image.resize((width, height), resampling, box))
+    else:
+        if (wide, tall) != image.size:
+            image = image.resize((wide, tall), resampling)
+        kept = np.asarray(image)[top : top + height, left : left + width]
+    if (height, width) == spec.shape:
+        return kept
+    padded = np.full((*spec.shape, *kept.shape[2:]), ground, kept.dtype)
+    top, left = (spec.shape[0] - height) // 2, (spec.shape[1] - width) // 2
+    padded[top : top + height, left : left + width] = kept
+    return padded
+
+
+def _scaled_shape(image: Image.Image, spec: InputSpec) -> tuple[int, int]:
+    tall, wide = (math.floor(side / spec.crop) for side in spec.shape)
+    if spec.squash:
+        return tall, wide
+    if spec.resize:
+        tall = wide = spec.resize
+    if spec.round_sides or spec.pad:
+        ratio = (max if spec.pad else min)(image.height / tall, image.width / wide)
+        return max(round(image.height / ratio), 1), max(round(image.width / ratio), 1)
+    if image.height * wide > image.width * tall:
+        return int(wide * image.height / image.width), wide
+    return tall, int(tall * image.width / image.height)

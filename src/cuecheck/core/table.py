@@ -33,7 +33,7 @@ class Table(Mapping[str, NDArray[Any]]):
         return len(self._columns)
 
     def select(self, rows: Rows) -> "Table":
-        """Rows by position, or by a boolean array."""
+        """Returns the rows at those positions, or where a boolean array is true."""
         index = rows if isinstance(rows, np.ndarray) else np.asarray(rows, dtype=np.int64)
         return Table({name: values[index] for name, values in self.items()})
 
@@ -49,7 +49,7 @@ class Table(Mapping[str, NDArray[Any]]):
         return self._codes[name]
 
     def split(self, name: str) -> dict[int, "Table"]:
-        """The rows of each value of an integer column."""
+        """Returns a table for each value of an integer column."""
         order = np.argsort(self[name], kind="stable")
         values, starts = np.unique(self[name][order], return_index=True)
         parts = np.split(order, starts[1:])

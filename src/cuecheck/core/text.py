@@ -1,12 +1,15 @@
-"""Wording shared by the terminal and the report."""
+"""Text for people: counts, durations, and users' text made safe for a terminal or a spreadsheet."""
 
+import re
 import unicodedata
 
 FILES = " Files: "  # what follows it in a note is left out of a report without images
 
+_FORMULA = re.compile(r"[=@]|[-+](?![0-9]+(\.[0-9]+)?\Z)")
+
 
 def harmless(text: str, encoding: str | None = "utf-8") -> str:
-    """Users' text with its control characters spelled out, in characters the terminal has."""
+    """Spells out control characters in a user's text, and any that the terminal lacks."""
     spelled = "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cs") else character
         for character in text
@@ -26,3 +29,13 @@ def duration(seconds: float) -> str:
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def escape_formula(cell: str) -> str:
+    """Puts a tab before a cell that a spreadsheet would run as a formula. Our reader strips it."""
+    return f"\t{cell}" if _FORMULA.match(cell) else cell
+
+
+def quote_formula(cell: str) -> str:
+    """Puts an apostrophe there instead, which is clearer in a file that only people read."""
+    return f"'{cell}" if _FORMULA.match(cell) or cell.startswith(("\t", "\r")) else cell

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cuecheck.core.errors import InputError, brief
-from cuecheck.core.framing import levels
 from cuecheck.core.hashing import fingerprint
-from cuecheck.core.spec import InputSpec
+from cuecheck.core.spec import InputSpec, framed_pixels
 from cuecheck.data import dicom, image_files
 from cuecheck.data.image_files import MOST_PIXELS, UnreadableError, ValueRange
 
@@ -64,7 +63,7 @@ class DecodedImage:
 
     def levels(self, spec: InputSpec) -> NDArray[Any]:
         """Resizes and crops for the model: [H, W, 3] bytes, or [H, W] or [H, W, 3] floats."""
-        framed = [levels(plane, spec) for plane in self.planes]
+        framed = [framed_pixels(plane, spec) for plane in self.planes]
         return framed[0] if len(framed) == 1 else np.stack(framed, 2)
 
     def eight_bit(self) -> Image.Image:

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from cuecheck.core.framing import levels
-from cuecheck.core.spec import InputSpec
+from cuecheck.core.spec import InputSpec, framed_pixels
 
 MOST_PIXELS = 178_956_970  # Pillow's own limit
 _FORMATS = {"JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"}
@@ -85,7 +84,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def frame(image: Image.Image, spec: InputSpec) -> NDArray[np.float32]:
-    return as_floats(levels(image, spec))
+    return as_floats(framed_pixels(image, spec))
 
 
 def size_of(path: Path) -> int:

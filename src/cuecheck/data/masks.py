@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cuecheck.core.errors import InputError, listing
-from cuecheck.core.framing import resized
-from cuecheck.core.spec import InputSpec
+from cuecheck.core.spec import InputSpec, resized
 from cuecheck.data import image_files
 from cuecheck.data.decoder import Decoder
 from cuecheck.data.image_files import UnreadableError

@@ -10,8 +10,15 @@ from PIL import Image
 from torch import Tensor
 
 from cuecheck.core.errors import InputError, brief
-from cuecheck.core.framing import levels
-from cuecheck.core.spec import ColourLike, InputSpec, SizeLike, check_crop, parse_colour, parse_size
+from cuecheck.core.spec import (
+    ColourLike,
+    InputSpec,
+    SizeLike,
+    check_crop,
+    framed_pixels,
+    parse_colour,
+    parse_size,
+)
 
 Transform = Callable[[Image.Image], Tensor]  # to the [C, H, W] that the network is given
 
@@ -79,7 +86,7 @@ def _picture(side: int, aspect: tuple[float, float]) -> Image.Image:
 def _agree(spec: InputSpec, picture: Image.Image, expected: Tensor) -> bool:
     if expected.shape[1:] != spec.shape:
         return False
-    images = torch.tensor(levels(picture, spec)).permute(2, 0, 1)[None] / 255
+    images = torch.tensor(framed_pixels(picture, spec)).permute(2, 0, 1)[None] / 255
     apart = (network_input(images, spec, len(expected))[0] - expected).abs()
     return bool((apart * max(spec.std) * 255 > _TOLERANCE).float().mean() <= _OUTLIER_SHARE)
 

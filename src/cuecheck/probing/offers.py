@@ -21,8 +21,7 @@ from cuecheck.probing import paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import ProbeResult
-from cuecheck.stats import scores
-from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.intervals import Estimate, auroc
 
 FEWEST_UNITS = 20  # of a class, and of the others; with fewer, even a perfect cue stays in doubt
 # Real classes always differ a little in any score. An AUROC surely above `PRESENT` makes a cue
@@ -38,7 +37,7 @@ _TELLING = 0.2  # by how much more of one class than of the others must hold it
 
 def class_auroc(table: Table, values: NDArray[Any], label: int, tested: int = 1) -> Estimate:
     """The AUROC of `values` for a class, corrected for the `tested` scores that it was one of."""
-    return scores.auroc(values, table["label"] == label, table.codes("unit"), 1 - 0.05 / tested)
+    return auroc(values, table["label"] == label, table.codes("unit"), 1 - 0.05 / tested)
 
 
 def surely_above(estimate: Estimate, bar: float) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from cuecheck.core.cells import neutral
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.files import Arrays, atomic, read_arrays, read_text, write_arrays, write_text
+from cuecheck.core.text import escape_formula
 from cuecheck.results.finding import FILE
 from cuecheck.results.record import SCHEMA_VERSION, AuditRecord, Results
 from cuecheck.stats.intervals import Estimate
@@ -134,7 +134,7 @@ def images_csv(audit: AuditRecord) -> str:
     columns, text = image_columns(audit), io.StringIO()
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     csv.writer(text, lineterminator="\n").writerows(
-        [neutral(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+        [escape_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
     return text.getvalue()
 

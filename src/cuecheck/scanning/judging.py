@@ -18,7 +18,7 @@ from cuecheck.results.record import Judgement, PerClass, PredictionDetails, Prob
 from cuecheck.scanning import Floats
 from cuecheck.scanning.copies import Index
 from cuecheck.scanning.survey import ScanFinding, Survey
-from cuecheck.stats.intervals import Estimate, linear
+from cuecheck.stats.intervals import Estimate, linear_combination
 from cuecheck.stats.measures import Share, Weighted
 from cuecheck.stats.rules import Rule, overall
 
@@ -344,7 +344,7 @@ def _judgement(
     def estimate(measure: Weighted, level: float) -> Estimate:
         rates = [rate for share in measure.shares if (rate := counts[id(share)])]
         whole = len(rates) == len(measure.shares)
-        return linear(rates, measure.factors, level) if whole else Estimate()
+        return linear_combination(rates, measure.factors, level) if whole else Estimate()
 
     judged = {name: estimate(measures[name], level) for name in rule.above}
     estimates = {name: estimate(measure, 0.95) for name, measure in measures.items()}

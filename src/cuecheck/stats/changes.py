@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from cuecheck.core.table import Table
-from cuecheck.stats.intervals import Estimate, Rate, linear
+from cuecheck.stats.intervals import Estimate, Rate, linear_combination
 from cuecheck.stats.measures import Auroc, Contrast, Measure, MixedSum, Share, Spread, Weighted
 
 ChangeVerdict = Literal["reduced", "amplified", "unchanged", "inconclusive", "measured"]
@@ -44,7 +44,7 @@ Seeds = Sequence[Reading]
 
 
 def read(measure: Measure, table: Table) -> Reading | None:
-    """None if the measure is undefined on this table, or is no sum of rates."""
+    """Reads a measure as a sum of rates. Returns None if it is none, or is undefined here."""
     if isinstance(measure, Spread):
         return _widest(measure, table)
     if isinstance(measure, Share):
@@ -79,7 +79,7 @@ def mean_value(seeds: Seeds) -> float:
 
 
 def over_images(after: Seeds, before: Seeds, level: float) -> Estimate:
-    """The mean of `after` less that of `before`, for these very models."""
+    """Estimates mean `after` less mean `before`, with only the error of sampling images."""
     readings = [*after, *before]
     units = np.unique(np.concatenate([reading.units for reading in readings]))
     rates, factors = [], []
@@ -88,11 +88,14 @@ def over_images(after: Seeds, before: Seeds, level: float) -> Estimate:
             rates += [_among(units, reading.units, rate) for rate in reading.rates]
             factors += [sign * factor / len(seeds) for factor in reading.factors]
     candidates = max(reading.candidates for reading in readings)
-    return linear(rates, factors, 1 - (1 - level) / candidates)
+    return linear_combination(rates, factors, 1 - (1 - level) / candidates)
 
 
 def _among(units: NDArray[Any], own: NDArray[Any], rate: Rate) -> Rate:
-    """A probe may leave out other images for each model, as when a mask vanishes at its size."""
+    """Spreads a rate's arrays from its `own` units over all `units`.
+
+    A probe may leave out other images for each model, as when a mask vanishes at its size.
+    """
     if len(own) == len(units):
         return rate
     weights, errors = np.zeros((2, len(units)))
@@ -102,7 +105,7 @@ def _among(units: NDArray[Any], own: NDArray[Any], rate: Rate) -> Rate:
 
 
 def changes(pairs: Mapping[Key, tuple[Seeds, Seeds]], level: float) -> dict[Key, Estimate]:
-    """The change in each pair of (after, before), over both images and training seeds.
+    """Estimates the change in each pair of (after, before), over images and training seeds.
 
     Three seeds a side give four degrees of freedom: too few for a corrected interval to show even
     a large change. So each variance is moderated (after Smyth, 2004) by the median of the others,
@@ -128,7 +131,7 @@ def changes(pairs: Mapping[Key, tuple[Seeds, Seeds]], level: float) -> dict[Key,
 
 
 def _pooled(*sides: Seeds) -> tuple[float, int]:
-    """The variance between seeds, and its degrees of freedom."""
+    """Returns the pooled variance between seeds, and its degrees of freedom."""
     freedom = sum(len(seeds) - 1 for seeds in sides)
     squares = sum(len(seeds) * float(np.var([r.value for r in seeds])) for seeds in sides)
     return squares / max(freedom, 1), freedom
@@ -143,7 +146,7 @@ def _widened(estimate: Estimate, reach: float) -> Estimate:
 
 
 def mean_rate(estimates: Sequence[Estimate]) -> Estimate:
-    """An accuracy averaged over seeds, with a 95% interval that includes their spread."""
+    """Averages an accuracy over seeds, with a 95% interval that includes their spread."""
     table = np.array([(e.value, e.low, e.high) for e in estimates], dtype=np.float64)
     if not len(table) or np.isnan(table).any():
         return Estimate()
@@ -156,7 +159,7 @@ def mean_rate(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def verdict_of(change: Estimate, shift: float = 0.0) -> ChangeVerdict:
-    """`shift` moves the interval first, to discount a part of the change."""
+    """Judges a change by its interval, moved first by `shift` to discount a part of it."""
     if change.low is None or change.high is None:
         return "inconclusive"
     low, high = change.low + shift, change.high + shift
@@ -167,8 +170,8 @@ def verdict_of(change: Estimate, shift: float = 0.0) -> ChangeVerdict:
     return "unchanged" if low >= -SAME and high <= SAME else "inconclusive"
 
 
-def kappa(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> float:
-    """How far two models are right and wrong together, beyond what their accuracies give."""
+def error_consistency(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> float:
+    """Returns Cohen's κ for two models being right and wrong on the same images."""
     observed = float((first == second).mean())
     p, q = float(first.mean()), float(second.mean())
     expected = p * q + (1 - p) * (1 - q)
@@ -189,7 +192,7 @@ class _PairsInOrder(Rate):
 
 
 def read_auroc(table: Table, column: str) -> Reading | None:
-    """None with fewer than two units in a class."""
+    """Reads the AUROC of `column`. Returns None with fewer than two units in a class."""
     measure = Auroc(column=column)
     if (value := measure.estimate(table).value) is None:
         return None
@@ -204,7 +207,7 @@ def read_auroc(table: Table, column: str) -> Reading | None:
         errors=np.bincount(units, shares * (in_order - value)).astype(np.float64),
         independent_size=4 / float(shares @ shares),
         clustered=bool(units.max() + 1 < len(units)),
-        telling=len(np.unique(units[in_order < 1])),
+        rare_units=len(np.unique(units[in_order < 1])),
         measure=measure,
         table=table,
     )
@@ -212,7 +215,7 @@ def read_auroc(table: Table, column: str) -> Reading | None:
 
 
 def _share_below(scores: NDArray[Any], others: NDArray[Any]) -> NDArray[np.float64]:
-    """Ties count as half."""
+    """Returns the share of `others` below each score, counting ties as half."""
     others = np.sort(others)
     below = np.searchsorted(others, scores, "left") + np.searchsorted(others, scores, "right")
     return np.asarray(below / (2 * len(others)), dtype=np.float64)

@@ -7,15 +7,14 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from cuecheck.core.table import Table
-from cuecheck.stats import scores
-from cuecheck.stats.intervals import Estimate
+from cuecheck.stats.intervals import Estimate, clustered_mean
 
 Factor = Literal["shape", "texture", "residual"]
 FACTORS: tuple[Factor, ...] = ("shape", "texture", "residual")
 
 
 def covariances(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
-    """Each image's part in the sums over channels, from features [images, textures, channels].
+    """Returns each image's part in the covariances, from features [images, textures, channels].
 
     Every pair counts: one image under two textures, and two classes' images under one texture.
     The other cue's means are taken out first. Left in, they would count against the score: with
@@ -38,7 +37,7 @@ def covariances(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArr
 
 
 def estimate(table: Table, factor: Factor, share: bool, level: float) -> Estimate:
-    """A score, or its share after the softmax, with an interval by the delta method."""
+    """Estimates a factor's score, or its share after the softmax, by the delta method."""
     variance = table["variance"].mean()
     if not variance > 0:
         return Estimate()
@@ -52,4 +51,4 @@ def estimate(table: Table, factor: Factor, share: bool, level: float) -> Estimat
         values = softmax(values)
         influences = values[:, None] * (influences - values @ influences)
     index = FACTORS.index(factor)
-    return scores.mean(values[index] + influences[index], table.codes("unit"), level)
+    return clustered_mean(values[index] + influences[index], table.codes("unit"), level)

@@ -1,4 +1,4 @@
-"""Intervals for rates: their sums, ratios and extremes, and rates whose outcomes mix two units."""
+"""Confidence intervals that allow for units: for rates and their sums, for AUROC, and for means."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from scipy.optimize import brentq
 from scipy.special import ndtri, stdtrit
+from scipy.stats import rankdata
 
 _MOST_PAIRED = 4  # rates from each end whose differences are worked out
 
@@ -34,7 +35,7 @@ class Rate:
     errors: NDArray[np.float64]  # [units], summing to 0
     independent_size: float  # the sample size if no two rows shared a unit
     clustered: bool
-    telling: int  # units with a row of the rarer outcome
+    rare_units: int  # those with a row of the rarer outcome
 
     @classmethod
     def of(cls, hits: NDArray[Any], weights: NDArray[Any], units: NDArray[Any]) -> "Rate":
@@ -49,10 +50,11 @@ class Rate:
             errors=np.bincount(units, share * (hits - value)).astype(np.float64),
             independent_size=1 / float(share @ share),
             clustered=bool(np.count_nonzero(by_unit) < np.count_nonzero(share)),
-            telling=int(np.count_nonzero(np.bincount(units, share * (hits != (value > 0.5))))),
+            rare_units=int(np.count_nonzero(np.bincount(units, share * (hits != (value > 0.5))))),
         )
 
     def limits(self, level: float) -> tuple[float, float]:
+        """Returns Wilson's interval, at a sample size that allows for rows that share a unit."""
         tail = (1 + level) / 2
         z = float(ndtri(tail))
         return wilson(self.value, self._effective_size(tail, z), z)
@@ -67,26 +69,27 @@ class Rate:
         variance = float(self.errors @ self.errors) * count / (count - 1)
         size = self.value * (1 - self.value) / max(variance, 1e-300)
         # Near 0% or 100%, only the few units that show the rarer outcome tell how units differ.
-        freedom = min(count - 1, self.telling + 1)
+        freedom = min(count - 1, self.rare_units + 1)
         size = min(size, self.independent_size) * (z / float(stdtrit(freedom, tail))) ** 2
         return max(size, fewest)
 
 
 def wilson(rate: float, size: float, z: float) -> tuple[float, float]:
+    """Returns Wilson's score interval for a rate over `size` independent trials."""
     pull = z * z / size
     centre = (rate + pull / 2) / (1 + pull)
     half = z * math.sqrt(rate * (1 - rate) / size + pull / (4 * size)) / (1 + pull)
     return min(max(centre - half, 0.0), rate), max(min(centre + half, 1.0), rate)
 
 
-def linear(rates: Sequence[Rate], factors: Sequence[float], level: float) -> Estimate:
-    """The sum of `factors[i] * rates[i]`."""
+def linear_combination(rates: Sequence[Rate], factors: Sequence[float], level: float) -> Estimate:
+    """Estimates the sum of `factors[i] * rates[i]`, by combining the rates' intervals (MOVER)."""
     value, low, high = _Combination(rates, level).bounds(factors)
     return Estimate(value=value, low=low, high=high)
 
 
-def share_lost(before: Rate, after: Rate, level: float) -> Estimate:
-    """1 − after/before: every loss that the data cannot reject."""
+def relative_drop(before: Rate, after: Rate, level: float) -> Estimate:
+    """Estimates 1 − after/before. The interval holds every value that the data cannot reject."""
     if before.value == 0:
         return Estimate()
     pair = _Combination([after, before], level)
@@ -104,14 +107,14 @@ def share_lost(before: Rate, after: Rate, level: float) -> Estimate:
     return Estimate(value=1 - ratio, low=1 - float(most), high=1 - float(least))
 
 
-def widened(
+def two_way_clustered(
     estimate: Estimate,
     errors: NDArray[Any],
     units: NDArray[Any],
     shared: NDArray[Any],
     level: float,
 ) -> Estimate:
-    """With the variance that rows of different units have in common through `shared`.
+    """Widens an interval by the variance that rows of different units share through `shared`.
 
     This is the second term of two-way clustering (Cameron, Gelbach and Miller, 2011).
     """
@@ -164,7 +167,7 @@ def _correlation(first: Rate, second: Rate) -> float:
     return covariance / spread
 
 
-def with_partners(
+def dyadic_clustered(
     estimate: Estimate,
     errors: NDArray[Any],
     units: NDArray[Any],
@@ -196,6 +199,7 @@ def with_partners(
 
 
 def lowest(rates: Sequence[Rate], level: float) -> Estimate:
+    """Estimates the lowest of the rates, allowing for which one that is being uncertain."""
     strict = [rate.limits(_shared(level, len(rates))) for rate in rates]
     ceiling = min(high for _, high in strict)
     contenders = [rate for rate, (low, _) in zip(rates, strict, strict=True) if low <= ceiling]
@@ -207,7 +211,7 @@ def lowest(rates: Sequence[Rate], level: float) -> Estimate:
 
 
 def spread(rates: Sequence[Rate], level: float) -> Estimate:
-    """The highest rate less the lowest."""
+    """Estimates the highest rate less the lowest."""
     # Any pair could be the widest. With two rates, one two-sided interval covers both orders.
     strict = _shared(level, len(rates) * (len(rates) - 1) // 2)
     tops, bottoms = set(), set()
@@ -218,10 +222,85 @@ def spread(rates: Sequence[Rate], level: float) -> Estimate:
         bottoms |= set(order[:_MOST_PAIRED])
     pairs = [(rates[i], rates[j]) for i in tops for j in bottoms if i != j]
     value = max(rate.value for rate in rates) - min(rate.value for rate in rates)
-    low = max(linear(pair, (1, -1), strict).low or 0.0 for pair in pairs)
-    high = max(linear(pair, (1, -1), level).high or 0.0 for pair in pairs)
+    low = max(linear_combination(pair, (1, -1), strict).low or 0.0 for pair in pairs)
+    high = max(linear_combination(pair, (1, -1), level).high or 0.0 for pair in pairs)
     return Estimate(value=value, low=min(max(low, 0.0), value), high=max(high, value))
 
 
 def _shared(level: float, count: int) -> float:
     return 1 - (1 - level) / count
+
+
+def auroc(
+    scores: NDArray[Any], positive: NDArray[np.bool_], units: NDArray[Any], level: float
+) -> Estimate:
+    """Estimates the area under the ROC curve.
+
+    DeLong's variance, summed by unit (Obuchowski, 1997), sets the size of a Wilson interval.
+    """
+    if (fewest := _fewest_units(positive, units)) < 2:
+        return Estimate()
+    return _auroc_interval(*_auroc_errors(scores, positive), units, fewest, level)
+
+
+def mean_auroc(
+    scores: NDArray[Any],
+    positive: NDArray[np.bool_],
+    units: NDArray[Any],
+    partners: NDArray[Any],
+    level: float,
+) -> Estimate:
+    """Averages `auroc` over the columns that have two units on each side.
+
+    `partners` holds the second unit of each row that is a mixture, and otherwise its own.
+    """
+    counts = {column: _fewest_units(own, units) for column, own in enumerate(positive.T)}
+    if not (known := [column for column, count in counts.items() if count >= 2]):
+        return Estimate()
+    ranked = [_auroc_errors(scores[:, column], positive[:, column]) for column in known]
+    value, errors = (np.mean(parts, 0) for parts in zip(*ranked, strict=True))
+    codes = np.unique(units, return_inverse=True)[1]
+    found = _auroc_interval(
+        float(value), errors, codes, min(counts[column] for column in known), level
+    )
+    return dyadic_clustered(found, errors, units, partners, level, (0, 1))
+
+
+def _fewest_units(positive: NDArray[np.bool_], units: NDArray[Any]) -> int:
+    return min(len(np.unique(units[side])) for side in (positive, ~positive))
+
+
+def _auroc_errors(scores: NDArray[Any], positive: NDArray[np.bool_]) -> tuple[float, NDArray[Any]]:
+    """Returns the area under the ROC curve, and what each row adds to its error."""
+    sides = positive, ~positive
+    ranks, beaten = rankdata(scores), np.empty(len(scores))
+    for side in sides:
+        beaten[side] = (ranks[side] - rankdata(scores[side])) / (~side).sum()
+    value = float(beaten[positive].mean())
+    errors = np.where(
+        positive, (beaten - value) / sides[0].sum(), (1 - beaten - value) / sides[1].sum()
+    )
+    return value, errors
+
+
+def _auroc_interval(
+    value: float, errors: NDArray[Any], units: NDArray[Any], fewest: int, level: float
+) -> Estimate:
+    variance = float(np.square(np.bincount(units, errors)).sum()) * fewest / (fewest - 1)
+    size = value * (1 - value) / variance if variance > 1e-15 else fewest
+    quantile = float(stdtrit(len(np.unique(units)) - 2 or 1, (1 + level) / 2))
+    low, high = wilson(value, size, quantile)
+    return Estimate(value=value, low=low, high=high)
+
+
+def clustered_mean(values: NDArray[Any], units: NDArray[Any], level: float) -> Estimate:
+    """Estimates a mean with Student's interval, summing the errors by unit."""
+    count = len(np.unique(units))
+    if count < 2:
+        return Estimate()
+    value = float(values.mean())
+    errors = np.bincount(units, (values - value) / len(values))
+    half = float(stdtrit(count - 1, (1 + level) / 2)) * math.sqrt(
+        errors @ errors * count / (count - 1)
+    )
+    return Estimate(value=value, low=value - half, high=value + half)

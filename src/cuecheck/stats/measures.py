@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.table import Table
-from cuecheck.stats import dimensions, scores
+from cuecheck.stats import dimensions
 from cuecheck.stats.intervals import (
     Estimate,
     Rate,
-    linear,
+    auroc,
+    clustered_mean,
+    dyadic_clustered,
+    linear_combination,
     lowest,
-    share_lost,
+    mean_auroc,
+    relative_drop,
     spread,
-    widened,
-    with_partners,
+    two_way_clustered,
 )
 
 
@@ -57,7 +60,7 @@ class Share(_Measure):
         return rows and Rate.of(*rows, table.codes("unit"))
 
     def rows(self, table: Table) -> tuple[NDArray[np.bool_], NDArray[np.float64]] | None:
-        """Each row's hit and weight."""
+        """Returns whether each row is a hit, and its weight; or None if the share is undefined."""
         kept = _kept(table, self.among)
         weights = kept * (table[self.weight] if self.weight else 1.0)
         if not weights.any():
@@ -80,7 +83,11 @@ class Share(_Measure):
 
 def _sum(shares: Sequence[Share], factors: Sequence[float], table: Table, level: float) -> Estimate:
     rates = [rate for share in shares if (rate := share.rate(table))]
-    return linear(rates, factors, level) if rates and len(rates) == len(shares) else Estimate()
+    return (
+        linear_combination(rates, factors, level)
+        if rates and len(rates) == len(shares)
+        else Estimate()
+    )
 
 
 class Contrast(_Measure):
@@ -111,7 +118,7 @@ class Contrast(_Measure):
             kept |= weights > 0
         shared = np.concatenate([table[lender][kept] for lender in self.lenders])
         each, units = (np.tile(x[kept], len(self.lenders)) for x in (errors, table.codes("unit")))
-        return widened(found, each, units, shared, level)
+        return two_way_clustered(found, each, units, shared, level)
 
 
 class Weighted(_Measure):
@@ -134,7 +141,7 @@ class RelativeDrop(_Measure):
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         before, after = self.before.rate(table), self.after.rate(table)
-        return share_lost(before, after, level) if before and after else Estimate()
+        return relative_drop(before, after, level) if before and after else Estimate()
 
 
 class Ratio(_Measure):
@@ -152,7 +159,10 @@ class Ratio(_Measure):
 
 
 class MixedSum(_Measure):
-    """As `Weighted`, for mixtures. `partners[i]` names the column of `shares[i]`'s second unit."""
+    """A `Weighted` sum over images that mix two units.
+
+    `partners[i]` names the column of the second unit for `shares[i]`.
+    """
 
     kind: Literal["mixed-sum"] = "mixed-sum"
     shares: tuple[Share, ...]
@@ -167,7 +177,7 @@ class MixedSum(_Measure):
     def around(
         self, found: Estimate, table: Table, level: float, limits: tuple[float, float]
     ) -> Estimate:
-        """`found`, with what the partners add to this sum's error."""
+        """Widens `found` by what the second units add to this sum's error."""
         parts = []
         for share, factor, partner in zip(self.shares, self.factors, self.partners, strict=True):
             rows = share.rows(table)
@@ -176,11 +186,11 @@ class MixedSum(_Measure):
             errors = factor * weights * (hits - weights @ hits)
             parts.append((errors[kept], table["unit"][kept], table[partner][kept]))
         errors, units, partners = map(np.concatenate, zip(*parts, strict=True))
-        return with_partners(found, errors, units, partners, level, limits)
+        return dyadic_clustered(found, errors, units, partners, level, limits)
 
 
 class MixedRatio(_Measure):
-    """As `Ratio`, for mixtures. `partners` are those of `before` and of `after`."""
+    """A `Ratio` over images that mix two units. `partners` name the second units' columns."""
 
     kind: Literal["mixed-ratio"] = "mixed-ratio"
     before: Share
@@ -234,11 +244,11 @@ class Auroc(_Measure):
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         rows = table.select(_kept(table, self.among))
-        return scores.auroc(rows[self.column], rows["label"] == 1, rows.codes("unit"), level)
+        return auroc(rows[self.column], rows["label"] == 1, rows.codes("unit"), level)
 
 
 class MeanAuroc(_Measure):
-    """Each of `classes` against the rest, averaged. `column` holds a score for each of them."""
+    """The mean AUROC of each of `classes` against the rest. `column` has a score for each."""
 
     kind: Literal["mean-auroc"] = "mean-auroc"
     column: str
@@ -247,7 +257,7 @@ class MeanAuroc(_Measure):
 
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         own = table["label"][:, None] == np.array(self.classes)
-        return scores.mean_auroc(table[self.column], own, table["unit"], table[self.partner], level)
+        return mean_auroc(table[self.column], own, table["unit"], table[self.partner], level)
 
 
 class MeanRise(_Measure):
@@ -261,7 +271,7 @@ class MeanRise(_Measure):
     def estimate(self, table: Table, level: float = 0.95) -> Estimate:
         rows = table.select(_kept(table, self.among))
         rises = rows[self.after].astype(np.float64) - rows[self.before]
-        return scores.mean(rises, rows.codes("unit"), level)
+        return clustered_mean(rises, rows.codes("unit"), level)
 
 
 class Dimensions(_Measure):

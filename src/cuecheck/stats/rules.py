@@ -26,7 +26,7 @@ class Rule(BaseModel):
     clear_below: float | None = None
 
     def without(self, names: Collection[str]) -> "Rule | None":
-        """Leaves out each measure `KIND:NAME` of those names."""
+        """Drops the measures `KIND:NAME` of those names. Returns None if none is left."""
         kept = {
             key: limit for key, limit in self.above.items() if key.partition(":")[2] not in names
         }
@@ -71,6 +71,6 @@ class Rule(BaseModel):
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    """The worst of the classes' verdicts."""
+    """Returns the gravest of the verdicts."""
     order: tuple[Verdict, ...] = ("relies", "inconclusive", "clear", "measured")
     return min(verdicts, key=order.index)

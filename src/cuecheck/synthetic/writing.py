@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cuecheck.core.cells import neutral
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import atomic, printable, write_arrays, write_text
+from cuecheck.core.text import escape_formula
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.npz import Vectors
@@ -242,5 +242,5 @@ def _write_png(path: Path, image: Image.Image) -> None:
 def _write_csv(path: Path, rows: Iterable[list[str]]) -> None:
     if not path.exists():
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(map(neutral, row) for row in rows)
+        csv.writer(text, lineterminator="\n").writerows(map(escape_formula, row) for row in rows)
         write_text(path, text.getvalue())

@@ -12,7 +12,7 @@ import torch
 
 from cuecheck.core.errors import InputError, UnmetNeedError, brief
 from cuecheck.core.files import Arrays, printable
-from cuecheck.core.locks import holding_out
+from cuecheck.core.locks import locks_out_folder
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.data.imageset import ImageSet
@@ -126,7 +126,7 @@ def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -
 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
-@holding_out("request")
+@locks_out_folder("request")
 def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
     """Checks the images, plans a job for each probe, runs the jobs, and saves the record.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, printable, write_text
-from cuecheck.core.locks import holding
+from cuecheck.core.locks import locked
 from cuecheck.core.paths import names_user
 from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison.building import Entry, build
@@ -86,7 +86,7 @@ def compare(
         raise InputError("There is nothing to compare. Give the baseline and another audit.")
     folder = None if out is None else Path(out).expanduser()
     sources = [_source(given) for given in (baseline, *others)]
-    with holding(folder):
+    with locked(folder):
         entries = [_entry(source, folder) for source in sources]
         names = _names(sources, entries)
         comparison = compare_entries(dict(zip(names, entries, strict=True)), names[0])
@@ -137,7 +137,7 @@ def holds_comparison(path: Path) -> bool:
 def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
     """The comparison, and its folder."""
     comparison, folder = load_comparison(path), _folder(path)
-    with holding(folder):
+    with locked(folder):
         _write(folder, {REPORT_FILE: _page(comparison)})
     return comparison, folder
 
@@ -147,7 +147,7 @@ def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Pa
     rows = comparison.rows.values() if isinstance(comparison, Comparison) else ()
     homes = [(folder / row.link).parent for row in rows if row.link]
     linked = [one for home in homes for one in with_companions(home)]
-    with holding(folder):
+    with locked(folder):
         for audit in (*audits_under(folder / "audits"), *linked):
             remove_pictures(audit)
 

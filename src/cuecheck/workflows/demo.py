@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.locks import holding
+from cuecheck.core.locks import locked
 from cuecheck.engine.run import Run
 from cuecheck.models.loading import load_model
 from cuecheck.synthetic.two_cues import TwoCues
@@ -22,7 +22,7 @@ def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Comparison, 
     """The comparison, and what it shows in a few sentences. The images go into `out` too."""
     images = out / f"images-{run.seed}"
     plan = Plan(_REMEDIES, _PROBES, out=out, overwrite=overwrite)
-    with holding(out):
+    with locked(out):
         if not overwrite and any(out.glob("[!.]*")) and not images.exists():
             raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")
         run.progress.say(

@@ -9,7 +9,7 @@ from typing import Any
 from cuecheck import plugins as discovery
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
-from cuecheck.core.locks import holding
+from cuecheck.core.locks import locked
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.progress import Progress
 from cuecheck.synthetic.made import Benchmark, values_of
@@ -39,7 +39,7 @@ def run_make(
             f"Leave it out, or make {other}."
         )
     recipe = build(known[name], grouped.get(name, {}))
-    with holding(Path(folder).expanduser()):
+    with locked(Path(folder).expanduser()):
         made = recipe.make(seed, Progress(quiet))
         return save_benchmark(made, folder, overwrite=overwrite, quiet=quiet)
 
@@ -51,7 +51,7 @@ def save_benchmark(
     overwrite: bool = False,
     quiet: bool = True,
 ) -> BenchmarkRecord:
-    with holding(home := Path(folder).expanduser()):
+    with locked(home := Path(folder).expanduser()):
         if isinstance(made, SlabSets):
             record = _slabs_record(made)
             write_vectors(made.splits, record, home, overwrite)

@@ -13,7 +13,7 @@ import numpy as np
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, partials_of, read_text, write_text
-from cuecheck.core.locks import holding
+from cuecheck.core.locks import locked
 from cuecheck.report.answer import answer_of, model_name
 from cuecheck.report.page import render
 from cuecheck.report.scan import headlines, render_scan
@@ -112,7 +112,7 @@ def redraw(folder: Path) -> tuple[Audit | Scan, Path]:
     home = results_folder(folder)
     without_arrays(home)  # a wrong folder is refused before it is locked
     try:
-        with holding(home):
+        with locked(home):
             write_pages(audit := load_audit(home), home)
     except OSError as error:
         raise unwritable(home, error) from error
@@ -292,7 +292,7 @@ def remove_pictures(folder: Path) -> None:
         record.shortcut_examples = None
     record.arrays.update({n: store.read_versioned(folder / n) for n in record.array_files()})
     try:
-        with holding(folder), all_or_nothing():
+        with locked(folder), all_or_nothing():
             write_text(folder / store.RECORD_FILE, store.to_json(record))
             write_pages(record, folder)
             # Before the record is replaced, so that a kill leaves no picture that none names.

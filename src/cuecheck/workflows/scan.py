@@ -14,7 +14,7 @@ import PIL
 from cuecheck.core.errors import InputError, UnmetNeedError, brief, choices
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.hashing import fingerprint
-from cuecheck.core.locks import holding
+from cuecheck.core.locks import locked
 from cuecheck.core.text import counted
 from cuecheck.core.version import __version__
 from cuecheck.data.decoder import Decoder, Loader
@@ -76,7 +76,7 @@ def scan(
     pool = _pool(data, split, columns, root, decoding)
     plans = {name: plan_of(known[name], one) for name, one in built.items()}
     plan = ScanPlan(seed=seed, scans=plans, allowed=_allowed(allow, pool.images))
-    with holding(folder):
+    with locked(folder):
         if folder and not overwrite:
             saved.check_scan_unclaimed(folder, plan)
 

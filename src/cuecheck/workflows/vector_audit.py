@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cuecheck.core.errors import InputError, brief, choices
-from cuecheck.core.locks import holding_out
+from cuecheck.core.locks import locks_out_folder
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.text import counted
 from cuecheck.data.npz import Vectors, read_vectors
@@ -61,7 +61,7 @@ class _Network:
         return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 
-@holding_out("request")
+@locks_out_folder("request")
 def audit_vectors(
     model: nn.Module | str | os.PathLike[str],
     path: str | os.PathLike[str],

@@ -17,7 +17,7 @@ from cuecheck.core.table import Table
 from cuecheck.cues.simplicity.randomise import Shuffles, TakeRegion, cycled
 from cuecheck.data.imageset import TensorImages
 from cuecheck.edits.swap import Donors
-from cuecheck.stats.intervals import Estimate, with_partners
+from cuecheck.stats.intervals import Estimate, dyadic_clustered
 
 import helpers
 import scenes
@@ -168,5 +168,7 @@ def test_the_variance_of_mixtures_counts_every_two_outcomes_that_share_a_unit():
     pairs = [{a, b} for a, b in zip(units, partners, strict=True)]
     sharing = np.array([[bool(one & other) for other in pairs] for one in pairs])
     extra = errors @ (sharing & (units[:, None] != units)) @ errors
-    found = with_partners(Estimate(value=0, low=0, high=0), errors, units, partners, 0.95, (-9, 9))
+    found = dyadic_clustered(
+        Estimate(value=0, low=0, high=0), errors, units, partners, 0.95, (-9, 9)
+    )
     assert found.high == pytest.approx(stats.t.ppf(0.975, 10) * np.sqrt(extra * 12 / 10))

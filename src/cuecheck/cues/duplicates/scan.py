@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from cuecheck.core.cells import as_text, neutral
 from cuecheck.core.files import Arrays, printable
 from cuecheck.core.table import Table
+from cuecheck.core.text import escape_formula, quote_formula
 from cuecheck.cues.duplicates.view import DuplicatesDetails, HeldOutSplit
 from cuecheck.data.imageset import SPLIT, UNIT_NAME
 from cuecheck.plugins import register
@@ -141,7 +141,7 @@ def _shared(survey: Survey, found: dict[str, Flags], listed: Flags) -> bytes:
         ]
         for row in rows[np.lexsort((table["copy"][rows], table["group"][rows]))]
     )
-    return _csv(["path", "label", "split", "unit", "copy_set", "shared"], lines, as_text)
+    return _csv(["path", "label", "split", "unit", "copy_set", "shared"], lines, quote_formula)
 
 
 def _held_out(survey: Survey, held_out: Flags, leaked: Flags) -> bytes:
@@ -156,7 +156,7 @@ def _held_out(survey: Survey, held_out: Flags, leaked: Flags) -> bytes:
         ]
         for row in np.flatnonzero(held_out)
     )
-    return _csv(["path", "label", "unit", "in_another_split"], lines, neutral)
+    return _csv(["path", "label", "unit", "in_another_split"], lines, escape_formula)
 
 
 def _csv(

@@ -18,12 +18,11 @@ import numpy as np
 from pydantic import Field
 from torch.nn import functional
 
-from cuecheck.core.cells import neutral
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
-from cuecheck.core.text import counted
+from cuecheck.core.text import counted, escape_formula
 from cuecheck.cues.groups.slice_search import (
     PULLED,
     Floats,
@@ -86,9 +85,9 @@ class Listing:
         rows = zip(*(columns[name] for name in order), strict=True)
         text = io.StringIO()
         writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
-        writer.writerow(map(neutral, order))
+        writer.writerow(map(escape_formula, order))
         writer.writerows(
-            map(neutral, row) for row, fits in zip(rows, self.listable, strict=True) if fits
+            map(escape_formula, row) for row, fits in zip(rows, self.listable, strict=True) if fits
         )
         return text.getvalue().encode("utf-8", "backslashreplace")
 

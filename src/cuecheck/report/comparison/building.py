@@ -18,7 +18,15 @@ from cuecheck.results.answer import (
 )
 from cuecheck.results.comparison import ComparisonRecord, Row
 from cuecheck.results.record import AuditRecord
-from cuecheck.stats.changes import Reading, changes, kappa, mean_rate, over_images, read, read_auroc
+from cuecheck.stats.changes import (
+    Reading,
+    changes,
+    error_consistency,
+    mean_rate,
+    over_images,
+    read,
+    read_auroc,
+)
 from cuecheck.stats.intervals import Estimate
 
 _Key = tuple[str, str]  # a score, and the class if it is a recall
@@ -93,7 +101,7 @@ def _consistency(audits: Mapping[str, Audits]) -> dict[str, dict[str, float | No
     for one, other in itertools.combinations_with_replacement(audits, 2):
         own = itertools.combinations(right[one], 2)
         pairs = own if one == other else itertools.product(right[one], right[other])
-        values = list(itertools.starmap(kappa, pairs))
+        values = list(itertools.starmap(error_consistency, pairs))
         found[one][other] = found[other][one] = fmean(values) if values else None
     return found
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from cuecheck.core.errors import InputError, choices, listing
-from cuecheck.core.locks import holding_out
+from cuecheck.core.locks import locks_out_folder
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.domains import Domains
 from cuecheck.data.groups import groups_of
@@ -116,7 +116,7 @@ def refuse_other_splits(test: object, val: object) -> None:
 
 
 @torch.inference_mode(False)
-@holding_out("plan")
+@locks_out_folder("plan")
 def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> DomainComparison:
     require_trainable(model)
     domains.check()  # before every file is read, and again without any that were skipped

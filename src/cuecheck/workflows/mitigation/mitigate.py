@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cuecheck.core.locks import holding_out
+from cuecheck.core.locks import locks_out_folder
 from cuecheck.core.text import FILES
 from cuecheck.data.domains import load_domains
 from cuecheck.data.loading import Source
@@ -103,7 +103,7 @@ def _load_and_mitigate(
 
 
 @torch.inference_mode(False)
-@holding_out("plan")
+@locks_out_folder("plan")
 def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
     """Checks the splits and the remedies, then trains, audits and compares them."""
     require_trainable(model)
