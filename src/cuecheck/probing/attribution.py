@@ -1,74 +1,223 @@
-"""Which small windows of an image carry its class."""
+"""Where a model looks: gradients or activations where it has them, occlusion otherwise."""
 
 import itertools
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from cuecheck.edits.matching import detail, peaks
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.outputs import ancestors
+from cuecheck.plugins import Need
+from cuecheck.results.record import Cost
 
-BLENDS = (0.6, 0.9)  # how far from another class's image towards this one a gradient is taken
-OCCLUSIONS = 5  # along each side
-
-_SIZES = (0.11, 0.2, 0.33)  # of the shorter side
-_SMALLEST = 5  # pixels
-
-
-def window_sides(shape: tuple[int, int]) -> list[int]:
-    return sorted({max(round(share * min(shape)), _SMALLEST) for share in _SIZES})
+_BLENDS = (0.6, 0.9)  # how far from a baseline towards the image each gradient is taken
+_COARSEST = 4  # cells along a side, below which a feature map locates nothing
+_MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens, which come before the patches
+_AT_ONCE = 8  # images whose graph is held
 
 
-def margins(logits: Tensor, label: int) -> Tensor:
-    """The class's log-odds, which unlike its probability never saturate."""
-    rest = torch.cat([logits[:, :label], logits[:, label + 1 :]], 1).float()
-    return logits[:, label] - rest.logsumexp(1)
+class Attribution(Protocol):
+    """A method that says how much each pixel speaks for a class."""
+
+    name: ClassVar[str]
+
+    @property
+    def cost(self) -> Cost:
+        """The passes that one image takes."""
+
+    def __call__(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Heat [N, H, W] on the CPU, for images [N, 3, H, W] and one output index for each."""
 
 
-def by_gradient(model: Classifier, run: Run, images: Tensor, others: Tensor, label: int) -> Tensor:
-    """[N, H, W]: integrated gradients (Sundararajan et al., 2017) from other classes' images."""
-    heat = torch.zeros_like(images[:, 0])
-    for turn, blend in enumerate(BLENDS):
-        start = others[(len(BLENDS) * torch.arange(len(images)) + turn) % len(others)]
-        _, slopes = run.gradient(model, start.lerp(images, blend), lambda z, _: margins(z, label))
-        heat += (slopes.cpu() * (images - start)).sum(1)
-    return heat
+def attribution_for(model: Classifier, run: Run, baselines: Tensor | None = None) -> Attribution:
+    """Choose the method that suits the model.
+
+    With `baselines`, which are images of other classes, gradients give heat for single pixels.
+    Without them the heat is coarse, but smooth enough to show to a person.
+    """
+    if Need.GRADIENTS in model.offers:
+        if baselines is not None:
+            return IntegratedGradients(run, baselines)
+        if GradCam(run).suits(model):
+            return GradCam(run)
+    return Occlusion(run, baselines)
 
 
-def by_occlusion(model: Classifier, run: Run, images: Tensor, others: Tensor, label: int) -> Tensor:
-    """What the class loses when a third of each side comes from another class's image."""
-    spans = [
-        [
-            slice(i * n // (OCCLUSIONS + 1), (i + 2) * n // (OCCLUSIONS + 1))
-            for i in range(OCCLUSIONS)
+def margins(logits: Tensor, targets: Tensor | int) -> Tensor:
+    """Each row's log-odds of its target, which unlike a probability never saturate."""
+    outputs = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+    own = outputs == torch.as_tensor(targets, device=logits.device).reshape(-1, 1)
+    return logits[own] - logits[~own].view(len(logits), -1).float().logsumexp(1)
+
+
+@dataclass(frozen=True)
+class IntegratedGradients:
+    """Integrated gradients (Sundararajan et al., 2017) of the log-odds, in two steps.
+
+    Each step starts from the next of `baselines`, as in expected gradients.
+    """
+
+    name: ClassVar[str] = "integrated gradients"
+    cost: ClassVar[Cost] = Cost(forward_images=len(_BLENDS), backward_images=len(_BLENDS))
+    run: Run
+    baselines: Tensor
+
+    def __call__(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        heat = torch.zeros_like(images[:, 0])
+        for turn, blend in enumerate(_BLENDS):
+            turns = len(_BLENDS) * torch.arange(len(images)) + turn
+            start = self.baselines[turns % len(self.baselines)]
+            _, slopes = self.run.gradient(
+                model, start.lerp(images, blend), lambda z, rows: margins(z, targets[rows])
+            )
+            heat += (slopes.cpu() * (images - start)).sum(1)
+        return heat
+
+
+@dataclass(frozen=True)
+class Occlusion:
+    """The log-odds lost when a window is covered (Zeiler and Fergus, 2014). It needs no gradients.
+
+    The window takes `steps` places along each side, and each overlaps the last by half. It is
+    filled from `baselines`, or else with the image's mean colour.
+    """
+
+    name: ClassVar[str] = "occlusion"
+    run: Run
+    baselines: Tensor | None = None
+    steps: int = 5
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(forward_images=self.steps**2 + 1)
+
+    def __call__(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        cells = self.steps + 1
+        spans = [
+            [slice(i * n // cells, (i + 2) * n // cells) for i in range(self.steps)]
+            for n in images.shape[2:]
         ]
-        for n in images.shape[2:]
-    ]
-    donors = others[torch.arange(len(images)) % len(others)]
-    before = margins(run.logits(model, images), label).cpu()
-    heat, visits = torch.zeros_like(images[:, 0]), torch.zeros(images.shape[2:])
-    for rows, columns in itertools.product(*spans):
-        hidden = images.clone()
-        hidden[..., rows, columns] = donors[..., rows, columns]
-        lost = before - margins(run.logits(model, hidden), label).cpu()
-        heat[:, rows, columns] += lost[:, None, None]
-        visits[rows, columns] += 1
-    # The cells are coarse, and within one a mark is where the edges are.
-    return heat / visits * detail(images).abs().mean(1)
+        if self.baselines is None:
+            covers = images.mean((2, 3), keepdim=True).expand_as(images)
+        else:
+            covers = self.baselines[torch.arange(len(images)) % len(self.baselines)]
+        before = margins(self.run.logits(model, images), targets).cpu()
+        heat, visits = torch.zeros_like(images[:, 0]), torch.zeros(images.shape[2:])
+        for rows, columns in itertools.product(*spans):
+            hidden = images.clone()
+            hidden[..., rows, columns] = covers[..., rows, columns]
+            lost = before - margins(self.run.logits(model, hidden), targets).cpu()
+            heat[:, rows, columns] += lost[:, None, None]
+            visits[rows, columns] += 1
+        return heat / visits
 
 
-def hottest(heat: Tensor, side: int, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The heat and place of each image's hottest window; -inf if all touch `barred`."""
-    means = _box_means(heat, side)
-    if barred is not None:
-        means = means.masked_fill(_box_means(barred.float(), side) > 0, -torch.inf)
-    return peaks(means)
+@dataclass(frozen=True)
+class GradCam:
+    """Grad-CAM (Selvaraju et al., 2017): the last feature map, weighted by its gradient.
+
+    Each cell is weighted by its own gradient, as in HiResCAM (Draelos and Carin, 2020). After
+    global average pooling that is Grad-CAM itself, and under any other head it stays faithful.
+
+    A transformer moves its evidence into the class token block by block, so the later half of its
+    residual stream is summed. Each token counts by how it differs from the image's mean token.
+    """
+
+    name: ClassVar[str] = "Grad-CAM"
+    cost: ClassVar[Cost] = Cost(forward_images=1, backward_images=1)
+    run: Run
+
+    def suits(self, model: Classifier) -> bool:
+        """Whether hooks find a feature map. TorchScript hides its own, and an MLP has none."""
+        return bool(self._traced(model, model.fixed_input()[:2])[1])
+
+    def __call__(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        batches = zip(images.split(_AT_ONCE), targets.split(_AT_ONCE), strict=True)
+        return torch.cat([self._heat(model, *batch) for batch in batches])
+
+    @torch.enable_grad()
+    def _heat(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        logits, layers = self._traced(model, images)
+        # A softmax ignores what all logits share, so the heat must ignore it too.
+        score = (logits - logits.mean(1, keepdim=True))[torch.arange(len(images)), targets].sum()
+        heat = torch.zeros_like(images[:, :1], device="cpu")
+        for layer, slopes in zip(layers, torch.autograd.grad(score, layers), strict=True):
+            values, weights = (_as_grid(x.detach(), images).float() for x in (layer, slopes))
+            if layer.ndim == 3:
+                values = values - values.mean((2, 3), keepdim=True)
+            cells = (values * weights).sum(1, keepdim=True).cpu()
+            heat += functional.interpolate(cells, images.shape[2:], mode="bilinear")
+        return heat[:, 0]
+
+    @torch.enable_grad()
+    def _traced(self, model: Classifier, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits with their graph, and the activations to take gradients against."""
+        images = images.detach().to(self.run.device).requires_grad_()
+        with _Activations(self.run.prepare(model).model) as seen:
+            logits = self.run.traced_logits(model, images)
+        stream: list[Tensor] = []
+        for layer in reversed(seen.grids(images)):
+            # Only what all the evidence passes through: no attention weights, no side branch.
+            before = ancestors(logits.grad_fn, stop=layer.grad_fn)
+            if any(getattr(node, "variable", None) is images for node in before):
+                continue
+            if layer.ndim == 4:
+                return logits, stream[: (len(stream) + 1) // 2] or [layer]
+            stream.append(layer)
+        return logits, stream[: (len(stream) + 1) // 2]
 
 
-def _box_means(maps: Tensor, side: int) -> Tensor:
-    """From running sums, whose cost does not grow with the side."""
-    sums = functional.pad(maps.double().cumsum(1).cumsum(2), (1, 0, 1, 0))
-    rows = sums[:, side:] - sums[:, :-side]
-    return ((rows[:, :, side:] - rows[:, :, :-side]) / side**2).to(maps.dtype)
+class _Activations:
+    """Hooks that keep every tensor that enters or leaves a layer, whatever the architecture."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = [x for x in module.modules() if not isinstance(x, torch.jit.ScriptModule)]
+        self._seen: dict[int, Tensor] = {}
+
+    def __enter__(self) -> Self:
+        self._hooks = [layer.register_forward_pre_hook(self._keep) for layer in self._layers]
+        self._hooks += [layer.register_forward_hook(self._keep) for layer in self._layers]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _keep(self, _: nn.Module, inputs: tuple[object, ...], output: object = None) -> None:
+        for tensor in (*inputs, output):
+            if isinstance(tensor, Tensor) and tensor.grad_fn:
+                self._seen.setdefault(id(tensor), tensor)
+
+    def grids(self, images: Tensor) -> list[Tensor]:
+        """The tensors that hold features for a grid of places, in the order they were made."""
+        found, places = [], math.inf
+        for tensor in self._seen.values():
+            channels, height, width = _as_grid(tensor.detach(), images).shape[1:]
+            # Tokens never multiply, so more of them are the channels of a flattened map.
+            plausible = tensor.ndim == 4 or height * width <= places
+            if plausible and channels > 3 and min(height, width) >= _COARSEST:
+                found.append(tensor)
+                places = height * width if tensor.ndim == 4 else places
+        return found
+
+
+def _as_grid(features: Tensor, images: Tensor) -> Tensor:
+    """[N, C, h, w] from a feature map in either layout, or from tokens. It is empty otherwise."""
+    count, aspect = len(images), images.shape[2] / images.shape[3]
+    if features.ndim == 3 and len(features) != count:
+        features = features.transpose(0, 1)  # sequence first, as in nn.Transformer
+    if features.ndim == 4 and len(features) == count:
+        layouts = features, features.permute(0, 3, 1, 2)
+        return min(layouts, key=lambda x: abs(math.log(x.shape[2] / x.shape[3] / aspect)))
+    if features.ndim == 3 and len(features) == count:
+        tokens = features.shape[1]
+        height = max(math.floor(math.sqrt(tokens * aspect) + 1e-6), 1)
+        width = round(height / aspect)
+        if 0 <= (extra := tokens - height * width) <= _MOST_EXTRA_TOKENS:
+            return features[:, extra:].mT.reshape(count, -1, height, width)
+    return features.new_empty(count, 0, 0, 0)

@@ -13,7 +13,7 @@ from pydantic import Field
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks import searching
+from cuecheck.cues.marks import hotspots, searching
 from cuecheck.cues.marks.overlay import found_stamp
 from cuecheck.cues.marks.repeating import Erase, Transplant
 from cuecheck.cues.marks.searching import (
@@ -38,7 +38,7 @@ from cuecheck.edits.matching import Matcher
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
-from cuecheck.probing import attribution, offers, paired
+from cuecheck.probing import offers, paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.effort import Thorough, is_thorough
 from cuecheck.probing.masks import masks_fingerprint, with_masks
@@ -139,7 +139,7 @@ class ArtefactsProbe(Planned):
             data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
         )
         probe = replace(self, thorough=is_thorough(self.thorough, model))
-        cost = _workload(samples, by_gradient, bool(probe.thorough))
+        cost = _workload(samples, hotspots.cost_of(run, by_gradient), bool(probe.thorough))
         inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
         find = partial(probe._find, search, data, samples, needed, cost)
         return Job(probe, cost, find, inputs, notes)
@@ -244,15 +244,14 @@ class ArtefactsProbe(Planned):
         )
 
 
-def _workload(samples: Sequence[ClassSplit], by_gradient: bool, thorough: bool) -> Cost:
+def _workload(samples: Sequence[ClassSplit], heat: Cost, thorough: bool) -> Cost:
     searched = sum(len(sample.own) for sample in samples)
-    passes = len(attribution.BLENDS) if by_gradient else attribution.OCCLUSIONS**2 + 1
     hosts = FIRST_HOSTS if thorough else GLANCE_HOSTS
     proved = sum(2 * len(s.held_others[:hosts]) + len(s.held_own) for s in samples)
     screened = len(samples) * searching.SCREENED * searching.SCREENING_HOSTS
     return Cost(
-        forward_images=passes * searched + screened + proved,
-        backward_images=passes * searched * by_gradient,
+        forward_images=heat.forward_images * searched + screened + proved,
+        backward_images=heat.backward_images * searched,
     )
 
 

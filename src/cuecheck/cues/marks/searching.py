@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
+from cuecheck.cues.marks import hotspots
 from cuecheck.cues.marks.repeating import (
     Erase,
     Group,
@@ -137,16 +138,17 @@ class Search:
         self, sample: ClassSplit, own: Tensor, others: Tensor, named: Tensor | None
     ) -> dict[str, list[Window]]:
         """The hottest of each size, in order: anywhere, and clear of `named`."""
-        sides = attribution.window_sides(self.model.spec.shape)
+        sides = hotspots.window_sides(self.model.spec.shape)
 
         def located() -> Arrays:
-            method = attribution.by_gradient if self.by_gradient else attribution.by_occlusion
-            heat = method(self.model, self.run, own, others, sample.label)
+            heat = hotspots.heat_of(
+                self.model, self.run, own, others, sample.label, self.by_gradient
+            )
             found = {}
             for name, barred in (("anywhere", None), ("unclaimed", named)):
                 rows = []
                 for side in sides:
-                    values, places = attribution.hottest(heat, side, barred)
+                    values, places = hotspots.hottest(heat, side, barred)
                     order = values.argsort(descending=True, stable=True)[:_HOTTEST].tolist()
                     rows += [[r, *places[r].tolist(), side] for r in order if values[r] > 0]
                 found[name] = np.array(rows, np.int64).reshape(-1, 4)
