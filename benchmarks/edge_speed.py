@@ -55,9 +55,9 @@ def looped(images, seeds, floor):
 
 
 def batched(images, seeds, floor):
-    return edge_generator.Bend(images, seeds, STRENGTH, GRID)(edits.edge_map(images, floor))[
-        :, 0
-    ].numpy()
+    return edge_generator.ThinPlateSpline(images, seeds, STRENGTH, GRID)(
+        edits.edge_map(images, floor)
+    )[:, 0].numpy()
 
 
 def timed(work, *inputs):

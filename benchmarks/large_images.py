@@ -10,8 +10,7 @@ import time
 import numpy as np
 
 import cuecheck
-from cuecheck.cues.frequency.searching import mask_searches
-from cuecheck.cues.frequency.settings import FrequencySettings
+from cuecheck.cues.frequency.searching import FrequencySettings, mask_searches
 
 import common
 

@@ -6,8 +6,7 @@ Cost is counted in evaluations: one for an image forward, three with a backward 
 import matplotlib.pyplot as plt
 
 import cuecheck
-from cuecheck.cues.frequency.searching import mask_searches
-from cuecheck.cues.frequency.settings import FrequencySettings
+from cuecheck.cues.frequency.searching import FrequencySettings, mask_searches
 
 import common
 

@@ -15,7 +15,7 @@ from cuecheck.cues.scene.edits import Recompose
 from cuecheck.edits.swap import Bank
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.probing.masks import with_masks
-from cuecheck.remedies.baselines import SmallLogits
+from cuecheck.remedies.baselines import LogitPenalty
 from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.training.augmentation import Edited
 from cuecheck.training.fit import fit, fit_head
@@ -48,7 +48,7 @@ def heads():
     schedule, run = Schedule(steps=300, learning_rate=1e-3), common.fresh_run()
     first, second = (
         timed(fit_head, model, objective, data, schedule, run)
-        for objective in (Objective(), SmallLogits(1e-4))
+        for objective in (Objective(), LogitPenalty(1e-4))
     )
     print(f"head only: {first:.1f} s, then {second:.1f} s: {second / first:.3f} of the first")
     return second / first

@@ -17,9 +17,9 @@ from cuecheck.engine import launch as launching
 from cuecheck.engine import resuming
 from cuecheck.engine.launch import launch
 from cuecheck.engine.run import Run
-from cuecheck.remedies.frr import Reconstructing
+from cuecheck.remedies.frr import ReconstructionLoss
 from cuecheck.remedies.group_labels import WorstGroupLoss
-from cuecheck.remedies.inferred_groups import AgainstBiased, AgainstDiscoverer
+from cuecheck.remedies.inferred_groups import DebianLoss, LffLoss
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
@@ -137,9 +137,9 @@ def test_training_follows_one_process_whatever_the_objective_keeps():
     objectives = (
         Objective,
         partial(WorstGroupLoss, labels, 0.5),
-        partial(AgainstBiased, labels, 0.7),
-        AgainstDiscoverer,
-        partial(Reconstructing, 1.0, 2.0, "logits", 10),
+        partial(LffLoss, labels, 0.7),
+        DebianLoss,
+        partial(ReconstructionLoss, 1.0, 2.0, "logits", 10),
         Forgetful,
     )
 

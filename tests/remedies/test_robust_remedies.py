@@ -92,7 +92,7 @@ def test_the_adversarial_loss_is_the_margin_less_epsilon_times_the_weights_sum(s
     step.labels, weights = step.labels % 2, torch.randn(3, 32, 32) / 100
     margins = (2 * step.labels - 1) * (step.inputs() * weights).sum((1, 2, 3))
     expected = functional.softplus(0.01 * weights.abs().sum() - margins).mean()
-    found = remedies.UnderAttack(0.01, 3)(linear_student(weights), step)
+    found = remedies.AdversarialLoss(0.01, 3)(linear_student(weights), step)
     assert found.item() == pytest.approx(expected.item(), rel=1e-3)
 
 
@@ -106,7 +106,7 @@ def test_mixstyle_moves_means_and_deviations_but_passes_no_gradient_through_them
 
 
 def test_mixstyle_acts_only_inside_its_own_pass(model, data, step):
-    student, objective = TrainableModel(model, nn.Identity()), mixing.MixedStyles(1.0, 10.0)
+    student, objective = TrainableModel(model, nn.Identity()), mixing.MixStyleLoss(1.0, 10.0)
     objective.start(student)
     assert objective.stages == (model.module.body[2], model.module.body[5])
     plain = functional.cross_entropy(student(step.inputs()), step.labels)
@@ -137,7 +137,7 @@ def test_pixmix_weights_follow_their_beta_distributions():
 def test_pixmix_spares_a_fifth_of_the_images_and_its_input(count):
     images = torch.rand(count, 3, 9, 14)
     before = images.clone()
-    mixed = augmix.PixMixed((9, 14), 4, 3, 3).mixed(images, np.random.default_rng(0))
+    mixed = augmix.PixMixLoss((9, 14), 4, 3, 3).mixed(images, np.random.default_rng(0))
     assert torch.equal(images, before)
     assert 0 <= mixed.min() < mixed.max() <= 1
     spared = (mixed == images).flatten(1).all(1).sum().item()
@@ -175,7 +175,7 @@ def test_the_augmax_loss_is_clean_entropy_and_the_views_divergence(step, monkeyp
     mixture = (chances + 2 * even) / 3
     divergence = stats.entropy(chances, mixture, axis=1) + 2 * stats.entropy(even, mixture, axis=1)
     expected = functional.cross_entropy(logits, step.labels).item() + 10 * divergence.mean() / 3
-    assert augmix.HardestBlend(3, 10, 1)(student, step).item() == pytest.approx(expected, rel=1e-4)
+    assert augmix.AugMaxLoss(3, 10, 1)(student, step).item() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from cuecheck.models import heads
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.models.heads import ensemble_of
 from cuecheck.models.saved import save_model
-from cuecheck.remedies import baselines, distillation, frr, swad
+from cuecheck.remedies import baselines, distillation, frr
 from cuecheck.training import loop as fitting
 from cuecheck.training.adversarial import HeadUnderAttack, attacked
 from cuecheck.training.fit import fit, fit_head
@@ -53,7 +53,7 @@ def weight_of_copies(strength, norm):
     both = (2 * labels - 1)[:, None] + torch.rand(1000, 2, generator=generator) - 0.5
     step = Rows(both[:, [0, 0, 0, 0, 0, 1]], labels)
     student = TrainableModel(nn.Identity(), nn.Linear(6, 2))
-    objective = frr.ReconstructingHead(strength, norm, "logits", 500)
+    objective = frr.HeadReconstructionLoss(strength, norm, "logits", 500)
     objective.start(student)
     groups = [{"params": student.parameters(), "weight_decay": 1e-3}]
     optimiser = torch.optim.Adam([*groups, {"params": objective.parameters()}], 0.01)
@@ -77,12 +77,12 @@ def test_frr_without_its_penalty_is_plain_head_retraining(data):
 
     model = small()
     plain = head(NewHead())
-    assert torch.equal(head(frr.ReconstructingHead(0, math.inf, "logits", 20)), plain)
-    assert not head(frr.ReconstructingHead(1, math.inf, "logits", 20)).allclose(plain)
+    assert torch.equal(head(frr.HeadReconstructionLoss(0, math.inf, "logits", 20)), plain)
+    assert not head(frr.HeadReconstructionLoss(1, math.inf, "logits", 20)).allclose(plain)
 
 
 def test_the_reconstruction_error_is_hand_worked_and_blind_to_the_mean_logit():
-    objective = frr.Reconstructing(1, math.inf, "logits", 1)
+    objective = frr.ReconstructionLoss(1, math.inf, "logits", 1)
     objective.start(TrainableModel(nn.Identity(), nn.Linear(2, 2)))
     objective.decoder.weight.data = torch.tensor([[0.0, 1.0], [0.0, 0.0]])
     features, logits = torch.tensor([[0.0, 7.0], [2.0, -7.0]]), torch.tensor([[0, 0], [0, 4.0]])
@@ -92,7 +92,7 @@ def test_the_reconstruction_error_is_hand_worked_and_blind_to_the_mean_logit():
 
 
 def test_frrs_second_stage_moves_the_features_and_not_the_head(data):
-    model, objective = small(), frr.ReconstructingBody(1, math.inf, "probabilities", 3)
+    model, objective = small(), frr.BodyReconstructionLoss(1, math.inf, "probabilities", 3)
     tuned = fit(model, objective, data, Schedule(3, 8), helpers.quiet_run()).model.module
     assert torch.equal(tuned.head.weight, model.module.head.weight)
     assert not torch.equal(tuned.body[0].weight, model.module.body[0].weight)
@@ -145,7 +145,9 @@ def test_distillation_matches_scipy_and_ignores_outputs_that_the_teacher_lacks()
     )
     assert targets.tolist() == [[-1, -math.inf, 2], [3, -math.inf, 0]]
     logits = torch.tensor([[0.5, 1.0, -2.0], [1.0, 0.0, 0.0]])
-    loss = distillation.Imitating(targets, 4.0)(lambda inputs: inputs, Rows(logits, torch.zeros(2)))
+    loss = distillation.DistillationLoss(targets, 4.0)(
+        lambda inputs: inputs, Rows(logits, torch.zeros(2))
+    )
     wanted, given = (special.softmax(side.numpy() / 4, 1) for side in (targets, logits))
     assert loss.item() == pytest.approx(16 * special.rel_entr(wanted, given).sum(1).mean())
 
@@ -255,7 +257,7 @@ def test_a_further_member_starts_from_the_same_values_in_other_places():
 
 
 def averaged_segments(losses):
-    valley = swad.Valley(len(losses) + 1, settle=3, patience=2, tolerance=1.3)
+    valley = baselines.LossValley(len(losses) + 1, settle=3, patience=2, tolerance=1.3)
     for segment, loss in zip(torch.eye(len(losses)), losses, strict=True):
         valley.add(torch.cat([segment, torch.ones(1)]), loss)
     chosen = valley.total()[:-1].nonzero()[:, 0].tolist()
@@ -282,7 +284,7 @@ def test_swads_running_sums_agree_with_looking_back_at_every_loss(losses):
 
 
 def test_swad_averages_every_step_remeasures_norms_and_resumes(data, tmp_path, monkeypatch):
-    class Watched(swad.Averaging):
+    class Watched(baselines.WeightAveraging):
         def after_step(self, student, step, done, validation_loss):
             if done == stop:
                 raise KeyboardInterrupt
@@ -290,7 +292,7 @@ def test_swad_averages_every_step_remeasures_norms_and_resumes(data, tmp_path, m
             super().after_step(student, step, done, lambda: validation_loss() * 0 + losses[done])
 
     def trained():
-        objective, run = Watched(swad.Swad(segment=2), 8), helpers.quiet_run(cache=tmp_path)
+        objective, run = Watched(baselines.Swad(segment=2), 8), helpers.quiet_run(cache=tmp_path)
         return fit(small(), objective, data, Schedule(8, 24), run, val=data, key="swad")
 
     monkeypatch.setattr("cuecheck.engine.resuming.SAVE_SECONDS", 0)

@@ -228,7 +228,7 @@ def test_eiils_split_is_where_its_optimiser_goes():
 
 
 def test_lff_weights_match_hand_worked_ones():
-    objective, rows = inferred_groups.AgainstBiased(np.array([0, 0]), 0.7), torch.tensor([0, 1])
+    objective, rows = inferred_groups.LffLoss(np.array([0, 0]), 0.7), torch.tensor([0, 1])
     first = objective.difficulty(torch.tensor([[4.0, 1.0], [1.0, 1.0]]), rows)
     assert first.tolist() == pytest.approx([1 / 2, 0.25 / 1.25])
     # The second image's biased average moves to 0.7 × 1 + 0.3 × 11 = 4.

@@ -1,1 +1,1 @@
-"""Remedies, one to a module."""
+"""The remedies that treat no cue in particular. A cue's own remedies are in its folder."""

@@ -42,14 +42,14 @@ _BACKWARDS = 12
 
 
 def jensen_shannon(logits: Tensor) -> Tensor:
-    """Between the [views, N, classes] predictions, as a mean over images."""
+    """Returns the mean Jensen-Shannon divergence between the views of [views, N, classes] logits."""
     each = logits.log_softmax(2)
     mixture = each.exp().mean(0).clamp_min(1e-7).log()
     return (each.exp() * (each - mixture)).sum(2).mean()
 
 
 def in_groups(edit: Callable[[Tensor], Tensor], images: Tensor, copies: int = 1) -> Tensor:
-    """`edit` on `copies` of the images, as bytes. It is called anew for each group."""
+    """Applies `edit` to `copies` of the images as bytes, with fresh draws for each small group."""
     levels = (images * 255).round().byte().contiguous().repeat(copies, 1, 1, 1)
     groups = levels.split(min(_TOGETHER, len(images)))
     return torch.cat([edit(group) for group in groups]) / 255
@@ -89,7 +89,7 @@ def chain(levels: Tensor, severity: int) -> Tensor:
     return levels
 
 
-class Consistent(Objective):
+class AugMixLoss(Objective):
     def __init__(self, severity: int, weight: float) -> None:
         super().__init__()
         self.augment, self.weight = v2.AugMix(severity, all_ops=False), weight
@@ -112,11 +112,14 @@ class AugMix(Unconditional):
     consistency: Consistency = 12.0
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return context.fit(model, Consistent(self.severity, self.consistency))
+        return context.fit(model, AugMixLoss(self.severity, self.consistency))
 
 
 def blended(images: Tensor, chains: Tensor, mix: Tensor) -> Tensor:
-    """`mix` is [1 + chains, N]: the share of the image that is kept, then the chains' logits."""
+    """Blends each image with its augmented chains.
+
+    `mix` is [1 + chains, N]: the share of the image that is kept, and then the chains' logits.
+    """
     kept, weights = mix[0, :, None, None, None], mix[1:].softmax(0)[..., None, None, None]
     return (weights * chains).sum(0).lerp(images, kept)
 
@@ -124,7 +127,7 @@ def blended(images: Tensor, chains: Tensor, mix: Tensor) -> Tensor:
 def hardened(
     student: TrainableModel, images: Tensor, chains: Tensor, labels: Tensor, mix: Tensor, steps: int
 ) -> Tensor:
-    """`mix` after sign steps that raise the student's loss."""
+    """Moves `mix` by signed gradient steps that raise the model's loss."""
     with evaluating(student):
         for _ in range(steps):
             mix = mix.detach().requires_grad_()
@@ -134,7 +137,7 @@ def hardened(
     return mix
 
 
-class HardestBlend(Objective):
+class AugMaxLoss(Objective):
     def __init__(self, severity: int, weight: float, steps: int) -> None:
         super().__init__()
         self.augment, self.weight, self.steps = partial(chain, severity=severity), weight, steps
@@ -163,22 +166,22 @@ class AugMax(WholeNetwork):
     steps: Annotated[int, Field(ge=1, description="That tune each batch's blend.")] = 5
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return context.fit(model, HardestBlend(self.severity, self.consistency, self.steps))
+        return context.fit(model, AugMaxLoss(self.severity, self.consistency, self.steps))
 
 
 def added(images: Tensor, others: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    """The weighted sum, with pixels from −1 to 1."""
+    """Adds the weighted images, with pixels scaled from −1 to 1."""
     return (own * (images - 0.5) + other * (others - 0.5) + 0.5).clamp_(0, 1)
 
 
 def multiplied(images: Tensor, others: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    """The product of powers, with pixels from 0 to 2."""
+    """Multiplies powers of the images, with pixels scaled from 0 to 2."""
     first, second = ((2 * pixels).clamp_min(1e-37).log() for pixels in (images, others))
     return ((own * first + other * second).exp() / 2).clamp_(0, 1)
 
 
 def mixing_weights(draws: np.random.Generator, count: int, beta: float) -> Tensor:
-    """[2, count]: the image's and the other's. Half of the pairs push away from the other."""
+    """Draws [2, count] weights for the image and its partner. Half of the partner's are negative."""
     small = draws.beta(1, beta, (2, count))
     away = np.where(draws.random(count) < 0.5, 1, -1)
     return torch.from_numpy(np.stack([1 + away * small[0], -away * small[1]])).float()
@@ -188,7 +191,7 @@ def _coins(draws: np.random.Generator, count: int) -> Tensor:
     return torch.from_numpy(draws.random(count) < 0.5)
 
 
-class PixMixed(Objective):
+class PixMixLoss(Objective):
     def __init__(self, shape: tuple[int, int], rounds: int, beta: float, severity: int) -> None:
         super().__init__()
         self.shape, self.rounds, self.beta = shape, rounds, beta
@@ -237,11 +240,13 @@ class PixMix(Unconditional):
     severity: Severity = 3
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return context.fit(model, PixMixed(model.spec.shape, self.rounds, self.beta, self.severity))
+        return context.fit(
+            model, PixMixLoss(model.spec.shape, self.rounds, self.beta, self.severity)
+        )
 
 
 def fractals(seeds: Tensor, shape: tuple[int, int]) -> Tensor:
-    """[N, 3, H, W] from 0 to 1, on the CPU. Each depends on its own seed alone."""
+    """Draws a Julia set for each seed, as [N, 3, H, W] from 0 to 1 on the CPU."""
     draws = uniform(seeds, 10 + _BACKWARDS)
     angle, margin, zoom, turn = draws[:, :4].T
     pace, phase = draws[:, 4:7, None, None], draws[:, 7:10, None, None]
@@ -258,7 +263,7 @@ def fractals(seeds: Tensor, shape: tuple[int, int]) -> Tensor:
 
 
 def _on_the_set(constants: Tensor, coins: Tensor) -> Tensor:
-    """Running z² + c backwards is drawn to the set, so a view centred there is never blank."""
+    """Finds a point of each Julia set, by iterating z² + c backwards, so that no view is blank."""
     points = torch.ones_like(constants)
     for coin in coins.T:
         points = (points - constants).sqrt() * torch.where(coin < 0.5, 1, -1)

@@ -25,7 +25,7 @@ from cuecheck.training.feeds import FeatureFeed
 from cuecheck.training.objective import Objective, Step, TrainableModel
 
 
-class Imitating(Objective):
+class DistillationLoss(Objective):
     """τ² KL(teacher ‖ student), both at temperature τ. `targets` has a row for each image."""
 
     def __init__(self, targets: Tensor, temperature: float) -> None:
@@ -76,7 +76,7 @@ class Distilling:
             raise InputError(f"The teacher cannot be used. {error}") from error
 
     def trained_teacher(self, model: Classifier, context: Context) -> tuple[Classifier, Context]:
-        """With the context whose labels are its outputs."""
+        """Returns the trained teacher, and a context whose labels are the teacher's outputs."""
         if not self.teacher:
             return context.control(), context
         teacher, own = self._separate(model, context)
@@ -91,11 +91,11 @@ class Distilling:
     ) -> Classifier:
         theirs, ours = (side.train.table["label"] for side in (teaching, context))
         targets = as_outputs(logits.cpu(), theirs, ours, model.outputs)
-        return context.fit(model, Imitating(targets, self.temperature))
+        return context.fit(model, DistillationLoss(targets, self.temperature))
 
 
 def as_outputs(logits: Tensor, theirs: np.ndarray, ours: np.ndarray, outputs: int) -> Tensor:
-    """A teacher's logits in the student's order. Outputs that the data cannot match get none."""
+    """Puts a teacher's logits in the student's order. An output without a match gets −∞."""
     if logits.shape[1] == outputs and np.array_equal(theirs, ours):
         return logits
     source, target = torch.from_numpy(np.unique(np.stack([theirs, ours]), axis=1))
@@ -105,7 +105,7 @@ def as_outputs(logits: Tensor, theirs: np.ndarray, ours: np.ndarray, outputs: in
 
 
 def logits_of_heads(models: Sequence[Classifier], context: Context) -> list[Tensor]:
-    """On the training images, for models that differ only in their heads: from one pass."""
+    """Scores the training images in one pass, for models that differ only in their heads."""
     first, path = models[0], heads.find_head(models[0])
     body = heads.body_of(first, path) if path else first
     features = FeatureFeed(context.train, body, context.run, (), 1).plain.cpu()

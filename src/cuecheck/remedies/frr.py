@@ -29,7 +29,7 @@ _BATCHES_JOINED = 5
 _NORMS = {"1": 1.0, "2": 2.0, "inf": torch.inf}
 
 
-class Reconstructing(Objective):
+class ReconstructionLoss(Objective):
     """Cross-entropy, plus `strength` times the error of features decoded from the outputs."""
 
     state_is_shared = True
@@ -62,7 +62,7 @@ class Reconstructing(Objective):
         return loss + self.strength * self.error(step.whole(features.float()), step.whole(logits))
 
     def error(self, features: Tensor, logits: Tensor) -> Tensor:
-        """In units of the first batch's spread, so that one strength suits every network."""
+        """Measures the error in units of the first batch's spread, so one strength suits all."""
         with torch.no_grad():
             unset = self.spread == 0
             spread = features.var(0, correction=0).mean().sqrt()
@@ -76,7 +76,7 @@ class Reconstructing(Objective):
         return errors.mean()
 
 
-class ReconstructingHead(Reconstructing):
+class HeadReconstructionLoss(ReconstructionLoss):
     """FRR-L: a new head on frozen features."""
 
     def start(self, student: TrainableModel) -> None:
@@ -84,7 +84,7 @@ class ReconstructingHead(Reconstructing):
         super().start(student)
 
 
-class ReconstructingBody(Reconstructing):
+class BodyReconstructionLoss(ReconstructionLoss):
     """FRR-FLFT: the head stays, and the features move, both as inputs and as targets."""
 
     def start(self, student: TrainableModel) -> None:
@@ -138,7 +138,7 @@ class Reconstruction:
         steps = max(schedule.steps // joined, 1)
         model = context.fit(
             model,
-            ReconstructingHead(self.strength, norm, "logits", steps),
+            HeadReconstructionLoss(self.strength, norm, "logits", steps),
             stage="head" if finetune else None,
             layers="head",
             steps=steps,
@@ -151,7 +151,7 @@ class Reconstruction:
             return model
         return context.fit(
             model,
-            ReconstructingBody(self.strength, norm, self.finetune_from, schedule.steps),
+            BodyReconstructionLoss(self.strength, norm, self.finetune_from, schedule.steps),
             learning_rate=schedule.learning_rate * self.finetune_pace,
         )
 

@@ -32,8 +32,8 @@ from cuecheck.training.sampling import Sampling
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """A remedy that needs attributes."""
+class GroupRemedy:
+    """The base of the remedies that make groups from a manifest's attributes."""
 
     needs: ClassVar[frozenset[Need]] = frozenset()
 
@@ -54,7 +54,7 @@ class Labelled:
         return names
 
     def groups(self, context: Context, data: ImageSet | None = None) -> tuple[Index, np.ndarray]:
-        """Each row's group, and whether all its attributes are known."""
+        """Returns each row's group, and whether all of its attributes are known."""
         data, names = context.train if data is None else data, self.names(context)
         if not (known := complete(data, names)).any():
             raise UnmetNeedError(f"No image of {data.source} has all of {listing(names)}.")
@@ -98,7 +98,7 @@ def fit_worst_group(
 
 @register("group-dro", revision=1)
 @dataclass(frozen=True)
-class GroupDro(Labelled):
+class GroupDro(GroupRemedy):
     """Draws groups equally, and weights each by how badly it is doing."""
 
     step_size: Annotated[float, Field(ge=0, description="How fast the groups' weights move.")] = (
@@ -111,7 +111,7 @@ class GroupDro(Labelled):
 
 @register("subg", revision=1)
 @dataclass(frozen=True)
-class SubsampleGroups(Labelled):
+class SubsampleGroups(GroupRemedy):
     """Trains on as many images of each group as the smallest has."""
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
@@ -122,7 +122,7 @@ class SubsampleGroups(Labelled):
 
 @register("dfr", revision=1)
 @dataclass(frozen=True)
-class DeepFeatureReweighting(Labelled):
+class DeepFeatureReweighting(GroupRemedy):
     """Keeps the control's features, and fits a new head on equal groups."""
 
     needs: ClassVar[frozenset[Need]] = frozenset({Need.FEATURES})
@@ -178,7 +178,7 @@ class HeadForEachDomain(Objective):
 
 @register("domain-independent", revision=1)
 @dataclass(frozen=True)
-class DomainIndependent(Labelled):
+class DomainIndependent(GroupRemedy):
     """Trains a head for each combination of attribute values, and averages them."""
 
     needs: ClassVar[frozenset[Need]] = frozenset({Need.FEATURES})

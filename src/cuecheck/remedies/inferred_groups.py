@@ -50,7 +50,7 @@ class JustTrainTwice(Unconditional):
 
 
 def scale_gradient(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each image's derivative of cross-entropy in a factor on its logits, at 1."""
+    """Differentiates each image's cross-entropy by a factor on its logits, at 1, as IRM does."""
     return (logits.softmax(1) * (logits - logits.gather(1, labels[:, None]))).sum(1)
 
 
@@ -80,7 +80,9 @@ class Eiil(Unconditional):
         return fit_worst_group(model, groups, groups >= 0, self.step_size, context)
 
 
-class AgainstBiased(Objective):
+class LffLoss(Objective):
+    """Trains a biased twin by generalised cross-entropy, and upweights what it finds hard."""
+
     state_is_shared = True
     labels: Tensor
     averages: Tensor  # [2, images]: each one's loss, biased and main; NaN until it is seen
@@ -127,7 +129,7 @@ class LearningFromFailure(Unconditional):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         context.record.notes.append("A second, biased network trained beside it.")
-        return context.fit(model, AgainstBiased(context.train.table["label"], self.q))
+        return context.fit(model, LffLoss(context.train.table["label"], self.q))
 
 
 def weights_and_loss(right: Tensor, sides: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +147,9 @@ def weights_and_loss(right: Tensor, sides: Tensor, labels: Tensor) -> tuple[Tens
     return torch.where(minus_worse, 2 - sides, 1 + sides).detach(), loss.mean()
 
 
-class AgainstDiscoverer(Objective):
+class DebianLoss(Objective):
+    """Trains a discoverer to split each class in two, and upweights the half that fares worse."""
+
     def start(self, student: TrainableModel) -> None:
         self.discoverer = copy.deepcopy(student)
         for tensor in self.discoverer.head.parameters():  # a trained head would start saturated
@@ -172,4 +176,4 @@ class Debian(Unconditional):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         context.record.notes.append("A second network, which finds the groups, trained beside it.")
-        return context.fit(model, AgainstDiscoverer())
+        return context.fit(model, DebianLoss())

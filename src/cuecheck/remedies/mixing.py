@@ -23,8 +23,8 @@ from cuecheck.training.context import Context, Unconditional, WholeNetwork
 from cuecheck.training.objective import Objective, Step, TrainableModel
 
 
-class Mixed(Objective):
-    """`mix(images, labels)` gives blended images and soft labels, as torchvision's do."""
+class SoftLabelLoss(Objective):
+    """Trains on the blended images and soft labels that `mix(images, labels)` returns."""
 
     def __init__(self, mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
         super().__init__()
@@ -45,7 +45,9 @@ class MixUp(Unconditional):
     ] = 0.2
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return context.fit(model, Mixed(v2.MixUp(alpha=self.alpha, num_classes=model.outputs)))
+        return context.fit(
+            model, SoftLabelLoss(v2.MixUp(alpha=self.alpha, num_classes=model.outputs))
+        )
 
 
 @register("cutmix", revision=1)
@@ -58,7 +60,9 @@ class CutMix(Unconditional):
     ] = 1.0
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return context.fit(model, Mixed(v2.CutMix(alpha=self.alpha, num_classes=model.outputs)))
+        return context.fit(
+            model, SoftLabelLoss(v2.CutMix(alpha=self.alpha, num_classes=model.outputs))
+        )
 
 
 @register("cutout", revision=1)
@@ -75,7 +79,7 @@ class CutoutRemedy(AugmentingRemedy):
 
 
 def restyled(maps: Tensor, partners: Tensor, kept: Tensor) -> Tensor:
-    """Each channel's mean and deviation become `kept` of its own, and the rest its partner's."""
+    """Mixes each channel's mean and deviation with its partner's, keeping `kept` of its own."""
     features = maps.detach().float()
     mean = features.mean((2, 3), keepdim=True)
     deviation = ((features - mean).square().mean((2, 3), keepdim=True) + 1e-6).sqrt()
@@ -85,11 +89,11 @@ def restyled(maps: Tensor, partners: Tensor, kept: Tensor) -> Tensor:
 
 
 def early_stages(model: Classifier) -> Sequence[nn.Module]:
-    """A ResNet's first two after its stem. Never the last, whose means are the class."""
+    """Picks a ResNet's first two stages after the stem, and never the last, which holds the class."""
     return model.stages()[-4:-1][:2]
 
 
-class MixedStyles(Objective):
+class MixStyleLoss(Objective):
     def __init__(self, chance: float, alpha: float) -> None:
         super().__init__()
         self.chance, self.alpha = chance, alpha
@@ -139,7 +143,7 @@ class MixStyle(WholeNetwork):
         names = {part: name for name, part in model.module.named_modules()}
         where = " and ".join(names[stage] for stage in early_stages(model))
         context.record.notes.append(f"Styles were mixed after {where}.")
-        return context.fit(model, MixedStyles(self.chance, self.alpha))
+        return context.fit(model, MixStyleLoss(self.chance, self.alpha))
 
 
 @dataclass(frozen=True)

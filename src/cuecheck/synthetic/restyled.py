@@ -18,7 +18,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
 from cuecheck.core.table import Table
-from cuecheck.cues.texture.conflict import same_generator
+from cuecheck.cues.texture.conflict import same_generator_warnings
 from cuecheck.cues.texture.styles import Styles, check_sizes, styles_from
 from cuecheck.cues.texture.transfer import OutsideStyles, Pending, StyleSettings
 from cuecheck.data.batch import OBJECT
@@ -226,7 +226,7 @@ def judge_for(
         if model.spec.size is None:
             model = model.variant(spec=replace(model.spec, size=shape))
         return Judge(
-            model, [f"{model.source} checked the sources.", *same_generator(model, method)]
+            model, [f"{model.source} checked the sources.", *same_generator_warnings(model, method)]
         )
     if train is None:
         return None

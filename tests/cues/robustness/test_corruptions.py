@@ -9,15 +9,15 @@ from PIL import Image
 from scipy import ndimage
 
 from cuecheck.core.errors import InputError
-from cuecheck.cues.robustness.canvas import Canvas, severity_scale
 from cuecheck.cues.robustness.corruptions import (
     ALEXNET_ERROR,
     BENCHMARK,
     STAND_INS,
     VALIDATION,
     Corrupt,
+    severity_scale,
 )
-from cuecheck.cues.robustness.optics import scatter_sources
+from cuecheck.cues.robustness.optics import Sampler, scatter_sources
 from cuecheck.data.batch import Batch
 
 NAMES = BENCHMARK + VALIDATION
@@ -312,7 +312,7 @@ def test_deterministic_corruptions_match_the_library(library, photo, name):
 @pytest.mark.parametrize(("severity", "turn"), [(1, -0.9), (2, -0.3), (3, 0), (4, 0.5), (5, 1)])
 def test_motion_blur_matches_the_library_at_one_angle(library, photo, monkeypatch, severity, turn):
     monkeypatch.setattr(np.random, "uniform", lambda low, high: high * turn)
-    monkeypatch.setattr(Canvas, "uniform", lambda self: torch.tensor([turn], dtype=torch.float32))
+    monkeypatch.setattr(Sampler, "uniform", lambda self: torch.tensor([turn], dtype=torch.float32))
     ours, theirs = both(library, photo, "motion_blur", severity)
     assert (ours - theirs).abs().max() <= 1
 

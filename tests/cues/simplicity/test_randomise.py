@@ -87,7 +87,17 @@ def test_the_report_and_a_comparison_show_it(agreeing):
     assert page.count("log-odds of the true class") == 2
     comparison = cuecheck.compare("tag", "object")
     assert comparison.rows["object"].measures["randomise.gap"].verdict == "reduced"
-    assert result("tag", agreeing, "tag", allow=["tag"], permutations=1).verdict == "measured"
+
+
+def test_an_allowed_region_is_judged_neither_by_the_audit_nor_by_a_comparison(agreeing):
+    settings = {"randomise.region": "tag", "randomise.permutations": 1}
+    options = {"probes": ["randomise"], "settings": settings, "allow": ["tag"], "quiet": True}
+    for part in ("tag", "object"):
+        audit = cuecheck.audit(scenes.reader(part), agreeing, out=part, **options)
+        assert audit.results["randomise"].verdict == "measured"
+    comparison = cuecheck.compare("tag", "object")
+    assert not comparison.columns["randomise.gap"].judged
+    assert comparison.rows["object"].measures["randomise.gap"].verdict != "reduced"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import cuecheck
 from cuecheck.core.errors import InputError
 from cuecheck.cues.texture import edge_deformation, edge_generator
 from cuecheck.cues.texture.edge_deformation import EdgeDeformation
-from cuecheck.cues.texture.edge_generator import Deformation, Sketcher
+from cuecheck.cues.texture.edge_generator import Deformation, EdgeExtractor
 from cuecheck.results.record import TrainingRecord
 from cuecheck.training import fit as fitting
 from cuecheck.training.context import Context
@@ -23,7 +23,7 @@ import helpers
 
 SHORT = Schedule(steps=3, batch_size=8)
 SIZE = 29, 35  # neither square nor a multiple of the stride
-SKETCHER = Sketcher(0.3, informative=True)
+SKETCHER = EdgeExtractor(0.3, informative=True)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def trained(data, run=None, schedule=(), **settings):
 
 
 def new_painter():
-    return edge_generator.Painter(SKETCHER, 2, True, 1000, 3, 3)
+    return edge_generator.EdgeGan(SKETCHER, 2, True, 1000, 3, 3)
 
 
 def first_step(data):
@@ -69,7 +69,7 @@ def counting(monkeypatch, owner, name):
 
 
 def test_every_setting_changes_the_model_and_stage_one_is_shared(data, monkeypatch):
-    run, steps = helpers.quiet_run(), counting(monkeypatch, edge_generator.Painter, "forward")
+    run, steps = helpers.quiet_run(), counting(monkeypatch, edge_generator.EdgeGan, "forward")
     usual, record = trained(data, run)
     assert [(s.name, s.steps, s.extra) for s in record.stages] == [
         ("generator", 3, True),
@@ -95,7 +95,7 @@ def test_a_head_alone_can_be_trained(data, mode):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(edge_generator.Painter, "forward"), (edge_deformation.Online, "drawn")]
+    ("owner", "name"), [(edge_generator.EdgeGan, "forward"), (edge_deformation.Online, "drawn")]
 )
 def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
     whole, run = trained(data)[0], helpers.quiet_run()
@@ -116,14 +116,17 @@ def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
 
 
 def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypatch):
-    step, diet = first_step(data), edge_deformation.Diet(Deformation(0.1, 4), 0, 0, 0.1)
-    painted = counting(monkeypatch, edge_generator.Painter, "paint")
+    step, settings = (
+        first_step(data),
+        edge_deformation.BatchSettings(Deformation(0.1, 4), 0, 0, 0.1),
+    )
+    generated = counting(monkeypatch, edge_generator.EdgeGan, "generate")
     with (tmp_path / "copies").open("w+b") as file:
-        offline = edge_deformation.Offline(new_painter(), diet, 2, 0, file)
+        offline = edge_deformation.Offline(new_painter(), settings, 2, 0, file)
         seen = torch.stack(
             [offline.drawn(Step(step.feed, step.rows, seed), step.rows)[0] for seed in range(20)]
         )
-    assert sum(len(sketch.edges) for _, sketch in painted) == 8 * 2
+    assert sum(len(given.edges) for _, given in generated) == 8 * 2
     for image in range(8):
         assert len(seen[:, image].unique(dim=0)) == 2
     gaps = torch.cdist(seen[0].flatten(1), seen[1:].flatten(2)).amin(0)
@@ -134,7 +137,7 @@ def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
     model, learner = classifier(), new_painter()
     before = copy.deepcopy(learner.generator.pixels.weight)
     online = edge_deformation.Online(
-        learner, edge_deformation.Diet(Deformation(0.1, 4), 0.25, 0, 0.1), 1, 1
+        learner, edge_deformation.BatchSettings(Deformation(0.1, 4), 0.25, 0, 0.1), 1, 1
     )
     schedule = Schedule(1, 8, learning_rate=0.5, optimiser="sgd", shape="constant")
     fitting.fit(model, online, data, schedule, helpers.quiet_run())
@@ -143,10 +146,10 @@ def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
 
 
 def test_an_own_pace_falls_tenfold_at_its_cut():
-    pace, rates = AdamSchedule(0.1, cut=2), []
-    optimiser = pace.optimising([nn.Parameter(torch.zeros(1))])
+    gan_schedule, rates = AdamSchedule(0.1, cut=2), []
+    optimiser = gan_schedule.optimising([nn.Parameter(torch.zeros(1))])
     for step in range(4):
-        pace.set_learning_rate(optimiser, step)
+        gan_schedule.set_learning_rate(optimiser, step)
         rates.append(optimiser.param_groups[0]["lr"])
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01])
 
@@ -155,10 +158,10 @@ def test_one_backward_pass_gives_each_network_its_own_gradient(data):
     learner = new_painter().eval()  # which holds the spectral norms still
     learner.pixel_weight = 0
     generator, critic = learner.generator, learner.discriminator
-    sketch = SKETCHER(first_step(data).batch.images)
-    painted = learner.paint(sketch)
-    learner.contest(sketch, painted)[0].backward(retain_graph=True)
-    real, fake = critic(sketch.images).realism, critic(painted).realism
+    given = SKETCHER(first_step(data).batch.images)
+    generated = learner.generate(given)
+    learner.shared_loss(given, generated)[0].backward(retain_graph=True)
+    real, fake = critic(given.images).realism, critic(generated).realism
     hinge = (1 - real).clamp(min=0).mean() + (1 + fake).clamp(min=0).mean()
     for loss, weight in ((hinge, next(critic.parameters())), (-fake.mean(), generator.pixels.bias)):
         (expected,) = torch.autograd.grad(loss, weight, retain_graph=True)
@@ -169,18 +172,18 @@ def test_one_backward_pass_gives_each_network_its_own_gradient(data):
 @pytest.mark.parametrize("size", [(16, 16), (17, 41), (50, 23)])
 @pytest.mark.parametrize("textured", [True, False])
 def test_the_generator_keeps_any_size_and_draws_each_image_alone(size, textured):
-    generator, sketch = edge_generator.Generator(2, textured), SKETCHER(torch.rand(3, 3, *size))
-    painted = generator(sketch.edges, sketch.texture)
-    assert painted.shape == (3, 3, *size)
-    torch.testing.assert_close(generator(sketch.edges[:1], sketch.texture[:1]), painted[:1])
-    assert torch.equal(generator(sketch.edges, 1 - sketch.texture), painted) != textured
+    generator, given = edge_generator.Generator(2, textured), SKETCHER(torch.rand(3, 3, *size))
+    generated = generator(given.edges, given.texture)
+    assert generated.shape == (3, 3, *size)
+    torch.testing.assert_close(generator(given.edges[:1], given.texture[:1]), generated[:1])
+    assert torch.equal(generator(given.edges, 1 - given.texture), generated) != textured
 
 
 def test_soft_edges_cover_cannys_and_little_else():
     images = torch.zeros(1, 3, 32, 32)
     images[..., 8:24, 8:24] = 0.5
-    sketcher = Sketcher(0.3, informative=False)
-    soft, hard = sketcher.soft_edges(images), sketcher(images).edges
+    extractor = EdgeExtractor(0.3, informative=False)
+    soft, hard = extractor.soft_edges(images), extractor(images).edges
     assert soft[hard == 1].min() > 0.95
     assert soft[nn.functional.max_pool2d(hard, 7, 1, 3) == 0].max() < 0.1
 
@@ -188,10 +191,10 @@ def test_soft_edges_cover_cannys_and_little_else():
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (lambda painted, texture: 0 * painted + 0.5, "nearly constant"),
-        (lambda painted, texture: painted[:1].expand_as(painted), "nearly constant"),
-        (lambda painted, texture: 0 * painted + texture, "with and without the edges"),
-        (lambda painted, texture: painted * torch.nan, "diverged"),
+        (lambda generated, texture: 0 * generated + 0.5, "nearly constant"),
+        (lambda generated, texture: generated[:1].expand_as(generated), "nearly constant"),
+        (lambda generated, texture: 0 * generated + texture, "with and without the edges"),
+        (lambda generated, texture: generated * torch.nan, "diverged"),
     ],
 )
 def test_a_collapse_is_named_again_on_a_repeat(data, monkeypatch, fault, words):
@@ -208,7 +211,7 @@ def test_a_collapse_is_named_again_on_a_repeat(data, monkeypatch, fault, words):
 
 def test_a_collapse_in_stage_two_is_caught(data, monkeypatch):
     def start(self, student):
-        nn.init.constant_(self.painter.generator.pixels.bias, 50)
+        nn.init.constant_(self.gan.generator.pixels.bias, 50)
 
     monkeypatch.setattr(edge_deformation.Online, "start", start)
     with pytest.raises(TrainingError, match="nearly constant"):

@@ -108,11 +108,11 @@ def scipys_places(seed, strength, grid, height, width):
 @given(SEEDS, st.integers(8, 64), st.integers(8, 64), st.integers(1, 4), st.floats(0.01, 0.1))
 def test_the_deformation_is_scipys_spline_and_sampling(seed, height, width, grid, strength):
     images = noise(seed, 2, 1, height, width)
-    bend = edge_generator.Bend(images, torch.tensor([5, seed]), strength, grid)
+    spline = edge_generator.ThinPlateSpline(images, torch.tensor([5, seed]), strength, grid)
     places = scipys_places(seed, strength, grid, height, width)
     for outside, mode in (("zeros", "grid-constant"), ("border", "nearest")):
         theirs = ndimage.map_coordinates(images[1, 0].numpy(), places, order=1, mode=mode)
-        np.testing.assert_allclose(bend(images, outside)[1, 0], theirs, atol=1e-3)
+        np.testing.assert_allclose(spline(images, outside)[1, 0], theirs, atol=1e-3)
 
 
 @pytest.mark.parametrize(("height", "width"), [(224, 224), (40, 150), (97, 64)])
@@ -131,9 +131,9 @@ def test_on_large_images_the_spline_is_within_a_fraction_of_a_pixel(height, widt
 @given(SEEDS, SIDES, SIDES)
 def test_no_strength_is_the_identity_and_little_is_near_it(seed, height, width):
     images, seeds = noise(seed, 1, 3, height, width), torch.tensor([seed])
-    assert torch.equal(edge_generator.Bend(images, seeds, 0)(images), images)
+    assert torch.equal(edge_generator.ThinPlateSpline(images, seeds, 0)(images), images)
     torch.testing.assert_close(
-        edge_generator.Bend(images, seeds, 1e-9)(images), images, atol=1e-4, rtol=0
+        edge_generator.ThinPlateSpline(images, seeds, 1e-9)(images), images, atol=1e-4, rtol=0
     )
 
 

@@ -1,4 +1,4 @@
-"""Edits that keep some of an image's frequencies, or add new ones."""
+"""Edits that keep some of an image's frequencies, add new ones, or take them from a donor."""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from cuecheck.core.spec import Colour
 from cuecheck.data.batch import Batch
-from cuecheck.edits.base import uniform
+from cuecheck.edits.base import picks, quick_uniform, uniform
 from cuecheck.edits.spectrum import Fourier, gain_of
+from cuecheck.edits.swap import Bank
 
 
 def complement(mask: Tensor) -> Tensor:
@@ -53,3 +54,39 @@ class AddGratings:
         return batch.with_images(
             (batch.images + self.amplitude * stripes.to(batch.images.device)).clamp(0, 1)
         )
+
+
+@dataclass(frozen=True)
+class RedrawFrequencies:
+    """Takes the frequencies in `mask` from a donor of a random class."""
+
+    cue: ClassVar[str] = "frequency"
+    bank: Bank
+    mask: NDArray[np.bool_]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        rows = self.bank.drawn(batch.labels, quick_uniform(seeds, 2), other_class=False)
+        lent = self.bank.donors.images[rows].to(batch.images)
+        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), (0.0, 0.0, 0.0))
+        gain = gain_of(torch.from_numpy(self.mask)).to(lent.device)
+        change = fourier.filtered(fourier.spectra(lent - batch.images), gain)
+        return batch.with_images((batch.images + change).clamp_(0, 1))
+
+
+@dataclass(frozen=True)
+class OtherClassFilter:
+    """DFM-X's edit: keep only the frequencies of another class's mask, and the mean colour."""
+
+    cue: ClassVar[str] = "frequency"
+    classes: tuple[int, ...]
+    masks: NDArray[np.bool_]
+    mean: Colour
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        drawn = picks(quick_uniform(seeds, 1)[:, 0], len(self.classes))
+        masks = torch.from_numpy(self.masks)[drawn]
+        masks[:, masks.shape[1] // 2, masks.shape[2] // 2] = True
+        masks[torch.tensor(self.classes)[drawn] == batch.labels.cpu()] = True
+        fourier = Fourier((masks.shape[1], masks.shape[2]), self.mean)
+        gains = gain_of(masks).to(batch.images.device)
+        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gains))

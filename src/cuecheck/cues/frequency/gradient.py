@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cuecheck.core.files import Arrays
-from cuecheck.cues.frequency.task import Found, FrequencyGrid, Goal, SearchTask, foreign
+from cuecheck.cues.frequency.task import FrequencyGrid, Goal, SearchResult, SearchTask, foreign
 from cuecheck.engine.resuming import LoopCheckpoints
 from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.training.loop import restore, state_of
@@ -30,6 +30,8 @@ class Level:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The hyperparameters of a search. A `gentle` one suits masks for large images."""
+
     gentle: bool
     rate: float  # Adam's, for a search of 60 steps
     betas: tuple[float, float]
@@ -38,7 +40,7 @@ class Recipe:
     stride: float  # the surrogate's steps
 
     def levels(self, grid: FrequencyGrid) -> list[Level]:
-        """The paper's grids, and single pairs."""
+        """Lists the groupings that get logits: the paper's grids, and single pairs."""
         sizes = sorted({*grid.stages, min(grid.shape)})
         if not self.gentle:
             return [Level(*grid.patches(cells)) for cells in sizes]
@@ -94,7 +96,7 @@ class Role(IntEnum):
 
 
 def roles_of(task: SearchTask, goal: Goal) -> Tensor:
-    """The images that one step spends on one class."""
+    """Lists the role of each image that one step spends on one class."""
     own, others = (3, 1) if recipe_for(task.grid, goal).gentle else (2, 2)
     roles = [Role.OWN] * own + [Role.OTHER] * others * goal.spare_others
     return torch.tensor(roles + [Role.REMOVED] * goal.necessary)
@@ -146,7 +148,7 @@ class ClassProblem:
 
 
 def draws_of(problems: Sequence[ClassProblem]) -> Arrays:
-    """Where their generators stand, for a checkpoint."""
+    """Saves the state of each class's generator, for a checkpoint."""
     return {"draws": np.stack([problem.generator.get_state().numpy() for problem in problems])}
 
 
@@ -162,7 +164,7 @@ def gains(task: SearchTask, masks: Tensor, roles: Tensor) -> Tensor:
 
 
 def losses(task: SearchTask, goal: Goal, logits: Tensor, targets: Tensor, roles: Tensor) -> Tensor:
-    """One loss for each image.
+    """Returns one loss for each image.
 
     The paper's objective is the cross-entropy. Ours is a smooth count of errors: it gives up on
     hopeless images, which otherwise drag the mask towards predicting the class for everything.
@@ -183,8 +185,11 @@ def search_in_groups(
     group_size: int,
     optimise: Callable[[Sequence[ClassProblem], LoopCheckpoints], tuple[Tensor, Tensor]],
     key: object,
-) -> Found:
-    """`optimise` gives scores [C, P] and a curve [C, steps]. Each group is cached as it ends."""
+) -> SearchResult:
+    """Searches `group_size` classes at a time, and caches each group as it ends.
+
+    `optimise` returns their scores [C, P] and their loss curves [C, steps].
+    """
     if goal.spare_others:
         _ = task.typical_margin  # cached on its own, so that no group's cost includes it
 
@@ -201,25 +206,26 @@ def search_in_groups(
 
     name = key, task.key, vars(goal), trial
     parts = list(task.run.shared(name, -(-len(task.classes) // group_size), search))
-    return Found(
+    return SearchResult(
         stages=torch.from_numpy(np.concatenate([part["stages"] for part in parts], axis=1)),
         curve=torch.from_numpy(np.concatenate([part["curve"] for part in parts])),
     )
 
 
-def gradient_search(task: SearchTask, goal: Goal, steps: int, trial: int = 0) -> Found:
+def gradient_search(task: SearchTask, goal: Goal, steps: int, trial: int = 0) -> SearchResult:
+    """Learns a soft mask for each class by gradient descent through the model."""
     group_size = classes_together(task, goal)
     optimise = partial(_optimise, task, goal, steps)
     return search_in_groups(task, goal, trial, group_size, optimise, ("gradient", steps))
 
 
 def classes_together(task: SearchTask, goal: Goal) -> int:
-    """As many as fill a batch. Processes do not change it, so they change no rounding."""
+    """Counts the classes that fill a batch. It ignores processes, so they change no rounding."""
     return max(task.run.batch_size(task.model.spec) // len(roles_of(task, goal)), 1)
 
 
 def gradient_images(task: SearchTask, goal: Goal, steps: int) -> int:
-    """Images for one class, each going forward and backward."""
+    """Counts the images that go forward and backward for one class."""
     return steps * len(roles_of(task, goal))
 
 
@@ -314,13 +320,14 @@ def soft_top(grid: FrequencyGrid, scores: Tensor, coverage: float, temperature: 
     return torch.sigmoid(scaled - threshold - (shift - shift.detach()))
 
 
-def surrogate_search(task: SearchTask, goal: Goal, steps: int, trial: int = 0) -> Found:
+def surrogate_search(task: SearchTask, goal: Goal, steps: int, trial: int = 0) -> SearchResult:
+    """Learns the masks without gradients, from the effects of random changes to them."""
     optimise = partial(_optimise_surrogate, task, goal, steps)
     return search_in_groups(task, goal, trial, 1, optimise, ("surrogate", steps))
 
 
 def surrogate_images(task: SearchTask, goal: Goal, steps: int) -> int:
-    """Forward images for one class: about the work of a gradient search of as many steps."""
+    """Counts the forward images for one class: about the work of as many gradient steps."""
     return 2 * ROUNDS * len(_round_roles(task, goal, steps))
 
 

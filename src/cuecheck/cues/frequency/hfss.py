@@ -11,7 +11,7 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
-from cuecheck.cues.frequency.task import KEEP_PER_STAGE, Found, FrequencyGrid, SearchTask
+from cuecheck.cues.frequency.task import KEEP_PER_STAGE, FrequencyGrid, SearchResult, SearchTask
 from cuecheck.data.splitting import Index, chunks
 
 _BLOCK_PIXELS = 128 * 224 * 224  # spectra held at once
@@ -77,7 +77,7 @@ def _image_losses(
 
 
 def stage_budgets(budget: str, stages: int) -> tuple[int, ...]:
-    """A named budget, cut or extended to this size's stages, or candidates for each stage."""
+    """Reads the `budget` setting, a name or a list, as the number of candidates at each stage."""
     for name, counts in BUDGETS.items():
         if budget.strip().casefold() in (name.casefold(), name.casefold().removesuffix("-1k")):
             return (counts + counts[-1:] * stages)[:stages]
@@ -92,7 +92,8 @@ def stage_budgets(budget: str, stages: int) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def hfss_search(task: SearchTask, budgets: Sequence[int], trial: int = 0) -> Found:
+def hfss_search(task: SearchTask, budgets: Sequence[int], trial: int = 0) -> SearchResult:
+    """Samples masks from coarse to fine. Each stage narrows the best masks of the one before."""
     grid = task.grid
     rows = np.flatnonzero(np.isin(task.data.table["label"], task.classes))
     columns = np.searchsorted(sorted(task.classes), task.classes)
@@ -109,7 +110,7 @@ def hfss_search(task: SearchTask, budgets: Sequence[int], trial: int = 0) -> Fou
         parents = distinct[survivors.flatten()]
         stages.append(grid.mask(distinct[survivors[:, 0]]))
         curves.append(losses[:, place].cummin(1).values.float())
-    return Found(torch.stack(stages), torch.cat(curves, 1))
+    return SearchResult(torch.stack(stages), torch.cat(curves, 1))
 
 
 def draw_candidates(
@@ -146,7 +147,8 @@ def removal_patches(grid: FrequencyGrid, side: int) -> Tensor:
     return numbered
 
 
-def single_search(task: SearchTask, coverage: float, side: int) -> Found:
+def single_search(task: SearchTask, coverage: float, side: int) -> SearchResult:
+    """Ranks patches of frequencies by how much removing each alone raises a class's loss."""
     grid = task.grid
     patch = removal_patches(grid, side)
     count = int(patch.max()) + 1
@@ -158,4 +160,4 @@ def single_search(task: SearchTask, coverage: float, side: int) -> Found:
         dim=1,
     ).T
     scores = losses[:, patch] - 1e-12 * grid.radius.double()
-    return Found(grid.nested(scores, coverage), losses.sort(descending=True).values.float())
+    return SearchResult(grid.nested(scores, coverage), losses.sort(descending=True).values.float())

@@ -22,13 +22,15 @@ RECALL_LOST = 0.5  # above which a core is necessary
 
 @dataclass(frozen=True)
 class Filter:
+    """A filter to test the held-out images under."""
+
     masks: Tensor  # [C, H, W] in the task's class order, or [H, W] for every class
     only: str | None = None  # a column that marks the rows to run; `own` if no FPR is needed
     target: str = "target"  # the column with the class whose score is kept
 
 
 def pairings(task: SearchTask, held_out: ImageSet, other_images: Mapping[int, int]) -> Table:
-    """A row for each class and image that it is tested on: its own, and a sample of others."""
+    """Makes a row for each class and image that it is tested on: its own, and some others."""
     labels = held_out.table["label"]
     parts = []
     for label in task.classes:
@@ -65,7 +67,7 @@ def images_needed(table: Table, filters: Mapping[str, Filter]) -> int:
 def predict_filtered(
     task: SearchTask, held_out: ImageSet, table: Table, filters: Mapping[str, Filter]
 ) -> Table:
-    """`table` with a prediction and a score for each filter. Each image is decoded once."""
+    """Adds a prediction and a score for each filter to `table`, decoding each image once."""
     run, model = task.run, task.model
     used, image_of = np.unique(table["row"], return_inverse=True)
     place = np.zeros(model.outputs, dtype=np.int64)
@@ -122,7 +124,7 @@ def _with_j(tpr: Share, fpr: Share, prefix: str) -> dict[str, Measure]:
 
 
 def rates(column: str, prefix: str) -> dict[str, Measure]:
-    """TPR, FPR and their difference, J."""
+    """Defines the TPR, the FPR and their difference, Youden's J, for one column."""
     return _with_j(_rate(column), _rate(column, own=0), prefix)
 
 

@@ -1,14 +1,14 @@
-"""Search on some images, then measure the masks and their controls on the others."""
+"""The `frequency` probe: it searches on some images, and measures what it finds on the others."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
 from cuecheck.cues.frequency import outcomes
@@ -17,27 +17,30 @@ from cuecheck.cues.frequency.hfss import stage_budgets
 from cuecheck.cues.frequency.outcomes import Filter, class_rates
 from cuecheck.cues.frequency.searching import (
     OTHER_IMAGES,
+    FrequencySettings,
     Screen,
     Search,
-    carry_out,
     core_searches,
     mask_searches,
     merged,
+    run_searches,
 )
-from cuecheck.cues.frequency.settings import FrequencySettings, Split, split_images
-from cuecheck.cues.frequency.task import Found, SearchTask
+from cuecheck.cues.frequency.task import SearchResult, SearchTask
+from cuecheck.cues.frequency.view import FrequencyDetails, ShortcutCounts, StepCost
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, split_by_unit
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
 from cuecheck.probing.effort import rule_with_margin
+from cuecheck.probing.paired import as_bytes
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import Cost, ProbeResult
 
-Steps = list[dict[str, Any]]
-Parts = list[tuple[Sequence[int], Found]]
+Steps = list[StepCost]
+Parts = list[tuple[Sequence[int], SearchResult]]
 
 _MARGIN = 0.7
 _SUSPECT_SHARE = 0.1  # a guess, for the expected time
@@ -47,6 +50,17 @@ _BLUR_KEEPS = 0.5  # of a core's separation; beyond that, a blurred copy explain
 THRESHOLDS = [tenths / 10 for tenths in range(1, 10)]
 _CLASSES_PICTURED = 12
 _EXAMPLES = 2
+
+_SEARCH_SHARE = 0.4
+_FEWEST_IMAGES = 5
+
+
+@dataclass(frozen=True)
+class Split:
+    classes: tuple[int, ...]
+    too_small: dict[int, int]  # classes that cannot be split, with the images that each lacks
+    search: Index
+    held_out: Index
 
 
 @register("frequency", revision=2)
@@ -86,23 +100,26 @@ class FrequencyProbe(FrequencySettings, Planned):
             backward = int(share * backward) + sum(w.backward_images for w in brief)
         return Cost(forward_images=forward + 2 * len(split.held_out), backward_images=backward)
 
-    def _screened(self, task: SearchTask, steps: Steps) -> tuple[list[int], list[Found]]:
-        """The suspect classes, and every class's mask, core and control."""
+    def _screened(self, task: SearchTask, steps: Steps) -> tuple[list[int], list[SearchResult]]:
+        """Searches every class briefly, and the suspects in full.
+
+        Returns the suspects, and then the masks, the cores and the wrong-label control.
+        """
         screen = Screen(self, task)
-        (brief,) = _carried_out([screen.cores()], task, steps)
+        (brief,) = _run_and_record([screen.cores()], task, steps)
         with task.run.progress.task("Choosing suspects", len(task.data)), task.run.meter() as cost:
             suspects = screen.suspects(brief.masks)
-        steps.append({"step": "Choosing suspects", "method": None, **cost.model_dump()})
-        nothing = Found(brief.stages[:, :0], brief.curve[:0, :0])
+        steps.append(StepCost(step="Choosing suspects", method=None, **cost.model_dump()))
+        nothing = SearchResult(brief.stages[:, :0], brief.curve[:0, :0])
         masks: Parts = []
         cores: Parts = [(task.classes, brief)]
         wrong: Parts = [((), nothing)]
         if rest := [label for label in task.classes if label not in suspects]:
-            masks.append((rest, _carried_out([screen.masks(rest)], task, steps)[0]))
+            masks.append((rest, _run_and_record([screen.masks(rest)], task, steps)[0]))
         if suspects:
             narrowed = task.only(suspects)
             searches = mask_searches(self, narrowed) + core_searches(self, narrowed)
-            full = _carried_out(searches, task, steps)
+            full = _run_and_record(searches, task, steps)
             for parts, found in zip((masks, cores, wrong), full, strict=True):
                 parts.append((narrowed.classes, found))
         return suspects, [merged(task, *parts) for parts in (masks, cores, wrong)]
@@ -113,7 +130,7 @@ class FrequencyProbe(FrequencySettings, Planned):
         model, run, steps = task.model, task.run, Steps()
         others = dict.fromkeys(task.classes, self.other_images)
         if self.thorough:
-            suspects, (*trials, cores, wrong) = None, _carried_out(searches, task, steps)
+            suspects, (*trials, cores, wrong) = None, _run_and_record(searches, task, steps)
         else:
             suspects, (*trials, cores, wrong) = self._screened(task, steps)
             few = min(self.other_images, OTHER_IMAGES)
@@ -128,7 +145,7 @@ class FrequencyProbe(FrequencySettings, Planned):
         title = "Testing on held-out images"
         with run.progress.task(title, outcomes.images_needed(table, filters)), run.meter() as cost:
             table = outcomes.predict_filtered(task, held_out, table, filters)
-        steps.append({"step": title, "method": None, **cost.model_dump()})
+        steps.append(StepCost(step=title, method=None, **cost.model_dump()))
         table = table.with_columns(clean=clean)
 
         names = np.array([data.class_names[label] for label in task.classes])
@@ -137,7 +154,6 @@ class FrequencyProbe(FrequencySettings, Planned):
         stages[len(trials[0].stages)] = "mask"
         masks = trials[0].masks
         hfss = searches[0].method == "hfss"
-        screened = {} if suspects is None else {"suspects": [data.class_names[c] for c in suspects]}
         small = [data.class_names[label] for label in split.too_small]
         sizes = np.bincount(data.table["label"])
         rulings = {c: Ruling("inconclusive", int(sizes[c]), n) for c, n in split.too_small.items()}
@@ -175,30 +191,30 @@ class FrequencyProbe(FrequencySettings, Planned):
                     "held_out_ids": data.table["id"][split.held_out],
                 },
             },
-            details={
-                "search": searches[0].method,
-                "core_search": searches[-1].method,
-                "budgets": stage_budgets(self.budget, len(task.grid.stages)) if hfss else None,
-                "coverage": coverage_of(masks),
-                "core_coverage": coverage_of(cores.masks),
-                "search_images": len(split.search),
-                "held_out_images": len(split.held_out),
-                "left_out": small,
-                "empty_masks": names[~masks.flatten(1).any(1).numpy()].tolist(),
-                "thresholds": THRESHOLDS,
-                "shortcut_classes": shortcut_counts(task, table, filters, stages),
-                "steps": steps,
-                **screened,
-            },
+            details=FrequencyDetails(
+                search=searches[0].method,
+                core_search=searches[-1].method,
+                budgets=list(stage_budgets(self.budget, len(task.grid.stages))) if hfss else None,
+                coverage=coverage_of(masks),
+                core_coverage=coverage_of(cores.masks),
+                search_images=len(split.search),
+                held_out_images=len(split.held_out),
+                left_out=small,
+                empty_masks=names[~masks.flatten(1).any(1).numpy()].tolist(),
+                thresholds=THRESHOLDS,
+                shortcut_classes=shortcut_counts(task, table, filters, stages),
+                steps=steps,
+                suspects=None if suspects is None else [data.class_names[c] for c in suspects],
+            ).model_dump(exclude_defaults=True),
             notes=[] if suspects is None else [_screening_note(len(suspects), len(task.classes))],
         )
 
 
-def _carried_out(searches: list[Search], task: SearchTask, steps: Steps) -> list[Found]:
-    """Adds the cost of each to `steps`."""
-    done = carry_out(searches, task)
+def _run_and_record(searches: list[Search], task: SearchTask, steps: Steps) -> list[SearchResult]:
+    """Runs the searches, and adds the cost of each to `steps`."""
+    done = run_searches(searches, task)
     for search, (_, cost) in zip(searches, done, strict=True):
-        steps.append({"step": search.title, "method": search.method, **cost.model_dump()})
+        steps.append(StepCost(step=search.title, method=search.method, **cost.model_dump()))
     return [found for found, _ in done]
 
 
@@ -211,7 +227,11 @@ def _screening_note(suspects: int, classes: int) -> str:
 
 
 def _filters(
-    task: SearchTask, trials: list[Found], cores: Found, wrong: Found, screened: bool
+    task: SearchTask,
+    trials: list[SearchResult],
+    cores: SearchResult,
+    wrong: SearchResult,
+    screened: bool,
 ) -> dict[str, Filter]:
     masks = trials[0].masks
     filters = {
@@ -230,7 +250,7 @@ def _filters(
 
 
 def patterned(table: Table) -> list[int]:
-    """The classes whose core does far better than a low-pass filter of the same size."""
+    """Lists the classes whose core does far better than a low-pass filter of the same size."""
     core, blur = (outcomes.rates(column, "")["j"] for column in ("core", "low_pass_core"))
     return [
         label
@@ -240,7 +260,7 @@ def patterned(table: Table) -> list[int]:
 
 
 def causes(data: ImageSet, cores: Mapping[int, Tensor], result: ProbeResult) -> list[Cause]:
-    """One for all the flagged classes of those in `cores`."""
+    """Makes a single cause of all the flagged classes that are in `cores`."""
     if not (labels := [label for label in flagged(result, data) if label in cores]):
         return []
     kept = complement(torch.stack([cores[label] for label in labels]).any(0))
@@ -262,18 +282,18 @@ def causes(data: ImageSet, cores: Mapping[int, Tensor], result: ProbeResult) -> 
 
 def shortcut_counts(
     task: SearchTask, table: Table, filters: Mapping[str, Filter], stages: Mapping[int, str]
-) -> list[dict[str, Any]]:
-    """The paper's table: at each stage, how many classes keep a TPR above each threshold."""
+) -> list[ShortcutCounts]:
+    """Counts, as the paper does, the classes with a TPR above each threshold at each stage."""
     rows = []
     for stage, column in stages.items():
         tpr = class_rates(table, column, task.classes)
         rows.append(
-            {
-                "stage": stage,
-                "coverage": coverage_of(filters[column].masks),
-                "mean_tpr": float(tpr.mean()),
-                "counts": [int((tpr > threshold).sum()) for threshold in THRESHOLDS],
-            }
+            ShortcutCounts(
+                stage=stage,
+                coverage=coverage_of(filters[column].masks),
+                mean_tpr=float(tpr.mean()),
+                counts=[int((tpr > threshold).sum()) for threshold in THRESHOLDS],
+            )
         )
     return rows
 
@@ -310,9 +330,51 @@ def examples(
             filtered = keep(batch, batch.ids).images
             low, high = filtered.amin((1, 2, 3), True), filtered.amax((1, 2, 3), True)
             pictures[column].append((filtered - low) / (high - low).clamp_min(1e-3))
-    arrays = {
-        name: (torch.stack(images).movedim(2, -1) * 255).round().byte().numpy()
-        for name, images in pictures.items()
-    }
+    arrays = {name: as_bytes(torch.stack(images)) for name, images in pictures.items()}
     names = [held_out.class_names[task.classes[place]] for place in places]
     return {**arrays, "class_names": np.array(names)}
+
+
+def split_images(
+    settings: FrequencySettings, model: Classifier, data: ImageSet, seed: int
+) -> Split:
+    """Chooses the classes to test, and splits the images into those to search and to hold out."""
+    assert settings.search_images is not None
+    labels = data.table["label"]
+    counts = np.bincount(labels, minlength=len(data.class_names))
+    present = np.flatnonzero(counts).tolist()
+    quotas = {c: min(settings.search_images, int(_SEARCH_SHARE * counts[c])) for c in present}
+    search, held_out = split_by_unit(data.table, quotas, seed)
+    searched = np.bincount(labels[search], minlength=len(counts))
+
+    wanted = sorted({_class_index(name, model, data, present) for name in settings.classes})
+    wanted = wanted or present
+    small = [c for c in wanted if counts[c] < _FEWEST_IMAGES or searched[c] in (0, counts[c])]
+    if small == wanted:
+        sizes = listing((f"{data.class_names[c]}: {counts[c]}" for c in small), 5)
+        raise UnmetNeedError(
+            f"{data.source} has too few images to split ({sizes}). The frequency probe searches "
+            f"on some and reports on the others, so a class needs {_FEWEST_IMAGES} images, from "
+            "more than one unit, such as a patient. Add images."
+        )
+    if np.count_nonzero(searched) < 2:
+        raise UnmetNeedError(
+            f"{data.source} has enough images of one class only. The frequency probe sets each "
+            "class against others, so add images of a second class."
+        )
+    # A class with enough images, all of one unit, lacks an image of another.
+    lacking = {c: max(_FEWEST_IMAGES - int(counts[c]), 1) for c in small}
+    return Split(tuple(sorted(set(wanted) - set(small))), lacking, search, held_out)
+
+
+def _class_index(name: str, model: Classifier, data: ImageSet, present: list[int]) -> int:
+    for names in (data.class_names, model.class_names, list(map(str, model.module_outputs))):
+        for spell in (str, str.casefold):
+            found = [c for c in present if names and spell(names[c]) == spell(name)]
+            if len(found) == 1:
+                return found[0]
+    known = [data.class_names[c] for c in present]
+    raise InputError(
+        f"frequency.classes names '{name}', which is not one class of {data.source}. "
+        + choices(name, known)
+    )

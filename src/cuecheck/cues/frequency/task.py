@@ -23,14 +23,17 @@ _POOL_PIXELS = 256 * 224 * 224  # 150 MB of spectra
 
 
 def stage_grids(side: int) -> tuple[int, ...]:
-    """Patches along each axis at each stage: the paper's at 32, 64, 128 and 224 px."""
+    """Returns the patches along an axis at each stage, as the paper has at 32, 64, 128, 224 px."""
     if side > 128:
         return 4, 8, 16, 28, 56, 112
     return *(cells for cells in (4, 8, 16, 32, 64) if 1.5 * cells <= side), side
 
 
 class FrequencyGrid:
-    """Tensors that end in [P] hold one value for each conjugate pair."""
+    """The frequencies of an image, grouped into the conjugate pairs that a mask keeps or drops.
+
+    A tensor whose shape ends in [P] holds one value for each pair.
+    """
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape = height, width = shape
@@ -119,7 +122,9 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
+    """The masks that a search found for each of C classes, and its loss curve."""
+
     stages: Tensor  # [stages, C, H, W], boolean; the last stage is the result
     curve: Tensor  # [C, steps]: the loss as the search went on
 
@@ -129,9 +134,10 @@ class Found:
 
 
 def foreign(labels: Index, label: int, target: int) -> NDArray[np.bool_]:
-    """The images that a mask for `label` should keep from `target`.
+    """Marks the images that a mask for `label` should keep from being taken for `target`.
 
-    The target's own would make the control look weak, so they count only if no others can.
+    The target's own images would make the control look weak, so they count only if there are no
+    others.
     """
     others: NDArray[np.bool_] = labels != label
     neither: NDArray[np.bool_] = others & (labels != target)
@@ -149,7 +155,7 @@ class SearchTask:
         self.pixels = model.spec.shape[0] * model.spec.shape[1]
 
     def only(self, classes: Sequence[int]) -> "SearchTask":
-        """For fewer classes. It shares the pool, if that has been loaded."""
+        """Returns the same task for fewer classes. It shares the pool, if that is loaded."""
         narrowed = copy.copy(self)
         narrowed.classes = tuple(classes)
         return narrowed
@@ -182,7 +188,7 @@ class SearchTask:
         return self.log_power(self.pool[0])
 
     def log_power(self, spectra: Tensor) -> Tensor:
-        """[N, P]"""
+        """Returns each image's log power at each pair, as [N, P]."""
         power = torch.view_as_real(spectra).square().sum((1, -1))
         return self.grid.per_pair((power + 1e-6).log()).cpu()
 

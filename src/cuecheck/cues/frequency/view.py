@@ -1,4 +1,4 @@
-"""The `frequency` probe and the `spectrum` scan in words and pictures."""
+"""The `frequency` probe's saved details, and its and the `spectrum` scan's words and pictures."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted
@@ -27,6 +28,9 @@ from cuecheck.stats.measures import Contrast, Measure, RelativeDrop
 
 _SPELLED_OUT = 5  # classes that get a sentence of their own
 _PICTURED = 12
+_MOST_CLASSES_NAMED = 20
+_MOST_MAPS = 12
+_RELIANCE = "reliance"  # what a comparison reads: no measure of its own, but the lesser of two
 _X_LABELS = {
     "gradient": "step",
     "surrogate": "round",
@@ -35,31 +39,146 @@ _X_LABELS = {
 }
 
 
-def _tested(result: ProbeResult) -> list[tuple[str, Judgement]]:
-    """Worst first."""
-    small = set(result.details["left_out"])
+class ShortcutCounts(BaseModel):
+    """A row of Wang et al.'s table: how many classes stay recognisable through their masks."""
+
+    stage: int = Field(description="The stage of the search, from 1. Later masks are narrower.")
+    coverage: float = Field(description="The share of frequencies that its masks keep.")
+    mean_tpr: float = Field(description="The classes' mean recall through their masks.")
+    counts: list[int] = Field(description="The classes with a recall above each threshold.")
+
+
+class StepCost(BaseModel):
+    """What one step of the probe cost."""
+
+    step: str = Field(description="The step's title.")
+    method: str | None = Field(description="Its search method, or None if it is not a search.")
+    seconds: float = Field(description="The time that it took.")
+    forward_images: int = Field(description="The images that went forward through the model.")
+    backward_images: int = Field(description="The images that also went backward.")
+
+
+class FrequencyDetails(BaseModel):
+    search: str = Field(description="The method that found the masks, or `imported`.")
+    core_search: str = Field(description="The method that found the cores.")
+    budgets: list[int] | None = Field(description="For `hfss`, the candidates at each stage.")
+    coverage: float = Field(description="The share of frequencies that a mask keeps.")
+    core_coverage: float = Field(description="The share of frequencies that a core keeps.")
+    search_images: int = Field(description="The number of images that the searches could see.")
+    held_out_images: int = Field(description="The number of images kept for measuring.")
+    left_out: list[str] = Field(description="The classes with too few images to test.")
+    empty_masks: list[str] = Field(description="The classes whose mask keeps no frequency.")
+    thresholds: list[float] = Field(description="The recalls at which classes are counted.")
+    shortcut_classes: list[ShortcutCounts] = Field(description="Those counts, for each stage.")
+    steps: list[StepCost] = Field(description="The cost of each step, in order.")
+    suspects: list[str] | None = Field(
+        default=None, description="The classes that got the full search. Absent if all did."
+    )
+
+
+class FrequencyView(CueView[FrequencyDetails]):
+    details = FrequencyDetails
+    position = 10
+
+    def headlines(self, audit: AuditRecord, result: ProbeResult) -> Sequence[Headline]:
+        return list(_headlines(audit, result, self.read(result)))
+
+    def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
+        details = self.read(result)
+        files = {name: audit.arrays[file] for name, file in result.exhibits.items()}
+        return {
+            "gallery": _gallery(
+                result, details, files["masks"], files.get(EXAMPLES) if audit.pictured else None
+            ),
+            "charts": _charts(details, files["curves"]),
+            "brief": _searched_briefly(result, details),
+            "tested": _tested(result, details),
+            "untested": _untested(result, details),
+        }
+
+    def follow_up(self, audit: AuditRecord, result: ProbeResult) -> NextStep | None:
+        alone = list(audit.plan.probes) == ["frequency"] and not result.allowed
+        return _further_search(audit) if alone or answer.unsettled(audit) == ["frequency"] else None
+
+    def columns(self, result: ProbeResult) -> Mapping[str, Compared]:
+        meaning = (
+            "How far the model recognises a class by a few patterns of stripes or grain: how well "
+            "they pick out the class alone, or how much of it is missed without them, whichever is "
+            "less. Each model has its own search."
+        )
+        least = min(result.class_rule.above.values()) if result.class_rule else None
+        return {
+            _RELIANCE: Compared("frequency pattern", meaning, worst_class=True, tolerance=least)
+        }
+
+    def class_sizes(self, result: ProbeResult, measure: str) -> dict[str, float | None]:
+        sizes: dict[str, float | None] = {}
+        for name, judgement in result.classes.items():
+            found = (judgement.estimates[m].value for m in ("core_j", "clean_tpr", "removed_tpr"))
+            sufficient, clean, removed = found
+            if sufficient is not None and clean is not None and removed is not None:
+                sizes[name] = min(sufficient, clean - removed)
+        return sizes
+
+    def class_measures(self, result: ProbeResult, measure: str) -> list[Measure]:
+        """A shortcut of frequencies is both sufficient and necessary, so the lesser counts."""
+        lost = result.measures["recall_lost"]
+        assert isinstance(lost, RelativeDrop)
+        return [result.measures["core_j"], Contrast(plus=(lost.before,), minus=(lost.after,))]
+
+    def comparison_note(self, results: Sequence[ProbeResult]) -> str | None:
+        if all(self.read(result).suspects is None for result in results):
+            return None
+        return (
+            "Classes that were not suspect got only a brief frequency search, which can overstate "
+            "a change in that column. With --thorough, every model gets the same search."
+        )
+
+    def setting_may_differ(
+        self, name: str, values: Collection[Any], given: bool, same_file: bool
+    ) -> bool:
+        """Some defaults follow the model: its input size, and whether it gives gradients."""
+        if name == "search":
+            return {*values} <= {"gradient", "surrogate"}
+        by_model = name in ("steps", "coverage", "search_images", "patch") and not given
+        return by_model or super().setting_may_differ(name, values, given, same_file)
+
+
+class SpectrumView(ScanView[PredictionDetails]):
+    def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
+        return {"maps": _maps(scan, result)}
+
+
+def _tested(result: ProbeResult, details: FrequencyDetails) -> list[tuple[str, Judgement]]:
+    """Lists the classes that were tested, the worst first."""
+    small = set(details.left_out)
     return [(name, judgement) for name, judgement in worst_first(result) if name not in small]
 
 
-def _untested(result: ProbeResult) -> list[tuple[str, Judgement]]:
-    """The classes too small to test, unless `skip_small_classes` kept them out of the verdict."""
-    small = result.details["left_out"]
+def _untested(result: ProbeResult, details: FrequencyDetails) -> list[tuple[str, Judgement]]:
+    """Lists the classes too small to test, unless `skip_small_classes` left them unjudged."""
+    small = details.left_out
     return [(name, result.classes[name]) for name in small if name in result.classes]
 
 
-def _searched_briefly(result: ProbeResult) -> set[str]:
-    """The classes that screening left unsuspected."""
-    tested = {name for name, _ in _tested(result)}
-    return tested - set(result.details.get("suspects", tested))
+def _searched_briefly(result: ProbeResult, details: FrequencyDetails) -> set[str]:
+    """Names the classes that got only the brief search, which raised no suspicion."""
+    if details.suspects is None:
+        return set()
+    return {name for name, _ in _tested(result, details)} - set(details.suspects)
 
 
-def _gallery(result: ProbeResult, masks: Arrays, examples: Arrays | None) -> list[dict[str, Any]]:
+def _gallery(
+    result: ProbeResult, details: FrequencyDetails, masks: Arrays, examples: Arrays | None
+) -> list[dict[str, Any]]:
     place = {name: index for index, name in enumerate(masks["class_names"].tolist())}
     if examples is None:
-        examples = {"class_names": np.array([name for name, _ in _tested(result)[:_PICTURED]])}
+        examples = {
+            "class_names": np.array([name for name, _ in _tested(result, details)[:_PICTURED]])
+        }
     pictured = {name: index for index, name in enumerate(examples["class_names"].tolist())}
     cards = []
-    for name, judgement in _tested(result):
+    for name, judgement in _tested(result, details):
         if name not in pictured:
             continue
         shown = {
@@ -87,31 +206,33 @@ def _gallery(result: ProbeResult, masks: Arrays, examples: Arrays | None) -> lis
     return cards
 
 
-def _charts(details: dict[str, Any], curves: Arrays) -> list[Chart]:
+def _charts(details: FrequencyDetails, curves: Arrays) -> list[Chart]:
     charts = []
     if curves["masks"].size:
-        ends = list(itertools.accumulate(details["budgets"] or ()))[:-1]
-        label = _X_LABELS[details["search"]]
+        ends = list(itertools.accumulate(details.budgets or ()))[:-1]
+        label = _X_LABELS[details.search]
         trials = np.stack([_mean_curve(trial) for trial in curves["masks"]])
-        charts.append(line_chart(f"Masks ({details['search']})", label, trials, ends))
+        charts.append(line_chart(f"Masks ({details.search})", label, trials, ends))
     for name, title in (("cores", "Cores"), ("wrong_label_cores", "Wrong-label control")):
         if curves[name].size:
-            method, mean = details["core_search"], _mean_curve(curves[name])[None]
+            method, mean = details.core_search, _mean_curve(curves[name])[None]
             charts.append(line_chart(f"{title} ({method})", _X_LABELS[method], mean))
     return charts
 
 
 def _mean_curve(curves: NDArray[Any]) -> NDArray[Any]:
-    """Of the classes that ran to the end: where brief searches drop out, a mean would jump."""
+    """Averages the classes that ran to the end, since a mean would jump where others stop."""
     whole = ~np.isnan(curves[:, -1])
     return np.asarray(curves[whole if whole.any() else slice(None)].mean(0))
 
 
-def _headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
+def _headlines(
+    audit: AuditRecord, result: ProbeResult, details: FrequencyDetails
+) -> Iterator[Headline]:
     titles = audit.class_titles()
-    coverage = result.details["core_coverage"]
+    coverage = details.core_coverage
     share = percent(coverage, 0 if coverage >= 0.015 else 1)
-    ranked = [(titles[name], judgement) for name, judgement in _tested(result)]
+    ranked = [(titles[name], judgement) for name, judgement in _tested(result, details)]
     unseen = [item for item in ranked if item[1].estimates["recall_lost"].value is None]
     relies, unsettled, clear = (
         [item for item in ranked if item[1].verdict == verdict and item not in unseen]
@@ -131,7 +252,7 @@ def _headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
             f"For {counted(len(unsettled), 'class')}, it is not settled whether the model relies "
             "on a few patterns of stripes or grain."
         )
-        yield Headline("inconclusive", text, _titles(unsettled) + _nearest(unsettled))
+        yield Headline("inconclusive", text, _titles(unsettled) + _nearest_to_verdict(unsettled))
     if unseen:
         text = f"The model never recognises {counted(len(unseen), 'class')}, even unedited."
         advice = "Check that the data's classes are matched to the right outputs of the model."
@@ -139,7 +260,9 @@ def _headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
     if clear:
         which = "any of the" if len(clear) == len(ranked) > 1 else "the other"
         where = f"{which} {len(clear):,} classes tested" if len(clear) > 1 else f"“{clear[0][0]}”"
-        brief = sum(result.classes[name].verdict == "clear" for name in _searched_briefly(result))
+        brief = sum(
+            result.classes[name].verdict == "clear" for name in _searched_briefly(result, details)
+        )
         some = "" if brief >= len(clear) else f" for {brief:,} of the classes"
         effort = f" The search was brief{some}; --thorough searches longer." if brief else ""
         yield Headline(
@@ -150,14 +273,14 @@ def _headlines(audit: AuditRecord, result: ProbeResult) -> Iterator[Headline]:
             f"misses that class. It found no such set.{effort} Other kinds of shortcut are not "
             "ruled out.",
         )
-    if untested := _untested(result):
+    if untested := _untested(result, details):
         yield _too_small([(titles[name], judgement) for name, judgement in untested])
-    elif left_out := result.details["left_out"]:
+    elif left_out := details.left_out:
         text = f"There are too few images to test {counted(len(left_out), 'class')}."
         yield Headline("skipped", text, _titles([(titles[name], None) for name in left_out]))
 
 
-def _nearest(unsettled: list[tuple[str, Judgement]]) -> str:
+def _nearest_to_verdict(unsettled: list[tuple[str, Judgement]]) -> str:
     counts = [(j.images_needed, title) for title, j in unsettled if j.images_needed]
     if not counts:
         return ""
@@ -203,12 +326,7 @@ def _titles(items: list[tuple[str, Any]]) -> str:
     return f"{subject} {quoted([title for title, _ in items], 10)}."
 
 
-_MOST_CLASSES_NAMED = 20
-_MOST_MAPS = 12
-_RELIANCE = "reliance"  # what a comparison reads: no measure of its own, but the lesser of two
-
-
-def _after_frequency(audit: AuditRecord) -> NextStep:
+def _further_search(audit: AuditRecord) -> NextStep:
     frequency, alone = audit.results["frequency"], ["frequency"]
     used, fresh = audit.plan.probes["frequency"].settings, {"seed": audit.plan.seed + 1}
     outputs = {match.name: str(match.output) for match in audit.subject.classes}
@@ -244,76 +362,3 @@ def _maps(scan: ScanRecord, result: ProbeResult) -> dict[str, list[tuple[str, st
         for view in ("whole", "patch")
         if view in arrays
     }
-
-
-class FrequencyView(CueView[NoDetails]):
-    position = 10
-
-    def headlines(self, audit: AuditRecord, result: ProbeResult) -> Sequence[Headline]:
-        return list(_headlines(audit, result))
-
-    def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
-        files = {name: audit.arrays[file] for name, file in result.exhibits.items()}
-        return {
-            "gallery": _gallery(
-                result, files["masks"], files.get(EXAMPLES) if audit.pictured else None
-            ),
-            "charts": _charts(result.details, files["curves"]),
-            "brief": _searched_briefly(result),
-            "tested": _tested(result),
-            "untested": _untested(result),
-        }
-
-    def follow_up(self, audit: AuditRecord, result: ProbeResult) -> NextStep | None:
-        alone = list(audit.plan.probes) == ["frequency"] and not result.allowed
-        return (
-            _after_frequency(audit) if alone or answer.unsettled(audit) == ["frequency"] else None
-        )
-
-    def columns(self, result: ProbeResult) -> Mapping[str, Compared]:
-        meaning = (
-            "How far the model recognises a class by a few patterns of stripes or grain: how well "
-            "they pick out the class alone, or how much of it is missed without them, whichever is "
-            "less. Each model has its own search."
-        )
-        least = min(result.class_rule.above.values()) if result.class_rule else None
-        return {
-            _RELIANCE: Compared("frequency pattern", meaning, worst_class=True, tolerance=least)
-        }
-
-    def class_sizes(self, result: ProbeResult, measure: str) -> dict[str, float | None]:
-        sizes: dict[str, float | None] = {}
-        for name, judgement in result.classes.items():
-            found = (judgement.estimates[m].value for m in ("core_j", "clean_tpr", "removed_tpr"))
-            sufficient, clean, removed = found
-            if sufficient is not None and clean is not None and removed is not None:
-                sizes[name] = min(sufficient, clean - removed)
-        return sizes
-
-    def class_measures(self, result: ProbeResult, measure: str) -> list[Measure]:
-        """A shortcut of frequencies is both sufficient and necessary, so the lesser counts."""
-        lost = result.measures["recall_lost"]
-        assert isinstance(lost, RelativeDrop)
-        return [result.measures["core_j"], Contrast(plus=(lost.before,), minus=(lost.after,))]
-
-    def comparison_note(self, results: Sequence[ProbeResult]) -> str | None:
-        if not any("suspects" in result.details for result in results):
-            return None
-        return (
-            "Classes that were not suspect got only a brief frequency search, which can overstate "
-            "a change in that column. With --thorough, every model gets the same search."
-        )
-
-    def setting_may_differ(
-        self, name: str, values: Collection[Any], given: bool, same_file: bool
-    ) -> bool:
-        """Some defaults follow the model: its input size, and whether it gives gradients."""
-        if name == "search":
-            return {*values} <= {"gradient", "surrogate"}
-        by_model = name in ("steps", "coverage", "search_images", "patch") and not given
-        return by_model or super().setting_may_differ(name, values, given, same_file)
-
-
-class SpectrumView(ScanView[PredictionDetails]):
-    def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
-        return {"maps": _maps(scan, result)}

@@ -14,6 +14,7 @@ from torch import Tensor
 from cuecheck.core.errors import InputError
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
+from cuecheck.cues.robustness.view import AttacksDetails
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit, generators
@@ -21,7 +22,6 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.probing import paired
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
@@ -36,14 +36,14 @@ _MEND = "The robust accuracy is then too high. Try attacks.autoattack=true."
 
 
 def _noise(images: Tensor, seeds: Tensor) -> Tensor:
-    """Uniform from −1 to 1."""
+    """Draws uniform noise from −1 to 1 for each image."""
     draws = [draw.random(images.shape[1:], dtype=np.float32) for draw in generators(seeds)]
     return 2 * torch.from_numpy(np.stack(draws)).to(images.device) - 1
 
 
 @dataclass(frozen=True)
 class RandomSigns:
-    """As large a change as an attack's, in no chosen direction."""
+    """Moves every pixel by ε at random: the control for an attack of that size."""
 
     cue: ClassVar[str] = "attacks"
     epsilon: float
@@ -61,7 +61,7 @@ class _Attack:
     epsilon: float
 
     def _ascent(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient's signs, and which images the model has right."""
+        """Returns the signs of the loss's gradient, and which images the model gets right."""
         right = torch.zeros_like(labels, dtype=torch.bool)
 
         def loss(logits: Tensor, rows: slice) -> Tensor:
@@ -80,7 +80,7 @@ class Fgsm(_Attack):
 
 @dataclass(frozen=True)
 class Pgd(_Attack):
-    """Steps of ε/4. An image is left alone from the step at which the model gets it wrong."""
+    """Projected gradient descent in steps of ε/4, which stops once an image is misclassified."""
 
     steps: int = 20
     random_start: bool = True
@@ -217,20 +217,20 @@ class AttacksProbe(Planned):
             measures=measures,
             rule=None,
             per_class=paired.per_present_class(table, paired.recalls(("clean", *attacks))),
-            exhibits=examples(model, part, run, {"clean": None, **edits}),
-            details={
-                "epsilon": self.epsilon,
-                "attacks": list(attacks),
-                "images": len(part),
-                "masked_gradients": bool(signs),
-            },
+            exhibits=paired.examples(model, part, run, {"clean": None, **edits}),
+            details=AttacksDetails(
+                epsilon=self.epsilon,
+                attacks=list(attacks),
+                images=len(part),
+                masked_gradients=bool(signs),
+            ).model_dump(),
             warnings=[f"The gradients look masked: {'; '.join(signs)}. {_MEND}"] if signs else [],
         )
 
     def _signs_of_masking(
         self, model: Classifier, part: ImageSet, run: Run, table: Table
     ) -> list[str]:
-        """Weaker attacks that succeed where PGD failed (Athalye et al., 2018)."""
+        """Lists signs of masked gradients: weaker attacks that beat PGD (Athalye et al., 2018)."""
         standing = table["pgd"] == table["label"]
         if not standing.any():
             return []

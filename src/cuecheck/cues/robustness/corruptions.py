@@ -1,6 +1,9 @@
-"""The `corruptions` probe, and the edit that applies one corruption at one severity."""
+"""The `corruptions` probe, and the edit that applies one corruption at one severity.
 
-from collections.abc import Callable, Mapping
+The severities are the constants of ImageNet-C and CIFAR-10-C (Hendrycks and Dietterich, 2019).
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,26 +17,9 @@ from torch import Tensor
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.robustness import weather
-from cuecheck.cues.robustness.canvas import Canvas, severity_scale, table_for, truncate_
-from cuecheck.cues.robustness.optics import (
-    brightness,
-    contrast,
-    defocus,
-    elastic,
-    gaussian_blur,
-    gaussian_noise,
-    glass,
-    impulse,
-    jpeg,
-    motion,
-    pixelate,
-    saturate,
-    shot,
-    speckle,
-    zoom,
-)
-from cuecheck.cues.robustness.weather import frost, spatter
+from cuecheck.cues.robustness import optics, weather
+from cuecheck.cues.robustness.optics import Sampler, truncate_
+from cuecheck.cues.robustness.view import Baseline, CorruptionsDetails, CorruptionsView
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.run import Run
@@ -41,34 +27,33 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import first_imagenet_output
 from cuecheck.plugins import register
 from cuecheck.probing import paired
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results import store
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import AuditRecord, Cost
 from cuecheck.stats.measures import Contrast, Measure, Share, Weighted
 
-# Each takes images, a `Canvas` and one severity's constants, and returns a tensor of its own.
+# Each takes images, a `Sampler` and one severity's constants, and returns a tensor of its own.
 EDITS: Mapping[str, Callable[..., Tensor]] = {
-    "gaussian_noise": gaussian_noise,
-    "shot_noise": shot,
-    "impulse_noise": impulse,
-    "defocus_blur": defocus,
-    "glass_blur": glass,
-    "motion_blur": motion,
-    "zoom_blur": zoom,
+    "gaussian_noise": optics.gaussian_noise,
+    "shot_noise": optics.shot,
+    "impulse_noise": optics.impulse,
+    "defocus_blur": optics.defocus,
+    "glass_blur": optics.glass,
+    "motion_blur": optics.motion,
+    "zoom_blur": optics.zoom,
     "snow": weather.snow,
-    "frost": frost,
+    "frost": weather.frost,
     "fog": weather.fog,
-    "brightness": brightness,
-    "contrast": contrast,
-    "elastic_transform": elastic,
-    "pixelate": pixelate,
-    "jpeg_compression": jpeg,
-    "speckle_noise": speckle,
-    "gaussian_blur": gaussian_blur,
-    "spatter": spatter,
-    "saturate": saturate,
+    "brightness": optics.brightness,
+    "contrast": optics.contrast,
+    "elastic_transform": optics.elastic,
+    "pixelate": optics.pixelate,
+    "jpeg_compression": optics.jpeg,
+    "speckle_noise": optics.speckle,
+    "gaussian_blur": optics.gaussian_blur,
+    "spatter": weather.spatter,
+    "saturate": optics.saturate,
 }
 
 # Top-1 error on ImageNet-C, as a mean over severities.
@@ -103,6 +88,12 @@ CPU_PIXELS = 220_000
 _SEVERITIES = (1, 2, 3, 4, 5)
 _ALEXNET_CLEAN_ERROR = 0.435
 
+Severities = Mapping[str, Sequence[tuple[float, ...]]]
+
+IMAGENET_SIDE = 224
+CIFAR_SIDE = 32
+LARGEST_SMALL_SIDE = 64
+
 
 @dataclass(frozen=True)
 class Corrupt:
@@ -131,20 +122,13 @@ class Corrupt:
         with torch.autocast(images.device.type, enabled=False):
             for start in range(0, count, step):
                 part = slice(start, start + step)
-                canvas = Canvas((height, width), scale, seeds[part].tolist(), purpose)
-                edited = EDITS[self.name](images[part].float().contiguous(), canvas, *constants)
+                sampler = Sampler((height, width), scale, seeds[part].tolist(), purpose)
+                edited = EDITS[self.name](images[part].float().contiguous(), sampler, *constants)
                 corrupted[part] = truncate_(edited)
         return batch.with_images(corrupted)
 
 
 _ALL = BENCHMARK + VALIDATION
-
-
-@dataclass(frozen=True)
-class _Baseline:
-    name: str
-    errors: Mapping[str, float]
-    clean_error: float
 
 
 @register("corruptions", revision=1)
@@ -187,13 +171,15 @@ class CorruptionsProbe(Planned):
             replace(self, names=names),
             Cost(forward_images=len(part) * len(names) * len(_SEVERITIES)),
             partial(_find, model, data, part, run, names, baseline),
-            inputs={"baseline": fingerprint(vars(baseline))} if self.baseline and baseline else {},
+            inputs={"baseline": fingerprint(baseline.model_dump())}
+            if self.baseline and baseline
+            else {},
             notes=notes,
         )
 
     def _baseline(
         self, model: Classifier, part: ImageSet, names: tuple[str, ...], notes: list[str]
-    ) -> _Baseline | None:
+    ) -> Baseline | None:
         if not set(BENCHMARK) <= set(names):
             notes.append("mCE needs all 15 corruptions.")
         elif self.baseline:
@@ -206,11 +192,13 @@ class CorruptionsProbe(Planned):
                     f"AlexNet's errors are for all of ImageNet, and these images have {classes} "
                     "classes, so this mCE cannot be set beside published ones."
                 )
-            return _Baseline("AlexNet", dict(ALEXNET_ERROR), _ALEXNET_CLEAN_ERROR)
+            return Baseline(
+                name="AlexNet", errors=dict(ALEXNET_ERROR), clean_error=_ALEXNET_CLEAN_ERROR
+            )
         return None
 
 
-def _audited_baseline(folder: Path, part: ImageSet) -> _Baseline:
+def _audited_baseline(folder: Path, part: ImageSet) -> Baseline:
     audit = store.load_record(folder.parent if folder.is_file() else folder, AuditRecord)
     result = audit.results.get("corruptions")
     values = {key: e.value for key, e in result.estimates.items()} if result else {}
@@ -220,12 +208,14 @@ def _audited_baseline(folder: Path, part: ImageSet) -> _Baseline:
             f"{folder} holds no error above zero for some of the 15 corruptions. "
             "Audit the baseline model with --probe corruptions."
         )
-    if result.details["sample"] != _sample_name(part):
+    if CorruptionsView().read(result).sample != _sample_name(part):
         raise InputError(
             f"{folder} was measured on other images. Audit both models on the same DATA, with the "
             "same --seed and corruptions.images."
         )
-    return _Baseline(audit.subject.model.source, errors, values["clean_error"] or 0.0)
+    return Baseline(
+        name=audit.subject.model.source, errors=errors, clean_error=values["clean_error"] or 0.0
+    )
 
 
 def _sample_name(part: ImageSet) -> str:
@@ -242,7 +232,7 @@ def _find(
     part: ImageSet,
     run: Run,
     names: tuple[str, ...],
-    baseline: _Baseline | None,
+    baseline: Baseline | None,
 ) -> Finding:
     clean, parts = paired.clean_table(model, data, run, part), []
     with run.progress.task("Corruptions", len(part) * len(names) * len(_SEVERITIES)):
@@ -276,19 +266,19 @@ def _find(
         table=Table(joined(parts)),
         measures=measures,
         rule=None,
-        exhibits=examples(model, part, run, shown, 1),
-        details={
-            "corruptions": list(names),
-            "validation": [name for name in names if name in VALIDATION],
-            "images": len(part),
-            "sample": _sample_name(part),
-            "baseline": vars(baseline) if baseline else None,
-        },
+        exhibits=paired.examples(model, part, run, shown, 1),
+        details=CorruptionsDetails(
+            corruptions=list(names),
+            validation=[name for name in names if name in VALIDATION],
+            images=len(part),
+            sample=_sample_name(part),
+            baseline=baseline,
+        ).model_dump(),
     )
 
 
-def _normalised(baseline: _Baseline, names: tuple[str, ...], clean: Share) -> dict[str, Measure]:
-    """The baseline's errors count as exact."""
+def _normalised(baseline: Baseline, names: tuple[str, ...], clean: Share) -> dict[str, Measure]:
+    """Defines mCE and relative mCE, taking the baseline's errors as exact."""
     errors = tuple(_error(corruption=names.index(name)) for name in BENCHMARK)
     theirs = np.array([baseline.errors[name] for name in BENCHMARK])
     found: dict[str, Measure] = {
@@ -300,3 +290,100 @@ def _normalised(baseline: _Baseline, names: tuple[str, ...], clean: Share) -> di
             shares=(*errors, clean), factors=(*factors, -factors.sum())
         )
     return found
+
+
+def _each(*values: float) -> list[tuple[float, ...]]:
+    return [(value,) for value in values]
+
+
+IMAGENET: Severities = {
+    "gaussian_noise": _each(0.08, 0.12, 0.18, 0.26, 0.38),
+    "shot_noise": _each(60, 25, 12, 5, 3),
+    "impulse_noise": _each(0.03, 0.06, 0.09, 0.17, 0.27),
+    "defocus_blur": [(3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5)],
+    "glass_blur": [(0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2)],
+    "motion_blur": [(10, 3), (15, 5), (15, 8), (15, 12), (20, 15)],
+    "zoom_blur": [(0.01, 12), (0.01, 16), (0.02, 11), (0.02, 13), (0.03, 11)],
+    "snow": [
+        (0.1, 0.3, 3, 0.5, 10, 4, 0.8),
+        (0.2, 0.3, 2, 0.5, 12, 4, 0.7),
+        (0.55, 0.3, 4, 0.9, 12, 8, 0.7),
+        (0.55, 0.3, 4.5, 0.85, 12, 8, 0.65),
+        (0.55, 0.3, 2.5, 0.85, 12, 12, 0.55),
+    ],
+    "frost": [(1, 0.4, 1), (0.8, 0.6, 1), (0.7, 0.7, 1), (0.65, 0.7, 1), (0.6, 0.75, 1)],
+    "fog": [(1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)],
+    "brightness": _each(0.1, 0.2, 0.3, 0.4, 0.5),
+    "contrast": _each(0.4, 0.3, 0.2, 0.1, 0.05),
+    # The form in imagecorruptions, which has no affine part and worsens at every step.
+    "elastic_transform": [(alpha, 2.24, 0) for alpha in (14, 18.2, 23.8, 28, 33.6)],
+    "pixelate": _each(0.6, 0.5, 0.4, 0.3, 0.25),
+    "jpeg_compression": _each(25, 18, 15, 10, 7),
+    "speckle_noise": _each(0.15, 0.2, 0.35, 0.45, 0.6),
+    "gaussian_blur": _each(1, 2, 3, 4, 6),
+    "spatter": [
+        (0.65, 0.3, 4, 0.69, 0.6, 0),
+        (0.65, 0.3, 3, 0.68, 0.6, 0),
+        (0.65, 0.3, 2, 0.68, 0.5, 0),
+        (0.65, 0.3, 1, 0.65, 0, 1.5),
+        (0.67, 0.4, 1, 0.65, 0, 1.5),
+    ],
+    "saturate": [(0.3, 0), (0.1, 0), (2, 0), (5, 0.1), (20, 0.2)],
+}
+
+CIFAR: Severities = {
+    "gaussian_noise": _each(0.04, 0.06, 0.08, 0.09, 0.1),
+    "shot_noise": _each(500, 250, 100, 75, 50),
+    "impulse_noise": _each(0.01, 0.02, 0.03, 0.05, 0.07),
+    "defocus_blur": [(0.3, 0.4), (0.4, 0.5), (0.5, 0.6), (1, 0.2), (1.5, 0.1)],
+    "glass_blur": [(0.05, 1, 1), (0.25, 1, 1), (0.4, 1, 1), (0.25, 1, 2), (0.4, 1, 2)],
+    "motion_blur": [(6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)],
+    "zoom_blur": [(0.01, 7), (0.01, 12), (0.01, 16), (0.01, 21), (0.01, 26)],
+    "snow": [
+        (0.1, 0.2, 1, 0.6, 8, 3, 0.95),
+        (0.1, 0.2, 1, 0.5, 10, 4, 0.9),
+        (0.15, 0.3, 1.75, 0.55, 10, 4, 0.9),
+        (0.25, 0.3, 2.25, 0.6, 12, 6, 0.85),
+        (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8),
+    ],
+    "frost": [(1, 0.2, 5), (1, 0.3, 5), (0.9, 0.4, 5), (0.85, 0.4, 5), (0.75, 0.45, 5)],
+    "fog": [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
+    "brightness": _each(0.05, 0.1, 0.15, 0.2, 0.3),
+    "contrast": _each(0.75, 0.5, 0.4, 0.3, 0.15),
+    "elastic_transform": [
+        (0, 0, 2.56),
+        (1.6, 6.4, 2.24),
+        (2.56, 1.92, 1.92),
+        (3.2, 1.28, 1.6),
+        (3.2, 0.96, 0.96),
+    ],
+    "pixelate": _each(0.95, 0.9, 0.85, 0.75, 0.65),
+    "jpeg_compression": _each(80, 65, 58, 50, 40),
+    "speckle_noise": _each(0.06, 0.1, 0.12, 0.16, 0.2),
+    "gaussian_blur": _each(0.4, 0.6, 0.7, 0.8, 1),
+    "spatter": [
+        (0.62, 0.1, 0.7, 0.7, 0.5, 0),
+        (0.65, 0.1, 0.8, 0.7, 0.5, 0),
+        (0.65, 0.3, 1, 0.69, 0.5, 0),
+        (0.65, 0.1, 0.7, 0.69, 0, 0.6),
+        (0.65, 0.1, 0.5, 0.68, 0, 0.6),
+    ],
+    "saturate": [(0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2)],
+}
+
+
+def table_for(shape: tuple[int, int]) -> tuple[Severities, float]:
+    """Returns the constants for this (height, width), and the factor that scales their lengths."""
+    side = min(shape)
+    if side > LARGEST_SMALL_SIDE:
+        return IMAGENET, side / IMAGENET_SIDE
+    # Many of CIFAR-10-C's lengths are under a pixel already, and would vanish if shrunk.
+    return CIFAR, max(1, side / CIFAR_SIDE)
+
+
+def severity_scale(shape: tuple[int, int]) -> str:
+    """Says in a sentence which constants images of this (height, width) get."""
+    table, scale = table_for(shape)
+    source = "ImageNet-C's" if table is IMAGENET else "CIFAR-10-C's milder"
+    scaled = "" if scale == 1 else f", with lengths such as blur radii scaled by {scale:.3g}"
+    return f"At {shape[0]}x{shape[1]} the severities use {source} constants{scaled}."

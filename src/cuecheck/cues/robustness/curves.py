@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from cuecheck.core.spec import Colour
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.robustness.attacks import Fgsm
 from cuecheck.cues.robustness.corruptions import BENCHMARK, Corrupt
+from cuecheck.cues.robustness.view import Curve, CurvePoint, MeanRecall
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit, generators
@@ -48,7 +49,7 @@ class OwnMask:
 
 @dataclass(frozen=True)
 class SomeCorruption:
-    """The `draw`-th of the 15 × 5 corruptions, in an order of each image's own."""
+    """Applies the `draw`-th of the 15 × 5 corruptions, which each image shuffles its own way."""
 
     cue: ClassVar[str] = "corruptions"
     draw: int
@@ -75,6 +76,8 @@ class _Both:
 
 @dataclass(frozen=True)
 class Condition:
+    """The images and edits behind one curve."""
+
     title: str
     data: ImageSet
     pairs: Sequence[tuple[Edit | None, Edit]]  # unfiltered, filtered
@@ -82,7 +85,7 @@ class Condition:
 
 
 def own_masks(path: Path, model: Classifier, data: ImageSet) -> tuple[OwnMask, ImageSet]:
-    """The filter, and the audited images that it covers and that its search never saw."""
+    """Reads the masks as a filter, with the audited images that it covers and was not fitted on."""
     if path.is_dir():
         path = path / "frequency" / "masks.npz"
     named = {model.module_outputs[c]: data.class_names[c] for c in paired.present(data.table)}
@@ -110,13 +113,14 @@ def edited_conditions(
 
 
 def covered(condition: Condition, own: OwnMask) -> Condition:
+    """Keeps the images of the classes that have a mask."""
     return replace(
         condition, data=condition.data.select(np.isin(condition.data.table["label"], own.classes))
     )
 
 
 def outcomes(model: Classifier, condition: Condition, run: Run) -> Table:
-    """A row for each image and pair, with the columns `unfiltered` and `filtered`."""
+    """Predicts each image under each pair of edits, as the columns `unfiltered` and `filtered`."""
     known = {name: condition.data.table[name] for name in ("id", "label", "unit")}
     parts = []
     for unfiltered, filtered in condition.pairs:
@@ -126,8 +130,8 @@ def outcomes(model: Classifier, condition: Condition, run: Run) -> Table:
     return Table(joined(parts))
 
 
-def curves(titles: Sequence[str], tables: Sequence[Table]) -> list[dict[str, Any]]:
-    """The first table is of the audited images, and sorts the classes for all."""
+def curves(titles: Sequence[str], tables: Sequence[Table]) -> list[Curve]:
+    """Draws a curve for each table. The first, of the audited images, picks the shortcut classes."""
     kept_tpr = {
         label: float((rows["filtered"] == label).mean())
         for label, rows in tables[0].split("label").items()
@@ -135,18 +139,21 @@ def curves(titles: Sequence[str], tables: Sequence[Table]) -> list[dict[str, Any
     drawn = []
     for title, table in zip(titles, tables, strict=True):
         tpr = np.array([kept_tpr.get(label, np.nan) for label in table["label"].tolist()])
-        points = []
-        for threshold in THRESHOLDS:
-            point: dict[str, Any] = {"threshold": threshold}
-            for group, rows in (("shortcut", tpr > threshold), ("other", tpr <= threshold)):
-                part = table.select(rows)
-                point[group] = {
-                    "classes": len(np.unique(part["label"])),
-                    **{
-                        c: paired.accuracy(c).estimate(part).model_dump()
-                        for c in ("unfiltered", "filtered")
-                    },
-                }
-            points.append(point)
-        drawn.append({"title": title, "points": points})
+        points = [
+            CurvePoint(
+                threshold=t,
+                shortcut=_mean_recall(table.select(tpr > t)),
+                other=_mean_recall(table.select(tpr <= t)),
+            )
+            for t in THRESHOLDS
+        ]
+        drawn.append(Curve(title=title, points=points))
     return drawn
+
+
+def _mean_recall(table: Table) -> MeanRecall:
+    return MeanRecall(
+        classes=len(np.unique(table["label"])),
+        unfiltered=paired.accuracy("unfiltered").estimate(table),
+        filtered=paired.accuracy("filtered").estimate(table),
+    )

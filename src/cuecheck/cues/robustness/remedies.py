@@ -18,7 +18,7 @@ from cuecheck.training.objective import Objective, Step, TrainableModel
 _PROBE = "attacks"
 
 
-class UnderAttack(Objective):
+class AdversarialLoss(Objective):
     def __init__(self, epsilon: float, steps: int) -> None:
         super().__init__()
         self.epsilon, self.steps = epsilon, steps
@@ -44,7 +44,7 @@ class Adversarial(WholeNetwork):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         context.record.edits, context.record.probe_edits = [_PROBE], [_PROBE]
-        return context.fit(model, UnderAttack(self.epsilon, self.steps))
+        return context.fit(model, AdversarialLoss(self.epsilon, self.steps))
 
 
 @register("adversarial-head", revision=1)
@@ -59,6 +59,6 @@ class AdversarialHead(RobustHead):
         self.check_attack(context)
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        context.record.edits, context.record.unproven = ["attacks"], True
-        context.record.probe_edits = ["attacks"] if self.norm == "linf" else []
+        context.record.edits, context.record.unproven = [_PROBE], True
+        context.record.probe_edits = [_PROBE] if self.norm == "linf" else []
         return self.fit_robust_head(context.control(), context)

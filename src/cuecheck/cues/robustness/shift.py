@@ -1,4 +1,4 @@
-"""Accuracy on further test sets, beside that on the audited images of the same classes."""
+"""The `shift` probe: accuracy on further test sets, beside that on the audited images."""
 
 import csv
 import io
@@ -20,6 +20,7 @@ from cuecheck.core.table import Table, joined
 from cuecheck.core.text import counted
 from cuecheck.cues.robustness import curves
 from cuecheck.cues.robustness.curves import Condition
+from cuecheck.cues.robustness.view import SetSummary, ShiftDetails
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.loading import load_like
 from cuecheck.engine.run import Run
@@ -128,6 +129,16 @@ class FurtherSet:
     labels: tuple[str, ...]  # as the set names its classes
     notes: list[str]
 
+    def summary(self) -> SetSummary:
+        return SetSummary(
+            name=self.name,
+            source=self.data.source,
+            images=len(self.data),
+            classes=len(paired.present(self.data.table)),
+            reference_images=len(self.reference),
+            restricted=self.among is not None,
+        )
+
 
 def _find(
     model: Classifier,
@@ -159,25 +170,15 @@ def _find(
         measures=measures,
         rule=None,
         exhibits=exhibits,
-        details={
-            "sets": [
-                {
-                    "name": one.name,
-                    "source": one.data.source,
-                    "images": len(one.data),
-                    "classes": len(paired.present(one.data.table)),
-                    "reference_images": len(one.reference),
-                    "restricted": one.among is not None,
-                }
-                for one in sets
-            ],
-            "curves": curves.curves([c.title for c in conditions], tables) if tables else [],
-        },
+        details=ShiftDetails(
+            sets=[one.summary() for one in sets],
+            curves=curves.curves([c.title for c in conditions], tables) if tables else [],
+        ).model_dump(),
     )
 
 
 def _alike(parts: list[Arrays]) -> list[Arrays]:
-    """Sets scored on coarser categories lack some scores."""
+    """Pads the parts to the same columns, since sets scored on coarser categories lack some."""
     names = dict.fromkeys(name for part in parts for name in part)
     return [
         {n: part.get(n, np.full(len(part["id"]), np.nan, np.float32)) for n in names}
@@ -218,7 +219,7 @@ def _measures(name: str, code: int, two_outputs: bool) -> dict[str, Measure]:
 
 
 def _background_gap(sets: list[FurtherSet]) -> dict[str, Measure]:
-    """ImageNet-9's own measure, if both its halves are there."""
+    """Defines ImageNet-9's background gap, if both mixed-same and mixed-rand are among the sets."""
     codes = {re.sub(r"[\W_]", "", one.name.casefold()): code for code, one in enumerate(sets)}
     if not {"mixedsame", "mixedrand"} <= codes.keys():
         return {}
@@ -230,7 +231,7 @@ def _background_gap(sets: list[FurtherSet]) -> dict[str, Measure]:
 
 
 def _pictures(sets: list[FurtherSet], run: Run) -> dict[str, Arrays]:
-    """One strip, with a few images of each set."""
+    """Joins a few images of each set into one exhibit."""
     parts = [
         examples(s.model, s.data, run, {"clean": None}, _PICTURED, s.among)[EXAMPLES] for s in sets
     ]
@@ -239,7 +240,7 @@ def _pictures(sets: list[FurtherSet], run: Run) -> dict[str, Arrays]:
 
 
 def named_paths(entries: tuple[str, ...]) -> dict[str, Path]:
-    """Each entry is PATH or NAME=PATH."""
+    """Gives each entry, a PATH or NAME=PATH, a name of its own."""
     paths: dict[str, Path] = {}
     for entry in entries:
         name, named, rest = entry.partition("=")
@@ -265,6 +266,7 @@ def open_set(
     class_map: Mapping[str, str],
     restricted: bool,
 ) -> FurtherSet:
+    """Loads a further test set, and matches its classes to the model's outputs."""
     other, notes = checked(load_like(path, data, "test"), run)
     labels = other.class_names
     nine = None if class_map.keys() & set(other.class_names) else nine_categories(other.class_names)
@@ -304,7 +306,7 @@ def open_set(
 
 
 def read_class_map(path: Path) -> dict[str, str]:
-    """JSON {label: class}, or a line `label,class` for each."""
+    """Reads a JSON object from label to class, or a file of `label,class` lines."""
     text = read_text(path)
     mend = "Write a line such as 'fighter jet,airliner' for each class."
     try:
@@ -330,7 +332,7 @@ def read_class_map(path: Path) -> dict[str, str]:
 
 
 def _named_columns(rows: list[list[str]]) -> list[list[str]]:
-    """Under the headings `label` and `class`, wherever they stand; else every filled cell."""
+    """Keeps the columns headed `label` and `class` or, without those, every filled cell."""
     for number, row in enumerate(rows):
         headings = [cell.casefold() for cell in row]
         if {"label", "class"} <= set(headings):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.core.spec import Colour
-from cuecheck.cues.robustness.canvas import Canvas, separable, smooth, streak
+from cuecheck.cues.robustness.optics import Sampler, separable, smooth, streak
 
 SIDE = 384
 FRONDS, BARBS, LONGEST = 700, 28, 90
@@ -26,7 +26,7 @@ EMBOSS = {(-1, -1): -2, (-1, 0): -1, (0, -1): -1, (0, 1): 1, (1, 0): 1, (1, 1): 
 
 def snow(
     images: Tensor,
-    canvas: Canvas,
+    sampler: Sampler,
     mean: float,
     spread: float,
     flake: float,
@@ -35,30 +35,30 @@ def snow(
     sigma: float,
     kept: float,
 ) -> Tensor:
-    height, width = canvas.native
-    noise = canvas.normal(1, math.ceil(height / flake), math.ceil(width / flake))
+    height, width = sampler.native
+    noise = sampler.normal(1, math.ceil(height / flake), math.ceil(width / flake))
     noise = noise.mul_(spread).add_(mean)
     size = [round(side * flake) for side in noise.shape[2:]]
     flakes = functional.interpolate(noise, size, mode="bilinear", align_corners=True)
     flakes = flakes.mul_(flakes >= threshold).clamp_(max=1)
-    fall = streak(flakes, radius, sigma, 45 * canvas.uniform() - 90)[..., :height, :width]
+    fall = streak(flakes, radius, sigma, 45 * sampler.uniform() - 90)[..., :height, :width]
     red, green, blue = images[:, :1], images[:, 1:2], images[:, 2:]
     glare = (0.299 * red + 0.587 * green + 0.114 * blue) * 1.5 + 0.5
     whitened = (glare - images).clamp_(min=0).mul_(1 - kept).add_(images)
-    return whitened.add_(canvas.fit(fall + fall.flip(2, 3), images))
+    return whitened.add_(sampler.fit(fall + fall.flip(2, 3), images))
 
 
-def fog(images: Tensor, canvas: Canvas, density: float, decay: float) -> Tensor:
-    height, width = canvas.native
-    cloud = _plasma(canvas, 1 << (max(height, width) - 1).bit_length(), decay)
-    layer = canvas.fit(cloud[:, None, :height, :width] * density, images)
+def fog(images: Tensor, sampler: Sampler, density: float, decay: float) -> Tensor:
+    height, width = sampler.native
+    cloud = _plasma(sampler, 1 << (max(height, width) - 1).bit_length(), decay)
+    layer = sampler.fit(cloud[:, None, :height, :width] * density, images)
     peak = images.amax((1, 2, 3), keepdim=True)
     return (images + layer).mul_(peak / (peak + density))
 
 
-def _plasma(canvas: Canvas, side: int, decay: float) -> Tensor:
+def _plasma(sampler: Sampler, side: int, decay: float) -> Tensor:
     """A diamond-square fractal on a torus, [N, side, side], from 0 to 1."""
-    jitter = canvas.uniform(side, side).numpy()
+    jitter = sampler.uniform(side, side).numpy()
     heights = np.zeros((len(jitter), 1, 1), dtype=np.float32)
     roughness, used = 1.0, 1
     while (size := heights.shape[1]) < side:
@@ -78,7 +78,7 @@ def _plasma(canvas: Canvas, side: int, decay: float) -> Tensor:
 
 
 class Pane(NamedTuple):
-    """Statistics of one photograph's 224 px crops."""
+    """The statistics of 224 px crops of one of the benchmark's frost photographs."""
 
     mean: Colour
     tint: Colour  # each channel's contrast, against that of all three
@@ -95,20 +95,20 @@ PANES = (
 )
 
 
-def frost(images: Tensor, canvas: Canvas, kept: float, added: float, stride: int) -> Tensor:
+def frost(images: Tensor, sampler: Sampler, kept: float, added: float, stride: int) -> Tensor:
     """Adds every `stride`th pixel of a random part of a random pane."""
-    height, width = canvas.native
+    height, width = sampler.native
     crops = []
-    for generator in canvas.generators:
+    for generator in sampler.generators:
         number, top, left = generator.integers((len(PANES), SIDE, SIDE)).tolist()
         rows = _pane(number).take(top + stride * np.arange(height), 1, mode="wrap")
         crops.append(rows.take((left + stride * np.arange(width)) % SIDE, 2))
-    return canvas.fit(torch.from_numpy(np.stack(crops)).mul_(added), images) + images * kept
+    return sampler.fit(torch.from_numpy(np.stack(crops)).mul_(added), images) + images * kept
 
 
 @cache
 def _pane(number: int) -> NDArray[np.float32]:
-    """[3, SIDE, SIDE], which tiles. Like the photographs, the panes are the same in every run."""
+    """Draws a [3, SIDE, SIDE] frost pattern that tiles, and is the same in every run."""
     pane = PANES[number]
     frequency = np.hypot(fft.fftfreq(SIDE)[:, None], fft.fftfreq(SIDE))
     spectrum = fft.fft2(_crystals(np.random.default_rng(number)), norm="forward")
@@ -144,7 +144,7 @@ def _crystals(generator: np.random.Generator) -> NDArray[np.float64]:
 
 def spatter(
     images: Tensor,
-    canvas: Canvas,
+    sampler: Sampler,
     mean: float,
     spread: float,
     sigma: float,
@@ -153,17 +153,17 @@ def spatter(
     mud: float,
 ) -> Tensor:
     """Either `water` is the strength of clear drops, or `mud` is the blur of opaque ones."""
-    liquid = smooth(canvas.normal(1, *canvas.native), sigma).mul_(spread).add_(mean)
+    liquid = smooth(sampler.normal(1, *sampler.native), sigma).mul_(spread).add_(mean)
     wet = liquid >= threshold
     if mud:
         cover = smooth(wet.float(), mud)
-        cover = canvas.fit(cover.mul_(cover >= 0.8), images)
+        cover = sampler.fit(cover.mul_(cover >= 0.8), images)
         return (images.new_tensor(MUD)[:, None, None] - images).mul_(cover).add_(images)
     depth = liquid.mul_(wet).mul_(255).floor_().clamp_(max=255)
     shine = depth * _relief(_distance(_outline(depth)))
     # A small image may have no drop at all.
     shine /= shine.amax((2, 3), keepdim=True).clamp_(min=1)
-    return canvas.fit(shine, images) * (water * images.new_tensor(WATER)[:, None, None]) + images
+    return sampler.fit(shine, images) * (water * images.new_tensor(WATER)[:, None, None]) + images
 
 
 def _near(padded: Tensor, down: int, across: int) -> Tensor:
@@ -193,7 +193,7 @@ def _outline(depth: Tensor) -> Tensor:
 
 
 def _distance(edges: Tensor) -> Tensor:
-    """To the nearest edge, up to FARTHEST."""
+    """Measures each pixel's distance to the nearest edge, up to FARTHEST."""
     squares = (~edges).short() * FARTHEST**2
     for dim in (2, 3):
         source, length = squares.clone(), squares.shape[dim]

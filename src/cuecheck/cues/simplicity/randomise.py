@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from cuecheck.core.errors import InputError, UnmetNeedError, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
+from cuecheck.cues.simplicity.view import LogitHistogram, RandomiseDetails
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.npz import Vectors
@@ -27,7 +28,6 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.masks import Masked, with_masks
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
@@ -35,15 +35,14 @@ from cuecheck.stats.measures import MeanAuroc, Measure, MixedRatio, MixedSum
 from cuecheck.stats.rules import Rule
 
 _MOST_OF_THE_OBJECT = 0.75
-_ROWS_AT_ONCE = 8192
-
-_BLOCK = 64
+_ROWS_AT_ONCE = 8192  # of vectors
+_BLOCK = 64  # masks that are loaded at once
 
 CLEAN = "clean"
 CONDITIONS = (CLEAN, "control", "region", "rest")
 _MOST_SCORED = 20  # classes whose logits are kept for every row, which bounds the memory
 _BINS = 30
-_RESTLESS, _SMALL_GAP = 0.2, 0.06  # so many changed answers should cost more than that
+_MANY_FLIPS, _SMALL_GAP = 0.2, 0.06  # a share of changed answers, and the least it should cost
 
 
 @register("randomise", revision=1)
@@ -124,10 +123,7 @@ class Randomise(Planned):
 
         def measure() -> Finding:
             found = joined([work(rows) for rows in chunks(data.table["id"], _ROWS_AT_ONCE)])
-            finding = shuffles.finding(found, name, self._rule, class_names)
-            return replace(
-                finding, details={**finding.details, "coordinates": coordinates.tolist()}
-            )
+            return shuffles.finding(found, name, self._rule, class_names, coordinates.tolist())
 
         cost = Cost(forward_images=(1 + len(shuffles.donors)) * len(data.rows))
         return Job(replace(self, region=name), cost, measure)
@@ -135,6 +131,8 @@ class Randomise(Planned):
 
 @dataclass(frozen=True)
 class Shuffles:
+    """The permutations of one test, and the finding that the model's answers on them make."""
+
     table: Table
     rounds: int
     donors: Mapping[str, Index]  # for `any N` and `same N`: the row whose region each row takes
@@ -157,7 +155,7 @@ class Shuffles:
         return cls(known, rounds, donors, np.sort(classes[order[:_MOST_SCORED]]))
 
     def answers(self, name: str, logits: Tensor) -> Arrays:
-        """The prediction, and each scored class's log-odds against all other outputs."""
+        """Returns the predictions, and each scored class's log-odds against all other outputs."""
         odds = []
         for output in self.scored.tolist():
             others = logits.clone()
@@ -167,9 +165,14 @@ class Shuffles:
         return {key: values.cpu().numpy() for key, values in found.items()}
 
     def finding(
-        self, found: Arrays, region: str, rule: Rule | None, class_names: Sequence[str]
+        self,
+        found: Arrays,
+        region: str,
+        rule: Rule | None,
+        class_names: Sequence[str],
+        coordinates: list[int] | None = None,
     ) -> Finding:
-        """`found` has the `answers` for `clean` and for each of `donors`."""
+        """Measures the shuffles. `found` has the `answers` for `clean` and each of `donors`."""
         table = Table(joined([self._round(found, turn) for turn in range(self.rounds)]))
         notes = []
         if (classes := len(np.unique(table["label"]))) > len(self.scored):
@@ -183,7 +186,9 @@ class Shuffles:
             measures=self._measures(),
             rule=rule,
             per_class=paired.per_present_class(table, _recalls()),
-            details={"region": region, "logits": self._histograms(table, class_names)},
+            details=RandomiseDetails(
+                region=region, logits=self._histograms(table, class_names), coordinates=coordinates
+            ).model_dump(exclude_none=True),
             notes=notes,
             doubts=_doubts(table, region),
         )
@@ -191,12 +196,12 @@ class Shuffles:
     def _round(self, found: Arrays, turn: int) -> Arrays:
         own = np.arange(self.table.row_count)
         donors = self.donors[f"any {turn}"]
-        hosts, kin = np.argsort(donors), np.argsort(self.donors[f"same {turn}"])
+        hosts, same_class = np.argsort(donors), np.argsort(self.donors[f"same {turn}"])
         columns = {**self.table, "permutation": np.full(len(own), turn)}
         # For each condition: the pass, where in it a row's input is, and the row's partner there.
         for name, (source, rows, partners) in {
             CLEAN: (CLEAN, own, own),
-            "control": (f"same {turn}", kin, kin),
+            "control": (f"same {turn}", same_class, same_class),
             "region": (f"any {turn}", own, donors),
             "rest": (f"any {turn}", hosts, hosts),
         }.items():
@@ -232,8 +237,8 @@ class Shuffles:
             )
         return measures
 
-    def _histograms(self, table: Table, class_names: Sequence[str]) -> list[dict[str, Any]]:
-        """How each class's own log-odds are spread over its rows, in bins of one width."""
+    def _histograms(self, table: Table, class_names: Sequence[str]) -> list[LogitHistogram]:
+        """Bins each class's log-odds over its own rows, unchanged and under both shuffles."""
         charts = []
         for column, label in enumerate(self.scored.tolist()):
             own = table["label"] == label
@@ -250,7 +255,9 @@ class Shuffles:
                 for name, values in odds.items()
             }
             rounded = {name: values.round(4).tolist() for name, values in shares.items()}
-            charts.append({"class": class_names[label], "reach": reach, "shares": rounded})
+            charts.append(
+                LogitHistogram(class_name=class_names[label], reach=reach, shares=rounded)
+            )
         return charts
 
 
@@ -288,12 +295,12 @@ def _on_images(
     }
     finding = shuffles.finding(found, name, rule, data.class_names)
     doubts = [*doubts, *finding.doubts]
-    return replace(finding, exhibits=examples(model, data, run, shown, 4), doubts=doubts)
+    return replace(finding, exhibits=paired.examples(model, data, run, shown, 4), doubts=doubts)
 
 
 @dataclass(frozen=True)
 class TakeRegion:
-    """The donor's region on the image's rest or, `reversed`, the other way round."""
+    """Puts the donor's region on the image or, if `reversed`, the image's region on the donor."""
 
     cue: ClassVar[str] = "randomise"
     name: str
@@ -319,7 +326,7 @@ def how_to_name(data: ImageSet) -> str:
 
 
 def with_region(data: ImageSet, typed: str, spec: InputSpec, run: Run) -> tuple[str, Masked]:
-    """The region's name, and the images that carry it under that name."""
+    """Reads the `region` setting, and returns its name and the images with a mask of that name."""
     name = typed.strip().casefold()
     name = OBJECT if name == "mask" else name.removeprefix("mask_")
     if name in data.mask_names:
@@ -352,7 +359,7 @@ def with_region(data: ImageSet, typed: str, spec: InputSpec, run: Run) -> tuple[
 
 
 def share_of_object(data: ImageSet, name: str, spec: InputSpec, run: Run) -> float:
-    """How much of the objects' area lies in the region. Zero where no object is marked."""
+    """Measures the share of the objects' area that lies in the region, or 0 if none is marked."""
     if OBJECT in data.mask_names:
         with suppress(UnmetNeedError):  # none of its masks can be used
             return _overlap(with_masks(data, OBJECT, spec, run, optional=True).data, name, spec)
@@ -369,7 +376,7 @@ def _overlap(data: ImageSet, name: str, spec: InputSpec) -> float:
 
 
 def cycled(groups: Index, draws: np.ndarray) -> Index:
-    """A permutation: each row's successor within its group, in the order of `draws`."""
+    """Returns the permutation that sends each row to the next of its group, ordered by `draws`."""
     order = np.lexsort((draws, groups))
     partners = np.empty(len(order), np.int64)
     for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
@@ -378,10 +385,10 @@ def cycled(groups: Index, draws: np.ndarray) -> Index:
 
 
 def _doubts(table: Table, region: str) -> list[str]:
-    """Where the region is already independent of the label, no shuffle can cost accuracy."""
+    """Warns if the region seems independent of the label, since no shuffle then costs accuracy."""
     flips, other_flips = (float(np.mean(table[c] != table[CLEAN])) for c in ("region", "rest"))
     lost = paired.gap(CLEAN, "region").estimate(table).value or 0
-    if flips < max(_RESTLESS, other_flips) or lost > _SMALL_GAP:
+    if flips < max(_MANY_FLIPS, other_flips) or lost > _SMALL_GAP:
         return []
     return [
         f"Shuffling '{region}' changes {flips:.0%} of the answers, yet costs little accuracy. If "

@@ -1,4 +1,4 @@
-"""What a model's last features hold, and whether a new head can use it."""
+"""The `replication` probe: what a model's last features hold, and whether a new head can use it."""
 
 import itertools
 import math
@@ -17,6 +17,7 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
+from cuecheck.cues.simplicity.view import FeatureCount, FeatureCounts, HeadFix, ReplicationDetails
 from cuecheck.data.groups import attributes_of, combinations, complete, groups_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, scramble
@@ -25,7 +26,6 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.features import body_of, outputs
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
@@ -42,8 +42,6 @@ NEITHER, DEAD = -1, -2
 _ROUNDING = 1e-5  # of a feature's size: what varies less is the noise of 32-bit arithmetic
 _MOST_ASSOCIATION = 0.2
 _MOST_BY_CHANCE = 0.25
-
-HeadFix = Literal["works", "helps", "fails", "unneeded", "unsettled"]
 
 REFIT = "refit"  # the column of the new head's answers; with :NAME, of those for an attribute
 
@@ -136,11 +134,11 @@ class ReplicationProbe(Planned):
             group=groups, fold=folds, own_head=present[logits.argmax(1)], **answers
         )
         measures, spreads = refit_measures(names), accuracy_spreads(table, names)
-        prospect = head_fix_of(spreads, measures["errors_removed"].estimate(table))
+        head_fix = head_fix_of(spreads, measures["errors_removed"].estimate(table))
 
         factors = [combinations(data.table[key]) for key in keys]
         titles = ["the class", *(f"'{name}'" for name in names)]
-        exhibits = examples(model, data, run, {"clean": None}, _PICTURED)
+        exhibits = paired.examples(model, data, run, {"clean": None}, _PICTURED)
         counts, warnings = None, []
         if obstacle := why_not_counted(factors, titles, weights, units):
             warnings.append(f"The features were not counted. {obstacle}")
@@ -148,7 +146,7 @@ class ReplicationProbe(Planned):
             exhibits["features"] = self._correlations(standard, logits, factors, weights)
             counts = _counts(names, exhibits["features"])
         size = effective_size(weights, units)
-        if prospect in ("helps", "fails") and size < features.shape[1]:
+        if head_fix in ("helps", "fails") and size < features.shape[1]:
             warnings.append(
                 f"The new head had the worth of {size:,.0f} images to weigh "
                 f"{features.shape[1]:,} features, so it may do better with more."
@@ -160,16 +158,16 @@ class ReplicationProbe(Planned):
             rule=None,
             exhibits=exhibits,
             warnings=warnings,
-            details={
-                "attributes": list(names),
-                "images": len(data),
-                "features": features.shape[1],
-                "threshold": self.threshold,
-                "folds": self.folds,
-                "counts": counts,
-                "leans_on": leaned_on(spreads),
-                "head_fix": prospect,
-            },
+            details=ReplicationDetails(
+                attributes=list(names),
+                images=len(data),
+                features=features.shape[1],
+                threshold=self.threshold,
+                folds=self.folds,
+                counts=counts,
+                leans_on=leaned_on(spreads),
+                head_fix=head_fix,
+            ).model_dump(),
         )
 
     def _correlations(
@@ -189,7 +187,7 @@ def _varies_within_a_class(data: ImageSet, name: str) -> bool:
 
 
 def _separable(data: ImageSet, names: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """The attributes that can be told from the class, and a note of any others."""
+    """Keeps the attributes that vary within some class, and notes any that do not."""
     bound = [name for name in names if not _varies_within_a_class(data, name)]
     reason = (
         f"No class has two values of {listing(bound)}, so features that follow that cannot be "
@@ -200,28 +198,28 @@ def _separable(data: ImageSet, names: Sequence[str]) -> tuple[tuple[str, ...], l
     return tuple(name for name in names if name not in bound), [reason] if bound else []
 
 
-def _counts(names: Sequence[str], found: Arrays) -> dict[str, Any]:
-    def group(code: int) -> dict[str, Any]:
+def _counts(names: Sequence[str], found: Arrays) -> FeatureCounts:
+    def group(code: int) -> FeatureCount:
         own = found["output_correlations"][found["follows"] == code]
         mean = round(float(own.mean()), 4) if len(own) and code != DEAD else None
-        return {"features": len(own), "output_correlation": mean}
+        return FeatureCount(features=len(own), output_correlation=mean)
 
-    return {
-        "label": group(0),
-        "attributes": {name: group(code) for code, name in enumerate(names, 1)},
-        "neither": group(NEITHER),
-        "dead": group(DEAD),
-    }
+    return FeatureCounts(
+        label=group(0),
+        attributes={name: group(code) for code, name in enumerate(names, 1)},
+        neither=group(NEITHER),
+        dead=group(DEAD),
+    )
 
 
 def balancing(groups: Index) -> Floats:
-    """Weights under which every group counts the same."""
+    """Weights the rows so that every group counts the same."""
     weights = 1 / np.bincount(groups)[groups]
     return np.asarray(weights / weights.sum())
 
 
 def standardised(values: NDArray[Any], weights: Floats) -> Floats:
-    """Each column at mean 0 and variance 1, or all zeros if it is constant."""
+    """Scales each column to mean 0 and variance 1, or to all zeros if it is constant."""
     centred = values - weights @ values
     spread = np.sqrt(weights @ centred**2)
     alive = spread > _ROUNDING * np.abs(values).max(0)
@@ -229,26 +227,26 @@ def standardised(values: NDArray[Any], weights: Floats) -> Floats:
 
 
 def correlation_ratios(standard: Floats, factor: Index, weights: Floats) -> Floats:
-    """For each column. With two values, this is the size of Pearson's correlation."""
+    """Returns each column's correlation ratio with `factor`: |Pearson's r| for two values."""
     sums = np.zeros((factor.max() + 1, standard.shape[1]))
     np.add.at(sums, factor, weights[:, None] * standard)
     return np.asarray(np.sqrt((sums**2 / np.bincount(factor, weights)[:, None]).sum(0)))
 
 
 def output_correlations(standard: Floats, logits: NDArray[Any], weights: Floats) -> Floats:
-    """The strongest with any class's centred logit: for two classes, with the logit difference."""
+    """Returns each column's strongest correlation with any class's centred logit."""
     outputs = standardised(logits - logits.mean(1, keepdims=True), weights)
     return np.asarray(np.abs(standard.T @ (weights[:, None] * outputs)).max(1))
 
 
 def assigned(standard: Floats, ratios: Floats, threshold: float) -> Index:
-    """Each feature's factor, or NEITHER or DEAD. `ratios` is [factors, features]."""
+    """Gives each feature its strongest factor in [factors, features] `ratios`, NEITHER or DEAD."""
     follows = np.where(ratios.max(0) >= threshold, ratios.argmax(0), NEITHER)
     return np.where(standard.any(0), follows, DEAD)
 
 
 def association(first: Index, second: Index, weights: Floats) -> float:
-    """Cramér's V."""
+    """Returns Cramér's V between two factors."""
     joint = np.zeros((first.max() + 1, second.max() + 1))
     np.add.at(joint, (first, second), weights)
     expected = np.outer(joint.sum(1), joint.sum(0))
@@ -256,14 +254,14 @@ def association(first: Index, second: Index, weights: Floats) -> float:
 
 
 def effective_size(weights: Floats, units: NDArray[Any]) -> float:
-    """Kish's, counting the images of one unit as one."""
+    """Returns Kish's effective sample size, counting the images of one unit as one."""
     return float(1 / (np.bincount(np.unique(units, return_inverse=True)[1], weights) ** 2).sum())
 
 
 def why_not_counted(
     factors: Sequence[Index], titles: Sequence[str], weights: Floats, units: NDArray[Any]
 ) -> str | None:
-    """Why a count would mislead on this data, if it would."""
+    """Says why counting features would mislead on this data, or returns None."""
     for first, second in itertools.combinations(range(len(factors)), 2):
         if association(factors[first], factors[second], weights) > _MOST_ASSOCIATION:
             return (
@@ -284,14 +282,14 @@ def why_not_counted(
 
 
 def deal_folds(units: Index, groups: Index, count: int, seed: int) -> Index:
-    """Each row's fold. Units are dealt in turn, group by group, so a small group is spread out."""
+    """Gives each row a fold. Units are dealt out group by group, so a small group is spread."""
     names, first, unit_of = np.unique(units, return_index=True, return_inverse=True)
     order = np.lexsort((scramble(names, seed), groups[first]))
     return np.argsort(order)[unit_of] % count
 
 
 def held_out_answers(features: Floats, targets: Index, groups: Index, folds: Index) -> Index:
-    """By logistic regression on the other folds, with their groups weighted equally."""
+    """Predicts each fold by a logistic regression on the others, with groups weighted equally."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
@@ -331,7 +329,7 @@ def refit_measures(attributes: Sequence[str]) -> dict[str, Measure]:
 
 
 def accuracy_spreads(table: Table, attributes: Sequence[str]) -> dict[str, list[Estimate]]:
-    """How far the own head's accuracy in each class depends on each attribute."""
+    """Estimates how far the model's accuracy in each class depends on each attribute."""
     classes = table.split("label").values()
     level = 1 - 0.05 / (len(classes) * len(attributes))
     return {

@@ -1,13 +1,18 @@
-"""The `randomise` and `replication` probes in words."""
+"""The saved details of the `randomise` and `replication` probes, and their findings in words."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.text import counted
 from cuecheck.report.advice import audit_again
 from cuecheck.report.numbers import effect, percent, quoted
 from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.results.views import Compared, CueView, NextStep, NoDetails, Sentences
+from cuecheck.results.views import Compared, CueView, NextStep, Sentences
+
+HeadFix = Literal["works", "helps", "fails", "unneeded", "unsettled"]
 
 # {} names the attributes.
 _HEADLINES = {
@@ -25,31 +30,75 @@ _HEADLINES = {
 _REMEDIES = {"works": "dfr", "helps": "dfr", "fails": "group-dro"}
 
 
-def _outcome(audit: AuditRecord, result: ProbeResult) -> tuple[str, list[str]]:
-    """A key of the headlines, and the attributes that it is about."""
-    leans_on = result.details["leans_on"]
-    unwanted = [name for name in leans_on if name not in audit.plan.allowed]
-    if leans_on and not unwanted:
-        return "allowed", leans_on
-    return result.details["head_fix"], unwanted or result.details["attributes"]
+class LogitHistogram(BaseModel):
+    """How the log-odds of one class are spread over its own images."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    class_name: Annotated[str, Field(alias="class", description="The class.")]
+    reach: float = Field(description="The bins run from minus this to plus this.")
+    shares: dict[str, list[float]] = Field(description="Each bin's share, for each condition.")
 
 
-def _counted(result: ProbeResult) -> str:
-    if (counts := result.details["counts"]) is None:
-        return ""
-    each = [f"{own['features']:,} on “{name}”" for name, own in counts["attributes"].items()]
-    return (
-        f" The last layer reads {counted(result.details['features'], 'internal feature')}, with "
-        f"{counts['label']['features']:,} depending mainly on the class and {', '.join(each)}."
+class RandomiseDetails(BaseModel):
+    region: str = Field(description="The region, or the set of features, that was shuffled.")
+    logits: list[LogitHistogram] = Field(description="A histogram for each of up to 20 classes.")
+    coordinates: list[int] | None = Field(
+        default=None, description="The features that were shuffled. Absent for images."
     )
 
 
-class RandomiseView(CueView[NoDetails]):
+class FeatureCount(BaseModel):
+    features: int = Field(description="The number of features of this kind.")
+    output_correlation: float | None = Field(
+        description="The mean size of their correlation with the model's output."
+    )
+
+
+class FeatureCounts(BaseModel):
+    """The model's last features, sorted by what each correlates with most."""
+
+    label: FeatureCount = Field(description="Those that follow the class.")
+    attributes: dict[str, FeatureCount] = Field(description="Those that follow each attribute.")
+    neither: FeatureCount = Field(description="Those whose correlations are under the threshold.")
+    dead: FeatureCount = Field(description="Those that are the same for every image.")
+
+
+class ReplicationDetails(BaseModel):
+    attributes: list[str] = Field(description="The attributes that were set against the class.")
+    images: int = Field(description="The number of images used.")
+    features: int = Field(description="The number of features that the last layer reads.")
+    threshold: float = Field(description="The least correlation at which a feature counts.")
+    folds: int = Field(description="The number of folds in the new heads' cross-validation.")
+    counts: FeatureCounts | None = Field(description="None if counting would have misled.")
+    leans_on: list[str] = Field(description="The attributes that the model's accuracy depends on.")
+    head_fix: HeadFix = Field(description="What retraining only the last layer would achieve.")
+
+    def outcome(self, allowed: Collection[str]) -> tuple[str, list[str]]:
+        """Returns `head_fix`, or "allowed", and the attributes that this is about."""
+        unwanted = [name for name in self.leans_on if name not in allowed]
+        if self.leans_on and not unwanted:
+            return "allowed", self.leans_on
+        return self.head_fix, unwanted or self.attributes
+
+    def counts_in_words(self) -> str:
+        if self.counts is None:
+            return ""
+        each = [f"{own.features:,} on “{name}”" for name, own in self.counts.attributes.items()]
+        return (
+            f" The last layer reads {counted(self.features, 'internal feature')}, with "
+            f"{self.counts.label.features:,} depending mainly on the class and {', '.join(each)}."
+        )
+
+
+class RandomiseView(CueView[RandomiseDetails]):
+    details = RandomiseDetails
     position = 4
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        found, name = result.estimates, quoted([result.details["region"]])
-        what = f"the {'features' if 'coordinates' in result.details else 'region'} {name}"
+        details, found = self.read(result), result.estimates
+        name = quoted([details.region])
+        what = f"the {'features' if details.coordinates else 'region'} {name}"
         headline = {
             "relies": f"The model's answers follow {what} alone.",
             "inconclusive": f"It is not settled whether the model's answers follow {what} alone.",
@@ -64,7 +113,7 @@ class RandomiseView(CueView[NoDetails]):
         )
 
     def fix(self, audit: AuditRecord, result: ProbeResult) -> NextStep | None:
-        if audit.probes_with(["relies"]) != ["randomise"] and "coordinates" not in result.details:
+        if audit.probes_with(["relies"]) != ["randomise"] and not self.read(result).coordinates:
             return None
         advice = (
             "If that part is legitimate for this task, add --allow randomise. Otherwise confirm it "
@@ -76,28 +125,31 @@ class RandomiseView(CueView[NoDetails]):
         return NextStep(advice, audit_again(audit, "confirm", {}, fresh, ["randomise"]))
 
     def columns(self, result: ProbeResult) -> Mapping[str, Compared]:
-        name = result.details["region"]
+        name = self.read(result).region
         meaning = f"Accuracy lost when {name} is shuffled across the data."
         # A shuffle of the object has no rule, and so no verdict.
         judged = result.rule is not None
         return {"gap": Compared(f"{name} shuffled", meaning, judged=judged)}
 
 
-class ReplicationView(CueView[NoDetails]):
+class ReplicationView(CueView[ReplicationDetails]):
+    details = ReplicationDetails
+
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        (outcome, names), found = _outcome(audit, result), result.estimates
+        details, found = self.read(result), result.estimates
+        outcome, names = details.outcome(audit.plan.allowed)
         return _HEADLINES[outcome].format(quoted(names)), (
             "With groups of images weighted equally, the model gets "
             f"{percent(found['own_accuracy'].value)} right, and with a new last layer it gets "
             f"{percent(found['refit_accuracy'].value)}. The new layer "
-            f"{effect(found['gain'], 'accuracy')}.{_counted(result)}"
+            f"{effect(found['gain'], 'accuracy')}.{details.counts_in_words()}"
         )
 
     def fix(self, audit: AuditRecord, result: ProbeResult) -> NextStep | None:
-        """The remedy that the probe names, if it names one."""
+        """Suggests `dfr` or `group-dro`, according to what a new last layer achieved."""
         if result.allowed:
             return None
-        outcome, names = _outcome(audit, result)
+        outcome, names = self.read(result).outcome(audit.plan.allowed)
         if (remedy := _REMEDIES.get(outcome)) is None:
             return None
         whole, allowed = outcome == "fails", audit.plan.allowed

@@ -17,6 +17,7 @@ from cuecheck.core.table import Table
 from cuecheck.core.text import counted
 from cuecheck.cues.texture.styles import styles_from
 from cuecheck.cues.texture.transfer import OutsideStyles, Stylise, StylisedCopies
+from cuecheck.cues.texture.view import CueConflictDetails, ShapeDimensionsDetails
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import FileImages, ImageSet
 from cuecheck.data.loading import load_like
@@ -29,7 +30,6 @@ from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.donors import checked, relabelled
 from cuecheck.probing.features import body_of
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
@@ -69,7 +69,7 @@ class CueConflictProbe(Planned):
                 "Name them with --set cue-conflict.images=FOLDER."
             )
         if self.images:
-            model, stimuli = _fitted(model, data, stimuli, found)
+            model, stimuli = _with_same_classes(model, data, stimuli, found)
         output = {name: index for index, name in enumerate(stimuli.class_names)}
         if unknown := sorted(set(found.labels) - {""} - output.keys()):
             raise UnmetNeedError(
@@ -90,10 +90,10 @@ class CueConflictProbe(Planned):
         )
 
 
-def _fitted(
+def _with_same_classes(
     model: Classifier, data: ImageSet, stimuli: ImageSet, found: SecondLabels
 ) -> tuple[Classifier, ImageSet]:
-    """The model and the stimuli with the same classes."""
+    """Gives the model and the stimuli the same classes, by Geirhos' 16 categories if need be."""
     names, classes = data.class_names, set(stimuli.class_names)
     if classes <= SIXTEEN.keys() and (coarse := with_sixteen_categories(model)):
         model, names = coarse, coarse.class_names
@@ -123,7 +123,8 @@ def _find(
     if found.sources:  # stimuli made from one photograph are not independent
         table = table.with_columns(unit=[derive_seed(source) for source in found.sources])
     table = table.select(textures >= 0)
-    flattered = same_generator(model, style_method_of(stimuli))
+    shapes = int((table["decided"] & (table["clean"] == table["label"])).sum())
+    warnings = same_generator_warnings(model, style_method_of(stimuli))
     share = partial(Share, column="clean", equals="label")
     return Finding(
         cue="shape",
@@ -135,32 +136,20 @@ def _find(
             "control_accuracy": share(among={"conflict": 0}, worse="lower"),
         },
         rule=None,
-        warnings=flattered,
+        warnings=warnings,
         class_column="label",
         class_names=stimuli.class_names,
-        exhibits=examples(
+        exhibits=paired.examples(
             model, stimuli.select(conflict & (textures >= 0)), run, {"clean": None}, 6
         ),
-        details={
-            **_counts(table),
-            "geirhos": _is_geirhos(stimuli, found),
-            "same_generator": bool(flattered),
-        },
+        details=CueConflictDetails(
+            conflicts=int(table["conflict"].sum()),
+            shape_answers=shapes,
+            texture_answers=int(table["decided"].sum()) - shapes,
+            geirhos=bool(found.shape_sources) and set(stimuli.class_names) == SIXTEEN.keys(),
+            same_generator=bool(warnings),
+        ).model_dump(),
     )
-
-
-def _counts(table: Table) -> dict[str, int]:
-    shapes = int((table["decided"] & (table["clean"] == table["label"])).sum())
-    return {
-        "conflicts": int(table["conflict"].sum()),
-        "shape_answers": shapes,
-        "texture_answers": int(table["decided"].sum()) - shapes,
-    }
-
-
-def _is_geirhos(stimuli: ImageSet, found: SecondLabels) -> bool:
-    """Whether the published figures are for the same task."""
-    return bool(found.sources) and set(stimuli.class_names) == SIXTEEN.keys()
 
 
 @register(_NAME, revision=1)
@@ -223,26 +212,27 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
         shares = [measures[f"{name}_share"].estimate(table).value for name in ("shape", "texture")]
         counts = [None if share is None else int(share * width) for share in shares]
         rest = None if None in counts else width - sum(filter(None, counts))
-        named = zip(dimensions.FACTORS, (*counts, rest), strict=True)
         shown = dict(list(edits.items())[:_PICTURED])
         return Finding(
             cue="shape",
             table=table,
             measures=measures,
             rule=None,
-            warnings=same_generator(model, self.method),
-            exhibits=examples(model, data, run, {"clean": None, **shown}),
-            details={
-                "features": width,
-                "images": len(data),
-                "textures": self.textures,
-                **{f"{factor}_dimensions": count for factor, count in named},
-            },
+            warnings=same_generator_warnings(model, self.method),
+            exhibits=paired.examples(model, data, run, {"clean": None, **shown}),
+            details=ShapeDimensionsDetails(
+                features=width,
+                images=len(data),
+                textures=self.textures,
+                shape_dimensions=counts[0],
+                texture_dimensions=counts[1],
+                residual_dimensions=rest,
+            ).model_dump(),
         )
 
 
-def same_generator(model: Classifier, method: str | None) -> list[str]:
-    """A warning, or none."""
+def same_generator_warnings(model: Classifier, method: str | None) -> list[str]:
+    """Warns if the model was trained on images stylised by `method`. Otherwise the list is empty."""
     if not (method and model.remedied and model.remedied.style_method == method):
         return []
     return [
@@ -252,7 +242,7 @@ def same_generator(model: Classifier, method: str | None) -> list[str]:
 
 
 def style_method_of(data: ImageSet) -> str | None:
-    """For a manifest that `make` wrote."""
+    """Reads the style method from the record beside a manifest that `make` wrote, if any."""
     if isinstance(data, FileImages):
         with suppress(InputError, ValueError, KeyError, TypeError):
             return str(json.loads(read_text(data.root / "benchmark.json"))["settings"]["method"])

@@ -1,4 +1,7 @@
-"""SDbOA (He et al., 2023). docs/edge-deformation.md lists where this departs from the paper."""
+"""The remedy `edge-deformation`, which is SDbOA (He et al., 2023).
+
+docs/edge-deformation.md lists where it departs from the paper.
+"""
 
 import dataclasses
 import tempfile
@@ -17,10 +20,10 @@ from cuecheck.core.errors import InputError, UnmetNeedError
 from cuecheck.core.hashing import derive_seed
 from cuecheck.cues.texture.edge_generator import (
     Deformation,
-    Painter,
-    Sketcher,
-    own_batch,
-    pace,
+    EdgeExtractor,
+    EdgeGan,
+    gan_schedule,
+    generator_batch,
     sample_rows,
 )
 from cuecheck.data.splitting import Index
@@ -42,8 +45,8 @@ _ATTACKS = "attacks"
 
 
 @dataclass(frozen=True)
-class Diet:
-    """What the classifier sees."""
+class BatchSettings:
+    """How each batch is deformed and attacked before the classifier sees it."""
 
     deformation: Deformation
     real: float  # the share of each batch that stays as it is
@@ -52,22 +55,22 @@ class Diet:
 
 
 class Deforming(Objective, ABC):
-    """With no painter, the images themselves are deformed."""
+    """Trains on images generated from deformed edges or, with no GAN, on deformed images."""
 
-    def __init__(self, painter: Painter | None, diet: Diet) -> None:
+    def __init__(self, gan: EdgeGan | None, settings: BatchSettings) -> None:
         super().__init__()
-        self.painter, self.diet = painter, diet
+        self.gan, self.settings = gan, settings
 
     @abstractmethod
     def drawn(self, step: Step, rows: Index) -> tuple[Tensor, Tensor | float]:
-        """The student's inputs for these images, and the generator's own losses."""
+        """Returns the classifier's inputs for these images, and the generator's own losses."""
 
     def forward(self, student: TrainableModel, step: Step) -> Tensor:
-        diet, real = self.diet, int(self.diet.real * len(step.rows))
+        settings, real = self.settings, int(self.settings.real * len(step.rows))
         drawn, losses = self.drawn(step, step.rows[real:])
         inputs = torch.cat([step.inputs()[:real], drawn])
-        if diet.pgd_steps:
-            attacked = perturbed(student, inputs, step.labels, diet.epsilon, diet.pgd_steps)
+        if settings.pgd_steps:
+            attacked = perturbed(student, inputs, step.labels, settings.epsilon, settings.pgd_steps)
             inputs = inputs + (attacked - inputs).detach()  # gradients still reach the generator
         return functional.cross_entropy(student(inputs), step.labels) + losses
 
@@ -75,42 +78,44 @@ class Deforming(Objective, ABC):
 class Online(Deforming):
     """New deformations at every step, from a generator that goes on learning."""
 
-    def __init__(self, painter: Painter | None, diet: Diet, edge_weight: float, steps: int) -> None:
-        super().__init__(painter, diet)
+    def __init__(
+        self, gan: EdgeGan | None, settings: BatchSettings, edge_weight: float, steps: int
+    ) -> None:
+        super().__init__(gan, settings)
         self.edge_weight, self.steps = edge_weight, steps
 
     def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
-        return [(self.painter, pace(_RATE, self.steps))] if self.painter else []
+        return [(self.gan, gan_schedule(_RATE, self.steps))] if self.gan else []
 
     def drawn(self, step: Step, rows: Index) -> tuple[Tensor, Tensor | float]:
         images, seeds = step.batch.images[-len(rows) :], seeds_from(np.arange(len(rows)), step.seed)
-        painter, deformation = self.painter, self.diet.deformation
-        if painter is None:
+        gan, deformation = self.gan, self.settings.deformation
+        if gan is None:
             return step.encoded(deformation(images, seeds)), 0.0
-        sketch = deformation.of_sketch(painter.sketcher(images), seeds)
-        count = own_batch(len(step.rows))
-        lesson = sketch.select(slice(count))
-        painted = painter.paint(lesson)
-        edges = functional.l1_loss(painter.sketcher.soft_edges(painted), lesson.edges)
-        losses = painter.contest(lesson, painted)[0] + self.edge_weight * edges
+        given = deformation.of_input(gan.extractor(images), seeds)
+        count = generator_batch(len(step.rows))
+        trained_on = given.select(slice(count))
+        generated = gan.generate(trained_on)
+        edges = functional.l1_loss(gan.extractor.soft_edges(generated), trained_on.edges)
+        losses = gan.shared_loss(trained_on, generated)[0] + self.edge_weight * edges
         if count < len(rows):
             with torch.no_grad():
-                rest = painter.paint(sketch.select(slice(count, None)))
-            painted = torch.cat([painted, rest])
-        return step.encoded(painted), losses
+                rest = gan.generate(given.select(slice(count, None)))
+            generated = torch.cat([generated, rest])
+        return step.encoded(generated), losses
 
     def verify(self, step: Step) -> None:
-        if self.painter:
-            self.painter.verify(step)
+        if self.gan:
+            self.gan.verify(step)
 
 
 class Offline(Deforming):
     """`copies` fixed deformations of each image. Each is drawn when first needed, into `file`."""
 
     def __init__(
-        self, painter: Painter | None, diet: Diet, copies: int, seed: int, file: IO[bytes]
+        self, gan: EdgeGan | None, settings: BatchSettings, copies: int, seed: int, file: IO[bytes]
     ) -> None:
-        super().__init__(painter and painter.requires_grad_(False), diet)
+        super().__init__(gan and gan.requires_grad_(False), settings)
         self.copies, self.seed, self.file = copies, seed, file
         self.places: dict[int, int] = {}  # in the file, by the copy's number
         self.shape: tuple[int, ...] = ()
@@ -126,13 +131,13 @@ class Offline(Deforming):
         return torch.from_numpy(stored).to(step.feed.device, torch.float32), 0.0
 
     def _draw(self, step: Step, numbers: Index) -> Tensor:
-        """Pixels, or their features if only a head is trained."""
+        """Draws the numbered copies, as pixels or, if only a head is trained, as features."""
         images = step.feed.pixels(numbers // self.copies).images
-        seeds, deformation = seeds_from(numbers, self.seed), self.diet.deformation
-        if self.painter is None:
+        seeds, deformation = seeds_from(numbers, self.seed), self.settings.deformation
+        if self.gan is None:
             return step.encoded(deformation(images, seeds))
-        sketch = deformation.of_sketch(self.painter.sketcher(images), seeds)
-        return step.encoded(self.painter.paint(sketch))
+        given = deformation.of_input(self.gan.extractor(images), seeds)
+        return step.encoded(self.gan.generate(given))
 
     def _store(self, numbers: Sequence[int], inputs: np.ndarray) -> None:
         self.shape = inputs.shape[1:]
@@ -220,7 +225,7 @@ class EdgeDeformation:
             )
         if self.generator != "none":
             sample = context.train.load(sample_rows(len(context.train)), model.spec).images
-            if not self._sketcher()(sample).edges.any():
+            if not self._extractor()(sample).edges.any():
                 raise InputError(
                     f"No edges were found in {len(sample)} images of {context.train.source}. If "
                     "they are faint, set edge-deformation.edges=both."
@@ -230,31 +235,33 @@ class EdgeDeformation:
         record = context.record
         record.edits = sorted({*record.edits, *self._cues()})
         record.probe_edits += [_ATTACKS] * bool(self.pgd_steps)
-        painter = None if self.generator == "none" else self._painter(model, context)
-        diet = Diet(Deformation(self.strength, self.grid), self.real, self.pgd_steps, self.epsilon)
+        gan = None if self.generator == "none" else self._trained_gan(model, context)
+        settings = BatchSettings(
+            Deformation(self.strength, self.grid), self.real, self.pgd_steps, self.epsilon
+        )
         if self.mode == "online":
             steps = context.schedule.steps
-            return context.fit(model, Online(painter, diet, self.edge_weight, steps))
+            return context.fit(model, Online(gan, settings, self.edge_weight, steps))
         with tempfile.TemporaryFile() as file:
             seed = derive_seed(record.seed, "deformations")
-            return context.fit(model, Offline(painter, diet, self.copies, seed, file))
+            return context.fit(model, Offline(gan, settings, self.copies, seed, file))
 
     def _cues(self) -> list[str]:
         return ["texture", *[_ATTACKS] * bool(self.pgd_steps)]
 
-    def _sketcher(self) -> Sketcher:
-        return Sketcher(self.floor, self.edges == "both")
+    def _extractor(self) -> EdgeExtractor:
+        return EdgeExtractor(self.floor, self.edges == "both")
 
-    def _painter(self, model: Classifier, context: Context) -> Painter:
-        """Stage 1. Its key leaves out the settings of stage 2, so that their variants share it."""
-        sketcher, steps = self._sketcher(), self.generator_steps or context.schedule.steps
+    def _trained_gan(self, model: Classifier, context: Context) -> EdgeGan:
+        """Trains the GAN. Its cache key omits stage 2's settings, so that variants share it."""
+        extractor, steps = self._extractor(), self.generator_steps or context.schedule.steps
         design = self.width, self.generator == "two-branch", self.pixel_weight
         classes = int(context.train.table["label"].max()) + 1
         return context.fit_auxiliary(
-            lambda: Painter(sketcher, *design, classes, steps),
+            lambda: EdgeGan(extractor, *design, classes, steps),
             model.spec,
             stage="generator",
             steps=steps,
-            batch_size=own_batch(context.schedule.batch_size),
-            key=(dataclasses.asdict(sketcher), design),
+            batch_size=generator_batch(context.schedule.batch_size),
+            key=(dataclasses.asdict(extractor), design),
         )

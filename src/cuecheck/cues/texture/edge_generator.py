@@ -1,4 +1,4 @@
-"""The generator that paints an image over deformed edges, and its training."""
+"""The thin-plate splines that deform edges, and the GAN that draws an image over them."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ _MEND = (
 
 
 def corners(grid: int) -> Tensor:
-    """Of `grid` × `grid` cells, as [(grid + 1)², 2]."""
+    """Returns the corners of `grid` × `grid` cells, as [(grid + 1)², 2]."""
     axis = torch.linspace(-1, 1, grid + 1, dtype=torch.float64)
     return torch.cartesian_prod(axis, axis).flip(1)
 
@@ -55,7 +55,7 @@ def moved_corners(seeds: Tensor, grid: int, strength: float) -> Tensor:
     return points + strength * noise
 
 
-class Bend:
+class ThinPlateSpline:
     """For each seed, the deformation that puts the grid's corners on `moved_corners`.
 
     It serves any images of the same count, size and device as `like`.
@@ -123,45 +123,53 @@ def _solved(moved: Tensor, original: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class GeneratorInput:
+    """What the generator draws from: an edge map and a blurred image, with their original."""
+
     edges: Tensor
     texture: Tensor
     images: Tensor  # what the other two were taken from, deformed like them
 
-    def select(self, rows: slice) -> "Sketch":
-        return Sketch(self.edges[rows], self.texture[rows], self.images[rows])
+    def select(self, rows: slice) -> "GeneratorInput":
+        return GeneratorInput(self.edges[rows], self.texture[rows], self.images[rows])
 
 
 @dataclass(frozen=True)
 class Deformation:
+    """Warps images by a random thin-plate spline for each seed."""
+
     strength: float
     grid: int
 
     def __call__(self, images: Tensor, seeds: Tensor) -> Tensor:
         with full_precision(images.device):
-            return Bend(images, seeds, self.strength, self.grid)(images, "border")
+            return ThinPlateSpline(images, seeds, self.strength, self.grid)(images, "border")
 
-    def of_sketch(self, sketch: Sketch, seeds: Tensor) -> Sketch:
-        """One spline for all three. Beyond the border are its colours, but no edges."""
-        with full_precision(sketch.edges.device):
-            bend = Bend(sketch.edges, seeds, self.strength, self.grid)
-            return Sketch(
-                bend(sketch.edges), bend(sketch.texture, "border"), bend(sketch.images, "border")
+    def of_input(self, given: GeneratorInput, seeds: Tensor) -> GeneratorInput:
+        """Warps all three parts by one spline. The border's colours are extended, but not edges."""
+        with full_precision(given.edges.device):
+            spline = ThinPlateSpline(given.edges, seeds, self.strength, self.grid)
+            return GeneratorInput(
+                spline(given.edges), spline(given.texture, "border"), spline(given.images, "border")
             )
 
 
 @dataclass(frozen=True)
-class Sketcher:
+class EdgeExtractor:
+    """Reduces images to the generator's input."""
+
     floor: float
     informative: bool
 
-    def __call__(self, images: Tensor) -> Sketch:
+    def __call__(self, images: Tensor) -> GeneratorInput:
         size = images.shape[2:]
         with full_precision(images.device):
             small = [side // _SHRINK for side in size]
             shrunk = functional.interpolate(images, small, mode="bilinear", antialias=True)
             texture = functional.interpolate(shrunk, size, mode="bilinear")
-            return Sketch(edge_map(grey(images), self.floor, self.informative), texture, images)
+            return GeneratorInput(
+                edge_map(grey(images), self.floor, self.informative), texture, images
+            )
 
     def soft_edges(self, images: Tensor) -> Tensor:
         """From 0 to 1 and differentiable: how far Canny's gradient is above the floor."""
@@ -245,7 +253,7 @@ def _padded(images: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class DiscriminatorOutput:
     realism: Tensor  # of each patch
     classes: Tensor
     features: list[Tensor]
@@ -258,29 +266,29 @@ class Discriminator(nn.Module):
         self.realism = spectral_norm(nn.Conv2d(4 * width, 1, 1))
         self.classes = nn.Linear(4 * width, classes)
 
-    def forward(self, images: Tensor) -> Judgement:
+    def forward(self, images: Tensor) -> DiscriminatorOutput:
         images = (2 * images - 1).contiguous(memory_format=torch.channels_last)
         features = self.encoder(images)
-        return Judgement(
+        return DiscriminatorOutput(
             self.realism(features[-1]).float(),
             self.classes(features[-1].mean((2, 3))).float(),
             features,
         )
 
-    def fixed(self, images: Tensor) -> Judgement:
-        """With gradients for the images alone, so that one backward pass trains both networks."""
+    def fixed(self, images: Tensor) -> DiscriminatorOutput:
+        """Runs with detached weights, so that one backward pass can train both networks."""
         weights = {name: weight.detach() for name, weight in self.named_parameters()}
-        judged: Judgement = torch.func.functional_call(self, weights, images)
+        judged: DiscriminatorOutput = torch.func.functional_call(self, weights, images)
         return judged
 
 
-def pace(rate: float, steps: int) -> AdamSchedule:
-    """The paper cuts its rates after 60 of 100 epochs."""
+def gan_schedule(rate: float, steps: int) -> AdamSchedule:
+    """Makes a schedule that cuts its rate at 60% of the steps, as the paper does."""
     return AdamSchedule(rate, round(0.6 * steps), momentum=0.5)
 
 
-def own_batch(batch_size: int) -> int:
-    """How many images a step the generator learns from. They are most of the cost."""
+def generator_batch(batch_size: int) -> int:
+    """Counts the images of a batch that the generator learns from. They are most of the cost."""
     return max(batch_size // 4, 1)
 
 
@@ -288,19 +296,19 @@ def sample_rows(count: int) -> Index:
     return np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.int64)
 
 
-def hinge(real: Judgement, painted: Judgement) -> Tensor:
-    return (1 - real.realism).relu().mean() + (1 + painted.realism).relu().mean()
+def hinge(real: DiscriminatorOutput, generated: DiscriminatorOutput) -> Tensor:
+    return (1 - real.realism).relu().mean() + (1 + generated.realism).relu().mean()
 
 
-class Painter(Auxiliary):
-    """As an `Auxiliary` it is stage 1, which learns to repaint images from undeformed edges."""
+class EdgeGan(Auxiliary):
+    """The generator and its discriminator. Stage 1 trains them on undeformed edges."""
 
     if_diverged = f"The generator collapsed. {_MEND}"
     if_too_large = "Lower train.batch_size or edge-deformation.width."
 
     def __init__(
         self,
-        sketcher: Sketcher,
+        extractor: EdgeExtractor,
         width: int,
         textured: bool,
         pixel_weight: float,
@@ -308,7 +316,7 @@ class Painter(Auxiliary):
         steps: int,
     ) -> None:
         super().__init__()
-        self.sketcher, self.pixel_weight, self.steps = sketcher, pixel_weight, steps
+        self.extractor, self.pixel_weight, self.steps = extractor, pixel_weight, steps
         self.generator, self.discriminator = (
             Generator(width, textured),
             Discriminator(width, classes),
@@ -316,43 +324,45 @@ class Painter(Auxiliary):
         self.to(memory_format=torch.channels_last)
 
     def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
-        return [(self, pace(_RATE, self.steps))]
+        return [(self, gan_schedule(_RATE, self.steps))]
 
-    def paint(self, sketch: Sketch) -> Tensor:
-        painted: Tensor = self.generator(sketch.edges, sketch.texture)
-        return painted
+    def generate(self, given: GeneratorInput) -> Tensor:
+        generated: Tensor = self.generator(given.edges, given.texture)
+        return generated
 
     def forward(self, step: Step) -> Tensor:
-        sketch = self.sketcher(step.batch.images)
-        shared, real, painted = self.contest(sketch, self.paint(sketch))
-        pairs = zip(painted.features, real.features, strict=True)
+        given = self.extractor(step.batch.images)
+        shared, real, generated = self.shared_loss(given, self.generate(given))
+        pairs = zip(generated.features, real.features, strict=True)
         matching = torch.stack([functional.l1_loss(a, b.detach()) for a, b in pairs]).mean()
-        classes = sum(functional.cross_entropy(j.classes, step.labels) for j in (real, painted))
+        classes = sum(functional.cross_entropy(j.classes, step.labels) for j in (real, generated))
         return shared + _MATCHING * matching + classes
 
-    def contest(self, sketch: Sketch, images: Tensor) -> tuple[Tensor, Judgement, Judgement]:
-        """The losses that both stages share, and the judgements of real and painted images."""
-        real, painted = self.discriminator(sketch.images), self.discriminator.fixed(images)
-        judging = hinge(real, self.discriminator(images.detach()))
+    def shared_loss(
+        self, given: GeneratorInput, images: Tensor
+    ) -> tuple[Tensor, DiscriminatorOutput, DiscriminatorOutput]:
+        """Returns the loss that both stages share, and the scores of real and generated images."""
+        real, generated = self.discriminator(given.images), self.discriminator.fixed(images)
+        discriminator_loss = hinge(real, self.discriminator(images.detach()))
         # Without this, it learns to tell the class by its outline and to draw that class's texture.
-        pixels = self.pixel_weight * functional.l1_loss(images, sketch.images)
-        return judging - painted.realism.mean() + pixels, real, painted
+        pixels = self.pixel_weight * functional.l1_loss(images, given.images)
+        return discriminator_loss - generated.realism.mean() + pixels, real, generated
 
     @torch.no_grad()
     def verify(self, step: Step) -> None:
         self.refuse_collapse(step.feed.pixels(sample_rows(len(step.feed.data))).images)
 
     def refuse_collapse(self, images: Tensor) -> None:
-        sketch = self.sketcher(images)
-        painted, contrast = self.paint(sketch), images.std((2, 3)).mean()
-        within, between = painted.std((2, 3)).mean(), painted.std(0, correction=0).mean()
+        given = self.extractor(images)
+        generated, contrast = self.generate(given), images.std((2, 3)).mean()
+        within, between = generated.std((2, 3)).mean(), generated.std(0, correction=0).mean()
         if not (
             within >= _LEAST_CONTRAST * contrast
             and between >= _LEAST_CONTRAST * images.std(0, correction=0).mean()
         ):
             raise TrainingError(f"The generator collapsed: its images are nearly constant. {_MEND}")
-        change = (painted - self.generator(torch.zeros_like(sketch.edges), sketch.texture)).abs()
-        if (change * sketch.edges).mean() < _LEAST_RESPONSE * contrast * sketch.edges.mean():
+        change = (generated - self.generator(torch.zeros_like(given.edges), given.texture)).abs()
+        if (change * given.edges).mean() < _LEAST_RESPONSE * contrast * given.edges.mean():
             raise TrainingError(
                 f"The generator collapsed: it draws the same with and without the edges. {_MEND}"
             )

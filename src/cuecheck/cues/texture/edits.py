@@ -58,7 +58,7 @@ class ShufflePatches:
 
 @dataclass(frozen=True)
 class ShufflePixels:
-    """Leaves each image's colours, and nothing else."""
+    """Shuffles single pixels, which leaves an image's colours and nothing else."""
 
     cue: ClassVar[str] = "texture"
 
@@ -74,6 +74,8 @@ class ShufflePixels:
 
 @dataclass(frozen=True)
 class Silhouette:
+    """Draws the object's mask in black on white."""
+
     cue: ClassVar[str] = "texture"
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
@@ -82,6 +84,8 @@ class Silhouette:
 
 @dataclass(frozen=True)
 class Edges:
+    """Draws Canny's edges in black on white."""
+
     cue: ClassVar[str] = "texture"
     sigma: float
 
@@ -106,12 +110,12 @@ def edge_map(images: Tensor, floor: float = 0.3, informative: bool = True) -> Te
 
 
 def _parts(images: Tensor) -> tuple[Tensor, ...]:
-    """A CPU is quickest on few enough images for their many maps to stay in its cache."""
+    """Splits a batch on the CPU into parts whose many maps stay in the processor's cache."""
     return images.split(max(_CACHED_PIXELS // images[0].numel(), 1)) if images.is_cpu else (images,)
 
 
 def canny(images: Tensor, sigma: float, low: float = 0.1, high: float = 0.2) -> Tensor:
-    """Boolean edges. The thresholds are on Sobel's raw magnitude."""
+    """Finds edges by Canny's method. The thresholds are on Sobel's raw magnitude."""
     return _traced(images, sigma, low, high, _nearest_ridges)
 
 
@@ -185,7 +189,7 @@ def _nearest_ridges(strength: Tensor, across: Tensor, down: Tensor) -> Tensor:
 
 
 def _interpolated_ridges(strength: Tensor, across: Tensor, down: Tensor) -> Tensor:
-    """As above, but between the two neighbours that the gradient passes. Never on the border."""
+    """Marks where `strength` peaks along the gradient, interpolating between neighbours."""
     magnitude = strength.sqrt()
     at = _neighbours(magnitude)
     steep, flat = down.abs(), across.abs()

@@ -51,7 +51,7 @@ class _ReachedError(Exception):
 
 
 class Encoder(nn.Module):
-    """Pixels in, a feature map for each of `taps` out, shallowest first."""
+    """Runs a network as far as its `taps`, and returns their feature maps, shallowest first."""
 
     def __init__(self, network: nn.Module, taps: Sequence[nn.Module], identity: str) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ def is_vgg_file(name: str) -> bool:
 
 
 def load_encoder(name: str, stride: int) -> Encoder:
-    """From any MODEL, or AdaIN's VGG-19 file. It ends at the last map no coarser than `stride`."""
+    """Loads any MODEL, or AdaIN's VGG-19 file, up to its last map no coarser than `stride`."""
     if is_vgg_file(name):
         return _vgg(Path(name).expanduser(), stride)
     model = load_model(name, size=_WORKING_SIDE)
@@ -107,7 +107,7 @@ def _sides(model: Classifier, stages: Sequence[nn.Module]) -> dict[nn.Module, in
 
 
 def _vgg(path: Path, stride: int) -> Encoder:
-    """In the layout of `vgg_normalised.pth`, which takes RGB from 0 to 1."""
+    """Loads a VGG-19 in the layout of `vgg_normalised.pth`, which takes RGB from 0 to 1."""
     saved = read_checkpoint(path, ema=False, trust=False).tensors
     layers: list[nn.Module] = [nn.Conv2d(3, 3, 1)]
     taps: list[nn.Module] = []
@@ -130,7 +130,7 @@ def _vgg(path: Path, stride: int) -> Encoder:
 
 
 def working_shape(shape: Sequence[int]) -> tuple[int, int]:
-    """At least `_WORKING_SIDE`, and divisible by the encoder's stride."""
+    """Returns a shape of at least `_WORKING_SIDE` that the encoder's stride divides."""
     scale = max(_WORKING_SIDE / min(shape), 1)
     return round(shape[0] * scale / 8) * 8, round(shape[1] * scale / 8) * 8
 
@@ -149,7 +149,10 @@ def gram(features: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Gatys:
-    """Each style term is divided by its first value, so that any encoder's scale will do."""
+    """Optimises each image to match the style's Gram matrices (Gatys et al., 2016).
+
+    Each style term is divided by its first value, so that any encoder's scale will do.
+    """
 
     encoder: Encoder
     evaluations: int
@@ -207,12 +210,13 @@ def moments(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def adapted(content: Tensor, style: Tensor) -> Tensor:
+    """Gives each channel the style's mean and deviation: adaptive instance normalisation."""
     (mean, deviation), (lent_mean, lent_deviation) = moments(content), moments(style)
     return (content - mean) / deviation * lent_deviation + lent_mean
 
 
 def decoder_for(encoder: Encoder, width: int = _WIDTH) -> nn.Sequential:
-    """Laid out as the widely shared `decoder.pth` is, so that file loads at a width of 256."""
+    """Builds a decoder laid out like the widely shared `decoder.pth`, whose width is 256."""
     device = next(encoder.parameters()).device
     inputs, side = encoder(torch.zeros(1, 3, _CROP, _CROP, device=device))[-1].shape[1:3]
     layers: list[nn.Module] = []
@@ -299,7 +303,7 @@ class _Decoding(Auxiliary):
 def trained_decoder(
     encoder: Encoder, data: ImageSet, spec: InputSpec, styles: Styles, steps: int, run: Run
 ) -> nn.Module:
-    """On crops of some of `data`. It is trained once, and then found in the cache."""
+    """Trains an AdaIN decoder on crops of some of `data`, or finds it in the cache."""
     seed = run.seed_for("decoder")
     some = data.select(balanced_sample(data.table, np.arange(len(data)), _PICTURES, seed))
     trained, _ = fit_auxiliary(

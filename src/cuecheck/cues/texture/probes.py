@@ -12,6 +12,7 @@ from torch import Tensor
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.cues.texture.edits import Edges, ShufflePatches, ShufflePixels, Silhouette
+from cuecheck.cues.texture.view import PatchesDetails, TextureDetails
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.data.splitting import Index
@@ -24,7 +25,6 @@ from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.effort import Subsample, Thorough, is_thorough
 from cuecheck.probing.masks import Masked, with_masks
-from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding
 from cuecheck.results.record import Cost
@@ -104,10 +104,10 @@ class TextureProbe(Planned):
             measures=measures,
             rule=None,
             per_class=paired.per_present_class(table, recalls),
-            exhibits=examples(
+            exhibits=paired.examples(
                 model, masked.data if masked else data, run, {"clean": None, **edits}
             ),
-            details={"conditions": list(tested)},
+            details=TextureDetails(conditions=list(tested)).model_dump(),
         )
 
 
@@ -173,7 +173,7 @@ class PatchesProbe(Planned):
             rule=None,
             per_class=paired.per_present_class(table, paired.recalls(("clean", "patch"))),
             exhibits={EXAMPLES: exhibit},
-            details={"patch": side, "step": step, "stride": STRIDE},
+            details=PatchesDetails(patch=side, step=step, stride=STRIDE).model_dump(),
         )
 
 
@@ -183,7 +183,7 @@ def _cut(images: Tensor, side: int, step: int) -> Tensor:
 
 
 def _one_patch(model: Classifier, run: Run, side: int, _: Index, batch: Batch) -> Arrays:
-    """The answer from one of the patches that the model averages, drawn at random."""
+    """Classifies each image from one random patch, of those that the model averages."""
     patches = _cut(batch.images, side, STRIDE)
     draws = quick_uniform(seeds_from(batch.ids.numpy(), run.seed_for("patch")), 2)
     down, across = (draws * torch.tensor(patches.shape[1:3])).long().T
@@ -192,7 +192,7 @@ def _one_patch(model: Classifier, run: Run, side: int, _: Index, batch: Batch) -
 
 
 def _heat_maps(model: Classifier, run: Run, side: int, step: int, _: Index, batch: Batch) -> Arrays:
-    """`heat` is [N, 2, rows, columns]: for the label, and for the strongest other class."""
+    """Maps each patch's evidence for the label and its strongest rival, as [N, 2, rows, columns]."""
     whole = run.logits(model, batch.images)
     rivals = whole.scatter(1, batch.labels[:, None], -torch.inf).argmax(1)
     pairs, heat = torch.stack([batch.labels, rivals], 1), []
@@ -200,10 +200,7 @@ def _heat_maps(model: Classifier, run: Run, side: int, step: int, _: Index, batc
         logits = run.logits(model, patches.flatten(0, 1))
         evidence = logits - logits.mean(1, keepdim=True)  # what all classes share decides nothing
         heat.append(evidence[:, pair].T.unflatten(1, patches.shape[:2]))
-    found = {
-        "images": (batch.images.clamp(0, 1).movedim(1, -1) * 255).round().byte(),
-        "heat": torch.stack(heat),
-        "answers": whole.argmax(1),
-        "rivals": rivals,
+    found = {"heat": torch.stack(heat), "answers": whole.argmax(1), "rivals": rivals}
+    return {"images": paired.as_bytes(batch.images)} | {
+        k: v.cpu().numpy() for k, v in found.items()
     }
-    return {name: values.cpu().numpy() for name, values in found.items()}

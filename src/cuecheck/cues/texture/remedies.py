@@ -1,4 +1,4 @@
-"""For each cue, an edit that redraws it, made from the training images."""
+"""The remedy `stylize`, and the repair by which `auto` and `lle` use its edit."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -43,7 +43,7 @@ class Stylising(OutsideStyles):
 
 
 def texture(model: Classifier, context: Context, style: Stylising | None = None) -> Augmentation:
-    """By default with the settings of `stylize`, so that styles are named once."""
+    """Makes the edit that stylises training images, by default with the settings of `stylize`."""
     chosen: Stylising = style or context.probes.get("stylize") or Stylising()
     train, spec, run = context.train, model.spec, context.run
 

@@ -30,7 +30,7 @@ _DRAWN = 1024
 
 
 def texture(seed: int, shape: Shape) -> Tensor:
-    """[3, H, W]. The same seed gives the same texture."""
+    """Draws a random [3, H, W] texture. The same seed gives the same texture."""
     draw = np.random.default_rng(seed)
     finest = max(min(shape) / 56, 2.5)
 
@@ -55,7 +55,7 @@ def _standard(field: Tensor) -> Tensor:
 
 
 def _noise(draw: Draw, shape: Shape, period: float, stretch: float = 1.0) -> Tensor:
-    """With most of its power near `period`, and drawn out `stretch` times along some direction."""
+    """Draws noise with most of its power near `period`, stretched along a random direction."""
     turn = draw.uniform(0, math.pi)
     down, across = torch.fft.fftfreq(shape[0])[:, None], torch.fft.rfftfreq(shape[1])
     along = stretch * (across * math.cos(turn) + down * math.sin(turn))
@@ -155,6 +155,8 @@ _FAMILIES: tuple[Callable[[Draw, Shape, float], Tensor], ...] = (
 
 @dataclass(frozen=True)
 class Styles:
+    """A numbered collection of style images, each made or loaded when it is first needed."""
+
     count: int
     draw: Callable[[int], Tensor]  # [3, H, W]
     identity: str
@@ -164,7 +166,7 @@ class Styles:
         return self.identity
 
     def __call__(self, numbers: Sequence[int]) -> Tensor:
-        """[N, 3, H, W]. Any whole number names a style."""
+        """Returns those styles as [N, 3, H, W]. Numbers beyond `count` wrap round."""
         places = [number % self.count for number in numbers]
         levels = [self.kept.get(place, partial(self._levels, place)) for place in places]
         return torch.from_numpy(np.stack(levels)) / 255
@@ -176,7 +178,10 @@ class Styles:
 def styles_from(
     folder: Path | None, shape: tuple[int, int], purpose: str, task: Digests, run: Run
 ) -> Styles:
-    """Drawn textures differ by `purpose`, so that a test never shows one that was trained on."""
+    """Opens the styles in `folder`, which must hold no image of the `task`, or else draws some.
+
+    Drawn textures differ by `purpose`, so that a test never shows one that was trained on.
+    """
     if folder is None:
         seed = run.seed_for("styles", purpose)
         name = fingerprint(seed, shape)
@@ -210,7 +215,7 @@ def _pictures(folder: Path, run: Run) -> ImageSet:
 
 
 def check_sizes(data: ImageSet, use: str = "stylise") -> None:
-    """Enlarging a tiny image leaves it no outline to keep, and no texture to lend."""
+    """Refuses images so small that they have no outline to keep, and no texture to lend."""
     heights, widths = data.table["height"], data.table["width"]
     if len(small := np.flatnonzero(np.minimum(heights, widths) < FEWEST_PIXELS)):
         row = small[0]

@@ -56,7 +56,7 @@ _HELD_BYTES = 512 * 2**20
 
 class Transfer(Protocol):
     def __call__(self, content: Tensor, style: Tensor) -> Tensor:
-        """[N, 3, H, W] each, in [0, 1]. No image depends on another of its batch."""
+        """Restyles [N, 3, H, W] images in [0, 1], each independently of the rest of its batch."""
 
     def fingerprint(self) -> str: ...
 
@@ -103,7 +103,7 @@ class Drape:
 
 
 def _in_colours_of(content: Tensor, style: Tensor) -> Tensor:
-    """With the style's mean colour and spread of colours."""
+    """Gives the content the style's mean colour and covariance of colours."""
     own, lent = (image.flatten(2) for image in (content, style))
     centred, floor = own - own.mean(2, keepdim=True), torch.eye(3).to(own)
     spread, wanted = _covariance(own), _covariance(lent)
@@ -116,7 +116,7 @@ def _in_colours_of(content: Tensor, style: Tensor) -> Tensor:
 
 
 def _flattened(images: Tensor, sigma: float) -> Tensor:
-    """Blurred until grain is gone, then with what edges remain made sharp again."""
+    """Blurs the images until their grain is gone, and then sharpens the edges that remain."""
     smooth, reach = blurred(images, sigma), round(sigma)
     high, low = _highest(smooth, reach), -_highest(-smooth, reach)
     height = (smooth - (high + low) / 2).mean(1, keepdim=True)
@@ -221,7 +221,7 @@ class StyleSettings:
 
 @dataclass(frozen=True)
 class OutsideStyles(StyleSettings):
-    """For styles that say nothing of any class."""
+    """The settings for styles that come from outside the task, and so say nothing of any class."""
 
     styles: Annotated[
         Path | None, Field(description="A folder of paintings or textures. Default: drawn ones.")
@@ -229,7 +229,10 @@ class OutsideStyles(StyleSettings):
 
 
 class StylisedCopies:
-    """With `same_style`, copy n of every image has style n; otherwise each has its own."""
+    """Numbered stylised copies of each image, which are drawn on demand and cached.
+
+    With `same_style`, copy n of every image has style n. Otherwise each has a style of its own.
+    """
 
     def __init__(
         self,
@@ -257,7 +260,7 @@ class StylisedCopies:
         return fingerprint(pictures, framing, self._transfer(), chosen, self._run.device.type)
 
     def images(self, ids: Index, copies: Index) -> Tensor:
-        """[N, 3, H, W], on the CPU."""
+        """Returns the given copy of each image, as [N, 3, H, W] on the CPU."""
         rows = self._by_id[np.searchsorted(self._data.table["id"], ids, sorter=self._by_id)]
         levels = []
         for row, copy in zip(rows.tolist(), copies.tolist(), strict=True):

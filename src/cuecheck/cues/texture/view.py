@@ -1,8 +1,9 @@
-"""The probes of shape and texture in words and pictures."""
+"""The saved details of the probes of shape and texture, and their findings in words."""
 
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from cuecheck.core.text import counted
 from cuecheck.report.numbers import (
@@ -13,7 +14,7 @@ from cuecheck.report.numbers import (
 from cuecheck.report.pictures import heat_picture, picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.results.views import Compared, CueView, NoDetails, Sentences
+from cuecheck.results.views import Compared, CueView, Sentences
 
 # Shape bias on Geirhos' stimuli, worked out from the decisions that the authors published. Geirhos
 # et al., "ImageNet-trained CNNs are biased towards texture", 2019. The networks' decisions predate
@@ -48,7 +49,39 @@ BY_SHAPE = {
 }
 
 
-class CueConflictView(CueView[NoDetails]):
+class CueConflictDetails(BaseModel):
+    conflicts: int = Field(description="The number of images whose shape and texture disagree.")
+    shape_answers: int = Field(description="Those for which the model named the shape's class.")
+    texture_answers: int = Field(description="Those for which it named the texture's class.")
+    geirhos: bool = Field(description="Whether the images are the stimuli of Geirhos et al.")
+    same_generator: bool = Field(
+        default=False, description="Whether the model was trained on images stylised like these."
+    )
+
+
+class TextureDetails(BaseModel):
+    conditions: list[str] = Field(description="The edits under which accuracy was measured.")
+
+
+class PatchesDetails(BaseModel):
+    patch: int = Field(description="The side of the BagNet's patches, in pixels.")
+    step: int = Field(description="The distance between the patches of a heat map, in pixels.")
+    stride: int = Field(description="The distance between the patches that the model averages.")
+
+
+class ShapeDimensionsDetails(BaseModel):
+    """The three counts are None if the features were the same for every image."""
+
+    features: int = Field(description="The number of features that the last layer reads.")
+    images: int = Field(description="The number of images that were redrawn.")
+    textures: int = Field(description="The number of textures that each was given.")
+    shape_dimensions: int | None = Field(description="The features that respond to shape.")
+    texture_dimensions: int | None = Field(description="The features that respond to texture.")
+    residual_dimensions: int | None = Field(description="The remaining features.")
+
+
+class CueConflictView(CueView[CueConflictDetails]):
+    details = CueConflictDetails
     position = 14
     compared: ClassVar = {
         "shape_bias": Compared(
@@ -57,7 +90,7 @@ class CueConflictView(CueView[NoDetails]):
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        bias, details = result.estimates["shape_bias"], result.details
+        bias, details = result.estimates["shape_bias"], self.read(result)
         if bias.value is None:
             return (
                 "Whether the model prefers shape or texture could not be measured.",
@@ -66,10 +99,10 @@ class CueConflictView(CueView[NoDetails]):
         return (
             f"Where shape and texture disagree, the model goes by shape {rate(bias, 1)} of the "
             "time.",
-            f"It saw {counted(details['conflicts'], 'image')} with the shape of one class and the "
-            f"texture of another. It named the shape in {details['shape_answers']:,} and the "
-            f"texture in {details['texture_answers']:,}. This shape bias leaves out all other "
-            "answers." + (" People have a shape bias of 96%." if details["geirhos"] else ""),
+            f"It saw {counted(details.conflicts, 'image')} with the shape of one class and the "
+            f"texture of another. It named the shape in {details.shape_answers:,} and the "
+            f"texture in {details.texture_answers:,}. This shape bias leaves out all other "
+            "answers." + (" People have a shape bias of 96%." if details.geirhos else ""),
         )
 
     def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
@@ -79,13 +112,15 @@ class CueConflictView(CueView[NoDetails]):
         return {"ranked": ranked, "published": {"OVERALL": OVERALL, "BY_SHAPE": BY_SHAPE}}
 
     def trained_on_edit(self, result: ProbeResult) -> bool:
-        return bool(result.details.get("same_generator"))
+        return self.read(result).same_generator
 
 
-class TextureView(CueView[NoDetails]):
+class TextureView(CueView[TextureDetails]):
+    details = TextureDetails
+
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
         kept = {
-            name: result.estimates[f"{name}_kept"].value for name in result.details["conditions"]
+            name: result.estimates[f"{name}_kept"].value for name in self.read(result).conditions
         }
         if kept["edges"] is None:
             return "Texture cannot be measured.", "The model gets no image right, even unchanged."
@@ -109,9 +144,11 @@ class TextureView(CueView[NoDetails]):
         return {"sample": _sample_size(audit, result)}
 
 
-class PatchesView(CueView[NoDetails]):
+class PatchesView(CueView[PatchesDetails]):
+    details = PatchesDetails
+
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        found, side = result.estimates, result.details["patch"]
+        found, side = result.estimates, self.read(result).patch
         return (
             f"From one patch of {side} × {side} pixels, accuracy is "
             f"{rate(found['patch_accuracy'])}.",
@@ -120,31 +157,35 @@ class PatchesView(CueView[NoDetails]):
         )
 
     def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
-        return {"maps": _heat_maps(audit, result) if audit.pictured else []}
+        return {"maps": _heat_maps(audit, result, self.read(result)) if audit.pictured else []}
 
 
-class ShapeDimensionsView(CueView[NoDetails]):
+class ShapeDimensionsView(CueView[ShapeDimensionsDetails]):
+    details = ShapeDimensionsDetails
+
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
-        found, details = result.estimates, result.details
-        if details["shape_dimensions"] is None:
+        found, details = result.estimates, self.read(result)
+        if details.shape_dimensions is None:
             return (
                 "Whether the model's internal features respond to shape could not be measured.",
                 "The features were the same for every image.",
             )
         return (
-            f"Of the model's {counted(details['features'], 'internal feature')}, about "
-            f"{details['shape_dimensions']:,} respond to shape and "
-            f"{details['texture_dimensions']:,} to texture.",
+            f"Of the model's {counted(details.features, 'internal feature')}, about "
+            f"{details.shape_dimensions:,} respond to shape and "
+            f"{details.texture_dimensions:,} to texture.",
             f"Shape explains {rate(found['shape_score'])} of how those features vary between "
             f"images, and texture explains {rate(found['texture_score'])}.",
         )
 
 
-def _heat_maps(audit: AuditRecord, result: ProbeResult) -> list[dict[str, Any]]:
+def _heat_maps(
+    audit: AuditRecord, result: ProbeResult, details: PatchesDetails
+) -> list[dict[str, Any]]:
     if EXAMPLES not in result.exhibits:
         return []
     shown, titles = audit.arrays[result.exhibits[EXAMPLES]], Titles(audit)
-    side, step, rows = result.details["patch"], result.details["step"], []
+    side, step, rows = details.patch, details.step, []
     for row, (pixels, heat) in enumerate(zip(shown["images"], shown["heat"], strict=True)):
         label, answer, rival = (str(shown[key][row]) for key in ("labels", "answers", "rivals"))
         top, left = (step * int(at) for at in np.unravel_index(heat[0].argmax(), heat[0].shape))
