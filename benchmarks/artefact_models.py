@@ -12,8 +12,7 @@ import cuecheck
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.synthetic.planted import Planted
-from cuecheck.synthetic.planting import draw_ruler
+from cuecheck.synthetic.planted import Planted, draw_ruler
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

@@ -16,8 +16,7 @@ from cuecheck.cues.frequency.probe import FrequencyProbe
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.results.finding import judge
 from cuecheck.synthetic.drawing import draw_shapes
-from cuecheck.synthetic.planted import plant
-from cuecheck.synthetic.planting import choose_gratings
+from cuecheck.synthetic.planted import choose_gratings, plant
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

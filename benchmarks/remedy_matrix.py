@@ -11,7 +11,7 @@ from pathlib import Path
 import rates
 
 import cuecheck
-from cuecheck.synthetic.planting import draw_ruler
+from cuecheck.synthetic.planted import draw_ruler
 
 import common
 from rate_scenes import SIDE, scenes

@@ -19,8 +19,8 @@ import cuecheck
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.models.builtin import SmallCnn
+from cuecheck.synthetic.benchmark import SPLITS
 from cuecheck.synthetic.planted import Planted
-from cuecheck.synthetic.record import SPLITS
 from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import nn
 from typer.testing import CliRunner
 
@@ -13,7 +14,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.data.imageset import TensorImages
 from cuecheck.engine.run import Run
-from cuecheck.synthetic.planted import plant, write_folders
+from cuecheck.synthetic.planted import plant
 
 TESTS = Path(__file__).resolve().parent
 REFERENCE_DATA = Path(os.environ.get("CUECHECK_DATA", TESTS.parents[1] / "shared" / "data"))
@@ -50,7 +51,12 @@ def stripe_model(module=None, size=32):
 
 
 def write_images(folder, data):
-    write_folders(data, InputSpec((data.table["height"][0], data.table["width"][0])), folder)
+    spec = InputSpec((data.table["height"][0], data.table["width"][0]))
+    for row, label in enumerate(data.table["label"]):
+        pixels = data.load([row], spec).images[0].permute(1, 2, 0)
+        path = folder / data.class_names[label] / f"{row:05}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels * 255).round().byte().numpy()).save(path)
     return folder
 
 

@@ -8,8 +8,8 @@ from PIL import Image
 from scipy import stats
 
 import cuecheck
+from cuecheck.synthetic.benchmark import read, values_of
 from cuecheck.synthetic.coloured import Coloured
-from cuecheck.synthetic.made import read, values_of
 from cuecheck.workflows.make import run_make
 
 import helpers

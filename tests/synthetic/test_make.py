@@ -17,10 +17,9 @@ from cuecheck.cues.marks.overlay import fitted, read_stamp
 from cuecheck.data.loading import load_images
 from cuecheck.synthetic import writing
 from cuecheck.synthetic.bands import Bands
+from cuecheck.synthetic.benchmark import read, read_record, values_of
 from cuecheck.synthetic.drawing import draw_shapes
-from cuecheck.synthetic.made import read, values_of
 from cuecheck.synthetic.planted import Planted
-from cuecheck.synthetic.record import read_record
 from cuecheck.synthetic.two_cues import TwoCues, group_counts
 from cuecheck.workflows.make import run_make, save_benchmark
 

@@ -13,7 +13,7 @@ import cuecheck
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import read_arrays
 from cuecheck.data.npz import read_vectors
-from cuecheck.synthetic.record import read_record
+from cuecheck.synthetic.benchmark import read_record
 from cuecheck.synthetic.slabs import Slabs, slab
 from cuecheck.workflows.make import run_make
 

@@ -102,7 +102,7 @@ def make(
                 f"settings go under [{name}]."
             )
 
-        from cuecheck.synthetic.record import summary
+        from cuecheck.synthetic.benchmark import summary
         from cuecheck.workflows.make import run_make
 
         record = run_make(

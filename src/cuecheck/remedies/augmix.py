@@ -42,7 +42,7 @@ _BACKWARDS = 12
 
 
 def jensen_shannon(logits: Tensor) -> Tensor:
-    """Returns the mean Jensen-Shannon divergence between the views of [views, N, classes] logits."""
+    """Averages the Jensen-Shannon divergence between the views of [views, N, classes] logits."""
     each = logits.log_softmax(2)
     mixture = each.exp().mean(0).clamp_min(1e-7).log()
     return (each.exp() * (each - mixture)).sum(2).mean()
@@ -181,7 +181,7 @@ def multiplied(images: Tensor, others: Tensor, own: Tensor, other: Tensor) -> Te
 
 
 def mixing_weights(draws: np.random.Generator, count: int, beta: float) -> Tensor:
-    """Draws [2, count] weights for the image and its partner. Half of the partner's are negative."""
+    """Draws [2, count] weights for images and partners. Half of the partners' are negative."""
     small = draws.beta(1, beta, (2, count))
     away = np.where(draws.random(count) < 0.5, 1, -1)
     return torch.from_numpy(np.stack([1 + away * small[0], -away * small[1]])).float()

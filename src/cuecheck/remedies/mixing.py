@@ -89,7 +89,7 @@ def restyled(maps: Tensor, partners: Tensor, kept: Tensor) -> Tensor:
 
 
 def early_stages(model: Classifier) -> Sequence[nn.Module]:
-    """Picks a ResNet's first two stages after the stem, and never the last, which holds the class."""
+    """Picks a ResNet's first two stages after the stem, never the last, which holds the class."""
     return model.stages()[-4:-1][:2]
 
 

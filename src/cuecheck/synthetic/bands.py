@@ -13,8 +13,14 @@ from cuecheck.core.hashing import derive_seed
 from cuecheck.core.table import Table
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
-from cuecheck.synthetic.made import Benchmark, MadeImages, Rendered, numbered
-from cuecheck.synthetic.record import SPLITS, PlantedCue
+from cuecheck.synthetic.benchmark import (
+    SPLITS,
+    Benchmark,
+    PlantedCue,
+    Rendered,
+    RenderedImages,
+    numbered,
+)
 
 CLASS_NAMES = ("c0", "c1", "c2", "c3")
 SIZE = 32
@@ -57,7 +63,7 @@ class Bands:
         others = [band for band in (1, 2, 3, 4) if band != self.band]
         bands = [others, others, [1, 2, 3, 4], [self.band]]
         splits = {
-            split: MadeImages(
+            split: RenderedImages(
                 f"bands ({split})",
                 CLASS_NAMES,
                 numbered(np.arange(count) * 4 // count, derive_seed(seed, "bands", split)),
@@ -91,7 +97,7 @@ def _render(bands: list[list[int]], rows: Table) -> Rendered:
 
 
 def _choose(bands: list[int], draw: np.random.Generator) -> NDArray[np.int64]:
-    """Without replacement, in proportion to 1 / (radius + 1), and at least one from each band."""
+    """Draws distinct frequencies in proportion to 1 / (radius + 1), at least one from each band."""
     order = np.argsort(draw.exponential(_RADIUS + 1))
     order = order[np.isin(_BAND[order], bands)]
     _, firsts = np.unique(_BAND[order], return_index=True)

@@ -19,9 +19,18 @@ from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic import sources
+from cuecheck.synthetic.benchmark import (
+    SPLITS,
+    Benchmark,
+    PlantedCue,
+    Rendered,
+    RenderedImages,
+    Split,
+    kept_columns,
+    numbered,
+    read,
+)
 from cuecheck.synthetic.drawing import CLASS_NAMES, shapes_on_demand
-from cuecheck.synthetic.made import Benchmark, MadeImages, Rendered, carried, numbered, read
-from cuecheck.synthetic.record import SPLITS, PlantedCue, Split
 from cuecheck.synthetic.sources import DataOrShapes, HeldOut, Recipe, Side
 
 COLOUR = "colour"
@@ -48,7 +57,7 @@ class Colouring:
 def red_to_yellow(
     data: ImageSet, rows: Index, overlap: float, random: np.random.Generator
 ) -> Colouring:
-    """Addepalli et al. (2023), as we read it: (1, g, 0), with a range of g for each class."""
+    """Colours each class (1, g, 0) with its own range of g, after Addepalli et al. (2023)."""
     classes, count = data.table["label"][rows], len(data.class_names)
     step = (1 - overlap) / count
     green = classes * step + _stratified(classes, random) * (step + overlap)
@@ -69,7 +78,10 @@ def red_to_yellow(
 def red_or_green(
     data: ImageSet, rows: Index, label_noise: float, random: np.random.Generator
 ) -> Colouring:
-    """Gulrajani and Lopez-Paz (2021). Every painting of an image has its domain and its label."""
+    """Colours by a noisy label in three domains, after Gulrajani and Lopez-Paz (2021).
+
+    All paintings of one image share a domain and a label.
+    """
     middle = len(data.class_names) // 2
     low = data.table["label"] < middle
     domains = _domains(data, low, random)
@@ -96,14 +108,14 @@ def red_or_green(
 
 
 def _domains(data: ImageSet, low: NDArray[Any], random: np.random.Generator) -> Index:
-    """By whole units, so that a held-out domain shares none with the others."""
+    """Assigns domains by whole units, so that a held-out domain shares none with the others."""
     _, first, unit_of = np.unique(data.table["unit"], return_index=True, return_inverse=True)
     order = np.lexsort((random.random(len(first)), low[first]))
     return np.argsort(order)[unit_of] % len(FLIPS)
 
 
 def _stratified(groups: NDArray[Any], random: np.random.Generator) -> NDArray[np.float64]:
-    """Uniform on [0, 1), and within a group of n, one in each nth of that."""
+    """Draws uniformly on [0, 1), so that a group of n has one value in each nth of the range."""
     draws = np.empty(len(groups))
     for group in np.unique(groups):
         own = np.flatnonzero(groups == group)
@@ -160,7 +172,7 @@ class Coloured(Recipe):
 
     def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
         if self.data is not None:
-            with sources.in_our_terms(_NAME):
+            with sources.reworded_errors(_NAME):
                 splits = sources.read_splits(Path(self.data), self.columns, "")
                 return self.make_from(splits, seed, progress)
         for name in filter(self._given, ("columns", "held_out")):
@@ -175,7 +187,7 @@ class Coloured(Recipe):
     def make_from(
         self, data: Mapping[Split, ImageSet], seed: int = 0, progress: Progress | None = None
     ) -> Benchmark:
-        """From images that are loaded already. Splits that are missing come out of `train`."""
+        """Paints images that are already loaded. Missing splits are taken from `train`."""
         names = self._chosen(data["train"].class_names, data["train"].source)
         kept = {split: _only(own, names, split) for split, own in data.items()}
         splits, shape, digest = sources.checked(kept, self.size, progress or Progress(True))
@@ -228,7 +240,7 @@ class Coloured(Recipe):
 
 
 def _only(data: ImageSet, names: Sequence[str], split: str) -> ImageSet:
-    """The chosen classes, numbered in their order. Masks are of no use here, so none is read."""
+    """Keeps the chosen classes, numbered in their order, and drops the masks."""
     codes = np.array([names.index(name) if name in names else -1 for name in data.class_names])
     labels = codes[data.table["label"]]
     for missing in np.setdiff1d(range(len(names)), labels):
@@ -241,7 +253,7 @@ def _only(data: ImageSet, names: Sequence[str], split: str) -> ImageSet:
 
 
 def _drawn(names: Sequence[str], count: int, seed: int, size: int) -> ImageSet:
-    """White on black, as digits are."""
+    """Draws shapes in white on black, as MNIST's digits are."""
     scenes = shapes_on_demand(count * len(CLASS_NAMES), seed, size)
 
     def render(rows: Table) -> Rendered:
@@ -250,7 +262,7 @@ def _drawn(names: Sequence[str], count: int, seed: int, size: int) -> ImageSet:
     table = _only(scenes, names, "drawn").table
     table = table.select(balanced_sample(table, np.arange(table.row_count), count, seed))
     table = table.with_columns(unit=table["seed"])  # ids start again in every split
-    return MadeImages("white shapes", names, table, (size, size), render)
+    return RenderedImages("white shapes", names, table, (size, size), render)
 
 
 def _painted(
@@ -261,16 +273,16 @@ def _painted(
     shape: tuple[int, int],
     seed: int,
     identity: object,
-) -> MadeImages:
+) -> RenderedImages:
     def render(part: Table) -> Rendered:
         grey = read(data, part["row"], shape)[0].mean(1, keepdim=True)
         return grey * torch.from_numpy(part["rgb"]).float()[:, :, None, None], {}
 
     names, labels = np.unique(colouring.labels, return_inverse=True)
     table = numbered(labels, seed).with_columns(
-        row=rows, rgb=colouring.rgb, **carried(data.select(rows))
+        row=rows, rgb=colouring.rgb, **kept_columns(data.select(rows))
     )
-    return MadeImages(
+    return RenderedImages(
         f"{_NAME} ({split})",
         names.tolist(),
         table,

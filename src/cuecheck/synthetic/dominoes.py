@@ -23,9 +23,17 @@ from cuecheck.data.splitting import Index, scramble
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic import sources
-from cuecheck.synthetic.drawing import CLASS_NAMES, Dice, cover, shapes_on_demand
-from cuecheck.synthetic.made import SOURCE, Benchmark, MadeImages, Rendered, numbered
-from cuecheck.synthetic.record import SPLITS, PlantedCue, Split
+from cuecheck.synthetic.benchmark import (
+    SOURCE,
+    SPLITS,
+    Benchmark,
+    PlantedCue,
+    Rendered,
+    RenderedImages,
+    Split,
+    numbered,
+)
+from cuecheck.synthetic.drawing import CLASS_NAMES, RandomStreams, cover, shapes_on_demand
 from cuecheck.synthetic.sources import DataOrShapes, HeldOut
 
 SHAPES = ("cross", "ring", "triangle", "square", "disc", "frame")  # in the order they are taken
@@ -66,9 +74,12 @@ def own_half(
     seed: int,
     progress: Progress,
 ) -> Half:
-    """`setting` names `path` in messages. No `classes` means all, sorted."""
+    """Loads the user's pictures for one half: those of `classes`, or else of all, sorted.
+
+    `setting` is the name that messages give to `path`.
+    """
     try:
-        with sources.in_our_terms("dominoes"):
+        with sources.reworded_errors("dominoes"):
             splits = sources.read_splits(path, columns, "")
             chosen = tuple(classes or sorted(splits["train"].class_names))
             splits = {name: _only(data, chosen, setting) for name, data in splits.items()}
@@ -112,15 +123,15 @@ def drawn_bars(kinds: int, counts: Mapping[Split, int], side: int, seed: int) ->
         return torch.maximum(x.abs() - 1, y.abs() - 0.2)
 
     def render(rows: Table) -> Rendered:
-        dice, axis = Dice(rows["seed"].tolist()), torch.linspace(-1, 1, side)
-        x, y = axis - dice.uniform(-0.15, 0.15), axis[:, None] - dice.uniform(-0.15, 0.15)
-        turn = torch.from_numpy(rows["label"]).view(-1, 1, 1, 1) + dice.uniform(-0.15, 0.15)
-        ink = cover(bar, x, y, dice.uniform(0.5, 0.75), turn * math.pi / kinds, side)
+        streams, axis = RandomStreams(rows["seed"].tolist()), torch.linspace(-1, 1, side)
+        x, y = axis - streams.uniform(-0.15, 0.15), axis[:, None] - streams.uniform(-0.15, 0.15)
+        turn = torch.from_numpy(rows["label"]).view(-1, 1, 1, 1) + streams.uniform(-0.15, 0.15)
+        ink = cover(bar, x, y, streams.uniform(0.5, 0.75), turn * math.pi / kinds, side)
         return ink.expand(-1, 3, -1, -1), {}
 
     names = tuple(f"bar_{180 * kind / kinds:.4g}" for kind in range(kinds))
     splits = {
-        split: MadeImages(
+        split: RenderedImages(
             "drawn bars",
             names,
             numbered(np.arange(count * kinds) % kinds, derive_seed(seed, "bars", split)),
@@ -238,7 +249,7 @@ class Dominoes:
         return max(counts)
 
     def _per_class(self, split: Split, own: Mapping[str, Half], kinds: int) -> int:
-        """Every pool is cut to the smallest, so that no picture serves twice."""
+        """Counts a class's images by the smallest pool, so that no picture serves twice."""
         limits = [len(part.rows_of(split, kind)) for part in own.values() for kind in range(kinds)]
         if (asked := getattr(self, split)) or not own:
             limits.append((asked or _DRAWN[split]) // kinds)
@@ -251,7 +262,7 @@ class Dominoes:
 
     def _split(
         self, split: Split, parts: Mapping[str, Half], count: int, seed: int, inputs: object
-    ) -> MadeImages:
+    ) -> RenderedImages:
         classes, seed = parts[COMPLEX].classes, derive_seed(seed, "dominoes", split)
         agreement = None if split in self.independent else self.agreement
         kinds = dict(zip((COMPLEX, SIMPLE), paired(len(classes), count, agreement), strict=True))
@@ -269,7 +280,7 @@ class Dominoes:
                 columns["unit"] = table["unit"][rows]
         names = sorted(classes)  # as a manifest gives them back
         labels = np.array([names.index(name) for name in classes])[kinds[COMPLEX]]
-        return MadeImages(
+        return RenderedImages(
             f"dominoes ({split})",
             names,
             numbered(labels, seed).with_columns(**columns),

@@ -11,7 +11,7 @@ from torch.nn import functional
 from cuecheck.core.table import Table
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import TensorImages
-from cuecheck.synthetic.made import MadeImages, Rendered, numbered
+from cuecheck.synthetic.benchmark import Rendered, RenderedImages, numbered
 
 Outline = Callable[[Tensor, Tensor], Tensor]
 _SOURCE = "drawn shapes"
@@ -35,14 +35,14 @@ OUTLINES: dict[str, Outline] = {
 }
 
 
-class Dice:
-    """A stream for each image, so that an image is the same in any batch."""
+class RandomStreams:
+    """Random numbers from a stream for each image, so that an image is the same in any batch."""
 
     def __init__(self, seeds: Iterable[int]) -> None:
         self._streams = [np.random.default_rng(seed) for seed in seeds]
 
     def uniform(self, low: float, high: float, channels: int = 1) -> Tensor:
-        """[N, channels, 1, 1]."""
+        """Draws [N, channels, 1, 1] values between `low` and `high`."""
         return low + (high - low) * self._flat(channels, 1, 1)
 
     def clutter(self, cells: int, strength: float, shape: int | tuple[int, int]) -> Tensor:
@@ -76,7 +76,7 @@ def hue(turns: float) -> Tensor:
 
 
 def pasted(images: Tensor, layer: Tensor, top: int, left: int) -> tuple[Tensor, Tensor]:
-    """`images` under an RGBA `layer`, and the layer's mask at the images' size."""
+    """Lays an RGBA `layer` over the images, and returns them with the layer's mask."""
     bottom, right = images.shape[2] - layer.shape[2] - top, images.shape[3] - layer.shape[3] - left
     layer = functional.pad(layer, (left, right, top, bottom))
     return images.lerp(layer[:, :3], layer[:, 3:]), layer[:, 3:] >= 0.5
@@ -89,7 +89,7 @@ def rgba(colour: Tensor, alpha: Tensor) -> Tensor:
 CLASS_NAMES = tuple(OUTLINES)
 
 
-class _SharedDice(Dice):
+class _SharedStream(RandomStreams):
     """One stream for a whole batch."""
 
     def __init__(self, count: int, generator: torch.Generator) -> None:
@@ -103,35 +103,37 @@ class _SharedDice(Dice):
 
 
 def draw_shapes(per_class: int, seed: int, size: int = 32) -> TensorImages:
-    """Place, size, turn and colour are random, so only the outline tells the class."""
-    dice = _SharedDice(per_class, torch.Generator().manual_seed(seed))
-    drawn = [_draw(outline, dice, size) for outline in OUTLINES.values()]
+    """Draws shapes of random place, size, turn and colour, so only the outline tells the class."""
+    streams = _SharedStream(per_class, torch.Generator().manual_seed(seed))
+    drawn = [_draw(outline, streams, size) for outline in OUTLINES.values()]
     images, masks = (torch.cat(part) for part in zip(*drawn, strict=True))
     labels = torch.arange(len(OUTLINES)).repeat_interleave(per_class)
     return TensorImages(images, labels, CLASS_NAMES, source=_SOURCE, masks={OBJECT: masks})
 
 
-def shapes_on_demand(count: int, seed: int, size: int = 32) -> MadeImages:
-    """The same task, drawn as it is read, so that it may be larger than memory."""
+def shapes_on_demand(count: int, seed: int, size: int = 32) -> RenderedImages:
+    """Makes the same task as `draw_shapes`, but draws each image only when it is read."""
 
     def render(rows: Table) -> Rendered:
         images = torch.empty(rows.row_count, 3, size, size)
         masks = torch.empty(rows.row_count, 1, size, size, dtype=torch.bool)
         for label, outline in enumerate(OUTLINES.values()):
             if len(own := np.flatnonzero(rows["label"] == label)):
-                images[own], masks[own] = _draw(outline, Dice(rows["seed"][own].tolist()), size)
+                images[own], masks[own] = _draw(
+                    outline, RandomStreams(rows["seed"][own].tolist()), size
+                )
         return images, {OBJECT: masks}
 
     table = numbered(np.sort(np.arange(count) % len(OUTLINES)), seed)
-    return MadeImages(_SOURCE, CLASS_NAMES, table, (size, size), render, masks=[OBJECT])
+    return RenderedImages(_SOURCE, CLASS_NAMES, table, (size, size), render, masks=[OBJECT])
 
 
-def _draw(outline: Outline, dice: Dice, size: int) -> tuple[Tensor, Tensor]:
+def _draw(outline: Outline, streams: RandomStreams, size: int) -> tuple[Tensor, Tensor]:
     axis = torch.linspace(-1, 1, size)
-    x, y = axis - dice.uniform(-0.3, 0.3), axis[:, None] - dice.uniform(-0.3, 0.3)
-    inside = cover(outline, x, y, dice.uniform(0.4, 0.65), dice.uniform(0, 2 * math.pi), size)
-    contrast = dice.uniform(0.15, 0.4, 3) * dice.uniform(-1, 1).sign()
-    images = dice.uniform(0.35, 0.65, 3) - contrast / 2 + inside * contrast
+    x, y = axis - streams.uniform(-0.3, 0.3), axis[:, None] - streams.uniform(-0.3, 0.3)
+    inside = cover(outline, x, y, streams.uniform(0.4, 0.65), streams.uniform(0, 2 * math.pi), size)
+    contrast = streams.uniform(0.15, 0.4, 3) * streams.uniform(-1, 1).sign()
+    images = streams.uniform(0.35, 0.65, 3) - contrast / 2 + inside * contrast
     for cells, strength in ((4, 0.07), (10, 0.03), (size, 0.02)):
-        images = images + dice.clutter(cells, strength, size)
+        images = images + streams.clutter(cells, strength, size)
     return images.clamp(0, 1), inside >= 0.5

@@ -1,46 +1,61 @@
-"""Any cue, planted in chosen classes of any image set."""
+"""The benchmark `planted`: any cue, added to chosen classes of any image set."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from PIL import Image
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
 from pydantic import Field
+from torch import Tensor
 
 from cuecheck.core.errors import InputError, choices
-from cuecheck.core.files import atomic
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
+from cuecheck.core.table import Table
 from cuecheck.cues.colour.edits import Tint
 from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.cues.marks.backdoor import OPACITIES, Trigger
 from cuecheck.cues.marks.overlay import Place, Stamp, fitted, read_stamp
 from cuecheck.cues.marks.view import TriggerKind
 from cuecheck.cues.watermark.edits import Watermark, watermark_ink
+from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet, TensorImages
 from cuecheck.edits.base import Edit
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic import sources
-from cuecheck.synthetic.drawing import hue, shapes_on_demand
-from cuecheck.synthetic.made import Benchmark
-from cuecheck.synthetic.planting import (
-    Backdrop,
-    CoObject,
-    Planting,
-    Poisoning,
-    choose_gratings,
-    draw_ruler,
-    faded,
-    unused,
+from cuecheck.synthetic.benchmark import (
+    BACKDOOR_SETTINGS,
+    SPLITS,
+    Benchmark,
+    PlantedCue,
+    Rendered,
+    RenderedImages,
+    Split,
+    kept_columns,
+    numbered,
+    read,
+    seeds_for,
+    values_of,
 )
-from cuecheck.synthetic.record import BACKDOOR_SETTINGS, SPLITS, PlantedCue, Split
+from cuecheck.synthetic.drawing import (
+    OUTLINES,
+    RandomStreams,
+    cover,
+    hue,
+    pasted,
+    rgba,
+    shapes_on_demand,
+)
 from cuecheck.synthetic.sources import Columns, DataOrShapes, HeldOut, MaskValues, Recipe, Side
-
-__all__ = ["Planted", "choose_gratings", "plant", "write_folders"]
 
 Cue = Literal["watermark", "overlay", "colour", "frequency", "background", "region", "backdoor"]
 Count = Annotated[int, Field(ge=6, le=1_000_000)]
@@ -62,6 +77,12 @@ _ONLY_FOR = {
 }
 _BACKDOOR_TAKES = {"classes": "target", "share": "poisoned"}
 _OTHER_KINDS = 3  # of co-object, besides one for each planted class
+
+_BOX = 0.75  # of each side, taken for the object where there is no mask
+_CO_OBJECTS = ("disc", "triangle", "square", "cross")
+
+_ROLES = ("path", "label", "split", "unit", "mask", "box")  # headings that no attribute may take
+NO_EDIT = -1
 
 
 @register("planted", revision=1)
@@ -110,7 +131,7 @@ class Planted(Recipe):
     ] = field(default=0.05, repr=False)
 
     def __post_init__(self) -> None:
-        """A setting that would do nothing is a mistake that should not pass in silence."""
+        """Refuses a setting that would have no effect."""
         for name, meant in _ONLY_FOR.items():
             if self.cue not in meant and self._given(name):
                 raise InputError(
@@ -129,7 +150,7 @@ class Planted(Recipe):
 
     def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
         if self.data is not None:
-            with sources.in_our_terms():
+            with sources.reworded_errors():
                 splits = sources.read_splits(Path(self.data), self.columns, self.mask_values)
                 return self.make_from(splits, seed, progress)
         for name in filter(self._given, ("columns", "mask_values", "held_out")):
@@ -147,7 +168,7 @@ class Planted(Recipe):
         seed: int = 0,
         progress: Progress | None = None,
     ) -> Benchmark:
-        """From images that are loaded already: one set to be split, or `train` and others."""
+        """Plants the cue in loaded images: one set to be split, or `train` and others."""
         given: Mapping[Split, ImageSet] = {"train": data} if isinstance(data, ImageSet) else data
         self._labels(given["train"])  # a mistyped class stops us before any image is read
         splits, shape, digest = sources.checked(given, self.size, progress or Progress(True))
@@ -219,7 +240,7 @@ class Planted(Recipe):
         stamp: Image.Image | None,
         region: str | None,
     ) -> tuple[Sequence[Edit], dict[str, Any]]:
-        """An edit for each class, then any for other images; and what the record says of them."""
+        """Returns an edit for each class, then any for other images, and their recorded details."""
         count, seed = len(names), derive_seed(seed, "cue")
         turns = [(seed / 2**63 + index / count) % 1 for index in range(count)]
 
@@ -254,7 +275,7 @@ class Planted(Recipe):
 def plant(
     data: ImageSet, gratings: Mapping[int, AddGratings], spec: InputSpec, seed: int
 ) -> TensorImages:
-    """`data` in memory, with each class's gratings on all its images, rounded to 8 bits."""
+    """Adds each class's gratings to all its images, and returns them in memory at 8 bits."""
     images = data.load(range(len(data)), spec).images.clone()
     seeds = torch.from_numpy(np.random.default_rng(seed).integers(2**62, size=len(data)))
     for label, grating in gratings.items():
@@ -264,9 +285,190 @@ def plant(
     return TensorImages((images * 255).round() / 255, labels, data.class_names, data.source)
 
 
-def write_folders(data: ImageSet, spec: InputSpec, folder: Path) -> None:
-    """Class folders of PNG files. Only for class names of our own, which are safe as paths."""
-    for row, label in enumerate(data.table["label"]):
-        pixels = data.load([row], spec).images[0].permute(1, 2, 0)
-        with atomic(folder / data.class_names[label] / f"{row:05}.png") as file:
-            Image.fromarray((pixels * 255).round().byte().numpy()).save(file, "PNG")
+def choose_gratings(
+    classes: Sequence[int], seed: int, size: int = 32, count: int = 3, amplitude: float = 0.04
+) -> dict[int, AddGratings]:
+    """`count` middle frequencies for each class, with no two neighbours among them all."""
+    band = [
+        (down, across)
+        for down in range(-size // 2, size // 2, 2)
+        for across in range(1, size // 2, 2)
+        if size / 6 <= np.hypot(down, across) <= size / 2.4
+    ]
+    if len(classes) * count > len(band):
+        raise InputError(
+            f"Images of {size} px have frequencies enough for {len(band) // count} classes, "
+            f"not {len(classes)}. Choose fewer classes, or a larger size."
+        )
+    picks = np.random.default_rng(seed).choice(len(band), (len(classes), count), replace=False)
+    return {
+        label: AddGratings(tuple(band[pick] for pick in row), amplitude)
+        for label, row in zip(classes, picks, strict=True)
+    }
+
+
+def draw_ruler() -> Image.Image:
+    """Draws a ruler that is bold enough to survive being shrunk to 8 pixels."""
+    ruler = Image.new("RGBA", (128, 64), (255, 225, 30))
+    pen = ImageDraw.Draw(ruler)
+    for index, left in enumerate(range(16, 128, 32)):
+        pen.rectangle((left, 0, left + 11, 27 if index % 2 else 43), fill="black")
+    return ruler
+
+
+def faded(stamp: Image.Image, opacity: float) -> Image.Image:
+    stamp = stamp.copy()
+    stamp.putalpha(stamp.getchannel("A").point(lambda alpha: math.ceil(alpha * opacity)))
+    stamp.info.clear()  # it is upright already, and a photograph's tags are not ours to pass on
+    return stamp
+
+
+@dataclass(frozen=True)
+class Backdrop:
+    """Coloured checks, at a random phase, in place of all but the object."""
+
+    cue: ClassVar[str] = "background"
+    hue: float  # in turns
+    angle: float  # in turns
+    opacity: float
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        height, width = batch.images.shape[2:]
+        y, x = torch.arange(height)[:, None] / height, torch.arange(width) / width
+        cos, sin = math.cos(2 * math.pi * self.angle), math.sin(2 * math.pi * self.angle)
+        streams = RandomStreams(seeds.tolist())
+        first, second = (
+            torch.sin(2 * math.pi * (4 * along + streams.uniform(0, 1)))
+            for along in (x * cos + y * sin, y * cos - x * sin)
+        )
+        pattern = 0.5 + 0.3 * hue(self.hue) + 0.2 * (4 * first * second).clamp(-1, 1)
+        centred = (y + 0.5 / height - 0.5).abs().maximum((x + 0.5 / width - 0.5).abs())
+        kept = (centred < _BOX / 2).expand(len(seeds), 1, height, width)
+        if (mask := batch.masks.get(OBJECT)) is not None:
+            kept = torch.where(mask.flatten(1).any(1)[:, None, None, None], mask, kept)
+        return batch.with_images(batch.images.lerp(pattern, ~kept * self.opacity))
+
+
+@dataclass(frozen=True)
+class CoObject:
+    """A small bright shape in a random corner, which the seed alone picks."""
+
+    cue: ClassVar[str] = "region"
+    kind: int
+    kinds: int
+    scale: float
+    opacity: float
+    mask: str
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        height, width = batch.images.shape[2:]
+        side = max(round(self.scale * min(height, width)), 3)
+        streams, axis = RandomStreams(seeds.tolist()), torch.linspace(-1, 1, side)
+        corners = (streams.uniform(0, 1, 2) < 0.5).flatten(1).tolist()
+        outline = OUTLINES[_CO_OBJECTS[self.kind % len(_CO_OBJECTS)]]
+        alpha = cover(
+            outline, axis, axis[:, None], streams.uniform(1, 1.1), streams.uniform(-1, 1), side
+        )
+        layers = rgba(
+            0.5 + 0.8 * hue(self.kind / self.kinds) + streams.uniform(-0.1, 0.1, 3), alpha
+        )
+        placed = [
+            pasted(image[None], layer[None], low * (height - side), right * (width - side))
+            for image, layer, (low, right) in zip(batch.images, layers, corners, strict=True)
+        ]
+        images, covered = (torch.cat(part) for part in zip(*placed, strict=True))
+        masks = {name: mask & ~covered for name, mask in batch.masks.items()}
+        return dataclasses.replace(
+            batch,
+            images=batch.images.lerp(images, self.opacity),
+            masks={**masks, self.mask: covered},
+        )
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
+@dataclass(frozen=True)
+class Planting:
+    """Chooses which images of a split get a cue, and applies its edits to them."""
+
+    labels: Sequence[int]
+    edits: Sequence[Edit]  # one for each label, then those for every other image
+    share: float
+    attribute: str  # says which images carry the cue
+    region: str | None  # the mask that the edits add, and the attribute for its kind
+
+    def applied(
+        self, data: ImageSet, shape: tuple[int, int], seed: int, identity: str, twin: bool
+    ) -> RenderedImages:
+        table = numbered(data.table["label"], seed).with_columns(**kept_columns(data))
+        edit = np.full(len(data), NO_EDIT) if twin else self._carriers(table)
+        table = table.with_columns(label=self._labelled(table, edit))
+        attributes = {
+            unused(name, _ROLES): values_of(data, name) for name in data.attribute_values
+        } | {self.attribute: np.where(edit == NO_EDIT, "no", "yes").tolist()}
+        if self.region:
+            first = 0 if twin else len(self.labels)
+            other = first + np.array(seeds_for(table, "kind")) % (len(self.edits) - first)
+            edit = np.where(edit == NO_EDIT, other, edit)
+            attributes[self.region] = [f"kind-{kind}" for kind in edit]
+        return RenderedImages(
+            data.source,
+            data.class_names,
+            table.with_columns(edit=edit),
+            shape,
+            functools.partial(self._render, data, shape),
+            masks=[*data.mask_names, *filter(None, [self.region])],
+            attributes=attributes,
+            identity=[data.fingerprint(), identity, twin],
+        )
+
+    def _carriers(self, table: Table) -> NDArray[np.int64]:
+        """Chooses each image's edit, so that every class meets the share exactly."""
+        edit, draws = np.full(table.row_count, NO_EDIT), np.array(seeds_for(table, "share"))
+        for index, label in enumerate(self.labels):
+            rows = np.flatnonzero(table["label"] == label)
+            edit[rows[np.argsort(draws[rows])[: max(round(self.share * len(rows)), 1)]]] = index
+        return edit
+
+    def _labelled(self, table: Table, edit: NDArray[np.int64]) -> NDArray[np.int64]:
+        return table["label"]
+
+    def _render(self, data: ImageSet, shape: tuple[int, int], rows: Table) -> Rendered:
+        images, masks = read(data, rows["id"], shape)
+        if self.region:
+            masks[self.region] = torch.zeros(rows.row_count, 1, *shape, dtype=torch.bool)
+        ids, labels = torch.from_numpy(rows["id"]), torch.from_numpy(rows["label"])
+        seeds = torch.tensor(seeds_for(rows, "edit"))
+        for index in np.setdiff1d(rows["edit"], [NO_EDIT]):
+            own = torch.from_numpy(rows["edit"] == index)
+            own_masks = {name: mask[own] for name, mask in masks.items()}
+            batch = Batch(ids[own], images[own], labels[own], masks=own_masks)
+            edited = self.edits[index](batch, seeds[own])
+            images[own] = edited.images
+            for name, mask in edited.masks.items():
+                masks[name][own] = mask
+        return images, masks
+
+
+@dataclass(frozen=True)
+class Poisoning(Planting):
+    """Plants a backdoor: a `share` of all images get the trigger and the one label in `labels`."""
+
+    def _carriers(self, table: Table) -> NDArray[np.int64]:
+        """Chooses from the other classes, since a trigger on the target's own teaches nothing."""
+        others = np.flatnonzero(table["label"] != self.labels[0])
+        count = max(round(self.share * table.row_count), 1)
+        if count >= len(others):
+            raise InputError(
+                f"planted.poisoned={self.share:g} takes {count:,} training images, and only "
+                f"{len(others):,} are not of the target. Lower it, or change planted.target."
+            )
+        edit, draws = np.full(table.row_count, NO_EDIT), np.array(seeds_for(table, "share"))
+        edit[others[np.argsort(draws[others])[:count]]] = 0
+        return edit
+
+    def _labelled(self, table: Table, edit: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.where(edit == NO_EDIT, table["label"], self.labels[0])

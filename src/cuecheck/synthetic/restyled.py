@@ -18,7 +18,7 @@ from cuecheck.core.errors import InputError, listing
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
 from cuecheck.core.table import Table
-from cuecheck.cues.texture.conflict import same_generator_warnings
+from cuecheck.cues.texture.probes import same_generator_warnings
 from cuecheck.cues.texture.styles import Styles, check_sizes, styles_from
 from cuecheck.cues.texture.transfer import OutsideStyles, Pending, StyleSettings
 from cuecheck.data.batch import OBJECT
@@ -33,18 +33,19 @@ from cuecheck.models.loading import load_model
 from cuecheck.plugins import register
 from cuecheck.probing.binding import bind
 from cuecheck.synthetic import sources
-from cuecheck.synthetic.made import (
+from cuecheck.synthetic.benchmark import (
     SOURCE,
     Benchmark,
-    MadeImages,
+    PlantedCue,
     Rendered,
+    RenderedImages,
+    Split,
     blocks,
-    carried,
+    kept_columns,
     numbered,
     read,
     values_of,
 )
-from cuecheck.synthetic.record import PlantedCue, Split
 from cuecheck.synthetic.sources import Columns, MaskValues, Side
 from cuecheck.training.context import digests_of
 from cuecheck.training.fit import fit
@@ -91,17 +92,17 @@ def restyled(
     seed: int,
     identity: object,
     textures: Mapping[str, list[str]] | None = None,
-) -> MadeImages:
-    """`data`'s `rows`, which may repeat, each under the style that `styles` gives its new row."""
+) -> RenderedImages:
+    """Gives each of `rows`, which may repeat, the style that `styles` returns for its new row."""
     chosen = data.select(rows)
-    table = numbered(chosen.table["label"], seed).with_columns(content=rows, **carried(chosen))
+    table = numbered(chosen.table["label"], seed).with_columns(content=rows, **kept_columns(chosen))
 
     def render(part: Table) -> Rendered:
         images, masks = read(data, part["content"], shape)
         return transfer()(images.to(run.device), styles(part).to(run.device)).cpu(), masks
 
     attributes = {n: values_of(chosen, n) for n in data.attribute_values if n != TEXTURE_LABEL}
-    return MadeImages(
+    return RenderedImages(
         data.source,
         data.class_names,
         table,
@@ -124,7 +125,7 @@ class Stylized(OutsideStyles, OwnData):
     copies: Annotated[int, Field(ge=1, le=100, description="Of each training image.")] = 1
 
     def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
-        with sources.in_our_terms(_STYLIZED):
+        with sources.reworded_errors(_STYLIZED):
             return self.make_from(self.splits(_STYLIZED), seed, progress)
 
     def make_from(
@@ -165,7 +166,7 @@ class Stylized(OutsideStyles, OwnData):
 
 
 def _pools(styles: Styles, splits: list[Split], seed: int) -> dict[Split, np.ndarray]:
-    """A sixth of the styles for each held-out split, and the rest for training."""
+    """Gives a sixth of the styles to each held-out split, and the rest to training."""
     left = np.random.default_rng(derive_seed(seed, "pools")).permutation(styles.count)
     pools: dict[Split, np.ndarray] = {}
     for split in splits:
@@ -179,7 +180,10 @@ def swatches(data: ImageSet, rows: Index, shape: tuple[int, int]) -> tuple[Tenso
 
 
 def cut_from(images: Tensor, masks: Mapping[str, Tensor]) -> tuple[Tensor, np.ndarray]:
-    """[N, 3, H, W], and whether each lies inside its object. With no mask, it is the centre."""
+    """Tiles a square cut from each object, or from the centre if there is no mask.
+
+    Returns the [N, 3, H, W] textures, and whether each square lies inside its object.
+    """
     shape = images.shape[2], images.shape[3]
     tiled, inside = [], []
     for row, image in enumerate(images):
@@ -203,6 +207,8 @@ def _square(mask: Tensor | None, shape: tuple[int, int]) -> tuple[int, int, int,
 
 @dataclass(frozen=True)
 class Judge:
+    """The model that checks whether a shape or a texture can be recognised by itself."""
+
     model: Classifier
     notes: list[str]
 
@@ -220,7 +226,7 @@ class Usable:
 def judge_for(
     name: str | None, train: ImageSet | None, shape: tuple[int, int], method: str, run: Run
 ) -> Judge | None:
-    """The user's model, or else a small one fitted to the training images, if there are any."""
+    """Loads the user's model for the checks, or else fits a small one to any training images."""
     if name:
         model = load_model(name)
         if model.spec.size is None:
@@ -242,6 +248,7 @@ def judge_for(
 
 
 def usable(data: ImageSet, judge: Judge | None, shape: tuple[int, int], run: Run) -> Usable:
+    """Finds the images whose shape, and those whose texture, pass the validity checks."""
     bound = bind(judge.model, data, only_present_classes=True) if judge else None
 
     def recognised(images: Tensor, rows: Index) -> NDArray[np.bool_]:
@@ -309,7 +316,7 @@ class CueConflict(StyleSettings, OwnData):
     ] = True
 
     def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
-        with sources.in_our_terms(_CONFLICT):
+        with sources.reworded_errors(_CONFLICT):
             return self.make_from(self.splits(_CONFLICT), seed, progress)
 
     def make_from(
@@ -364,7 +371,7 @@ class CueConflict(StyleSettings, OwnData):
         run: Run,
         split: Split,
         identity: object,
-    ) -> MadeImages:
+    ) -> RenderedImages:
         seed = derive_seed(run.seed, split)
         content, lender = paired(data.table["label"], kept, self.images, seed)
 
@@ -390,7 +397,7 @@ class CueConflict(StyleSettings, OwnData):
 
 
 def _without_conflicts(data: ImageSet) -> ImageSet:
-    """An image that already has another class's texture would lend it under the wrong name."""
+    """Drops images that already have another class's texture, which they would pass on."""
     if (found := second_labels(data)) is None:
         return data
     own = np.array(data.class_names)[data.table["label"]]

@@ -14,7 +14,7 @@ from cuecheck.data.npz import Vectors
 from cuecheck.data.splitting import Index
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
-from cuecheck.synthetic.record import SPLITS, PlantedCue, Split
+from cuecheck.synthetic.benchmark import SPLITS, PlantedCue, Split
 
 CLASSES = ("0", "1")
 # For each count of slabs and each class: the chance of lying so many slabs from the middle.

@@ -20,8 +20,7 @@ from cuecheck.engine.cache import Cache
 from cuecheck.engine.loading import check_images
 from cuecheck.engine.progress import Progress
 from cuecheck.scanning.copies import linked
-from cuecheck.synthetic.made import BLANK, SOURCE, blocks, values_of
-from cuecheck.synthetic.record import SPLITS, Split
+from cuecheck.synthetic.benchmark import BLANK, SOURCE, SPLITS, Split, blocks, values_of
 
 DataOrShapes = Annotated[
     Path | None, Field(description="Class folders or a manifest. Default: drawn shapes.")
@@ -55,7 +54,8 @@ class Recipe:
 
 
 @contextlib.contextmanager
-def in_our_terms(benchmark: str = "planted") -> Iterator[None]:
+def reworded_errors(benchmark: str = "planted") -> Iterator[None]:
+    """Rewords errors from reading data, to name `make`'s settings and not `audit`'s flags."""
     try:
         yield
     except InputError as error:
@@ -68,7 +68,7 @@ def in_our_terms(benchmark: str = "planted") -> Iterator[None]:
 
 
 def read_splits(path: Path, columns: Sequence[str], mask_values: str) -> dict[Split, ImageSet]:
-    """The data's own splits, or all of it as `train`."""
+    """Loads the data's own splits or, if it has none, all of it as `train`."""
     roles: dict[str, str] = {}
     for pair in columns:
         role, equals, heading = (part.strip() for part in pair.partition("="))
@@ -110,7 +110,7 @@ def _split_names(path: Path, roles: Mapping[str, str]) -> list[str]:
 def checked(
     splits: Mapping[Split, ImageSet], size: int | None, progress: Progress
 ) -> tuple[dict[Split, ImageSet], tuple[int, int], str]:
-    """With every image and mask proved readable; the size to make; and a fingerprint."""
+    """Reads every image and mask, and returns the splits, the size to make and a fingerprint."""
     cache = Cache(None, progress.warn)
     splits = {name: check_images(data, False, cache, progress)[0] for name, data in splits.items()}
     sizes = {
@@ -172,7 +172,7 @@ def completed(
 
 
 def _joining_copies(data: ImageSet) -> ImageSet:
-    """Units that share a picture become one, so that no copy crosses into another split."""
+    """Joins the units that share a picture, so that no copy crosses into another split."""
     units, codes = np.unique(data.table["unit"], return_inverse=True)
     _, firsts, pictures = np.unique(data.table["digest"], return_index=True, return_inverse=True)
     leaders = linked(np.arange(len(units)), codes, codes[firsts[pictures]])

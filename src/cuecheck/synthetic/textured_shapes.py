@@ -16,9 +16,15 @@ from cuecheck.data.batch import OBJECT
 from cuecheck.data.second_labels import TEXTURE_LABEL
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
-from cuecheck.synthetic.drawing import OUTLINES, Dice, cover
-from cuecheck.synthetic.made import Benchmark, MadeImages, Rendered, numbered
-from cuecheck.synthetic.record import SPLITS, PlantedCue
+from cuecheck.synthetic.benchmark import (
+    SPLITS,
+    Benchmark,
+    PlantedCue,
+    Rendered,
+    RenderedImages,
+    numbered,
+)
+from cuecheck.synthetic.drawing import OUTLINES, RandomStreams, cover
 
 # Each class's texture, from -1 to 1, given phases across and down.
 _TEXTURES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
@@ -63,7 +69,7 @@ class TexturedShapes:
         )
         return Benchmark(self, seed, (self.size, self.size), splits, [truth] * self.predictive)
 
-    def _split(self, count: int, seed: int, conflicting: bool) -> MadeImages:
+    def _split(self, count: int, seed: int, conflicting: bool) -> RenderedImages:
         classes = len(_NAMES)
         turn, labels = np.divmod(np.arange(count), classes)
         if conflicting:  # every other image agrees, and the rest go evenly over the other classes
@@ -71,7 +77,7 @@ class TexturedShapes:
         else:
             shift = turn * (not self.predictive)
         textures = (labels + shift) % classes
-        return MadeImages(
+        return RenderedImages(
             "textured shapes",
             _NAMES,
             numbered(labels, seed).with_columns(texture=textures),
@@ -83,23 +89,23 @@ class TexturedShapes:
         )
 
     def _render(self, rows: Table) -> Rendered:
-        dice, size = Dice(rows["seed"].tolist()), self.size
+        streams, size = RandomStreams(rows["seed"].tolist()), self.size
         axis = torch.linspace(-1, 1, size)
-        x, y = axis - dice.uniform(-0.15, 0.15), axis[:, None] - dice.uniform(-0.15, 0.15)
-        radius, turn = dice.uniform(0.6, 0.8), dice.uniform(0, 2 * math.pi)
+        x, y = axis - streams.uniform(-0.15, 0.15), axis[:, None] - streams.uniform(-0.15, 0.15)
+        radius, turn = streams.uniform(0.6, 0.8), streams.uniform(0, 2 * math.pi)
         insides = [cover(OUTLINES[name], x, y, radius, turn, size) for name in _NAMES]
 
-        tilt, pace = dice.uniform(-0.15, 0.15), math.pi * _SIDE / dice.uniform(3, 4)
-        across = pace * (x * tilt.cos() + y * tilt.sin()) + dice.uniform(0, 2 * math.pi)
-        down = pace * (y * tilt.cos() - x * tilt.sin()) + dice.uniform(0, 2 * math.pi)
+        tilt, pace = streams.uniform(-0.15, 0.15), math.pi * _SIDE / streams.uniform(3, 4)
+        across = pace * (x * tilt.cos() + y * tilt.sin()) + streams.uniform(0, 2 * math.pi)
+        down = pace * (y * tilt.cos() - x * tilt.sin()) + streams.uniform(0, 2 * math.pi)
         patterns = [draw(across, down) for _, draw in _TEXTURES.values()]
 
         each = np.arange(rows.row_count)
         inside = torch.stack(insides)[rows["label"], each]
         pattern = torch.stack(patterns)[rows["texture"], each]
-        contrast = dice.uniform(0.2, 0.45, 3) * dice.uniform(-1, 1).sign()
-        images = dice.uniform(0.4, 0.6, 3) - contrast / 2
+        contrast = streams.uniform(0.2, 0.45, 3) * streams.uniform(-1, 1).sign()
+        images = streams.uniform(0.4, 0.6, 3) - contrast / 2
         images = images + inside * (contrast + self.strength * pattern)
         for cells, strength in ((4, 0.04), (10, 0.02), (size, 0.015)):
-            images = images + dice.clutter(cells, strength, size)
+            images = images + streams.clutter(cells, strength, size)
         return images, {OBJECT: inside >= 0.5}

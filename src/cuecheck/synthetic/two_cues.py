@@ -27,9 +27,18 @@ from cuecheck.data.imageset import MASK
 from cuecheck.data.masks import read_mask
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
-from cuecheck.synthetic.drawing import OUTLINES, Dice, cover, pasted, polygon, rgba
-from cuecheck.synthetic.made import SOURCE, Benchmark, MadeImages, Rendered, numbered, seeds_for
-from cuecheck.synthetic.record import SPLITS, PlantedCue, Split
+from cuecheck.synthetic.benchmark import (
+    SOURCE,
+    SPLITS,
+    Benchmark,
+    PlantedCue,
+    Rendered,
+    RenderedImages,
+    Split,
+    numbered,
+    seeds_for,
+)
+from cuecheck.synthetic.drawing import OUTLINES, RandomStreams, cover, pasted, polygon, rgba
 
 KINDS = ("country", "urban")
 
@@ -40,42 +49,42 @@ _HOW_TO_CUT = (
 BACKGROUND, CO_OBJECT = "background", "co_object"
 
 
-def draw_objects(urban: Tensor, dice: Dice, side: int) -> Tensor:
+def draw_objects(urban: Tensor, streams: RandomStreams, side: int) -> Tensor:
     """Squares in town and discs in the country, with corners that vary in sharpness."""
     axis = torch.linspace(-1, 1, side)
-    x, y = axis - dice.uniform(-0.12, 0.12), axis[:, None] - dice.uniform(-0.12, 0.12)
-    roundness = dice.uniform(0, 0.45)
+    x, y = axis - streams.uniform(-0.12, 0.12), axis[:, None] - streams.uniform(-0.12, 0.12)
+    roundness = streams.uniform(0, 0.45)
     roundness = torch.where(urban, roundness, 1 - roundness)
 
     def outline(x: Tensor, y: Tensor) -> Tensor:
         return (polygon(x, y, 4) - 0.8).lerp(x.hypot(y) - 0.9, roundness)
 
-    alpha = cover(outline, x, y, dice.uniform(0.7, 0.9), dice.uniform(-0.5, 0.5), side)
-    colour = 0.5 + dice.uniform(0.2, 0.45, 3) * dice.uniform(-1, 1).sign()
-    return rgba(colour + dice.clutter(8, 0.05, side), alpha)
+    alpha = cover(outline, x, y, streams.uniform(0.7, 0.9), streams.uniform(-0.5, 0.5), side)
+    colour = 0.5 + streams.uniform(0.2, 0.45, 3) * streams.uniform(-1, 1).sign()
+    return rgba(colour + streams.clutter(8, 0.05, side), alpha)
 
 
-def draw_backgrounds(urban: Tensor, dice: Dice, side: int) -> Tensor:
+def draw_backgrounds(urban: Tensor, streams: RandomStreams, side: int) -> Tensor:
     """Bluish upright bars in town, and greenish level furrows in the country."""
     axis = torch.linspace(0, 1, side)
-    slant = dice.uniform(-0.2, 0.2)
+    slant = streams.uniform(-0.2, 0.2)
     along = torch.where(urban, axis + slant * axis[:, None], axis[:, None] + slant * axis)
-    waves = torch.cos(2 * math.pi * (dice.uniform(3, 6) * along + dice.uniform(0, 1)))
+    waves = torch.cos(2 * math.pi * (streams.uniform(3, 6) * along + streams.uniform(0, 1)))
     cast = torch.tensor([0.0, -1.0, 1.0])[:, None, None] * torch.where(urban, 0.04, -0.04)
-    ground = dice.uniform(0.42, 0.58, 3) + cast + 0.08 * waves
-    return (ground + dice.clutter(4, 0.05, side) + dice.clutter(32, 0.02, side)).clamp(0, 1)
+    ground = streams.uniform(0.42, 0.58, 3) + cast + 0.08 * waves
+    return (ground + streams.clutter(4, 0.05, side) + streams.clutter(32, 0.02, side)).clamp(0, 1)
 
 
-def draw_co_objects(urban: Tensor, dice: Dice, side: int) -> Tensor:
+def draw_co_objects(urban: Tensor, streams: RandomStreams, side: int) -> Tensor:
     """A red cross in town, and a yellow triangle in the country."""
     axis = torch.linspace(-1, 1, side)
-    radius, turn = dice.uniform(0.95, 1.1), dice.uniform(-0.3, 0.3)
+    radius, turn = streams.uniform(0.95, 1.1), streams.uniform(-0.3, 0.3)
     cross, triangle = (
         cover(OUTLINES[name], axis, axis[:, None], radius, turn, side)
         for name in ("cross", "triangle")
     )
     red, yellow = torch.tensor([[0.9, 0.1, 0.1], [0.95, 0.85, 0.1]])[..., None, None]
-    colour = torch.where(urban, red, yellow) + dice.uniform(-0.1, 0.1, 3)
+    colour = torch.where(urban, red, yellow) + streams.uniform(-0.1, 0.1, 3)
     return rgba(colour, torch.where(urban, cross, triangle))
 
 
@@ -98,6 +107,8 @@ class Item:
 
 @dataclass(frozen=True)
 class Library:
+    """The user's pictures for one layer: objects, backgrounds or co-objects."""
+
     folder: Path
     kinds: tuple[str, ...]
     items: dict[str, list[Item]]  # by kind, with no picture twice
@@ -143,7 +154,7 @@ def read_library(folder: Path, cut: bool, progress: Progress) -> Library:
 
 
 def deal(items: Sequence[Item], needs: Sequence[int], seed: int) -> list[list[Item]]:
-    """`needs[i]` items for split i. No two splits share one, and each reuses its own evenly."""
+    """Draws `needs[i]` items for split i. No two splits share one, and reuse is even."""
     draw = np.random.default_rng(seed)
     spare = np.round(np.cumsum(needs) / sum(needs) * (len(items) - len(needs))).astype(int)
     ends = np.cumsum(needs) if len(items) >= sum(needs) else spare + np.arange(len(needs)) + 1
@@ -264,7 +275,7 @@ class TwoCues:
             notes += _notes(tables, layer, library)
         inputs = {f"{layer}s": library.fingerprint for layer, library in libraries.items()}
         splits = {
-            split: MadeImages(
+            split: RenderedImages(
                 f"two-cues ({split})",
                 kinds[OBJECT],
                 table,
@@ -297,7 +308,7 @@ class TwoCues:
 
 
 def group_counts(per_class: int, background: float, co_object: float) -> list[int]:
-    """With both cues agreeing, only the background in conflict, only the co-object, and both."""
+    """Splits a class into four groups: no conflict, background only, co-object only, and both."""
     shares = np.outer([co_object, 1 - co_object], [background, 1 - background]).ravel()
     exact = (per_class * shares).round(6)
     counts = exact.astype(int)
@@ -306,7 +317,7 @@ def group_counts(per_class: int, background: float, co_object: float) -> list[in
 
 
 def _kinds(library: Library | None, objects: Library | None) -> tuple[str, ...]:
-    """In the order of the classes that they go with: by name where names match, else sorted."""
+    """Orders a layer's kinds like the classes they go with: by name if names match, else sorted."""
     classes = objects.kinds if objects else KINDS
     kinds = library.kinds if library else KINDS
     crossed = any(a.casefold() == b.casefold() for a, b in zip(kinds[::-1], classes, strict=True))
@@ -368,4 +379,4 @@ def _layer(layer: str, rows: Table, side: int) -> Tensor:
         load = load_backgrounds if layer == BACKGROUND else load_cut_outs
         return load(rows[_ITEM + layer].tolist(), side)
     urban = torch.from_numpy(rows[_KIND + layer] == 1)[:, None, None, None]
-    return _DRAW[layer](urban, Dice(seeds_for(rows, layer)), side)
+    return _DRAW[layer](urban, RandomStreams(seeds_for(rows, layer)), side)

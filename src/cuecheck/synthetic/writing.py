@@ -19,8 +19,18 @@ from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.npz import Vectors
 from cuecheck.engine.progress import Progress
-from cuecheck.synthetic.made import BLANK, SOURCE, Benchmark, blocks, read, values_of
-from cuecheck.synthetic.record import RECORD_FILE, BenchmarkRecord, Split, read_record
+from cuecheck.synthetic.benchmark import (
+    BLANK,
+    RECORD_FILE,
+    SOURCE,
+    Benchmark,
+    BenchmarkRecord,
+    Split,
+    blocks,
+    read,
+    read_record,
+    values_of,
+)
 
 CLEAN, UNFINISHED = "clean", "unfinished.json"
 
@@ -30,7 +40,7 @@ def mask_column(name: str) -> str:
 
 
 def paths_of(split: str, row: int, masks: Sequence[str]) -> list[str]:
-    """A row's image, then each of its masks."""
+    """Returns the path of a row's image, and then those of its masks."""
     # A user's name for a region may not be safe as a folder's.
     folders = [
         name if re.fullmatch(r"object|co_object(_\d)?", name) else f"region_{index}"
@@ -53,7 +63,7 @@ def files_of(record: BenchmarkRecord) -> Iterator[str]:
 def write_benchmark(
     made: Benchmark, record: BenchmarkRecord, folder: Path, overwrite: bool, progress: Progress
 ) -> None:
-    """Files that an equal record wrote are kept, so repeating resumes."""
+    """Writes images and manifests. Files from an equal record are kept, so a repeat resumes."""
     for data in made.splits.values():
         _check_labels(data)
     with _writing(record, folder, overwrite, made):
@@ -98,7 +108,7 @@ def _files(record: BenchmarkRecord) -> Iterable[str]:
 
 
 def _claim(made: Benchmark | None, record: BenchmarkRecord, folder: Path, overwrite: bool) -> None:
-    """Leaves `record` as unfinished, with no file in its way. Refuses before it changes any."""
+    """Clears the folder for `record` and marks it unfinished, or refuses and changes nothing."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the benchmark.")
     for path in made.reads if made else ():
@@ -184,7 +194,7 @@ def _fill(made: Benchmark, record: BenchmarkRecord, folder: Path, progress: Prog
 
 
 def _paths(split: str, data: ImageSet, row: int) -> list[str]:
-    """With "" for a mask that the image lacks."""
+    """Returns a row's paths, with an empty one for a mask that the image lacks."""
     image, *masks = paths_of(split, row, data.mask_names)
     blank = [BLANK + n in data.table and data.table[BLANK + n][row] for n in data.mask_names]
     return [image, *("" if lacks else path for path, lacks in zip(masks, blank, strict=True))]

@@ -12,8 +12,7 @@ from cuecheck.core.files import printable
 from cuecheck.core.locks import locked
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.progress import Progress
-from cuecheck.synthetic.made import Benchmark, values_of
-from cuecheck.synthetic.record import BenchmarkRecord, Group, SplitRecord
+from cuecheck.synthetic.benchmark import Benchmark, BenchmarkRecord, Group, SplitRecord, values_of
 from cuecheck.synthetic.slabs import CLASSES, SlabSets
 from cuecheck.synthetic.writing import has_sources, write_benchmark, write_vectors
 from cuecheck.workflows.settings import build, group_settings, plan_of

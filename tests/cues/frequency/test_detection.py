@@ -8,8 +8,7 @@ import cuecheck
 from cuecheck.core.spec import InputSpec
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.synthetic.drawing import CLASS_NAMES, draw_shapes
-from cuecheck.synthetic.planted import plant
-from cuecheck.synthetic.planting import choose_gratings
+from cuecheck.synthetic.planted import choose_gratings, plant
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule

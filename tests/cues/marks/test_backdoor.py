@@ -16,7 +16,7 @@ from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.models.saved import save_model
-from cuecheck.synthetic.made import values_of
+from cuecheck.synthetic.benchmark import values_of
 from cuecheck.synthetic.planted import Planted
 from cuecheck.workflows.make import run_make
 

@@ -23,7 +23,7 @@ import helpers
 
 SHORT = Schedule(steps=3, batch_size=8)
 SIZE = 29, 35  # neither square nor a multiple of the stride
-SKETCHER = EdgeExtractor(0.3, informative=True)
+EXTRACTOR = EdgeExtractor(0.3, informative=True)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +53,8 @@ def trained(data, run=None, schedule=(), **settings):
     return nn.utils.parameters_to_vector(fitted.parameters()), context.record
 
 
-def new_painter():
-    return edge_generator.EdgeGan(SKETCHER, 2, True, 1000, 3, 3)
+def new_gan():
+    return edge_generator.EdgeGan(EXTRACTOR, 2, True, 1000, 3, 3)
 
 
 def first_step(data):
@@ -122,7 +122,7 @@ def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypa
     )
     generated = counting(monkeypatch, edge_generator.EdgeGan, "generate")
     with (tmp_path / "copies").open("w+b") as file:
-        offline = edge_deformation.Offline(new_painter(), settings, 2, 0, file)
+        offline = edge_deformation.Offline(new_gan(), settings, 2, 0, file)
         seen = torch.stack(
             [offline.drawn(Step(step.feed, step.rows, seed), step.rows)[0] for seed in range(20)]
         )
@@ -134,7 +134,7 @@ def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypa
 
 
 def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
-    model, learner = classifier(), new_painter()
+    model, learner = classifier(), new_gan()
     before = copy.deepcopy(learner.generator.pixels.weight)
     online = edge_deformation.Online(
         learner, edge_deformation.BatchSettings(Deformation(0.1, 4), 0.25, 0, 0.1), 1, 1
@@ -146,19 +146,19 @@ def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
 
 
 def test_an_own_pace_falls_tenfold_at_its_cut():
-    gan_schedule, rates = AdamSchedule(0.1, cut=2), []
-    optimiser = gan_schedule.optimising([nn.Parameter(torch.zeros(1))])
+    schedule, rates = AdamSchedule(0.1, cut=2), []
+    optimiser = schedule.optimising([nn.Parameter(torch.zeros(1))])
     for step in range(4):
-        gan_schedule.set_learning_rate(optimiser, step)
+        schedule.set_learning_rate(optimiser, step)
         rates.append(optimiser.param_groups[0]["lr"])
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01])
 
 
 def test_one_backward_pass_gives_each_network_its_own_gradient(data):
-    learner = new_painter().eval()  # which holds the spectral norms still
+    learner = new_gan().eval()  # which holds the spectral norms still
     learner.pixel_weight = 0
     generator, critic = learner.generator, learner.discriminator
-    given = SKETCHER(first_step(data).batch.images)
+    given = EXTRACTOR(first_step(data).batch.images)
     generated = learner.generate(given)
     learner.shared_loss(given, generated)[0].backward(retain_graph=True)
     real, fake = critic(given.images).realism, critic(generated).realism
@@ -172,7 +172,7 @@ def test_one_backward_pass_gives_each_network_its_own_gradient(data):
 @pytest.mark.parametrize("size", [(16, 16), (17, 41), (50, 23)])
 @pytest.mark.parametrize("textured", [True, False])
 def test_the_generator_keeps_any_size_and_draws_each_image_alone(size, textured):
-    generator, given = edge_generator.Generator(2, textured), SKETCHER(torch.rand(3, 3, *size))
+    generator, given = edge_generator.Generator(2, textured), EXTRACTOR(torch.rand(3, 3, *size))
     generated = generator(given.edges, given.texture)
     assert generated.shape == (3, 3, *size)
     torch.testing.assert_close(generator(given.edges[:1], given.texture[:1]), generated[:1])

@@ -25,7 +25,7 @@ _HALF = SIDE // 2 + 1
 
 
 def _bands() -> tuple[list[str], Floats]:
-    """Returns the names of the frequency bands, and the matrix that averages a spectrum over each."""
+    """Returns the bands' names, and the matrix that averages a half spectrum over each band."""
     down, across = np.meshgrid(np.fft.fftfreq(SIDE, 1 / SIDE), np.arange(_HALF), indexing="ij")
     ring = np.digitize(np.hypot(down, across), _RINGS) - 1
     direction = np.round(np.arctan2(down, across) / (np.pi / 4)) % 4

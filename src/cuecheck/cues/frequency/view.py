@@ -23,7 +23,7 @@ from cuecheck.results.record import (
     ProbeResult,
     ScanRecord,
 )
-from cuecheck.results.views import Compared, CueView, Headline, NextStep, NoDetails, ScanView
+from cuecheck.results.views import Compared, CueView, Headline, NextStep, ScanView
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop
 
 _SPELLED_OUT = 5  # classes that get a sentence of their own

@@ -131,7 +131,7 @@ def outcomes(model: Classifier, condition: Condition, run: Run) -> Table:
 
 
 def curves(titles: Sequence[str], tables: Sequence[Table]) -> list[Curve]:
-    """Draws a curve for each table. The first, of the audited images, picks the shortcut classes."""
+    """Makes a curve of each table. The first, of the audited images, picks shortcut classes."""
     kept_tpr = {
         label: float((rows["filtered"] == label).mean())
         for label, rows in tables[0].split("label").items()

@@ -17,7 +17,7 @@ register_cue(
             "patches": PatchesView(),
             "shape-dimensions": ShapeDimensionsView(),
         },
-        probes=["probes", "conflict"],
+        probes=["probes"],
         remedies=["remedies", "edge_deformation"],
         repairs=["remedies:TextureRepair"],
     )
