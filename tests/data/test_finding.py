@@ -402,3 +402,29 @@ def test_images_without_a_patient_still_share_their_lesion():
     a, b, c, d = load_images("t.csv").table["unit"]
     assert a == b
     assert len({a, c, d}) == 3
+
+
+@pytest.mark.parametrize("stores", [["images"], ["JPEGImages"], ["images_001", "images_002"]])
+def test_a_folder_that_only_stores_images_is_no_class(stores):
+    photos(*(f"d/val/{store}/val_{n}.JPEG" for store in stores for n in (0, 1)), "d/train/a/0.png")
+    write(
+        "d/val/val_annotations.txt", "val_0.JPEG\tn034\t0\t3\t4\t6\nval_1.JPEG\tn040\t5\t5\t7\t9\n"
+    )
+    for source, split in (("d/val", None), ("d", "val")):
+        with pytest.raises(InputError, match=r"names no class.*val_annotations\.txt"):
+            load_images(source, split=split)
+
+
+def test_a_table_of_boxes_does_not_speak_for_a_folder_with_several_tables():
+    photos("nih/images_001/images/01_000.png", "nih/images_002/images/02_000.png")
+    write(
+        "nih/BBox_List_2017.csv",
+        "Image Index,Finding Label,Bbox [x,y,w,h],,,\n01_000.png,Mass,1.5,2,3,4,,,\n",
+    )
+    labels = write(
+        "nih/Data_Entry_2017.csv",
+        "Image Index,Finding Labels,Patient ID\n01_000.png,Mass,1\n02_000.png,No Finding,2\n",
+    )
+    with pytest.raises(InputError, match=r"BBox_List_2017.*Data_Entry_2017.*Name the one"):
+        load_images("nih")
+    assert load_images(labels).class_names == ("Mass", "No Finding")

@@ -281,3 +281,17 @@ def test_version_1_opens_whole():
         record.write_text(text.replace(old, new))
         done = helpers.command("report", folder)
         assert (done.exit_code, message in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("sign", "towards"), [(1, "shape"), (-1, "texture")])
+def test_a_column_that_is_no_gap_is_worded_by_its_view(sign, towards):
+    found = load_comparison(FIXTURE)
+    assert "is not a gap" not in found._repr_html_()
+    key = next(iter(found.columns))
+    column = found.columns[key]
+    column.probe, column.measure, column.title = "cue-conflict", "shape_bias", "shape bias"
+    change = found.rows["moved"].measures[key].change
+    ends = {"value": 0.3 * sign, "low": 0.3 * sign - 0.1, "high": 0.3 * sign + 0.1}
+    found.rows["moved"].measures[key].change = change.model_copy(update=ends)
+    assert re.search(f"“moved”[^.]* more by {towards} than the baseline", repr(found))
+    assert "Shape bias is not a gap" in found._repr_html_()

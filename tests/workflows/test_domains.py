@@ -19,7 +19,7 @@ from cuecheck.training.objective import Objective
 from cuecheck.training.sampling import Sampling, by_domain
 from cuecheck.training.schedule import Schedule
 from cuecheck.workflows.mitigation import held_out_domains
-from cuecheck.workflows.mitigation.plan import Plan
+from cuecheck.workflows.mitigation.plan import MitigationPlan
 
 import helpers
 
@@ -259,7 +259,7 @@ def test_each_step_draws_equally_from_each_domain(own):
 def test_the_search_draws_from_domainbeds_ranges_and_from_the_users():
     ranges = {"mixup.alpha": "0.1..0.3", "train": {"copies": "2..4", "optimiser": ["sgd"]}}
     settings = {"domains": {"trials": 300, "search": ranges}}
-    search = Plan(["mixup"], settings=settings, leave_one_domain_out=True).search
+    search = MitigationPlan(["mixup"], settings=settings, leave_one_domain_out=True).search
     theirs = Schedule(learning_rate=5e-5, batch_size=32, weight_decay=0)
     first, *draws = (search.draw(0, trial) for trial in range(300))
     assert (first.scaled(theirs), first.built["train"].optimiser) == (theirs, "adamw")
@@ -318,6 +318,6 @@ def test_bad_options_are_refused_before_training(root, words, message):
 def test_other_layouts_and_settings_without_the_flag_are_refused(root):
     assert "DOMAIN/CLASS/image" in evaluate(root / "art").stderr
     with pytest.raises(cuecheck.InputError, match="needs --leave-one-domain-out"):
-        Plan(settings={"domains.trials": 2})
+        MitigationPlan(settings={"domains.trials": 2})
     with pytest.raises(cuecheck.InputError, match="no domain for 1 image"):
         in_python(in_memory(["a", "b", ""], [0, 1, 0]), [], {})

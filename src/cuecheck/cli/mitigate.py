@@ -125,11 +125,11 @@ def _load_and_mitigate(
     from cuecheck.data.domains import load_domains
     from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
     from cuecheck.workflows.mitigation.mitigate import run_mitigation
-    from cuecheck.workflows.mitigation.plan import Plan
+    from cuecheck.workflows.mitigation.plan import MitigationPlan
     from cuecheck.workflows.mitigation.splits import find_splits
     from cuecheck.workflows.saved import writable_by_first
 
-    plan = Plan(
+    plan = MitigationPlan(
         remedies=options.remedy,
         probes=options.probe,
         settings=options.set,

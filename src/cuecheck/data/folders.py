@@ -28,9 +28,11 @@ from cuecheck.data.files import (
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.request import DOMAIN, SPLIT_NAMES, find_split, split_role
 from cuecheck.data.second_labels import label_in_name
+from cuecheck.data.tables import is_table
 
 _ENDING = re.compile(rf"[ _.-]{MASK_WORDS}([ _-]\d+)?\Z", re.IGNORECASE)
 _OF_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+_STORE = re.compile(rf"{_OF_IMAGES.pattern}([ _-](part[ _-]?)?\d+)?", re.IGNORECASE)
 _SAMPLED = 3  # files of each kind, whose pixels are looked at
 _FEW_COLOURS = 8
 _MOST_TWINS = 8  # folders looked into; more are the frames of many videos
@@ -193,7 +195,15 @@ def read_folders(
             f"{root} holds images and their masks, but no class folders. "
             "Give a manifest with the columns path, label and mask."
         )
-    images = _listed(root, kept, [file.split("/")[inside] for file in kept.images])
+    labels = [file.split("/")[inside] for file in kept.images]
+    if all(map(_STORE.fullmatch, stores := sorted(set(labels)))):
+        tables = listing((file.name for file in contents(root)[1] if is_table(file)), 4)
+        source = f" The labels may be in {tables}." if tables else ""
+        raise InputError(
+            f"{root} keeps its images in {listing(stores, 4)}, which names no class.{source} "
+            "Give a CSV with path and label, or sort the images into a folder for each class."
+        )
+    images = _listed(root, kept, labels)
     if empty := [printable(name) for name in names if name not in held]:
         notes += (f"No images are in {listing(empty)}, so that is no class.",)
     images.notes = (*notes, *images.notes)

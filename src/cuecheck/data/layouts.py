@@ -140,14 +140,19 @@ def _table_beside_images(folder: Path, request: Request) -> Manifest | None:
         return _with_split(found, chosen, request)
     if request.split and split_role(request.split) in SPLIT_NAMES:
         tables = [t for t in tables if split_of(t) in (None, split_role(request.split))]
-    manifests = {}
+    read: dict[Path, Manifest | InputError] = {}
     for table in own[:1] or tables:
-        if manifest := _as_manifest(table, folder, request, bool(own), len(tables) == 1):
-            manifests[table] = manifest
-    if not manifests:
+        try:
+            if manifest := _as_manifest(table, folder, request, bool(own), len(tables) == 1):
+                read[table] = manifest
+        except InputError as error:  # it matters only if this is the table that is meant
+            read[table] = error
+    if not read:
         return None
-    table = choose_table(folder, list(manifests), request.split)
-    manifest = _with_split(manifests[table], split_of(table), request)
+    table = choose_table(folder, list(read), request.split)
+    if isinstance(outcome := read[table], InputError):
+        raise outcome
+    manifest = _with_split(outcome, split_of(table), request)
     return dataclasses.replace(manifest, notes=(f"Read from {table.name}.", *manifest.notes))
 
 

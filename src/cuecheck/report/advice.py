@@ -70,7 +70,7 @@ def next_step(audit: AuditRecord) -> NextStep:
 
 
 def _mitigation(audit: AuditRecord, flagged: Sequence[str]) -> NextStep:
-    """`mitigate` with this audit's model, images and settings."""
+    """Suggests `mitigate` with this audit's model, images and settings."""
     cue = audit.shortcuts[0].probe if audit.verdict == "relies" else flagged[0]
     advice = "Retrain the model against it, and compare the result with plain retraining."
     allow = f"If the cue is a fair one for this task, audit with --allow {cue} instead."
@@ -114,7 +114,7 @@ def audit_again(
     probes: Sequence[str] | None = None,
     data: str | None = None,
 ) -> str:
-    """This audit again with other settings and options, into a folder that no other would use."""
+    """Spells out this audit with other settings and options, into a folder of its own."""
     given = {**audit.environment.given_settings, **changes}
     settings = {
         name: value

@@ -14,16 +14,16 @@ from cuecheck.stats.intervals import Estimate
 
 
 def headlines(audit: AuditRecord) -> list[Headline]:
-    """Worst first."""
+    """Returns every probe's headlines, worst first."""
     found = [
         replace(headline, probe=name)
         for name, result in audit.results.items()
-        for headline in _of(name, audit, result)
+        for headline in _probe_headlines(name, audit, result)
     ]
     return sorted(found, key=lambda headline: VERDICT_ORDER.index(headline.verdict))
 
 
-def _of(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline]:
+def _probe_headlines(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline]:
     verdict = outcome(result)
     if result.status != "ok":
         text = f"The {name} probe {'failed' if verdict == 'failed' else 'was skipped'}."
@@ -45,7 +45,7 @@ def _of(name: str, audit: AuditRecord, result: ProbeResult) -> Iterable[Headline
 
 
 def images_needed(result: ProbeResult) -> int | None:
-    """Enough for most of what is open. A value that sits on its tolerance is never settled."""
+    """Returns enough images to settle most open classes. One on its tolerance never settles."""
     counts = [result.images_needed, *(j.images_needed for j in result.classes.values())]
     known = sorted(count for count in counts if count)
     return known[round(0.9 * (len(known) - 1))] if known else None
@@ -69,7 +69,7 @@ class Others:
 
 
 def model_name(audit: AuditRecord) -> str:
-    """The file of its weights if it has one, since many models share one architecture."""
+    """Names the model by its file of weights if it has one, since architectures are shared."""
     model = audit.subject.model
     kind, _, rest = model.source.rpartition(":")
     named = kind in ("timm", "torchvision", "hf", "builtin")
@@ -82,6 +82,7 @@ def model_name(audit: AuditRecord) -> str:
 
 
 def answer_of(audit: AuditRecord) -> Answer:
+    """Returns the report's opening: the verdict, the gravest shortcut and the accuracy."""
     accuracy = f"It gets {_rate(audit.balanced_accuracy)} of these {audit.noun}s right"
     if abs((audit.accuracy.value or 0) - (audit.balanced_accuracy.value or 0)) > 0.01:
         accuracy = f"With classes weighted equally, it{accuracy.removeprefix('It')}"
@@ -138,7 +139,7 @@ def _rate(estimate: Estimate) -> str:
 
 
 def consequence(shortcut: Shortcut) -> str:
-    """What equalising it does to the answers, and to the accuracy."""
+    """Says what equalising the shortcut does to the answers and to the accuracy."""
     left = shortcut.accuracy_without
     if not shortcut.edited:
         unknown = left.value is None
@@ -152,6 +153,7 @@ def consequence(shortcut: Shortcut) -> str:
 
 
 def symptoms(shortcut: Shortcut) -> str:
+    """Says which other probes' findings the shortcut explains."""
     if not shortcut.symptoms:
         return ""
     *most, last = shortcut.symptoms
@@ -160,6 +162,7 @@ def symptoms(shortcut: Shortcut) -> str:
 
 
 def others(audit: AuditRecord) -> Others:
+    """Sorts the headlines that no shortcut already tells into the report's lists."""
     told = {name for one in audit.shortcuts for name in (one.probe, *one.symptoms)}
     found = Others([], [], [], [])
     sensitive = answer.sensitivities(audit)

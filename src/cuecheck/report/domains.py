@@ -7,7 +7,7 @@ from urllib.parse import quote
 from cuecheck.core.text import counted
 from cuecheck.report.comparison.output import print_tables
 from cuecheck.report.numbers import decimal
-from cuecheck.report.page import templates
+from cuecheck.report.page import template
 from cuecheck.report.terminal import Printer
 from cuecheck.results.domains import Chosen, DomainRecord, DomainRow, HeldOut, OverSeeds
 
@@ -27,7 +27,7 @@ def in_points(found: OverSeeds | None, signed: bool = False, unit: str = "") -> 
 
 
 def protocol(record: DomainRecord) -> list[str]:
-    """What the figures are, in sentences."""
+    """Explains the figures, in sentences."""
     by = "the held-out domain (oracle)" if record.oracle else "the training domains"
     return [
         "Each domain, or source of images, was held out in turn while a model trained on the "
@@ -54,16 +54,15 @@ def _plain(value: Any) -> str:
 
 
 def figures(record: DomainRecord, row: DomainRow, change: bool) -> list[OverSeeds | None]:
-    """For each held-out domain, and then their mean."""
+    """Returns a row's accuracy, or its `change`, in each held-out domain and then on average."""
     parts: list[HeldOut | DomainRow] = [*(row.domains[name] for name in record.held_out), row]
     return [part.difference if change else part.accuracy for part in parts]
 
 
 def render(record: DomainRecord, linked: bool = True) -> str:
-    """`linked` is false where relative links would lead nowhere, as in a notebook."""
-    environment = templates()
-    environment.filters.update(in_points=in_points, settings_of=settings_of, quote=quote)
-    return environment.get_template("domains.html").render(
+    """Draws the page. `linked` is false where relative links lead nowhere, as in a notebook."""
+    page = template("domains.html", in_points=in_points, settings_of=settings_of, quote=quote)
+    return page.render(
         record=record, protocol=protocol(record), oracle=ORACLE, figures=figures, linked=linked
     )
 

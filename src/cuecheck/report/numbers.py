@@ -34,14 +34,14 @@ def quoted(names: Sequence[str], most: int = 3) -> str:
 
 
 def points(estimate: Estimate) -> str:
-    """A difference of rates in percentage points, with its interval."""
+    """Writes a difference of rates in percentage points, with its interval."""
     if estimate.value is None:
         return "an unknown number of points"
     return with_interval(estimate, "points")
 
 
 def effect(rise: Estimate, what: str) -> str:
-    """What something does to `what`, as the rest of a sentence. Directions are words, not signs."""
+    """Finishes a sentence on what something does to `what`. Directions are words, not signs."""
     if rise.value is None or rise.low is None or rise.high is None:
         return f"has an unknown effect on {what}"
     verb, size = "raise" if rise.value > 0 else "lower", figure(abs(rise.value), "points")
@@ -57,13 +57,13 @@ def effect(rise: Estimate, what: str) -> str:
 
 
 def cost(loss: Estimate) -> str:
-    """What something does to accuracy, given the accuracy that is lost to it."""
+    """Finishes a sentence on what something does to accuracy, given the accuracy lost to it."""
     value, low, high = (None if x is None else -x for x in (loss.value, loss.high, loss.low))
     return effect(Estimate(value=value, low=low, high=high), "accuracy")
 
 
 def gauge_top(estimates: Iterable[Estimate], tolerance: float) -> float:
-    """Where a scale ends that shows these, and the tolerance, at a useful size."""
+    """Picks the end of a scale that shows these estimates and the tolerance at a useful size."""
     reach = max([2 * tolerance, *(max(e.high or 0, -4 * (e.low or 0)) for e in estimates)])
     return next((top for top in (0.1, 0.25, 0.5) if reach <= top), 1.0)
 
@@ -83,13 +83,13 @@ def figure(value: float | None, unit: Unit) -> str:
 
 
 def bound(value: float, unit: Unit) -> str:
-    """A tolerance or a threshold, which is exact, so it needs no trailing zeros."""
+    """Writes a tolerance or a threshold, which is exact, so it needs no trailing zeros."""
     text = f"{100 * value if unit else value:.3g}{_SUFFIXES[unit]}"
     return "1 point" if text == "1 points" else text
 
 
 def interval(estimate: Estimate, unit: Unit) -> str:
-    """Without the unit, which the value beside it has."""
+    """Writes an interval without its unit, which the value beside it has."""
     if estimate.value is None:
         return ""
     return f"{_digits(estimate.low, unit)} to {_digits(estimate.high, unit)}"
@@ -118,7 +118,7 @@ def outcome(result: ProbeResult) -> str:
 
 
 def worst_first(result: ProbeResult) -> list[tuple[str, Judgement]]:
-    """Classes by verdict, then by how far the measure that decides it clears its tolerance."""
+    """Sorts classes by verdict, then by how far the deciding measure clears its tolerance."""
     rule = result.class_rule
     deciding = max if rule and rule.takes == "any" else min
 
@@ -131,7 +131,7 @@ def worst_first(result: ProbeResult) -> list[tuple[str, Judgement]]:
 
 
 def sample_size(audit: AuditRecord, result: ProbeResult) -> int | None:
-    """None if it took every image."""
+    """Counts the images that a probe described, or returns None if it took them all."""
     table = audit.arrays.get(result.table or "", {})
     if "described" in table:
         return len(np.unique(table["id"][table["described"].astype(bool)]))

@@ -1,5 +1,7 @@
-"""One HTML file that needs no network and no script."""
+"""An audit's report, and the templates of all pages. A page needs no network and no script."""
 
+import functools
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
@@ -31,23 +33,25 @@ _MARKS = {
 }
 
 
-def _of_cue(name: str) -> str | None:
-    """The template `PACKAGE:FILE`."""
+def _cue_template(name: str) -> str | None:
+    """Reads the template `PACKAGE:FILE`. Any other name is left to the next loader."""
     package, _, file = name.rpartition(":")
     return resources.files(package).joinpath(file).read_text("utf-8") if package else None
 
 
 def _shareable(value: object) -> object:
-    """Every value on every page passes through here. Markup's own values already have."""
+    """Takes private paths out of every value on a page. Markup's own values are done."""
     if hasattr(value, "__html__") or isinstance(value, int | float):
         return value
     return text if (text := str(value)).startswith("data:image/") else shareable(text)
 
 
-def templates() -> jinja2.Environment:
+@functools.cache
+def template(name: str, **filters: Callable[..., Any]) -> jinja2.Template:
+    """Compiles a page, with any filters of its own, once: that is most of the time it takes."""
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
-            [jinja2.FunctionLoader(_of_cue), jinja2.PackageLoader("cuecheck.report")]
+            [jinja2.FunctionLoader(_cue_template), jinja2.PackageLoader("cuecheck.report")]
         ),
         autoescape=True,
         finalize=_shareable,
@@ -68,9 +72,10 @@ def templates() -> jinja2.Environment:
         percent=numbers.percent,
         with_interval=numbers.with_interval,
         worst_first=numbers.worst_first,
+        **filters,
     )
     environment.globals.update(frame=pictures, marks=_MARKS)
-    return environment
+    return environment.get_template(name)
 
 
 def render(audit: AuditRecord) -> str:
@@ -82,8 +87,7 @@ def render(audit: AuditRecord) -> str:
     sections = {
         name: _section(name, audit, result) for name, result in ranked if result.status == "ok"
     }
-    page = templates().get_template("audit.html")
-    return page.render(
+    return template("audit.html").render(
         audit=audit,
         pictured=pictured,
         files=FILES,
@@ -106,7 +110,7 @@ def render(audit: AuditRecord) -> str:
 
 
 def _section(name: str, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
-    """What a probe's template gets. A probe without one gets a table of its estimates."""
+    """Returns what a probe's template gets. A probe without one gets a table of estimates."""
     view, shown = view_of(name), audit.arrays.get(result.exhibits.get(EXAMPLES, ""), {})
     paired = audit.pictured and "conditions" in shown
     return {
@@ -119,6 +123,6 @@ def _section(name: str, audit: AuditRecord, result: ProbeResult) -> dict[str, An
 
 
 def _changed_answers(audit: AuditRecord, number: int) -> list[list[dict[str, Any]]]:
-    """For the shortcut at that place, images before and after the edit that equalises it."""
+    """Returns a shortcut's pictures, before and after the edit that equalises it."""
     shown = numbered(audit.arrays.get(audit.shortcut_examples or "", {}), number)
     return example_cells(shown, Titles(audit)) if shown else []

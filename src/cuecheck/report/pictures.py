@@ -29,7 +29,7 @@ def numbered(arrays: dict[str, NDArray[Any]], number: object) -> dict[str, NDArr
 
 
 def picture(pixels: NDArray[np.uint8]) -> str:
-    """[H, W, 3] as a data URI: exact when small, and a JPEG when it would weigh the page down."""
+    """Encodes [H, W, 3] as a data URI: exactly when small, and otherwise as a JPEG."""
     image = Image.fromarray(pixels)
     if max(image.size) <= 64:
         return _uri(image, "png")
@@ -52,7 +52,7 @@ def heat_picture(pixels: NDArray[np.uint8], heat: NDArray[Any], patch: int, step
 
 
 def signed_picture(values: NDArray[Any]) -> str:
-    """[H, W], from -1 to 1."""
+    """Draws values [H, W] from -1 to 1, as dark blue to yellow."""
     return _tinted(np.array(135.0), values[..., None])
 
 
@@ -62,7 +62,7 @@ def _tinted(grey: NDArray[Any], values: NDArray[Any]) -> str:
 
 
 def boxed_picture(pixels: NDArray[np.uint8], place: Sequence[int], size: Sequence[int]) -> str:
-    """With a box outlined in black and yellow, which shows on any colour."""
+    """Draws an image with a box outlined in black and yellow, which shows on any colour."""
     zoom = max(128 // max(pixels.shape), 1)
     image = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     (top, left), (height, width) = np.multiply(place, zoom), np.multiply(size, zoom)
@@ -74,7 +74,7 @@ def boxed_picture(pixels: NDArray[np.uint8], place: Sequence[int], size: Sequenc
 
 
 def stamp_picture(rgba: NDArray[np.uint8]) -> str:
-    """[h, w, 4], in the middle of a chequered square."""
+    """Draws a stamp [h, w, 4] in the middle of a chequered square."""
     side = max(rgba.shape[:2]) + 2
     zoom = max(128 // side, 1)
     squares = np.indices((side * zoom,) * 2) // max(side * zoom // 16, 1)
@@ -85,7 +85,7 @@ def stamp_picture(rgba: NDArray[np.uint8]) -> str:
 
 
 def density_picture(density: NDArray[Any]) -> str:
-    """White where it is zero, and darkest at its highest."""
+    """Draws a density, white where it is zero and darkest at its highest."""
     share = density[..., None] / max(density.max(), 1e-12)
     return picture((255 + share * (np.array(_DROPPED) - 255)).round().astype(np.uint8))
 
@@ -110,7 +110,7 @@ class Chart:
 def line_chart(
     title: str, x_label: str, trials: NDArray[Any], breaks: list[int] | None = None
 ) -> Chart:
-    """`trials` is [trials, steps]; `breaks` are the steps at which stages end."""
+    """Lays out the mean of `trials` [trials, steps]. `breaks` are the steps where stages end."""
     count = trials.shape[1]
     steps = np.unique(np.linspace(0, count - 1, _MOST_POINTS).round().astype(int))
     mean = trials.mean(0)[steps]

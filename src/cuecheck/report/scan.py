@@ -1,16 +1,13 @@
 """What a scan found: in plain sentences, as one HTML file, and in the terminal."""
 
-import functools
 import shlex
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from cuecheck.core.text import FILES, counted
 from cuecheck.plugins import scan_view_of, template_of
 from cuecheck.report.numbers import VERDICT_ORDER, outcome, percent, quoted
-from cuecheck.report.page import templates
+from cuecheck.report.page import template
 from cuecheck.report.pictures import picture
 from cuecheck.report.terminal import STYLES, Printer
 from cuecheck.results.finding import EXAMPLES
@@ -24,7 +21,7 @@ _MOST_CLASSES = 50
 
 
 def shown(verdict: str) -> str:
-    """No model is involved, so nothing relies on anything yet."""
+    """Says “on offer” for `relies`, since a scan has no model to rely on anything."""
     return "on offer" if verdict == "relies" else verdict
 
 
@@ -40,7 +37,7 @@ def is_open(result: ProbeResult) -> bool:
 
 
 def why_open(found: Judgement | ProbeResult) -> str:
-    """For a row that is inconclusive."""
+    """Says why a row is inconclusive."""
     low = found.judged[ACCURACY].low
     if found.images_needed:
         return f"About {found.images_needed:,} more images would settle it."
@@ -60,7 +57,7 @@ def ranked_classes(result: ProbeResult) -> list[tuple[str, Judgement]]:
 
 
 def headlines(scan: ScanRecord) -> list[Headline]:
-    """Strongest first."""
+    """Returns each scan's headline, strongest first."""
     return [
         Headline(outcome(result), *_sentences(name, result), name)
         for name, result in scan.results.items()
@@ -98,11 +95,11 @@ def _sentences(name: str, result: ProbeResult) -> tuple[str, str]:
             f"What differs most in that class: {trait}."
         )
     if result.verdict == "inconclusive":
-        detail += _wants(result, classes)
+        detail += _images_wanted(result, classes)
     return text, " ".join(detail)
 
 
-def _wants(result: ProbeResult, classes: list[tuple[str, Judgement]]) -> list[str]:
+def _images_wanted(result: ProbeResult, classes: list[tuple[str, Judgement]]) -> list[str]:
     needs = {name: j for name, j in classes if j.images_needed}
     small = [name for name, j in needs.items() if j.estimates[ACCURACY].value is None]
     if small:
@@ -118,7 +115,7 @@ def _wants(result: ProbeResult, classes: list[tuple[str, Judgement]]) -> list[st
 def render_scan(scan: ScanRecord) -> str:
     pictured = scan.pictured
     ran = {name: scan.results[name] for name in scan.ranking}
-    return _template().render(
+    return template("scan.html").render(
         scan=scan,
         shown=shown,
         why_open=why_open,
@@ -131,6 +128,7 @@ def render_scan(scan: ScanRecord) -> str:
         files=FILES,
         most_classes=_MOST_CLASSES,
         galleries={name: _gallery(scan, result) for name, result in ran.items() if pictured},
+        part_names={name: scan_view_of(name).part for name in ran},
         sections={name: _section(name, scan, result) for name, result in ran.items()},
     )
 
@@ -141,30 +139,14 @@ def _section(name: str, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]
     return {"template": template_of(name), "details": view.read(result), **own}
 
 
-@functools.cache
-def _template() -> jinja2.Template:
-    return templates().get_template("scan.html")
-
-
 def _gallery(scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
+    """Returns pictures of the class with the plainest cue, and as many of other classes."""
     arrays = scan.arrays.get(result.exhibits.get(EXAMPLES, ""), {})
-    if "images" not in arrays:
+    if not {"images", "class"} <= arrays.keys():
         return {}
     pictures = [picture(pixels) for pixels in arrays["images"]]
-    if "rows" not in arrays:
-        half = len(pictures) // 2
-        return {"name": str(arrays["class"]), "own": pictures[:half], "others": pictures[half:]}
-    table = scan.arrays[scan.table]
-    entries = [
-        {
-            "picture": shown,
-            "path": str(table["path"][row]),
-            "label": str(table["class_names"][table["label"][row]]),
-            "split": str(table["split"][row]),
-        }
-        for row, shown in zip(arrays["rows"], pictures, strict=True)
-    ]
-    return {"pairs": list(zip(entries[::2], entries[1::2], strict=True))}
+    half = len(pictures) // 2
+    return {"name": str(arrays["class"]), "own": pictures[:half], "others": pictures[half:]}
 
 
 def print_scan(scan: ScanRecord, report: Path) -> None:

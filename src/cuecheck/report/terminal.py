@@ -34,6 +34,8 @@ _MOST = 5
 
 
 class Printer:
+    """Prints to the terminal, with users' text made harmless."""
+
     def __init__(self) -> None:
         self.console = Console(highlight=False)
 
@@ -44,7 +46,7 @@ class Printer:
         self.console.print(self.text(content, style), soft_wrap=True)
 
     def table(self, headings: list[str], rows: list[list[Text]], wrapped: int) -> None:
-        """Only the column `wrapped` gives way on a narrow screen."""
+        """Prints a table in which only the column `wrapped` gives way on a narrow screen."""
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
         for index, heading in enumerate(headings):
             table.add_column(self.text(heading), overflow="fold", no_wrap=index != wrapped)
@@ -77,7 +79,7 @@ def print_audit(audit: AuditRecord, report: Path) -> None:
 
 
 def _print_headlines(out: Printer, found: list[Headline]) -> None:
-    """What is open gets its evidence, and skips are kept short so as not to bury it."""
+    """Prints the evidence for what is open, and keeps skips short so as not to bury it."""
     optional = [h for h in found if h.detail.endswith(f"Add --probe default --probe {h.probe}.")]
     for headline in (h for h in found if h not in optional):
         verdict, text, detail = headline.verdict, headline.text, headline.detail
@@ -131,6 +133,7 @@ def _plain(value: object) -> str:
 
 
 def summary(audit: AuditRecord) -> str:
+    """Returns the text of `summary.md`."""
     top, others, step = answer.answer_of(audit), answer.others(audit), next_step(audit)
     name = _text(answer.model_name(audit))
     blocks = [
@@ -155,7 +158,7 @@ def summary(audit: AuditRecord) -> str:
 
 
 def _text(words: str) -> str:
-    """Users' names for files and classes must not become markup, links or mentions."""
+    """Escapes Markdown, so that users' names cannot become markup, links or mentions."""
     plain = harmless(" ".join(shareable(words).split()))
     escaped = re.sub(r"[\\`*_\[\]<>|#~&$]", r"\\\g<0>", plain)
     return escaped.replace("@", "@\N{ZERO WIDTH SPACE}")

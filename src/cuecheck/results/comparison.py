@@ -24,6 +24,8 @@ class Column(BaseModel):
 
 
 class Cell(BaseModel):
+    """One model's value in one column, and its change from the baseline's."""
+
     baseline: float | None
     value: float | None
     ratio: float | None
@@ -36,7 +38,7 @@ class Cell(BaseModel):
 
 
 class Row(BaseModel):
-    """A row with a `failure` has no numbers."""
+    """One model's results, over its seeds. A row with a `failure` has no numbers."""
 
     failure: str | None = None
     failed_probes: dict[str, str] = Field(default_factory=dict)  # with the reasons

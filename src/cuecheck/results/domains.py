@@ -15,6 +15,8 @@ Selection = Literal["training-domains", "oracle"]
 
 
 class OverSeeds(BaseModel):
+    """A figure's value for each training seed, with their mean."""
+
     mean: float
     standard_error: float | None  # None with one seed
     seeds: list[float]
@@ -25,7 +27,7 @@ class OverSeeds(BaseModel):
         return cls(mean=statistics.fmean(values), standard_error=error, seeds=list(values))
 
     def less(self, other: "OverSeeds") -> Self:
-        """Paired, since a seed's models share their splits and their draws."""
+        """Subtracts seed by seed, since a seed's models share their splits and their draws."""
         return self.of([a - b for a, b in zip(self.seeds, other.seeds, strict=True)])
 
 
@@ -66,7 +68,7 @@ class HeldOut(BaseModel):
 
 
 class DomainRow(BaseModel):
-    """A row with a `failure` has no numbers."""
+    """One remedy's results. A row with a `failure` has no numbers."""
 
     failure: str | None = None
     domains: dict[str, HeldOut] = Field(default_factory=dict)

@@ -18,7 +18,10 @@ FILE = "file:"  # starts the name of an exhibit's array that is also saved as a 
 
 
 def as_file(name: str, content: bytes) -> Arrays:
-    """Part of an exhibit, saved as `PROBE/name`. Only `EXAMPLES` may name or show any image."""
+    """Makes a part of an exhibit that is also saved as the file `PROBE/name`.
+
+    Only the exhibit `EXAMPLES` may name or show any of the user's images.
+    """
     return {FILE + name: np.frombuffer(content, np.uint8)}
 
 
@@ -63,7 +66,7 @@ class Finding:
 def judge(
     finding: Finding, class_names: Sequence[str], allowed: Collection[str] = ()
 ) -> ProbeResult:
-    """An `allowed` cue, region or attribute is measured, but never flagged."""
+    """Computes a finding's estimates and verdicts. An `allowed` cue is never flagged."""
     per_class = finding.per_class and finding.per_class.model_copy()
     rule, class_rule = finding.rule, per_class.rule if per_class else None
     kept = [whole and whole.without(allowed) for whole in (rule, class_rule)]

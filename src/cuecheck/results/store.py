@@ -32,7 +32,7 @@ def to_json(record: BaseModel) -> str:
 
 
 def save(audit: Results, folder: Path) -> None:
-    """The record goes last, so that it never names a file that is not there yet."""
+    """Writes the arrays and then the record, so that it never names a file that is missing."""
     for name in audit.array_files():
         versioned = {**audit.arrays[name], "format_version": np.array(ARRAYS_VERSION)}
         write_arrays(folder / name, versioned)
@@ -43,7 +43,7 @@ def save(audit: Results, folder: Path) -> None:
 
 
 def load(folder: Path, kind: type[Record]) -> Record:
-    """The record with its arrays."""
+    """Loads the record in `folder`, with its arrays."""
     audit = load_record(folder, kind)
     audit.arrays.update({name: read_versioned(folder / name) for name in audit.array_files()})
     return audit
@@ -74,7 +74,7 @@ def holds_scan(folder: Path) -> bool:
 
 
 def read_json(path: Path, kind: type[Model], noun: str, newest: int) -> Model:
-    """A versioned record; `noun` says of what."""
+    """Reads a record of a version up to `newest`. `noun` names its kind in messages."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name the --out folder of a finished {noun}.")
     mend = f"Restore it, or repeat the {noun}."
@@ -140,7 +140,7 @@ def images_csv(audit: AuditRecord) -> str:
 
 
 def metrics(audit: AuditRecord) -> dict[str, float]:
-    """Names use only the characters that MLflow accepts. Undefined figures are left out."""
+    """Flattens the defined figures, under names with only the characters that MLflow accepts."""
     found: dict[str, Estimate] = {
         "accuracy": audit.accuracy,
         "balanced_accuracy": audit.balanced_accuracy,

@@ -173,9 +173,12 @@ class ScanView(_View[DetailsT]):
 
     details: ClassVar[type[BaseModel]] = PredictionDetails
 
-    def __init__(self, subject: str) -> None:
-        """`subject` completes "Classes can be picked out by"."""
-        self.subject = subject
+    def __init__(self, subject: str, part: str = "Part") -> None:
+        """`subject` completes "Classes can be picked out by".
+
+        `part` is the word for what each NAME is, if the scan has estimates called `KIND:NAME`.
+        """
+        self.subject, self.part = subject, part
 
     def sentences(self, result: ProbeResult) -> Sentences | None:
         """Returns the words of a scan that does not classify images, or None for the usual ones."""

@@ -12,27 +12,12 @@ from cuecheck.core.locks import locked
 from cuecheck.core.paths import names_user
 from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison.building import Entry, build
-from cuecheck.report.comparison.output import render
-from cuecheck.report.comparison.words import headlines
+from cuecheck.report.comparison.output import headlines, render
 from cuecheck.results import domains, store
 from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
 from cuecheck.workflows import saved
 from cuecheck.workflows.saved import REPORT_FILE, audits_under, remove_pictures, with_companions
-
-__all__ = [
-    "COMPARISON_FILE",
-    "Comparison",
-    "DomainComparison",
-    "Entry",
-    "compare",
-    "compare_entries",
-    "holds_comparison",
-    "load_comparison",
-    "redraw_comparison",
-    "remove_linked_pictures",
-    "save_comparison",
-]
 
 COMPARISON_FILE = "comparison.json"
 DOMAINS_FILE = "domains.json"
@@ -99,12 +84,12 @@ def compare(
 def compare_entries(
     entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str] = ()
 ) -> Comparison:
-    """Raises `InputError` if the audits do not match, or the baseline has none."""
+    """Compares audits in memory. Refuses if they do not match, or the baseline has none."""
     return Comparison(**dict(build(entries, baseline, warnings)))
 
 
 def save_comparison(comparison: ComparisonRecord | domains.DomainRecord, folder: Path) -> None:
-    """Replaces what is there, of either kind."""
+    """Writes the record and its report, in place of a comparison of either kind."""
     name, other = _RECORDS if isinstance(comparison, ComparisonRecord) else _RECORDS[::-1]
     _write(folder, {name: store.to_json(comparison), REPORT_FILE: _page(comparison)})
     with suppress(InputError):  # a file of that name that is no comparison is the user's own
@@ -135,7 +120,7 @@ def holds_comparison(path: Path) -> bool:
 
 
 def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
-    """The comparison, and its folder."""
+    """Writes a saved comparison's report again. Returns the comparison and its folder."""
     comparison, folder = load_comparison(path), _folder(path)
     with locked(folder):
         _write(folder, {REPORT_FILE: _page(comparison)})
@@ -143,7 +128,7 @@ def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
 
 
 def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Path) -> None:
-    """From every audit in the comparison's folder, and from those elsewhere that it links to."""
+    """Deletes the pictures of every audit that a comparison holds or links to."""
     rows = comparison.rows.values() if isinstance(comparison, Comparison) else ()
     homes = [(folder / row.link).parent for row in rows if row.link]
     linked = [one for home in homes for one in with_companions(home)]
@@ -213,7 +198,7 @@ def _link(report: Path, out: Path) -> str | None:
 
 
 def _names(sources: Sequence[AuditRecord | Path], entries: Sequence[Entry]) -> list[str]:
-    """For each row, the first that no other has of: its remedy, its folder, and a longer path."""
+    """Names each row by the first of these that is unique: remedy, folder, a longer path."""
     offers = []
     for source, entry in zip(sources, entries, strict=True):
         model = entry.audits[0].subject.model
@@ -236,7 +221,7 @@ def _names(sources: Sequence[AuditRecord | Path], entries: Sequence[Entry]) -> l
 
 
 def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> None:
-    """Only the same comparison may write into a folder again."""
+    """Refuses a folder that holds any results other than this very comparison."""
     if (folder / store.RECORD_FILE).exists():
         raise InputError(f"{folder} holds an audit and its report. Choose another --out.")
     if overwrite:

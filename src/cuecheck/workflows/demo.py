@@ -10,7 +10,7 @@ from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.workflows.compare import Comparison
 from cuecheck.workflows.make import save_benchmark
 from cuecheck.workflows.mitigation.mitigate import run_mitigation
-from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.splits import find_splits
 from cuecheck.workflows.saved import REPORT_FILE, load_audit
 
@@ -21,7 +21,7 @@ _PROBES = ("background", "region", "groups", "colour", "watermark")
 def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Comparison, str]:
     """The comparison, and what it shows in a few sentences. The images go into `out` too."""
     images = out / f"images-{run.seed}"
-    plan = Plan(_REMEDIES, _PROBES, out=out, overwrite=overwrite)
+    plan = MitigationPlan(_REMEDIES, _PROBES, out=out, overwrite=overwrite)
     with locked(out):
         if not overwrite and any(out.glob("[!.]*")) and not images.exists():
             raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")

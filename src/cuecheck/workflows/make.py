@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cuecheck import plugins as discovery
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
 from cuecheck.core.locks import locked
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.progress import Progress
+from cuecheck.plugins import plugins
 from cuecheck.synthetic.benchmark import Benchmark, BenchmarkRecord, Group, SplitRecord, values_of
 from cuecheck.synthetic.slabs import CLASSES, SlabSets
 from cuecheck.synthetic.writing import has_sources, write_benchmark, write_vectors
@@ -27,8 +27,8 @@ def run_make(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> BenchmarkRecord:
-    """`settings` are those of --set, as in `{"planted.cue": "colour"}`."""
-    known = discovery.plugins("benchmark")
+    """Makes and saves a benchmark. `settings` are those of --set, with dotted names."""
+    known = plugins("benchmark")
     if name not in known:
         raise InputError(f"There is no benchmark '{name}'. {choices(name, known)}")
     grouped = group_settings(settings or {}, kind="benchmark")
@@ -61,8 +61,7 @@ def save_benchmark(
 
 
 def record_of(made: Benchmark) -> BenchmarkRecord:
-    plugins = discovery.plugins("benchmark").values()
-    plugin = next(plugin for plugin in plugins if plugin.build is type(made.recipe))
+    plugin = next(one for one in plugins("benchmark").values() if one.build is type(made.recipe))
     plan = plan_of(plugin, made.recipe, made.inputs)
     attributes = [cue.attribute for cue in made.planted if cue.attribute]
     record = BenchmarkRecord(
@@ -88,7 +87,7 @@ def record_of(made: Benchmark) -> BenchmarkRecord:
 
 
 def _slabs_record(made: SlabSets) -> BenchmarkRecord:
-    plugin = discovery.plugins("benchmark")["slabs"]
+    plugin = plugins("benchmark")["slabs"]
     splits = {}
     for split, vectors in made.splits.items():
         counts = Counter(CLASSES[label] for label in vectors.labels)

@@ -156,7 +156,7 @@ def _pool(
 
 
 def _allowed(given: Sequence[str], images: ListedImages) -> list[str]:
-    """Each is a scan or an attribute. A probe's name stands for the scan of the same cue."""
+    """Returns the scans and attributes of `--allow`. A probe's name stands for its scan."""
     known = {spelled(cue): cue for cue in images.attribute_values}
     known |= {name: name for name in plugins("scan")}
     scans = plugins("scan").items()
@@ -187,7 +187,7 @@ def _examine(
 def _filed(
     name: str, offer: ScanFinding, survey: Survey, folder: Path | None, arrays: dict[str, Arrays]
 ) -> ProbeResult:
-    """Adds the scan's table and exhibits to `arrays`."""
+    """Completes a scan's result, and adds its table and exhibits to `arrays`."""
     result = offer.result
     result.cue, result.table = name, f"tables/{name}.npz"
     result.exhibits = {exhibit: f"{name}/{exhibit}.npz" for exhibit in offer.exhibits}

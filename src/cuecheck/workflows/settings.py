@@ -23,7 +23,7 @@ def as_list(names: Sequence[str] | None) -> list[str]:
 def group_settings(
     settings: Mapping[str, Any], kind: str = "probe", more: Collection[str] = ()
 ) -> dict[str, dict[str, Any]]:
-    """{"frequency.steps": 9} or {"frequency": {"steps": 9}}, as the latter."""
+    """Groups settings by owner: {"train.steps": 9} becomes {"train": {"steps": 9}}."""
     known = [*plugins(kind), *more]
     grouped: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
@@ -40,7 +40,7 @@ def group_settings(
 
 
 def build(plugin: Plugin, settings: Mapping[str, Any]) -> Any:
-    """An instance from settings given as text or as values."""
+    """Makes an instance of the plug-in from settings given as text or as values."""
     hints = typing.get_type_hints(plugin.build, include_extras=True)
     plain = typing.get_type_hints(plugin.build)
     fields = [field.name for field in dataclasses.fields(plugin.build)]
@@ -74,6 +74,7 @@ def _shaped(given: Any, hint: Any) -> Any:
 
 
 def plan_of(plugin: Plugin, instance: Any, inputs: Mapping[str, str] | None = None) -> ProbePlan:
+    """Records a plug-in's revision and settings, and fingerprints the files that they name."""
     settings, files = {}, dict(inputs or {})
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)

@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field
 
 from cuecheck.core.text import counted
 from cuecheck.report.numbers import outcome, quoted
+from cuecheck.report.pictures import picture
+from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import ProbeResult, ScanDetails, ScanRecord
 from cuecheck.results.views import ScanView, Sentences
 
@@ -59,4 +61,19 @@ class DuplicatesView(ScanView[DuplicatesDetails]):
         return text, detail
 
     def section(self, scan: ScanRecord, result: ProbeResult) -> dict[str, Any]:
-        return {"shared": SHARED}
+        return {"shared": SHARED, "pairs": _pictured_pairs(scan, result) if scan.pictured else []}
+
+
+def _pictured_pairs(scan: ScanRecord, result: ProbeResult) -> list[list[dict[str, str]]]:
+    """Returns a few pairs of copies, with each image's picture, path, label and split."""
+    shown, table = scan.arrays.get(result.exhibits.get(EXAMPLES, ""), {}), scan.arrays[scan.table]
+    images = [
+        {
+            "picture": picture(pixels),
+            "path": str(table["path"][row]),
+            "label": str(table["class_names"][table["label"][row]]),
+            "split": str(table["split"][row]),
+        }
+        for row, pixels in zip(shown.get("rows", ()), shown.get("images", ()), strict=True)
+    ]
+    return [images[first : first + 2] for first in range(0, len(images), 2)]

@@ -8,7 +8,7 @@ register_cue(
     Cue(
         __name__,
         views={"groups": GroupsView(), "slices": SlicesView()},
-        scan_views={"attributes": ScanView("the manifest's attributes")},
+        scan_views={"attributes": ScanView("the manifest's attributes", "Attribute")},
         probes=["probe", "slices"],
         scans=["scan"],
         repairs=["repair:GroupsRepair"],

@@ -14,7 +14,7 @@ from cuecheck.report.numbers import (
 from cuecheck.report.pictures import heat_picture, picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
-from cuecheck.results.views import Compared, CueView, Sentences
+from cuecheck.results.views import Compared, CueView, Preference, Sentences
 
 # Shape bias on Geirhos' stimuli, worked out from the decisions that the authors published. Geirhos
 # et al., "ImageNet-trained CNNs are biased towards texture", 2019. The networks' decisions predate
@@ -85,7 +85,18 @@ class CueConflictView(CueView[CueConflictDetails]):
     position = 14
     compared: ClassVar = {
         "shape_bias": Compared(
-            "shape bias", "Shape answers over shape and texture answers.", judged=False
+            "shape bias",
+            "Shape answers over shape and texture answers.",
+            judged=False,
+            preference=Preference(
+                noun="bias",
+                higher="shape",
+                lower="texture",
+                definition="Shape bias is how often a model goes by shape when shape and texture "
+                "disagree.",
+                trained_on_edit="That model trained on images restyled like the test's, which "
+                "flatters it.",
+            ),
         ),
     }
 

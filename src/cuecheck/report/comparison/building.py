@@ -44,13 +44,14 @@ class Entry:
 
 
 def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) -> ComparisonRecord:
+    """Checks that the entries' audits match, and builds the record of their comparison."""
     if baseline not in entries:
         raise InputError(f"No row is named '{baseline}'. {choices(baseline, entries)}")
     tested = {name: e.audits for name, e in entries.items() if e.audits and e.failure is None}
     if baseline not in tested:
         reason = entries[baseline].failure or "It has no audit."
         raise InputError(f"Nothing can be compared with the baseline '{baseline}'. {reason}")
-    require_matching(tested, baseline, "audits")
+    _require_matching(tested, baseline, "audits")
     validated = {name: entries[name].validation for name in tested if entries[name].validation}
     if baseline in validated:
         ours = validated[baseline][0]
@@ -61,7 +62,7 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
             if audits[0].plan.seed == ours.plan.seed
             or audits[0].subject.data.fingerprint == ours.subject.data.fingerprint
         }
-        require_matching(validated, baseline, "validation audits")
+        _require_matching(validated, baseline, "validation audits")
     else:
         validated = {}
 
@@ -71,7 +72,7 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
         failed = Row(failure=entries[name].failure or "It has no audit.")
         rows[name] = matrix.rows.get(name, failed)
         rows[name].link = entries[name].link if name in tested else None
-    add_scores(rows, tested, baseline)
+    _add_scores(rows, tested, baseline)
     recommended, reason = recommend(validated, baseline)
     return ComparisonRecord(
         baseline=baseline,
@@ -92,7 +93,7 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
 
 
 def _consistency(audits: Mapping[str, Audits]) -> dict[str, dict[str, float | None]]:
-    """Mean κ over pairs of models. A row's own is between its seeds."""
+    """Returns the mean error consistency of each pair of rows; a row's own is between seeds."""
     right = {
         name: [(t := audit.arrays[audit.table])["prediction"] == t["label"] for audit in seeds]
         for name, seeds in audits.items()
@@ -153,8 +154,10 @@ def _notes(
     return notes
 
 
-def require_matching(audits: Mapping[str, Sequence[AuditRecord]], baseline: str, kind: str) -> None:
-    """`kind` names the audits in the message."""
+def _require_matching(
+    audits: Mapping[str, Sequence[AuditRecord]], baseline: str, kind: str
+) -> None:
+    """Refuses audits of other images, classes or plans. `kind` names them in the message."""
     first = audits[baseline][0]
     for name, seeds in audits.items():
         for audit in seeds:
@@ -217,7 +220,7 @@ def _probe_differences(probe: str, one: AuditRecord, other: AuditRecord) -> Iter
             yield f"the {probe} probe's input '{name}' differs"
 
 
-def add_scores(rows: Mapping[str, Row], audits: Mapping[str, Audits], baseline: str) -> None:
+def _add_scores(rows: Mapping[str, Row], audits: Mapping[str, Audits], baseline: str) -> None:
     """Gives each audited row its recalls and AUROC, and their changes from the baseline's."""
     before = _readings(audits[baseline])
     for name, seeds in audits.items():
@@ -258,6 +261,6 @@ def _readings(seeds: Audits) -> dict[_Key, Sequence[Reading]]:
 
 
 def _bounded(change: Estimate) -> Estimate:
-    """The spread between a few seeds can stretch an interval past what a rate can change by."""
+    """Clips a change to ±1, past which the spread between a few seeds can stretch it."""
     low, high = max(change.low or 0.0, -1.0), min(change.high or 0.0, 1.0)
     return Estimate(value=change.value, low=low, high=high)

@@ -32,7 +32,7 @@ NO_CHANGE = Estimate(value=0.0, low=0.0, high=0.0)
 
 
 def columns_of(audit: AuditRecord) -> dict[str, Column]:
-    """One for each cue that the audit measured, by `PROBE.MEASURE`."""
+    """Returns a column for each cue that the audit measured, by `PROBE.MEASURE`."""
     found = {}
     ran = [probe for probe, result in audit.results.items() if result.status == "ok"]
     for probe in sorted(ran, key=lambda name: view_of(name).position):
@@ -56,7 +56,7 @@ def columns_of(audit: AuditRecord) -> dict[str, Column]:
 
 
 def _plain_columns(probe: str, result: ProbeResult) -> dict[str, Compared]:
-    """For a probe whose view names none: the measures that its rules judge."""
+    """Makes columns of the measures that a probe's rules judge, if its view names none."""
     whole = result.rule.above if result.rule and not result.class_column else {}
     by_class = result.class_rule.above if result.class_rule else {}
     return {
@@ -68,7 +68,7 @@ def _plain_columns(probe: str, result: ProbeResult) -> dict[str, Compared]:
 
 
 def reading_of(audit: AuditRecord, column: Column) -> tuple[Reading, str | None] | None:
-    """The audit's value, with the class that it is read at. None where it is undefined."""
+    """Returns the audit's value and the class that it is read at, or None if it is undefined."""
     result = audit.results.get(column.probe)
     if result is None or result.table is None:
         return None
@@ -171,7 +171,10 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
 def judge_change(
     change: Estimate, before: float, after: float, skill_kept: float, tolerance: float | None = None
 ) -> tuple[ChangeVerdict, str | None]:
-    """A change must still count without its part below zero, and that due to lost accuracy."""
+    """Returns a change's verdict, and a note if that is weaker than its interval says.
+
+    A change must still count without its part below zero, and without that due to lost accuracy.
+    """
     verdict = verdict_of(change)
     if verdict not in ("reduced", "amplified"):
         return verdict, None
@@ -187,7 +190,7 @@ def judge_change(
 
 
 def group_probe(audit: AuditRecord) -> str | None:
-    """The probe that measured accuracy in each group, if one did."""
+    """Names the probe that measured accuracy in each group, if one did."""
     return next((n for n, r in audit.results.items() if "mean_group_accuracy" in r.measures), None)
 
 
@@ -197,7 +200,7 @@ def group_accuracy(seeds: Audits, measure: str) -> Estimate:
 
 
 def _skill_kept(seeds: Audits, baseline: Audits) -> float:
-    """The share of the baseline's accuracy above chance that is left, by the kindest measure.
+    """Returns the share left of the baseline's accuracy above chance, by the kindest measure.
 
     A model that guesses on a share of the images loses that share of every gap.
     """
@@ -217,7 +220,10 @@ def _skill_kept(seeds: Audits, baseline: Audits) -> float:
 
 
 def _left_out(audits: Mapping[str, Audits], baseline: str) -> dict[str, list[str]]:
-    """A probe that crashed in one row costs only that row its cells, unless it is the baseline."""
+    """Returns the probes that cannot be compared, with the rows that lack each.
+
+    A probe that crashed in one row costs only that row its cells, unless it is the baseline.
+    """
     everyone = [audit for seeds in audits.values() for audit in seeds]
     ran = sorted({p for audit in everyone for p, r in audit.results.items() if r.status == "ok"})
 

@@ -29,7 +29,7 @@ _WORDS = {
 
 
 def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, str]:
-    """A row that reduces a gap, amplifies none and does no harm; and why, in a sentence."""
+    """Picks a row that reduces a gap, amplifies none and does no harm, and says why."""
     if baseline not in audits or len(audits) < 2:
         return None, (
             "Choosing needs audits of validation images, for the baseline and another model. A "
@@ -86,7 +86,7 @@ def recommend(audits: Mapping[str, Audits], baseline: str) -> tuple[str | None, 
 
 
 def _outcomes(audit: AuditRecord, baseline: AuditRecord, grouped: bool) -> tuple[Measure, Table]:
-    """Accuracy, with groups weighted equally where they are known.
+    """Returns the measure and the table to judge accuracy by, with any groups weighted equally.
 
     A model that gives up a shortcut loses accuracy on the images where the shortcut works.
     """
@@ -98,13 +98,13 @@ def _outcomes(audit: AuditRecord, baseline: AuditRecord, grouped: bool) -> tuple
 
 
 def _without_cue(audit: AuditRecord, baseline: AuditRecord) -> tuple[Table, str] | None:
-    """The answers with the baseline's shortcut taken out of the images, if a probe has those."""
+    """Returns the answers with the baseline's shortcut taken out, if a probe saved those."""
     flagged = baseline.probes_with(["relies"])
     return next(filter(None, (view_of(p).without_cue(audit, baseline) for p in flagged)), None)
 
 
 def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
-    """The accuracy lost, if that is large, or smaller but sure. Otherwise zero."""
+    """Returns the accuracy lost if that is large, or smaller but sure, and otherwise zero."""
     after, before = (
         [r for a in side if (r := read(*_outcomes(a, baseline[0], grouped)))]
         for side in (seeds, baseline)
@@ -115,7 +115,7 @@ def _harm(seeds: Audits, baseline: Audits, grouped: bool) -> float:
 
 
 def _harm_to_rare_classes(seeds: Audits, baseline: Audits, grouped: bool) -> str | None:
-    """A large loss of recall, sure for one rare class or the mean for all of them.
+    """Describes a large loss of recall, sure for one rare class or in the mean of them all.
 
     Gains in common classes can hide it from any accuracy.
     """

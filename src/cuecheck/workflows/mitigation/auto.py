@@ -42,7 +42,7 @@ class _Candidate:
 
     @property
     def repairs(self) -> list[Repair]:
-        """Those whose probes have a result, with the flagged ones first."""
+        """The repairs whose probes have a result, with the flagged ones first."""
         results = self.audit.results
         ran = [r for r in repairs() if r.probe in results and results[r.probe].status == "ok"]
         return sorted(ran, key=lambda repair: results[repair.probe].verdict != "relies")
@@ -54,7 +54,7 @@ class _Candidate:
 
     @property
     def merit(self) -> tuple[int, float]:
-        """Fewer faults; then accuracy under the probes' edits, which needs no group labels."""
+        """Fewer faults rank first, then accuracy under the edits, which needs no group labels."""
         rates = [rate for repair in self.repairs for rate in repair.accuracies(self.audit)]
         return -len(self.faults), float(np.mean([self.audit.balanced_accuracy.value or 0, *rates]))
 
@@ -143,7 +143,7 @@ class Auto:
     def _widen(
         self, targets: _Targets, seen: _Candidate, model: Classifier, context: Context
     ) -> bool:
-        """Adds what `seen` relies on. False if that is nothing new."""
+        """Adds to `targets` what `seen` relies on. Returns False if that is nothing new."""
         edits, before = targets.augmentations, dict(targets.augmentations)
         for target in (target for target in self.also if target not in edits):
             edits[target] = augmentation_for(target, model, context)

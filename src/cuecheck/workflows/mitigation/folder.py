@@ -12,7 +12,7 @@ from cuecheck.core.files import read_text, write_text
 from cuecheck.models.saved import CONSTANTS, DESCRIPTION, WEIGHTS
 from cuecheck.results.store import RECORD_FILE
 from cuecheck.workflows import compare, saved
-from cuecheck.workflows.mitigation.plan import Plan
+from cuecheck.workflows.mitigation.plan import MitigationPlan
 from cuecheck.workflows.mitigation.search import flattened
 from cuecheck.workflows.saved import audits_under
 
@@ -24,7 +24,10 @@ _MEND = "Choose another --out, or add --overwrite to replace it."
 
 
 def claim(
-    plan: Plan, inputs: Mapping[str, object], reads: Sequence[Path], sources: Sequence[str]
+    plan: MitigationPlan,
+    inputs: Mapping[str, object],
+    reads: Sequence[Path],
+    sources: Sequence[str],
 ) -> None:
     """Reserves `plan.out` for this command. A repeat may add remedies, and change nothing else.
 

@@ -28,7 +28,7 @@ from cuecheck.results.record import DataRecord
 from cuecheck.workflows.compare import DomainComparison, save_comparison
 from cuecheck.workflows.mitigation import splits
 from cuecheck.workflows.mitigation.folder import claim
-from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.search import TRAIN, Draw
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
@@ -42,7 +42,10 @@ _LONGEST_FOLDER = 60
 
 @dataclass(frozen=True)
 class Fold:
-    """`splits` has the training domains' 80% and 20%, and the held-out domain's 80%."""
+    """The images for one held-out domain.
+
+    `splits` has the training domains' 80% and 20%, and the held-out domain's 80%.
+    """
 
     splits: Splits
     oracle: ImageSet  # the held-out domain's 20%
@@ -61,7 +64,7 @@ def held_out(domains: Domains, named: Sequence[str]) -> dict[int, str]:
 
 
 def small_parts(domains: Domains, seed: int) -> np.ndarray:
-    """Which rows are in their domain's 20%. A unit is on one side, even across domains."""
+    """Marks the rows in their domain's 20%. A unit is on one side, even across domains."""
     images, labels = domains.images, domains.images.table["label"]
     groups = groups_of(images, [domains.attribute])
     quotas = dict(enumerate(np.rint(_SMALL_PART * np.bincount(groups)).astype(int).tolist()))
@@ -80,7 +83,7 @@ def small_parts(domains: Domains, seed: int) -> np.ndarray:
 
 
 def leaking(domains: Domains, code: int) -> np.ndarray:
-    """The rows of other domains that share a unit or a file's content with this one."""
+    """Marks the rows of other domains that share a unit or a file's content with this one."""
     table, own = domains.images.table, domains.codes == code
     shared = [np.isin(table[column], table[column][own]) for column in ("unit", "digest")]
     return np.asarray(np.any(shared, 0) & ~own)
@@ -117,7 +120,9 @@ def refuse_other_splits(test: object, val: object) -> None:
 
 @torch.inference_mode(False)
 @locks_out_folder("plan")
-def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> DomainComparison:
+def run_domains(
+    model: Classifier, domains: Domains, plan: MitigationPlan, run: Run
+) -> DomainComparison:
     require_trainable(model)
     domains.check()  # before every file is read, and again without any that were skipped
     images, warnings = splits.readable(domains.images, "", run)
@@ -136,7 +141,7 @@ def run_domains(model: Classifier, domains: Domains, plan: Plan, run: Run) -> Do
 
 
 @dataclass
-class _Contest:
+class _BestTrial:
     """One remedy's trials. Only the best model so far is held."""
 
     trials: list[Trial] = field(default_factory=list)
@@ -150,7 +155,12 @@ class _Contest:
 
 class _Evaluation:
     def __init__(
-        self, model: Classifier, domains: Domains, plan: Plan, run: Run, warnings: list[str]
+        self,
+        model: Classifier,
+        domains: Domains,
+        plan: MitigationPlan,
+        run: Run,
+        warnings: list[str],
     ) -> None:
         self.model, self.domains, self.plan, self.run = model, domains, plan, run
         self.warnings, self.names = warnings, list(plan.built)
@@ -172,7 +182,7 @@ class _Evaluation:
     def _trainer(
         self, fold: Fold, draw: Draw, shared: dict[Hashable, Any] | None = None
     ) -> Trainer:
-        """New for each fold, seed and trial, so that no control or teacher outlives them."""
+        """Makes a trainer for one fold, seed and trial, so no control or teacher outlives them."""
         start = start_from(self.model, fold.splits, draw.built[TRAIN], self.run)
         return Trainer(
             self.model,
@@ -186,7 +196,7 @@ class _Evaluation:
         )
 
     def check(self) -> Trainer:
-        """Every split, every fold and every trial, before anything trains."""
+        """Checks every split, fold and trial before anything trains. Returns the first trainer."""
         seeds = range(self.plan.train.seeds)
         first: Trainer | None = None
         for code, name in self.held_out.items():
@@ -229,40 +239,41 @@ class _Evaluation:
         announce(first, images, self.names, warnings)
 
     def evaluate(self, code: int, index: int) -> None:
+        """Runs every remedy's trials for one held-out domain and seed, and tests the best."""
         fold, domain, plan = self._fold(code, index), self.held_out[code], self.plan
         where = f"without {domain}" + f", seed {index + 1}" * (plan.train.seeds > 1)
-        contests = {name: _Contest() for name in self.names if name not in self._failures}
+        by_remedy = {name: _BestTrial() for name in self.names if name not in self._failures}
         for trial, draw in enumerate(self._draws(index)):
             trainer = self._trainer(fold, draw)
-            for name, contest in contests.items():
+            for name, tried in by_remedy.items():
                 title = f"{name} {where}" + f", trial {trial}" * (plan.search.trials > 1)
                 settings = plan.search.values(name, draw, trainer.start.schedule)
                 try:
                     with self.run.progress.within(f"Training {title}"):
                         model = trainer.trained(name, index)
                         score = self._accuracy(model, fold.oracle if self.oracle else trainer.val)
-                    contest.enter(settings, score, model)
+                    tried.enter(settings, score, model)
                 except Exception as error:  # a search may well draw a rate that diverges
-                    contest.trials.append(Trial(settings=settings, failure=failure_of(error, plan)))
+                    tried.trials.append(Trial(settings=settings, failure=failure_of(error, plan)))
         folder = Path(self._folders[code], *[f"seed-{index}"] * bool(index))
-        for name, contest in contests.items():
+        for name, tried in by_remedy.items():
             try:
-                chosen = self._kept(contest, trainer, name / folder, f"{name} {where}")
+                chosen = self._kept(tried, trainer, name / folder, f"{name} {where}")
                 self._chosen[name].setdefault(domain, []).append(chosen)
             except Exception as error:  # one remedy's failure must not cost the others theirs
                 self._failures[name] = trainer.given_up(name, error, f"Holding out {domain}: ")
 
-    def _kept(self, contest: _Contest, trainer: Trainer, folder: Path, title: str) -> Chosen:
-        """Only now is the held-out domain's 80% read."""
-        failures = [trial.failure for trial in contest.trials if trial.failure]
-        if contest.best is None:
+    def _kept(self, tried: _BestTrial, trainer: Trainer, folder: Path, title: str) -> Chosen:
+        """Saves and tests the best trial's model. Only now is the held-out domain's 80% read."""
+        failures = [trial.failure for trial in tried.trials if trial.failure]
+        if tried.best is None:
             raise InputError(failures[0])
         if failures:
             self.warnings.append(
-                f"{len(failures)} of {len(contest.trials)} trials of {title} failed. {failures[0]}"
+                f"{len(failures)} of {len(tried.trials)} trials of {title} failed. {failures[0]}"
             )
             self.run.progress.warn(self.warnings[-1])
-        trial, model = contest.best
+        trial, model = tried.best
         trainer.save(model, folder)
         with self.run.progress.within(f"Testing {title}"):
             chosen = Chosen(
@@ -270,7 +281,7 @@ class _Evaluation:
                 images=len(trainer.test),
                 training_domains_accuracy=self._accuracy(model, trainer.val),
                 trial=trial,
-                trials=contest.trials,
+                trials=tried.trials,
                 training=model.remedied,
                 model=f"models/{folder.as_posix()}" if self.plan.out else None,
             )
@@ -284,7 +295,7 @@ class _Evaluation:
         return chosen
 
     def _accuracy(self, model: Classifier, data: ImageSet | None) -> float:
-        """The mean over `data`'s domains, however many images each has."""
+        """Returns the mean accuracy over `data`'s domains, however many images each has."""
         assert data is not None  # a fold always has validation images
         bound = bind(model, data, False)
         right = self.run.predict(bound.model, bound.data)["prediction"] == bound.data.table["label"]
@@ -321,7 +332,7 @@ class _Evaluation:
 
 
 def _folder_names(names: dict[int, str]) -> dict[int, str]:
-    """A manifest's domain may be any text, and some file systems ignore case."""
+    """Makes safe folder names, since a domain may be any text and file systems ignore case."""
     plain = {code: re.sub(r"[^\w-]", "_", name)[:_LONGEST_FOLDER] for code, name in names.items()}
     alike = len({name.casefold() for name in plain.values()}) < len(plain)
     return {code: f"{code}-{name}" if alike else name for code, name in plain.items()}

@@ -25,7 +25,7 @@ from cuecheck.workflows.compare import (
 )
 from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
-from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
 from cuecheck.workflows.mitigation.trainer import Trainer, announce
@@ -66,7 +66,7 @@ def mitigate(
     With `leave_one_domain_out`, `train` holds every domain, and each is the test set in turn. The
     result then has the fields of `domains.json`, and only probes that are named are run.
     """
-    plan = Plan(
+    plan = MitigationPlan(
         remedies=as_list(remedies),
         probes=as_list(probes),
         settings=settings or {},
@@ -91,7 +91,12 @@ def mitigate(
 
 
 def _load_and_mitigate(
-    model: Any, train: Source, test: Source | None, val: Source | None, plan: Plan, run: Run
+    model: Any,
+    train: Source,
+    test: Source | None,
+    val: Source | None,
+    plan: MitigationPlan,
+    run: Run,
 ) -> Comparison | DomainComparison:
     """What each process does for `mitigate`."""
     plan.out = writable_by_first(plan.out, run.world.leads)
@@ -104,7 +109,7 @@ def _load_and_mitigate(
 
 @torch.inference_mode(False)
 @locks_out_folder("plan")
-def run_mitigation(model: Classifier, splits: Splits, plan: Plan, run: Run) -> Comparison:
+def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run: Run) -> Comparison:
     """Checks the splits and the remedies, then trains, audits and compares them."""
     require_trainable(model)
     splits = checked(splits, run)

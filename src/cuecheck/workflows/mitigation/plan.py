@@ -19,7 +19,7 @@ CONTROL, DEFAULT_REMEDY = "erm", "auto"
 
 
 @dataclass
-class Plan:
+class MitigationPlan:
     """The options of one `mitigate`. Making one builds the remedies and checks all settings."""
 
     remedies: Sequence[str] = ()

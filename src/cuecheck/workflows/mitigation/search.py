@@ -14,11 +14,11 @@ from cuecheck.core.errors import InputError, choices
 from cuecheck.core.hashing import derive_seed
 from cuecheck.plugins import Plugin, spelled
 from cuecheck.results.domains import Selection
-from cuecheck.training import schedule as discovery
+from cuecheck.training.schedule import TRAIN as TRAIN_PLUGIN
 from cuecheck.training.schedule import Schedule
 from cuecheck.workflows.settings import build, plan_of
 
-TRAIN = discovery.TRAIN.name
+TRAIN = TRAIN_PLUGIN.name
 _DECAY = 1e-4  # the middle of DomainBed's range, for a schedule that has none to scale
 
 
@@ -51,7 +51,7 @@ class Range:
     whole: bool = False
 
     def at(self, share: float) -> float:
-        """`share` of the way along, from 0 to 1."""
+        """Returns the value that lies `share` of the way along, from 0 to 1."""
         # Each whole number gets the stretch up to the next, so the ends are as likely as the rest.
         low, high = self.low, self.high + self.whole
         value = low * (high / low) ** share if self.log else low + (high - low) * share
@@ -88,13 +88,13 @@ _FACTORS = {
 
 @dataclass(frozen=True)
 class Draw:
-    """One trial."""
+    """The settings that were drawn for one trial."""
 
     built: Mapping[str, Any]  # the train settings and each remedy, by name
     factors: Mapping[str, float]  # for the schedule, whose defaults follow the model
 
     def scaled(self, schedule: Schedule) -> Schedule:
-        """Its steps stay, as in DomainBed."""
+        """Multiplies the schedule by the factors. Its steps stay, as in DomainBed."""
         values: dict[str, Any] = {
             n: (getattr(schedule, n) or _DECAY) * f for n, f in self.factors.items()
         }
@@ -104,7 +104,7 @@ class Draw:
 
 
 class Search:
-    """Making one checks every range. `given` has the user's settings, by owner."""
+    """A random search. Making one checks its ranges. `given` has the user's settings, by owner."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Search:
         given: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self.trials, self._given = trials, given
-        self._owners = {TRAIN: discovery.TRAIN, **owners}
+        self._owners = {TRAIN: TRAIN_PLUGIN, **owners}
         self._spaces: dict[str, dict[str, Range | Options]] = {name: {} for name in self._owners}
         for key, text in flattened(ranges).items():
             self._add(key, text)
@@ -151,7 +151,7 @@ class Search:
         return build(self._owners[owner], {**given, **drawn})
 
     def draw(self, seed: int, trial: int) -> Draw:
-        """A setting's value depends on no other, so adding a remedy changes no trial."""
+        """Draws one trial. Each setting has its own seed, so adding a remedy changes no trial."""
 
         def drawn(owner: str, spaces: Mapping[str, Range | Options]) -> dict[str, Any]:
             return {
@@ -184,12 +184,12 @@ class Search:
         }
 
     def identities(self) -> dict[str, dict[str, str]]:
-        """For claiming a folder: each owner's ranges, unrounded."""
+        """Returns each owner's ranges, unrounded, to tell a repeated command from another."""
         return {o: {n: repr(s) for n, s in spaces.items()} for o, spaces in self._spaces.items()}
 
 
 def flattened(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested tables, as dotted names."""
+    """Flattens nested tables into dotted names."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         inner = flattened(value) if isinstance(value, Mapping) else {"": value}

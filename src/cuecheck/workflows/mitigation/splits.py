@@ -43,7 +43,7 @@ def find_splits(
     mask_values: str | Sequence[int] | None = None,
     **reading: Any,
 ) -> Splits:
-    """A source with splits of its own supplies those that are not given.
+    """Lists the three sets. A source with splits of its own supplies those that are not given.
 
     `reading` holds further options of `load_images`.
     """
@@ -76,7 +76,7 @@ def _own_splits(
 
 
 def checked(splits: Splits, run: Run) -> Splits:
-    """Every file read once, validation images set aside if need be, and overlaps removed."""
+    """Reads every file once, removes overlaps, and sets validation images aside if need be."""
     sets = {"training": splits.train, "validation": splits.val, "test": splits.test}
     ready, warnings, notes = {}, [], list(splits.train.notes)
     for name, data in sets.items():
@@ -115,7 +115,7 @@ def checked(splits: Splits, run: Run) -> Splits:
 
 
 def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
-    """With a warning if any image was left out. `kind` goes before the word "image"."""
+    """Returns the readable images, and a warning of any others. `kind` goes before "image"."""
     check_class_count(len(data.class_names), data.source)
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.world)
     count, files = counted(len(skipped), f"unreadable {kind}image"), (i.path for i in skipped)
@@ -123,7 +123,7 @@ def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
 
 
 def _apart(one: ImageSet, first: str, other: ImageSet, second: str) -> tuple[ImageSet, list[str]]:
-    """`one` without the images and the units that `other` holds, and warnings that count them."""
+    """Takes the images and the units of `other` out of `one`, with warnings that count them."""
     copies = np.isin(one.table["digest"], other.table["digest"])
     # An image without a unit is its own, and may merely share a file name.
     units = np.intersect1d(

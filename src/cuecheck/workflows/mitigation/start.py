@@ -34,7 +34,7 @@ _UNEQUAL = 3  # times as many images in one class as in another
 
 @dataclass(frozen=True)
 class Start:
-    """The sets' labels are the model's outputs."""
+    """What every remedy starts from. The sets' labels are the model's outputs."""
 
     model: Classifier
     train: ImageSet
@@ -56,6 +56,7 @@ def require_trainable(model: Classifier) -> None:
 
 
 def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: Run) -> Start:
+    """Fits the model's head to the classes if need be, and settles the default schedule."""
     if len(np.unique(splits.train.table["label"])) < 2:
         raise InputError(f"{splits.train.source} has one class. Training needs two.")
     model = model.asked_about(splits.train.class_order or splits.train.class_names)
@@ -139,7 +140,7 @@ def _balances_classes(settings: TrainSettings, train: ImageSet) -> bool:
 def _with_classes(
     model: Classifier, path: str | None, train: ImageSet, settings: TrainSettings
 ) -> tuple[Bound, list[str]]:
-    """With a new head, and a note of it, if the data's classes are not the model's."""
+    """Binds the model to the data, with a new head and a note if their classes differ."""
     why = "train.head asks for one."
     if settings.head != "new":
         try:
@@ -160,7 +161,7 @@ def _with_classes(
 def _with_new_head(
     model: Classifier, path: str | None, train: ImageSet, stated: Vocabulary | None, why: str
 ) -> tuple[Bound, list[str]]:
-    """In place of the layer at `path`. A model without one gets it on top of its outputs."""
+    """Puts a new head in place of the layer at `path`, or else on top of the outputs."""
     names = stated.names if stated else train.class_order or train.class_names
     old = heads.linear_form(model.module.get_submodule(path)) if path else None
     with torch.random.fork_rng(devices=[]):
@@ -205,13 +206,13 @@ def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:
 
 
 def _has_seen_data(model: Classifier) -> bool | None:
-    """By its source or its batch norms' statistics. None if neither tells."""
+    """Tells by the model's source or its batch norms' statistics. None if neither tells."""
     means = [b for name, b in model.module.named_buffers() if name.endswith("running_mean")]
     return False if model.untrained else any(mean.any() for mean in means) if means else None
 
 
 def _is_untrained(bound: Bound, new_head: bool, run: Run) -> bool:
-    """By its source, by batch norms that have seen nothing, or by accuracy near chance."""
+    """Tells by its source, by batch norms that have seen nothing, or by accuracy near chance."""
     model = bound.model
     if (trained := _has_seen_data(model)) is not None:
         return not trained

@@ -25,7 +25,7 @@ from cuecheck.training.context import Context, Remedy, digests_of
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.repair import repairs
 from cuecheck.workflows.audit import check_audit, run_audit
-from cuecheck.workflows.mitigation.plan import CONTROL, Plan
+from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import Start, start_from
 from cuecheck.workflows.settings import plan_of
@@ -34,14 +34,14 @@ _SEARCHED_WITHOUT_VALIDATION = 1000
 
 
 class Trainer:
-    """Its remedies share one control for each seed, and whatever they put in `shared`."""
+    """Trains and audits remedies, which share one control for each seed, and `shared`."""
 
     def __init__(
         self,
         model: Classifier,
         start: Start,
         splits: Splits,
-        plan: Plan,
+        plan: MitigationPlan,
         run: Run,
         *,
         remedies: Mapping[str, Remedy] | None = None,
@@ -64,7 +64,7 @@ class Trainer:
         check_audit(self.start.model, self.test, self.plan.request, self.run)
 
     def runnable(self, names: Sequence[str], warnings: list[str]) -> list[str]:
-        """A remedy that cannot run is refused if it was named, and else joins the `warnings`."""
+        """Returns the remedies that can run. Another is refused if named, and else warned of."""
         model, passed = self.start.model, []
         for name in names:
             remedy = self.remedies[name]
@@ -82,6 +82,8 @@ class Trainer:
         return passed
 
     def inputs(self, sets: Sequence[ImageSet | None]) -> dict[str, object]:
+        """Fingerprints the model, the seed and the images, for claiming the folder."""
+
         def identity(data: ImageSet | None) -> str | None:
             if data is None:
                 return None
@@ -98,6 +100,7 @@ class Trainer:
         }
 
     def trained(self, name: str, index: int) -> Classifier:
+        """Trains the remedy with the seed of that index. The control is trained only once."""
         if name == CONTROL and index in self._controls:
             return self._controls[index]
         context, start = self._context(name, index), self.start.model
@@ -115,7 +118,7 @@ class Trainer:
             self.run.progress.warn(warning)
 
     def given_up(self, name: str, error: Exception, where: str = "") -> str:
-        """Why a remedy has no result. Without the control, the run stops."""
+        """Warns that a remedy failed, and returns why. If it is the control, the run stops."""
         reason = where + failure_of(error, self.plan)
         if name == CONTROL:
             raise InputError(f"The control failed, so nothing can be compared. {reason}") from error
@@ -164,7 +167,7 @@ class Trainer:
         return context
 
     def _search(self, model: Classifier, labels: bool) -> AuditRecord:
-        """A remedy's own audit, which never sees a test image."""
+        """Audits a model for a remedy's own use, on images that are never the test images."""
         train, request = self.splits.train, self.plan.search_request(labels)
         rows = np.random.default_rng(self.run.seed_for("search")).permutation(len(train))
         sample = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
@@ -190,8 +193,8 @@ class Trainer:
             return run_audit(model, data, request, self.run)
 
 
-def failure_of(error: Exception, plan: Plan) -> str:
-    """In words. A full disk is no remedy's fault, and stops the run."""
+def failure_of(error: Exception, plan: MitigationPlan) -> str:
+    """Puts a remedy's error into words. A full disk is no remedy's fault, and stops the run."""
     if isinstance(error, OSError):
         raise InputError(
             f"{error.filename or plan.out} cannot be written: {error.strerror}. Make room or "
@@ -203,6 +206,7 @@ def failure_of(error: Exception, plan: Plan) -> str:
 def announce(
     trainer: Trainer, images: Sequence[str], remedies: Sequence[str], warnings: Sequence[str]
 ) -> None:
+    """Prints what is about to be trained, and on what."""
     run, start, schedule = trainer.run, trainer.start, trainer.start.schedule
     layers = "all layers" if schedule.layers == "all" else "the head"
     batch = min(schedule.batch_size, len(start.train))
