@@ -419,7 +419,7 @@ def test_a_table_of_boxes_does_not_speak_for_a_folder_with_several_tables():
     photos("nih/images_001/images/01_000.png", "nih/images_002/images/02_000.png")
     write(
         "nih/BBox_List_2017.csv",
-        "Image Index,Finding Label,Bbox [x,y,w,h],,,\n01_000.png,Mass,1.5,2,3,4,,,\n",
+        "Image Index,Finding Label,Bbox [x,y,w,h],,,\n01_000.png,Mass,1,1,2,2\n",
     )
     labels = write(
         "nih/Data_Entry_2017.csv",
@@ -428,3 +428,5 @@ def test_a_table_of_boxes_does_not_speak_for_a_folder_with_several_tables():
     with pytest.raises(InputError, match=r"BBox_List_2017.*Data_Entry_2017.*Name the one"):
         load_images("nih")
     assert load_images(labels).class_names == ("Mass", "No Finding")
+    write("nih/BBox_List_2017.csv", "Image Index,Bbox [x,y,w,h],,,\n01_000.png,22.5,54,86,79\n")
+    assert load_images("nih").class_names == ("Mass", "No Finding")
