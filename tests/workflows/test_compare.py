@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import cuecheck
-from cuecheck.cli.compare import finish
+from cuecheck.cli.gate import finish_comparison
 from cuecheck.report.comparison.building import Entry
 from cuecheck.report.comparison.matrix import COLLAPSED
 from cuecheck.report.comparison.output import print_comparison
@@ -193,7 +193,7 @@ def test_missing_failed_and_allowed_probes(audits, capsys):
     save_comparison(found, Path("out"))
     assert load_comparison("out") == found
     with pytest.raises(RuntimeError) as stopped:
-        finish(found, Path("out"), as_json=False, gated=True)
+        finish_comparison(found, Path("out"), as_json=False, gated=True)
     assert stopped.value.exit_code == 3
     for text in (capsys.readouterr().out, Path("out/report.html").read_text("utf-8")):
         assert "The loss diverged." in text

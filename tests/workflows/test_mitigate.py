@@ -12,7 +12,7 @@ from cuecheck import plugins
 from cuecheck.synthetic.planted import Planted
 from cuecheck.training.context import Unconditional
 from cuecheck.training.objective import Objective
-from cuecheck.workflows.mitigation import trainer as workflow
+from cuecheck.workflows.mitigation import trainer
 
 import helpers
 import scenes
@@ -182,9 +182,9 @@ def test_auto_cures_a_cast_and_never_sees_a_test_image(monkeypatch):
     made = (
         Planted(cue="colour", classes=("disc",), train=600, val=300, test=300).make(5).in_memory()
     )
-    audited, audit = [], workflow.run_audit
+    audited, audit = [], trainer.run_audit
     monkeypatch.setattr(
-        workflow,
+        trainer,
         "run_audit",
         lambda m, data, *rest: (
             audited.append((m.remedied, data.fingerprint())) or audit(m, data, *rest)
