@@ -19,7 +19,7 @@ CHECKS = [
     (sources, "match_transform"),
     (huggingface, "_processor_spec"),
     (cuecheck.Classifier, "_choose_channels"),
-    (binding, "settled"),
+    (binding, "_order_by_answers"),
     (engine, "identity_of"),
 ]
 

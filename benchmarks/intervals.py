@@ -6,11 +6,11 @@ import numpy as np
 from scipy.special import ndtr
 
 from cuecheck.core.table import Table
-from cuecheck.stats import measures as m
+from cuecheck.stats.measures import Auroc, Contrast, MeanRise, Ratio, Share, Spread, Weighted, Worst
 
-FIRST, SECOND = (m.Share(column=column, equals="yes") for column in ("first", "second"))
+FIRST, SECOND = (Share(column=column, equals="yes") for column in ("first", "second"))
 SIDES = [FIRST.model_copy(update={"among": {"label": label}}) for label in (0, 1)]
-GROUPED = m.Share(column="grouped", equals="yes")
+GROUPED = Share(column="grouped", equals="yes")
 CASES = ((100, 0.7), (200, 0.3), (200, 0.5), (200, 0.95), (1000, 0.7))
 GROUP_FACTORS = np.array([1.0, 1.0, 0.9, 0.6])
 
@@ -19,16 +19,16 @@ def truths(rate):
     return {
         "rate": (FIRST, rate),
         "balanced rate": (FIRST.model_copy(update={"balance": "label"}), rate),
-        "paired gap": (m.Contrast(plus=(FIRST,), minus=(SECOND,)), 0.4 * rate),
-        "ratio": (m.Ratio(before=FIRST, after=SECOND), 0.6),
-        "weighted sum": (m.Weighted(shares=SIDES, factors=(0.9, -1)), -0.1 * rate),
-        "worst group": (m.Worst(share=GROUPED, by="group"), 0.6 * rate),
-        "worst of equals": (m.Worst(share=FIRST, by="group"), rate),
-        "spread of two": (m.Spread(share=GROUPED, by="half"), 0.25 * rate),
-        "spread of four": (m.Spread(share=GROUPED, by="group"), 0.4 * rate),
-        "spread of equals": (m.Spread(share=FIRST, by="group"), 0.0),
-        "AUROC": (m.Auroc(column="margin"), float(ndtr(2 * rate / 2))),
-        "mean rise": (m.MeanRise(before="label", after="margin"), (2 * rate - 1) * 0.3),
+        "paired gap": (Contrast(plus=(FIRST,), minus=(SECOND,)), 0.4 * rate),
+        "ratio": (Ratio(before=FIRST, after=SECOND), 0.6),
+        "weighted sum": (Weighted(shares=SIDES, factors=(0.9, -1)), -0.1 * rate),
+        "worst group": (Worst(share=GROUPED, by="group"), 0.6 * rate),
+        "worst of equals": (Worst(share=FIRST, by="group"), rate),
+        "spread of two": (Spread(share=GROUPED, by="half"), 0.25 * rate),
+        "spread of four": (Spread(share=GROUPED, by="group"), 0.4 * rate),
+        "spread of equals": (Spread(share=FIRST, by="group"), 0.0),
+        "AUROC": (Auroc(column="margin"), float(ndtr(2 * rate / 2))),
+        "mean rise": (MeanRise(before="label", after="margin"), (2 * rate - 1) * 0.3),
     }
 
 

@@ -39,7 +39,7 @@ def project_imagenet():
     """The probe's own count of its work for 1,000 classes, at ResNet-18's measured pace."""
     model, run = cuecheck.load_model("timm:resnet18.a1_in1k"), common.fresh_run()
     data = noise(1000, 1)  # counting needs no pixels
-    work = FrequencyProbe().resolved(model, data, run).workload(model, data, run)
+    work = FrequencyProbe().plan(model, data, run).workload
     images = torch.rand(64, 3, 224, 224)
 
     def pace(step):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.cues.texture import remedies as cues
-from cuecheck.cues.watermark import remedies as watermark_remedies
+from cuecheck.cues.texture.remedies import texture
+from cuecheck.cues.watermark.remedies import watermark
 from cuecheck.data.imageset import TensorImages
 from cuecheck.plugins import register
 from cuecheck.synthetic.planted import Planted
@@ -23,8 +23,8 @@ import common
 class Stacked(AugmentingRemedy):
     """The edits of stylize and watermark-aug together."""
 
-    def treatments(self, model, context):
-        return [cues.texture(model, context), watermark_remedies.watermark(model, context)]
+    def augmentations(self, model, context):
+        return [texture(model, context), watermark(model, context)]
 
 
 def compared(name, splits, remedies, probes, seed, settings=None, model="builtin:small-cnn"):

@@ -25,11 +25,12 @@ from cuecheck.probing.binding import bind
 from cuecheck.report.domains import ORACLE
 from cuecheck.results.domains import Chosen, DomainRow, Trial
 from cuecheck.results.record import DataRecord
+from cuecheck.training.schedule import TRAIN
 from cuecheck.workflows.compare import DomainComparison, save_comparison
 from cuecheck.workflows.mitigation import splits
 from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
-from cuecheck.workflows.mitigation.search import TRAIN, Draw
+from cuecheck.workflows.mitigation.search import Draw
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
 from cuecheck.workflows.mitigation.trainer import Trainer, announce, failure_of
@@ -183,7 +184,7 @@ class _Evaluation:
         self, fold: Fold, draw: Draw, shared: dict[Hashable, Any] | None = None
     ) -> Trainer:
         """Makes a trainer for one fold, seed and trial, so no control or teacher outlives them."""
-        start = start_from(self.model, fold.splits, draw.built[TRAIN], self.run)
+        start = start_from(self.model, fold.splits, draw.built[TRAIN.name], self.run)
         return Trainer(
             self.model,
             dataclasses.replace(start, schedule=draw.scaled(start.schedule)),

@@ -14,11 +14,9 @@ from cuecheck.core.errors import InputError, choices
 from cuecheck.core.hashing import derive_seed
 from cuecheck.plugins import Plugin, spelled
 from cuecheck.results.domains import Selection
-from cuecheck.training.schedule import TRAIN as TRAIN_PLUGIN
-from cuecheck.training.schedule import Schedule
+from cuecheck.training.schedule import TRAIN, Schedule
 from cuecheck.workflows.settings import build, plan_of
 
-TRAIN = TRAIN_PLUGIN.name
 _DECAY = 1e-4  # the middle of DomainBed's range, for a schedule that has none to scale
 
 
@@ -114,7 +112,7 @@ class Search:
         given: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self.trials, self._given = trials, given
-        self._owners = {TRAIN: TRAIN_PLUGIN, **owners}
+        self._owners = {TRAIN.name: TRAIN, **owners}
         self._spaces: dict[str, dict[str, Range | Options]] = {name: {} for name in self._owners}
         for key, text in flattened(ranges).items():
             self._add(key, text)
@@ -123,7 +121,9 @@ class Search:
                 "domains.search needs trials to draw for. Add --set domains.trials=20."
             )
         searched = _FACTORS if trials > 1 else {}
-        self._factors = {n: span for n, span in searched.items() if n not in self._spaces[TRAIN]}
+        self._factors = {
+            n: span for n, span in searched.items() if n not in self._spaces[TRAIN.name]
+        }
 
     def _add(self, key: str, text: Any) -> None:
         owner, _, name = key.partition(".")
@@ -133,7 +133,7 @@ class Search:
                 f"domains.search.{key} is a setting neither of train nor of a remedy that is run. "
                 f"{choices(owner, self._owners)}"
             )
-        if (owner, name) == (TRAIN, "seeds"):
+        if (owner, name) == (TRAIN.name, "seeds"):
             raise InputError("train.seeds cannot be searched. Set it with --set train.seeds=N.")
         if hint := typing.get_type_hints(self._owners[owner].build).get(name):
             whole = int in (hint, *typing.get_args(hint))
@@ -146,7 +146,7 @@ class Search:
 
     def _built(self, owner: str, drawn: Mapping[str, Any]) -> Any:
         given = dict(self._given.get(owner, {}))
-        if owner == TRAIN and drawn.keys() & {"steps", "epochs"}:  # either replaces the other
+        if owner == TRAIN.name and drawn.keys() & {"steps", "epochs"}:  # either replaces the other
             given |= {"steps": None, "epochs": None}
         return build(self._owners[owner], {**given, **drawn})
 
@@ -162,21 +162,23 @@ class Search:
             }
 
         built = {owner: self._built(owner, drawn(owner, s)) for owner, s in self._spaces.items()}
-        return Draw(built, drawn(TRAIN, self._factors))
+        return Draw(built, drawn(TRAIN.name, self._factors))
 
     def values(self, remedy: str, draw: Draw, schedule: Schedule) -> dict[str, Any]:
         """What the searched settings came to, by their names for `--set`."""
         found: dict[str, Any] = {}
-        for owner in (TRAIN, remedy):
+        for owner in (TRAIN.name, remedy):
             settings = plan_of(self._owners[owner], draw.built[owner]).settings
             names = [*self._spaces[owner]]
-            if owner == TRAIN:
+            if owner == TRAIN.name:
                 settings, names = settings | dataclasses.asdict(schedule), [*self._factors, *names]
             found |= {f"{owner}.{name}": settings[name] for name in names}
         return found
 
     def described(self) -> dict[str, str]:
-        scaled = {f"{TRAIN}.{n}": f"trial 0's times {span}" for n, span in self._factors.items()}
+        scaled = {
+            f"{TRAIN.name}.{n}": f"trial 0's times {span}" for n, span in self._factors.items()
+        }
         return scaled | {
             f"{owner}.{name}": str(space)
             for owner, spaces in self._spaces.items()
