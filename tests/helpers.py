@@ -12,6 +12,7 @@ import cuecheck
 from cuecheck.cli.app import app
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.frequency.edits import AddGratings
+from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import TensorImages
 from cuecheck.engine.run import Run
 from cuecheck.synthetic.planted import plant
@@ -58,6 +59,11 @@ def write_images(folder, data):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((pixels * 255).round().byte().numpy()).save(path)
     return folder
+
+
+def edited(edit, images, **masks):
+    ids = torch.arange(len(images))
+    return edit(Batch(ids, images, ids, masks=masks), ids).images
 
 
 def quiet_run(**options):

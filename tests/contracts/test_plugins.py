@@ -1,10 +1,14 @@
 """What must hold for every registered probe, and for every intervention."""
 
 import dataclasses
+import json
+import typing
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from pydantic import BaseModel
 
 import cuecheck
 from cuecheck import plugins
@@ -85,16 +89,32 @@ def test_a_probe_describes_itself(name):
     assert all(setting["description"] for setting in entry["settings"])
 
 
-@pytest.mark.parametrize("name", PROBES)
-def test_a_probe_repeats_itself_at_any_batch_size(name, scene_folder, monkeypatch):
-    state = torch.get_rng_state()
-    first = audit(name, scene_folder).results[name]
-    monkeypatch.setenv("CUECHECK_CACHE", "another")
-    second = audit(name, scene_folder, batch_size=7).results[name]
-    assert first.status == "ok"
-    assert scenes.values(first) == pytest.approx(scenes.values(second), abs=1e-4)
-    assert first.verdict == second.verdict
-    assert torch.equal(torch.get_rng_state(), state)
+def nested_models(annotation):
+    """The pydantic models within a type, but for the core's own, such as `Estimate`."""
+    inner = typing.get_args(annotation)
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        if not annotation.__module__.startswith("cuecheck.cues."):
+            return
+        yield annotation
+        inner = [field.annotation for field in annotation.model_fields.values()]
+    for part in inner:
+        yield from nested_models(part)
+
+
+def check_details(view, folder, name):
+    """The saved details are fields of the view's model, at any depth, and each is described."""
+    saved = json.loads(Path(folder, "audit.json").read_text("utf-8"))["results"][name]["details"]
+    typed = view.details.model_validate(saved)
+    assert typed.model_dump(mode="json", by_alias=True, exclude_unset=True) == saved
+    for model in (view.details, *nested_models(view.details)):
+        assert not [key for key, field in model.model_fields.items() if not field.description]
+
+
+def test_every_scan_saves_the_details_that_its_view_describes(scene_folder):
+    found = cuecheck.scan(scene_folder / "test.csv", out="out", quiet=True)
+    assert sorted(found.ranking) == list(plugins.plugins("scan"))
+    for name in found.ranking:
+        check_details(plugins.scan_view_of(name), "out", name)
 
 
 def rulings_by_trials(opened, result):
@@ -110,10 +130,24 @@ def rulings_by_trials(opened, result):
 
 
 @pytest.mark.parametrize("name", PROBES)
-def test_saved_files_hold_pictures_and_can_be_judged_again(name, scene_folder):
+def test_a_probe_repeats_itself_and_saves_all_that_a_reader_needs(name, scene_folder, monkeypatch):
+    state = torch.get_rng_state()
     made = audit(name, scene_folder, out="out")
+    monkeypatch.setenv("CUECHECK_CACHE", "another")
+    first, second = made.results[name], audit(name, scene_folder, batch_size=7).results[name]
+    assert first.status == "ok"
+    assert scenes.values(first) == pytest.approx(scenes.values(second), abs=1e-4)
+    assert first.verdict == second.verdict
+    assert torch.equal(torch.get_rng_state(), state)
+
     opened = cuecheck.load_audit("out")
     assert opened == made
+    check_details(plugins.view_of(name), "out", name)
+    check_judged_again(opened, name)
+
+
+def check_judged_again(opened, name):
+    """The saved files hold pictures, and a table that gives the saved estimates and verdict."""
     result = opened.results[name]
     assert "examples" in result.exhibits
     table = Table(opened.arrays[result.table])

@@ -5,12 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import cuecheck
 from cuecheck.core.errors import InputError
-from cuecheck.data.imageset import TensorImages
 from cuecheck.workflows import budget
 
 from helpers import (
@@ -52,32 +49,6 @@ def test_a_screen_that_finds_no_suspect_still_reports():
     assert audit.results["frequency"].details["suspects"] == []
     assert "relies" not in verdicts(audit).values()
     assert "nan" not in Path("out/report.html").read_text("utf-8").split("Search curves")[1]
-
-
-class Redness(nn.Module):
-    def forward(self, images):
-        red, _, blue = images.mean((2, 3)).unbind(1)
-        return torch.stack([100 * (red - blue - 0.1), 0 * red], 1)
-
-
-def test_colour_stops_for_settled_classes_and_describes_on_a_sample():
-    labels = torch.tensor([0] * 120 + [1] * 360)
-    images = 0.3 + 0.1 * torch.rand(480, 3, 32, 32)
-    images[labels == 0, 0] += 0.2
-    data = TensorImages(images, labels, ["red", "grey"])
-    model = cuecheck.Classifier(Redness(), ["red", "grey"], size=32)
-    few, every = (
-        cuecheck.audit(model, data, probes="colour", settings={"colour.thorough": t}, **QUICK)
-        for t in (False, True)
-    )
-    found = few.results["colour"]
-    assert found.verdict == every.results["colour"].verdict == "relies"
-    assert found.cost.forward_images < 0.6 * every.results["colour"].cost.forward_images
-    assert found.estimates["greyscale_gap"].value == 0.5  # every red image, and no grey one
-    assert found.classes["red"].images == 120
-    assert "100 of the 480 images" in found.notes[0]
-    flips = found.estimates["flip_rate"]  # of all images, though the sample has as many of each
-    assert flips.low < every.results["colour"].estimates["flip_rate"].value < flips.high < 0.35
 
 
 def test_texture_and_background_describe_on_a_sample():

@@ -27,7 +27,7 @@ class Edit(Protocol):
 
 
 def identity(edit: Edit) -> str:
-    """Of the edit's kind and fields, but for those marked `compare=False`."""
+    """A fingerprint of the edit's class and fields, without those marked `compare=False`."""
     assert dataclasses.is_dataclass(edit)
     fields = {f.name: getattr(edit, f.name) for f in dataclasses.fields(edit) if f.compare}
     return fingerprint(type(edit).__qualname__, {name: _part(v) for name, v in fields.items()})
@@ -40,11 +40,12 @@ def _part(value: Any) -> object:
 
 
 def seeds_from(ids: np.ndarray, seed: int) -> Tensor:
+    """One seed for each image id, whatever batch the image is in."""
     return torch.from_numpy((scramble(ids, seed) >> np.uint64(1)).astype(np.int64))
 
 
 def quick_uniform(seeds: Tensor, count: int) -> Tensor:
-    """As `uniform`, though with other draws, and without a generator for each image."""
+    """[N, count] draws from 0 to 1, by hashing. It is faster than `uniform`, and differs."""
     cells = seeds.numpy().astype(np.uint64)[:, None] + scramble(np.arange(count), 1)
     return torch.from_numpy((scramble(cells, 2) >> np.uint64(40)).astype(np.float32)) / 2**24
 
@@ -59,13 +60,13 @@ def uniform(seeds: Tensor, count: int = 1) -> Tensor:
 
 
 def picks(draws: Tensor, count: int | Tensor) -> Tensor:
-    """Whole numbers below `count`, from draws below 1."""
+    """Turns draws from 0 to 1 into whole numbers below `count`."""
     return (draws.double() * count).long()
 
 
 @dataclass(frozen=True)
 class Together:
-    """Each edit in turn, on its own random share of the images."""
+    """Applies each edit in turn, to its own random share of the images."""
 
     cue: ClassVar[str] = "several"
     edits: tuple[Edit, ...]
@@ -85,5 +86,5 @@ class Together:
 
 
 def grey(images: Tensor) -> Tensor:
-    """[N, 1, H, W]."""
+    """[N, 1, H, W]: the luma of RGB images."""
     return (images.movedim(1, -1) @ images.new_tensor(LUMA))[:, None]

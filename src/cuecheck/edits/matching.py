@@ -1,4 +1,4 @@
-"""Finding a small pattern in images, wherever it sits and whatever lies behind it."""
+"""Template matching, and the dilation and inpainting that erase what it finds."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ def edge_width(shape: tuple[int, ...]) -> int:
 
 
 def detail(images: Tensor) -> Tensor:
-    """What a blur would remove. A translucent mark keeps its edges on any background."""
+    """The high-pass part of images. A translucent mark keeps these edges on any background."""
     reach = edge_width(images.shape)
     blurred = images
     for axis in (-2, -1):  # by shifted sums, which take a fraction of the time of pooling
@@ -35,7 +35,7 @@ def peaks(maps: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Matcher:
-    """Images on the CPU, ready to be searched for many patterns."""
+    """Images on the CPU, to be searched for many templates by normalised cross-correlation."""
 
     def __init__(self, images: Tensor) -> None:
         self.images = images.float().cpu().contiguous()
@@ -49,8 +49,10 @@ class Matcher:
     def best(
         self, look: Tensor, weight: Tensor, place: tuple[int, int] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each image's likeness to the detail `look`, at most 1, and where it is: at `place`, or
-        else wherever the likeness is greatest. Only the pixels in `weight` count.
+        """Returns each image's correlation with the template `look`, and its [top, left].
+
+        It is measured at `place`, or else wherever it is greatest. Only the pixels in `weight`
+        count.
         """
         (height, width), pattern = weight.shape, look * weight
         if place is None:
@@ -75,7 +77,7 @@ class Matcher:
 
 
 def crops(images: Tensor, places: Tensor, size: tuple[int, ...]) -> Tensor:
-    """From each image, the box of that size at its place."""
+    """Cuts a box of `size` from each image, at that image's place."""
     boxes = zip(images, places.tolist(), strict=True)
     return torch.stack(
         [x[..., top : top + size[0], left : left + size[1]] for x, (top, left) in boxes]
@@ -83,7 +85,7 @@ def crops(images: Tensor, places: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def dilated(masks: Tensor, reach: int) -> Tensor:
-    """Masks of 0 and 1, [..., H, W], widened on every side."""
+    """Widens masks of 0 and 1, [..., H, W], by `reach` pixels on every side."""
     flat = masks.float().reshape(-1, 1, *masks.shape[-2:])
     for kernel, padding in (((2 * reach + 1, 1), (reach, 0)), ((1, 2 * reach + 1), (0, reach))):
         flat = functional.max_pool2d(flat, kernel, 1, padding)
@@ -91,7 +93,7 @@ def dilated(masks: Tensor, reach: int) -> Tensor:
 
 
 def inpainted(images: Tensor, known: Tensor) -> Tensor:
-    """Unknown pixels take the colour of a smaller copy, which is filled in the same way."""
+    """Fills the pixels that are not `known` from ever smaller copies of the image (push-pull)."""
     if known.all() or max(known.shape[2:]) == 1:
         return images
     sums, shares = (functional.avg_pool2d(x, 2, ceil_mode=True) for x in (images * known, known))

@@ -17,7 +17,10 @@ from cuecheck.results.store import read_versioned
 
 
 def gain_of(mask: Tensor) -> Tensor:
-    """Averages a mask with its conjugate mirror, as keeping the real part of the image does."""
+    """Turns a centred mask into gains for `rfft2`, averaging it with its conjugate mirror.
+
+    That equals masking the whole spectrum and keeping the real part of the image.
+    """
     natural = torch.fft.ifftshift(mask.float(), dim=(-2, -1))
     mirrored = natural.flip(-2, -1).roll((1, 1), dims=(-2, -1))
     gain: Tensor = ((natural + mirrored) / 2)[..., : mask.shape[-1] // 2 + 1]
@@ -32,7 +35,7 @@ class Fourier:
     mean: Colour
 
     def spectra(self, images: Tensor) -> Tensor:
-        """[N, 3, H, W] to [N, 3, H, W // 2 + 1]."""
+        """Transforms images of [N, 3, H, W] to half spectra of [N, 3, H, W // 2 + 1]."""
         spectra: Tensor = torch.fft.rfft2((images - self._mean(images)).contiguous())
         return spectra
 
@@ -41,7 +44,7 @@ class Fourier:
         return images + self._mean(images)
 
     def filtered(self, spectra: Tensor, gain: Tensor) -> Tensor:
-        """Images, with one gain for all or one each. They may leave [0, 1]."""
+        """The images of `spectra` under one gain for all, or one each. They may leave [0, 1]."""
         return self.images(spectra * gain.unsqueeze(-3))
 
     def _mean(self, like: Tensor) -> Tensor:
@@ -49,7 +52,10 @@ class Fourier:
 
 
 def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -> Tensor:
-    """[C, H, W]. `classes` names each by its index in the module, which the papers' files use."""
+    """Reads a mask for each of `classes`, as [C, H, W], from an audit or the papers' pickle.
+
+    `classes` names each class by its index in the module, which the papers' files use.
+    """
     masks = _by_index(path, classes)
     if missing := [name for index, name in classes.items() if index not in masks]:
         raise InputError(
@@ -60,6 +66,7 @@ def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -
 
 
 def covered_classes(path: Path, classes: Mapping[int, str]) -> dict[int, str]:
+    """Those of `classes` that the file has a mask for."""
     masks = _by_index(path, classes)
     return {index: name for index, name in classes.items() if index in masks}
 

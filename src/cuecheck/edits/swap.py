@@ -25,7 +25,7 @@ _BLOCK_PIXELS = 500_000
 
 
 class Donors:
-    """For each image id, the row of `data` that lends to it."""
+    """Says which row of `data` lends its pixels to each image, by the image's id."""
 
     def __init__(self, data: ImageSet, spec: InputSpec, ids: Index, rows: Index) -> None:
         self.data, self._spec = data, spec
@@ -39,6 +39,7 @@ class Donors:
         return np.asarray(self.data.table["unit"][[self._row_of[image] for image in ids.tolist()]])
 
     def lent_to(self, batch: Batch) -> Batch:
+        """Loads the donor of each image of the batch."""
         rows = [self._row_of[image] for image in batch.ids.tolist()]
         return self.data.load(rows, self._spec).to(batch.images.device)
 
@@ -48,6 +49,8 @@ def union(masks: Iterable[Tensor]) -> Tensor:
 
 
 def box_around(masks: Tensor, margin: int = 0) -> Tensor:
+    """Fills the bounding box of each of [N, 1, H, W] masks, widened by `margin` pixels."""
+
     def span(marked: Tensor) -> Tensor:
         places = torch.arange(marked.shape[-1], device=marked.device)
         first = torch.where(marked, places, 2**30).amin(-1, keepdim=True)
@@ -80,7 +83,7 @@ def erased(images: Tensor, masks: Sequence[Tensor], spared: Sequence[Tensor] = (
 
 
 def _hole(masks: Sequence[Tensor], spared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """What to fill, and what from.
+    """Returns the pixels to fill, and the pixels to fill them from.
 
     The hole is the masks' boxes. Where those leave too little, it is the masks widened, or bare.
     """
@@ -99,7 +102,7 @@ def _hole(masks: Sequence[Tensor], spared: Sequence[Tensor]) -> tuple[Tensor, Te
 
 
 class Bank:
-    """A sample of `data`, with whichever masks it carries."""
+    """A sample of `data` and its masks, kept in memory, from which training draws donors."""
 
     def __init__(self, data: ImageSet, spec: InputSpec, seed: int) -> None:
         count = min(max(_BANK_PIXELS // (spec.shape[0] * spec.shape[1]), 16), _MOST_DONORS)
@@ -127,7 +130,7 @@ class Bank:
         return torch.cat([erased(part.images, list(part.masks.values())) for part in parts])
 
     def drawn(self, labels: Tensor, draws: Tensor, other_class: bool) -> Tensor:
-        """A donor for each image: first a class, evenly, and then one of its images."""
+        """Draws a donor's row for each image: first a class, evenly, and then one of its images."""
         count = len(self._classes)
         place = picks(draws[:, 0], count)
         if other_class and count > 1:

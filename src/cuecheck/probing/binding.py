@@ -27,7 +27,7 @@ _LEVEL = 0.01  # of the sign test between two orders
 
 @dataclass(frozen=True)
 class Bound:
-    """`data`'s labels are `model`'s output indices, and it has a name for every output."""
+    """A model and data that fit: each label is an output index, and each output has a name."""
 
     model: Classifier
     data: ImageSet
@@ -36,6 +36,7 @@ class Bound:
 
 
 def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound:
+    """Settles the model's input size, and matches the data's classes to its outputs."""
     model = model.asked_about(data.class_order or data.class_names)
     model.require_head()
     # A variant, so that what is settled here never sticks to the caller's classifier.
@@ -90,7 +91,7 @@ def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound
 
 
 def _matched(model: Classifier, data: ImageSet, conflicting: bool) -> tuple[Classifier, Matching]:
-    """The model, with coarser outputs where a published benchmark asks for them."""
+    """Matches classes to outputs, first merging outputs if a published benchmark asks for that."""
     labels, sixteen = data.class_names, imagenet.SIXTEEN.keys()
     if (set(labels) == sixteen or (conflicting and set(labels) <= sixteen)) and (
         coarse := imagenet.with_sixteen_categories(model)
@@ -114,6 +115,7 @@ def _matched(model: Classifier, data: ImageSet, conflicting: bool) -> tuple[Clas
 
 
 def common_size(model: Classifier, data: ImageSet) -> tuple[int, int]:
+    """The one size that all the images have. Raises `InputError` if they have several."""
     sizes = np.unique(np.stack([data.table["height"], data.table["width"]], 1), axis=0)
     if len(sizes) > 1:
         raise InputError(
@@ -151,9 +153,9 @@ def _model_record(model: Classifier) -> ModelRecord:
 def _order_by_answers(
     model: Classifier, data: ImageSet, usual: Matching
 ) -> tuple[Matching, list[str]]:
-    """The order that the model's answers plainly bear out, and a note of it.
+    """Picks the order of unnamed outputs that the model's answers bear out, with a note of it.
 
-    Failing that, `usual` stands, unless it is no likelier than another.
+    If none plainly wins, `usual` stands, unless it is no likelier than another.
     """
     orders = {usual.outputs: usual}
     for other in _other_orders(data.class_names, model.outputs, usual):
@@ -181,6 +183,7 @@ def _order_by_answers(
 
 
 def _other_orders(labels: Sequence[str], outputs: int, usual: Matching) -> list[Matching]:
+    """The other orders in which a training script may have numbered these classes."""
     found, numbers = [], [as_number(label) for label in labels]
     if len(labels) == outputs:
         found += [_sorted(labels, str, "sorted name"), _sorted(labels, _by_number, "number order")]
@@ -215,5 +218,6 @@ def _predictions(model: Classifier, data: ImageSet, rows: Index) -> Index:
 
 
 def _beats(one: Any, other: Any) -> bool:
+    """Whether one order is right far more often than the other, by a sign test."""
     wins, losses = int((one & ~other).sum()), int((other & ~one).sum())
     return wins > 3 * losses and float(bdtrc(wins - 1, wins + losses, 0.5)) < _LEVEL

@@ -31,7 +31,7 @@ class Equaliser:
     words: str = ""  # what is done, to follow "When", such as "the other images are blurred too"
 
     def applied_to(self, data: ImageSet, spec: InputSpec, run: Run) -> ImageSet:
-        """All of `data`, with those images edited."""
+        """Returns all of `data`, with the equaliser's images edited."""
         row_of = {image: row for row, image in enumerate(self.images.table["id"].tolist())}
         seed = run.seed_for("edit", self.edit.cue)
 

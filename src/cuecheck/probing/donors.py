@@ -1,4 +1,4 @@
-"""Where a swap finds its donors, who lends to whom, and the measures of a swap."""
+"""Further image sets for a probe: finding them, matching their classes, and pairing donors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ def training_set(named: Path | None, data: ImageSet) -> ImageSet | None:
 
 
 def checked(other: ImageSet, run: Run) -> tuple[ImageSet, list[str]]:
+    """Decodes every image once. Returns the readable ones, and a note of any left out."""
     other, skipped = check_images(other, run.skip_unreadable, run.cache, run.progress)
     notes = [
         f"Left out {counted(len(skipped), 'unreadable image')} of {other.source}."
@@ -43,7 +44,7 @@ def checked(other: ImageSet, run: Run) -> tuple[ImageSet, list[str]]:
 
 
 def by_name(other: ImageSet, data: ImageSet) -> ImageSet:
-    """`other` with `data`'s labels, less the images of classes that `data` has no name for."""
+    """Gives `other` the labels of `data` by class name, and drops the classes that `data` lacks."""
     output = {name: index for index, name in enumerate(data.class_names)}
     outputs = np.array([output.get(name, NO_OUTPUT) for name in other.class_names])
     if (outputs[other.table["label"]] == NO_OUTPUT).all():
@@ -55,6 +56,7 @@ def by_name(other: ImageSet, data: ImageSet) -> ImageSet:
 
 
 def relabelled(other: ImageSet, outputs: Index, names: Sequence[str]) -> ImageSet:
+    """Gives each class of `other` its place in `outputs`, and drops those with `NO_OUTPUT`."""
     labels = outputs[other.table["label"]]
     return other.with_table(other.table.with_columns(label=labels), names).select(labels >= 0)
 
@@ -91,6 +93,8 @@ def outputs_of(
 
 @dataclass(frozen=True)
 class DonorPool:
+    """The images to borrow from, and notes on them for the report."""
+
     data: ImageSet | None  # None if the audited images must lend to each other
     notes: tuple[str, ...] = ()
 
@@ -133,13 +137,16 @@ class Pairing:
     notes: tuple[str, ...]
 
     def recorded(self, table: Table) -> Table:
-        """With each donor's unit, since images that share a donor are not independent."""
+        """Adds each donor's unit to `table`, since images that share one are not independent."""
         lent = {"same_donor": self.same, "random_donor": self.random}
         return table.with_columns(**{name: by.units(table["id"]) for name, by in lent.items()})
 
 
 def pair(data: ImageSet, pool: ImageSet | None, spec: InputSpec, run: Run) -> Pairing:
-    """With no `pool`, the images lend to each other, though never within a unit."""
+    """Gives each image a donor of its own class, and one of a random class.
+
+    With no `pool`, the images lend to each other, though never within a unit.
+    """
     lending = data if pool is None else pool
     classes, ids = np.unique(lending.table["label"]), data.table["id"]
     if len(classes) < 2:
@@ -172,7 +179,11 @@ def pair(data: ImageSet, pool: ImageSet | None, spec: InputSpec, run: Run) -> Pa
 
 
 def assign(takers: Table, givers: Table, wanted: Index, shared: bool, seed: int) -> Index:
-    """Each donor lends about once, so that no one donor sways many outcomes."""
+    """For each taker, the row of a giver of the class `wanted`, or `NOBODY` if there is none.
+
+    Each giver lends about once, so that none sways many outcomes. If takers and givers are
+    `shared`, no unit lends to itself.
+    """
     chosen = np.full(takers.row_count, NOBODY)
     turn, place = scramble(takers["id"], seed), scramble(givers["id"], seed + 1)
     for label in np.unique(wanted):

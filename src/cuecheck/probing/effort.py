@@ -1,4 +1,4 @@
-"""When a probe may stop: once its verdict is settled, or is within the equivalence margin."""
+"""How many images a probe uses: early stopping, equivalence margins and subsamples."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +16,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
 from cuecheck.stats.measures import Measure
-from cuecheck.stats.rules import Rule
+from cuecheck.stats.rules import Rule, Verdict
 
 Thorough = Annotated[
     bool | None,
@@ -40,6 +40,7 @@ SMALL_IMAGE = 64 * 64
 
 
 def is_thorough(given: bool | None, model: Classifier) -> bool:
+    """The user's `thorough` setting, which by default is on for images of up to 64 px."""
     return math.prod(model.spec.shape) <= SMALL_IMAGE if given is None else given
 
 
@@ -49,9 +50,19 @@ def interim_level(level: float) -> float:
 
 
 def first_look(tolerance: float, level: float) -> float:
-    """Enough images to clear a pull of nothing early, by Wilson's limit, with room for one hit."""
+    """The number of images that can clear a pull of zero early, by Wilson's limit, with one hit."""
     z = float(ndtri((1 + interim_level(level)) / 2))
     return math.ceil((z**2 + 2) * (1 - tolerance) / tolerance) if tolerance else math.inf
+
+
+def verdict_of(table: Table, measures: Mapping[str, Measure], rule: Rule, level: float) -> Verdict:
+    """The rule's verdict on the outcomes in `table`, from intervals at `level`."""
+    return rule.verdict({name: measures[name].estimate(table, level) for name in rule.above})
+
+
+def is_settled(table: Table, measures: Mapping[str, Measure], rule: Rule, level: float) -> bool:
+    """Whether the outcomes so far give a verdict, at the interim level for a test at `level`."""
+    return verdict_of(table, measures, rule, interim_level(level)) != "inconclusive"
 
 
 def until_settled(
@@ -61,20 +72,18 @@ def until_settled(
     rule: Rule,
     level: float,
 ) -> Table:
-    """The outcomes of each look's rows in turn, until the `early` level settles the rule."""
-    parts = [outcomes(looks[0])]
+    """A group-sequential test: adds the outcomes of each look's rows until they settle the rule."""
+    seen = outcomes(looks[0])
     for rows in looks[1:]:
-        seen = Table(joined(parts))
-        so_far = {name: measures[name].estimate(seen, interim_level(level)) for name in rule.above}
-        if rule.verdict(so_far) != "inconclusive" or not len(rows):
+        if not len(rows) or is_settled(seen, measures, rule, level):
             break
-        parts.append(outcomes(rows))
-    return Table(joined(parts))
+        seen = Table(joined([seen, outcomes(rows)]))
+    return seen
 
 
 @dataclass(frozen=True)
 class Subsample:
-    """The rows that get the edits on which no verdict rests."""
+    """The rows that get the edits which are only measured, and on which no verdict rests."""
 
     rows: Index
     total: int
@@ -92,6 +101,7 @@ class Subsample:
 
     @property
     def among(self) -> Mapping[str, int]:
+        """The condition that limits a measure to these rows."""
         return {} if self.whole else {"described": 1}
 
     @property
@@ -112,7 +122,7 @@ class Subsample:
         run: Run,
         edits: paired.Edits,
     ) -> Table:
-        """`table`, which has a row for each of `data`, with the edits' outcomes."""
+        """Adds the edits' outcomes to `table`, which has a row for each image of `data`."""
         part = data if self.whole else data.select(self.rows)
         with run.progress.task(title, len(part) * len(edits)):
             found = paired.columns(run.evaluate(model, part, edits))
@@ -127,10 +137,18 @@ class Subsample:
         return table.with_columns(**spread, described=taken, stands_for=weights)
 
 
+def rule_with_wide_margin(above: Mapping[str, float], takes: Literal["all", "any"] = "all") -> Rule:
+    """A rule whose equivalence margin is 2.5 times its largest tolerance."""
+    return Rule(above=dict(above), takes=takes, clear_below=2.5 * max(above.values()))
+
+
 def rule_with_margin(
     probe: Any, usual: float, measures: Iterable[str], takes: Literal["all", "any"] = "all"
 ) -> Rule:
-    """From the probe's `tolerance` and `margin`. `usual` goes with the default tolerance."""
+    """The rule for a probe's `tolerance` and `margin` settings.
+
+    The margin defaults to `usual`, unless the user has changed the tolerance.
+    """
     default = usual if probe.tolerance == type(probe).tolerance else None
     margin = default if probe.margin is None else probe.margin
     return Rule(above=dict.fromkeys(measures, probe.tolerance), takes=takes, clear_below=margin)

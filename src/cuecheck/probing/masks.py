@@ -42,11 +42,12 @@ class Masked:
 
 
 def regions_of(data: ImageSet) -> list[str]:
+    """The names of the data's masks, other than the object's."""
     return [name for name in data.mask_names if name != OBJECT]
 
 
 def masks_fingerprint(data: ImageSet) -> str:
-    """Of the mask files and boxes as they are given, without decoding any."""
+    """A fingerprint of the mask files and boxes as they are given, without decoding any."""
     if isinstance(data, DatasetImages):  # each image's digest covers its masks
         return fingerprint(data.mask_names, data.mask_values)
     if not isinstance(data, FileImages):
@@ -62,9 +63,10 @@ def masks_fingerprint(data: ImageSet) -> str:
 def with_masks(
     data: ImageSet, name: str, spec: InputSpec, run: Run, optional: bool = False
 ) -> Masked:
-    """An image with no object mask is left out, unless that is `optional`.
+    """Checks the masks called `name`, and returns the images that can be used, carrying them.
 
-    One with no mask for another region does not have that region.
+    An image with no object mask is left out, unless that is `optional`. One with no mask for
+    another region does not have that region.
     """
     blocks = [data.select(rows) for rows in chunks(np.arange(len(data)), _BLOCK)]
     found = joined(
@@ -90,7 +92,10 @@ def usable(
     unreadable: MaskArray | None = None,
     optional: bool = False,
 ) -> Masked:
-    """`coverage` is the share of each image that its mask marks, or NaN where it has none."""
+    """Leaves out the images whose mask cannot be used, and says which and why.
+
+    `coverage` is the share of each image that its mask marks, or NaN where it has none.
+    """
     unreadable = np.zeros(len(data), dtype=bool) if unreadable is None else unreadable
     missing, faults = np.isnan(coverage) & ~unreadable, {"unreadable": unreadable}
     if name == OBJECT and not optional:
@@ -127,7 +132,7 @@ def usable(
 
 
 def with_centres(data: ImageSet, share: float) -> ImageSet:
-    """With a central box for every object: a proxy that needs nothing."""
+    """Gives every image a central box, `share` of each side, as a proxy for its object mask."""
 
     def maker(rows: Table, spec: InputSpec) -> Tensor:
         masks = torch.zeros(rows.row_count, 1, *spec.shape, dtype=torch.bool)
@@ -144,6 +149,7 @@ def _note(text: str, table: Table, rows: MaskArray) -> str:
 
 
 def _survey(data: ImageSet, name: str, spec: InputSpec, run: Run) -> Arrays:
+    """Reads each image's mask, and returns its coverage, its digest and any problem."""
     if not isinstance(data, FileImages):
         masks = data.masks(range(len(data)), spec, name).numpy()
         return _columns([(float(mask.mean()), fingerprint(mask), "") for mask in masks])

@@ -1,6 +1,7 @@
 """Whether the data offers a cue: how well a score for the cue tells one class from the others."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
-from cuecheck.results.finding import Finding
+from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import ProbeResult
 from cuecheck.stats.intervals import Estimate, auroc
 
@@ -41,6 +42,7 @@ def class_auroc(table: Table, values: NDArray[Any], label: int, tested: int = 1)
 
 
 def surely_above(estimate: Estimate, bar: float) -> bool:
+    """Whether the estimate's whole interval lies above `bar`."""
     return estimate.low is not None and estimate.low > bar
 
 
@@ -56,7 +58,7 @@ def small_classes(table: Table) -> dict[int, int]:
 
 
 def images_to_settle(estimate: Estimate, bar: float, images: int) -> int | None:
-    """About how many more images it takes, if the AUROC looks far above `bar` but may not be.
+    """About how many more images an AUROC needs, if it looks far above `bar` but may not be.
 
     With few images, even a cue that gives every one away cannot be shown to.
     """
@@ -66,8 +68,22 @@ def images_to_settle(estimate: Estimate, bar: float, images: int) -> int | None:
     return math.ceil(images * (((value - low) / (value - bar)) ** 2 - 1) / 10) * 10 or 10
 
 
+def untested_rulings(
+    table: Table, labels: Iterable[int], needed: Mapping[int, int]
+) -> dict[int, Ruling]:
+    """Verdicts for classes that the cue does not give away, so that the model was not tested.
+
+    Each is clear, unless `needed` says how many more images it takes to tell.
+    """
+    sizes = np.bincount(table["label"])
+    return {
+        c: Ruling("inconclusive" if c in needed else "clear", int(sizes[c]), needed.get(c))
+        for c in labels
+    }
+
+
 def in_words(estimate: Estimate) -> str:
-    """How often such a score ranks an image of the class above one of another."""
+    """Says how often a score of that AUROC ranks an image of the class above another's."""
     return f"{min(round(100 * (estimate.value or 0)), 100)} times in 100"
 
 
@@ -99,7 +115,10 @@ def with_stamp_causes(
     paste: Edit,
     what: str,
 ) -> Finding:
-    """A stamp that no class has more than the others is a sensitivity, however much it pulls."""
+    """Searches the images for the stamp `rgba`, and adds a cause for each class that has it.
+
+    A stamp that no class has more than the others is a sensitivity, however much it pulls.
+    """
     layer = torch.from_numpy(rgba)
     look = detail(torch.full_like(layer[:3], 0.5).lerp(layer[:3], layer[3:])[None])[0]
     weight = dilated(layer[3] > 0, edge_width(model.spec.shape))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
+from cuecheck.core.errors import UnmetNeedError
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -19,7 +20,7 @@ class Probe(Protocol):
     needs: ClassVar[frozenset[Need]]
 
     def measure(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
-        """`data`'s labels are the model's output indices."""
+        """Measures the model on `data`, whose labels are the model's output indices."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,9 @@ class Planned(ABC):
 
     def measure(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
         return self.plan(model, data, run).measure()
+
+
+def require_two_classes(data: ImageSet, why: str) -> None:
+    """Refuses data of one class. `why` completes "DATA has one class, and"."""
+    if len(set(data.table["label"].tolist())) < 2:
+        raise UnmetNeedError(f"{data.source} has one class, and {why}. Add a class.")

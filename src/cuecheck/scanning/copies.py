@@ -38,6 +38,7 @@ _WEIGHTS = (np.interp(_RADII, (1.5, 2, 9, 18), (0, 0.2, 1, 0.3)) / SIDE).astype(
 
 
 def sketch(planes: Floats, shorter_sides: Index) -> Arrays:
+    """Describes thumbnails of [3, N, SIDE, SIDE] by their low frequencies and coarse colour."""
     coarse = _COSINES[:2] @ (planes @ _COSINES[:2].T) / SIDE
     colour = coarse.transpose(1, 0, 2, 3).reshape(planes.shape[1], -1)
     # Resizing and compression disturb a large image's sketch less.
@@ -133,7 +134,10 @@ def _apart(sketches: NDArray[Any], one: Index, other: Index) -> Floats:
 
 
 def linked(firsts: Index, one: Index, other: Index) -> Index:
-    """`firsts` gives each row the first row of its set. Joins the sets of each pair."""
+    """Joins the sets of each pair `one[i]`, `other[i]` (union-find).
+
+    `firsts` gives each row the first row of its set, and so does the result.
+    """
     firsts = firsts.copy()
     while (apart := firsts[one] != firsts[other]).any():
         ends = firsts[one[apart]], firsts[other[apart]]

@@ -46,7 +46,7 @@ _MOST_CLASSES_NAMED = 10
 
 @dataclass(frozen=True)
 class Features:
-    """Nothing here sees a label, so nothing leaks between folds."""
+    """Named columns that describe each image. They use no label, so none leaks between folds."""
 
     names: tuple[str, ...]
     values: Floats  # [N, D], each of about unit scale
@@ -82,7 +82,7 @@ class Features:
 
 
 def numbers(names: Sequence[str], values: Floats, resolution: float = 0.02) -> Features:
-    """Standardised. A column that varies by less than `resolution` holds only rounding."""
+    """Standardises numeric columns, and drops those that vary by less than `resolution`."""
     centred = values - values.mean(0, np.float64).astype(np.float32)
     spread = np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(values))
     kept = np.flatnonzero(spread > resolution).tolist()
@@ -91,7 +91,7 @@ def numbers(names: Sequence[str], values: Floats, resolution: float = 0.02) -> F
 
 
 def categories(columns: Mapping[str, NDArray[Any]]) -> Features:
-    """A column for each common value. Every name of `columns` is followed by its value."""
+    """One-hot encodes the common values of each column, naming each as "NAME VALUE"."""
     names, parts = [], []
     for name, column in columns.items():
         values, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
@@ -104,7 +104,7 @@ def categories(columns: Mapping[str, NDArray[Any]]) -> Features:
 
 
 def class_sums(values: NDArray[Any], labels: NDArray[Any], classes: int) -> NDArray[np.float64]:
-    """[classes, D]"""
+    """[classes, D]: the sum of the rows of `values` in each class."""
     sums = np.zeros((classes, values.shape[1]))
     order = np.argsort(labels, kind="stable")
     present, starts = np.unique(labels[order], return_index=True)
@@ -115,7 +115,7 @@ def class_sums(values: NDArray[Any], labels: NDArray[Any], classes: int) -> NDAr
 
 @dataclass(frozen=True)
 class Design:
-    """The draws that every cue shares. Labels are numbered from zero, with none missing."""
+    """The folds, shuffled labels and rival classes that all scans share. Labels run from zero."""
 
     labels: Index
     permuted: Index
@@ -221,7 +221,7 @@ def predict_labels(
     tolerance: float,
     parts: Mapping[str, Features] | None = None,
 ) -> ScanFinding:
-    """How well `features` give the label away. Each of `parts` is also measured alone."""
+    """Judges how well `features` give the label away. Each of `parts` is also measured alone."""
     table, names = survey.images.table, survey.images.class_names
     images = np.bincount(table["label"], minlength=len(names))
     cells = np.unique(table["group"] * len(names) + table["label"])
@@ -271,13 +271,13 @@ def predict_labels(
 
 
 def flagged_classes(result: ProbeResult) -> list[str]:
-    """Strongest first."""
+    """The names of the classes that the cue gives away, strongest first."""
     flagged = [name for name, found in result.classes.items() if found.verdict == "relies"]
     return sorted(flagged, key=lambda name: -(result.classes[name].estimates[ACCURACY].value or 0))
 
 
 def audit_of_flagged(probe: str, result: ProbeResult) -> list[str]:
-    """The options that search the flagged classes for a frequency shortcut."""
+    """The options that run `probe` on the flagged classes, through its setting `classes`."""
     flagged = flagged_classes(result)
     words = ["--probe", probe]
     if 0 < len(flagged) <= _MOST_CLASSES_NAMED and not any("," in name for name in flagged):
@@ -338,7 +338,7 @@ def _judge_classes(
 def _judgement(
     measures: Mapping[str, Weighted], rule: Rule, level: float, table: Table, images: int
 ) -> Judgement:
-    """Each share is counted once, though several measures and two levels use it."""
+    """Judges one table, counting each share once for all the measures and both levels."""
     counts = {id(share): share.rate(table) for share in measures[EXCESS].shares}
 
     def estimate(measure: Weighted, level: float) -> Estimate:

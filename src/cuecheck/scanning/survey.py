@@ -52,6 +52,8 @@ class Header(NamedTuple):
 
 
 class View(NamedTuple):
+    """The small views of one image, as RGB bytes."""
+
     digest: str
     header: Header
     thumbnail: bytes
@@ -61,7 +63,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Views:
-    """Of a block of images. Pixels are [3, N, SIDE, SIDE], in `PLANES`, on a scale of 255."""
+    """The views of a block of images. Pixels are [3, N, SIDE, SIDE], in `PLANES`, from 0 to 255."""
 
     each: Sequence[View]
     labels: NDArray[np.int64]
@@ -95,7 +97,7 @@ class Views:
         return sketch(self.thumbnails, np.array([min(view.header[:2]) for view in self.each]))
 
     def mean_of_patches(self, values: Floats) -> Floats:
-        """From [patches, D] to [N, D]."""
+        """Averages values of [patches, D] over each image's patches, to [N, D]."""
         if len(values) == len(self.each):
             return values
         counts = np.array([len(view.patches) for view in self.each])
@@ -121,7 +123,7 @@ def view_of(picture: DecodedImage) -> View:
 
 
 def portraits(pictures: Iterable[DecodedImage], side: int) -> NDArray[np.uint8]:
-    """[N, side, side, 3], for a gallery."""
+    """[N, side, side, 3]: the pictures, squeezed to squares for a gallery."""
     pixels = b"".join(_squeezed(picture.eight_bit(), side) for picture in pictures)
     return np.frombuffer(pixels, np.uint8).reshape(-1, side, side, 3)
 
@@ -169,10 +171,11 @@ def _camera(stored: Image.Image) -> str:
 
 @dataclass(frozen=True)
 class Survey:
-    """The table of `images` adds `digest`, `pixels`, `copy` and `group`.
+    """The images that a scan examines, once they have all been read.
 
-    `copy` is the first row of the image's set of copies. `group` joins those sets with the units,
-    so images of different groups are independent.
+    Their table adds `digest`, `pixels`, `copy` and `group`. `copy` is the first row of the image's
+    set of copies. `group` joins those sets with the units, so images of different groups are
+    independent.
     """
 
     pool: Pool
@@ -203,7 +206,7 @@ class ScanFinding:
 
 class Scan(Protocol):
     def describe(self, views: Views) -> Arrays:
-        """What it needs of a block of images. The blocks' arrays are joined end to end."""
+        """Returns what the scan needs of a block of images. Blocks are joined end to end."""
 
     def examine(self, survey: Survey, described: Arrays) -> ScanFinding:
         """Raises `UnmetNeedError` if the data does not allow it."""
@@ -219,7 +222,10 @@ class _Block:
 def take_survey(
     pool: Pool, scans: Mapping[str, Scan], skip_unreadable: bool, progress: Progress
 ) -> tuple[Pool, dict[str, Arrays | str], list[SkippedImage]]:
-    """The readable images, what each scan made of them or why it failed, and those left out."""
+    """Reads every image once for all the scans.
+
+    Returns the readable images, each scan's descriptors or why it failed, and the images left out.
+    """
     images = pool.images.select(np.lexsort((pool.images.table["id"], pool.images.table["label"])))
     if images.runs_users_code:  # refuses what is random on each read
         decode_all(images, images.table["path"][:READ_TWICE].tolist())

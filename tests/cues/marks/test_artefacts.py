@@ -272,6 +272,6 @@ def test_no_unit_is_both_searched_and_proved_on(count, each, seed):
     for one in found:
         searched, proved = (
             {*table["unit"][np.r_[a, b]]}
-            for a, b in ((one.own, one.strangers), (one.held_own, one.held_others))
+            for a, b in ((one.own, one.negatives), (one.held_own, one.held_others))
         )
         assert not searched & proved

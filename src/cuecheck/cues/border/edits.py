@@ -38,7 +38,7 @@ def border(shape: tuple[int, ...], width: float, part: str | None = None) -> Ten
 
 @dataclass(frozen=True)
 class BorderOnly:
-    """The thin border, around plain grey."""
+    """Keeps the thin border of each image, and turns the rest plain grey."""
 
     cue: ClassVar[str] = "border"
 

@@ -1,7 +1,7 @@
 """The `border` probe: whether the edge of an image gives its class away, and if that is used."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar
 
@@ -30,26 +30,26 @@ from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, fl
 from cuecheck.probing.effort import Thorough
 from cuecheck.probing.masks import Masked
 from cuecheck.probing.paired import as_bytes, examples
-from cuecheck.probing.probe import Job, Planned
-from cuecheck.results.finding import EXAMPLES, Finding, Ruling
+from cuecheck.probing.probe import Job, Planned, require_two_classes
+from cuecheck.results.finding import EXAMPLES, Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.measures import MeanRise, Measure
 from cuecheck.stats.rules import Rule
 
 _DEPTHS = 8
-_NEARLY = 0.1  # of AUROC
+_NEARLY = 0.1  # a frame explains the border's AUROC if its own comes this near
 _VISIBLE = 0.1  # the least that a frame adds to the score for straight edges
 _ALIKE = 0.3  # the squared Mahalanobis distance below which a border looks like the middle
 
 _READ_A_CLASS, _MOST_READ = 100, 3000
 _FIRST_LOOK = 24
 _SHOWN = 5
-_MOST_PARTLY, _STRONG = 3, 0.4  # a number of classes, and a pull
+_MOST_PARTLY, _STRONG = 3, 0.4  # the most classes tested on a partial cue, and the pull needed
 _PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects reach the edge
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
 
-MEASURES: dict[str, Measure] = {
+_MEASURES: dict[str, Measure] = {
     "pull": paired.pull("clean", "edited"),
     "control_pull": paired.pull("clean", "control"),
     "excess": paired.pull("control", "edited"),
@@ -61,14 +61,19 @@ _LOCATING_HOSTS = 6
 
 @dataclass(frozen=True)
 class BorderScore:
-    auroc: Estimate
+    """How well its border gives one class away, measured without the model's answers."""
+
+    auroc: Estimate  # of the thin border alone, for this class against the others
     framed: bool  # straight edges along its sides are what gives the class away
     fills_frame: bool  # the class's borders look like its middles, as with tissue or fabric
     typical: Index  # the rows of the class, with the most telling border first
 
 
 def score_borders(model: Classifier, data: ImageSet, run: Run) -> dict[int, BorderScore]:
-    """A learner reads the border through the model's last features, or else through its logits."""
+    """Scores each class by a linear classifier that sees only the thin border.
+
+    It reads the model's last features, or else its logits, and the border's colour and detail.
+    """
     try:
         reader = features.body_of(model)
     except UnmetNeedError:
@@ -85,7 +90,7 @@ def score_borders(model: Classifier, data: ImageSet, run: Run) -> dict[int, Bord
     read = np.concatenate([_standardised(found[name]) for name in ("seen", "plain")], 1)
     labels, seed = data.table["label"], run.seed_for("border folds")
 
-    def offers_among(rows: Index) -> dict[int, BorderScore]:
+    def scores_among(rows: Index) -> dict[int, BorderScore]:
         table, frames, by_class = data.table.select(rows), found["frame"][rows], {}
         scores, classes = offers.held_out_scores(read[rows], table, seed), paired.present(table)
         for label, values in zip(classes, scores.T, strict=True):
@@ -103,18 +108,18 @@ def score_borders(model: Classifier, data: ImageSet, run: Run) -> dict[int, Bord
             by_class[label] = BorderScore(auroc, framed, fills, typical)
         return by_class
 
-    by_class = offers_among(np.arange(len(data)))
+    by_class = scores_among(np.arange(len(data)))
     # A frame on one class gives the others away too, so those are set only against each other.
-    plain = [label for label, offer in by_class.items() if not offer.framed]
+    plain = [label for label, score in by_class.items() if not score.framed]
     if len(plain) == 1:
         by_class[plain[0]] = replace(by_class[plain[0]], auroc=Estimate())
     elif 1 < len(plain) < len(by_class):
-        by_class |= offers_among(np.flatnonzero(np.isin(labels, plain)))
+        by_class |= scores_among(np.flatnonzero(np.isin(labels, plain)))
     return by_class
 
 
 def _standardised(values: NDArray[Any]) -> NDArray[Any]:
-    """With a total variance of about 1. A feature that hardly varies is not blown up."""
+    """Scales features to a total variance of about 1, without inflating flat ones."""
     spread = values.std(0)
     scale = (spread + 0.1 * spread.mean() + 1e-6) * np.sqrt(values.shape[1])
     return np.asarray((values - values.mean(0)) / scale, np.float32)
@@ -128,6 +133,7 @@ def _colour_and_gradients(images: Tensor) -> Tensor:
 
 
 def _masked_means(maps: Tensor, masks: list[Tensor]) -> Tensor:
+    """[N, channels, masks]: the mean of each channel within each of the [H, W] masks."""
     weights = torch.stack(masks).flatten(1).float()
     return maps.flatten(2) @ (weights / weights.sum(1, keepdim=True).clamp_min(1)).T
 
@@ -161,7 +167,7 @@ def _step_to_middle(images: Tensor) -> NDArray[np.float32]:
 
 
 def _distance_from_zero(steps: NDArray[Any]) -> float:
-    """The squared Mahalanobis distance of their mean, less what chance adds to it."""
+    """The squared Mahalanobis distance of the mean step from zero, less what chance adds."""
     if len(steps) <= 2 * steps.shape[1]:
         return np.inf
     mean, spread = steps.mean(0), np.cov(steps.T) + 0.003**2 * np.eye(steps.shape[1])
@@ -170,43 +176,53 @@ def _distance_from_zero(steps: NDArray[Any]) -> float:
 
 @dataclass(frozen=True)
 class BorderSwaps:
+    """Gives a class's borders to other classes' images, and records the model's answers."""
+
     model: Classifier
     data: ImageSet
     lenders: ImageSet  # the audited images themselves, or the training images
     run: Run
-    framed: Collection[int]
+    framed: Collection[int]  # the classes that have a frame
+    _seen: dict[tuple[int, bytes], Arrays] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def _has_control(self) -> NDArray[np.bool_]:
+        """For each image, whether another image of its class can lend it a border."""
+        return np.asarray(self._lending(self.data.table, self.data.table["label"]) != donors.NOBODY)
 
     @cached_property
     def _clean(self) -> Table:
         return paired.clean_table(self.model, self.data, self.run)
 
     def width(self, label: int) -> float:
-        """A thick border would bring scenery along with a frame, and credit it with that pull."""
+        """The width to swap. It is thin for a frame, so that no scenery comes along with it."""
         return THIN if label in self.framed else THICK
 
     def hosts(self, label: int, count: int) -> Index:
-        """Images of the other classes, of those that have a border of their own class to borrow."""
-        labels = self.data.table["label"]
-        able = (labels != label) & (self._lending(self.data.table, labels) != donors.NOBODY)
+        """Draws up to `count` images of the other classes to receive the class's border."""
+        able = (self.data.table["label"] != label) & self._has_control
         seed = self.run.seed_for("border hosts", label)
         return balanced_sample(self.data.table, np.flatnonzero(able), count, seed)
 
     def edits(self, rows: Index, label: int) -> dict[str, SwapBorder]:
-        """Borders of the class `label`; and as the control, borders of each image's own class."""
+        """The swap to borders of the class `label`, and its control within each image's class."""
         table = self.data.table.select(rows)
         return {
             "edited": SwapBorder(self._donors(table, np.full(len(rows), label)), self.width(label)),
             "control": SwapBorder(self._donors(table, table["label"]), self.width(label)),
         }
 
-    def at_random(self) -> tuple[SwapBorder, ImageSet]:
-        """The equaliser: every image gets the border of a class drawn evenly, its own included."""
+    def equaliser(self) -> tuple[SwapBorder, ImageSet]:
+        """The edit that gives every image a random class's border, and the images it can edit."""
         lenders = None if self.lenders is self.data else self.lenders
         pairing = donors.pair(self.data, lenders, self.model.spec, self.run)
         return SwapBorder(pairing.random), pairing.data
 
     def outcomes(self, label: int, distance: float, rows: Index) -> Table:
-        found = self._scored(rows, label, self.edits(rows, label))
+        """The answers for `rows` under both swaps, and their log-odds as a share of `distance`."""
+        if (key := (label, rows.tobytes())) not in self._seen:  # a first look may open a full test
+            self._seen[key] = self._scored(rows, label, self.edits(rows, label))
+        found = dict(self._seen[key])
         known = {name: self._clean[name][rows] for name in ("id", "label", "unit", "clean")}
         shares = {
             f"{name}_share": found.pop(f"{name}_odds") / distance for name in ("edited", "control")
@@ -214,7 +230,7 @@ class BorderSwaps:
         roles = {"target": np.full(len(rows), label), "own": np.zeros(len(rows), bool)}
         return Table({**known, **found, **shares, **roles})
 
-    def located(self, label: int) -> dict[str, float]:
+    def part_shares(self, label: int) -> dict[str, float]:
         """The share of the border's effect on the class's log-odds that each part carries."""
         rows = self.hosts(label, _LOCATING_HOSTS)
         lending = self.edits(rows, label)["edited"].donors
@@ -227,7 +243,7 @@ class BorderSwaps:
         return dict(zip(PARTS, (rises / max(rises.sum(), 1e-9)).round(2).tolist(), strict=True))
 
     def distance(self, label: int) -> float:
-        """Between the class's mean log-odds on its own images and on the others."""
+        """How much higher the class's mean log-odds are on its own images than on the others."""
         own = self.data.table["label"] == label
         rows = [
             balanced_sample(self.data.table, np.flatnonzero(side), 16, self.run.seed_for("border"))
@@ -282,11 +298,7 @@ class BorderProbe(Planned):
     thorough: Thorough = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
-        if len(paired.present(data.table)) < 2:
-            raise UnmetNeedError(
-                f"{data.source} has one class, and its border is set against the others'. "
-                "Add a class."
-            )
+        require_two_classes(data, "its border is set against the others'")
         probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
         read = _sample(data, run)
         # A test set may be balanced on purpose, and then only the training images show the offer.
@@ -298,6 +310,7 @@ class BorderProbe(Planned):
         return Job(probe, cost, partial(probe._find, model, data, run, read, pool.data), inputs)
 
     def _offered(self, found: Mapping[int, BorderScore], read: ImageSet) -> list[int]:
+        """The classes that are large enough to judge, and that their border gives away."""
         judged = sorted(found.keys() - offers.small_classes(read.table).keys())
         return [
             c
@@ -306,14 +319,13 @@ class BorderProbe(Planned):
         ]
 
     def _rule(self, found: Mapping[int, BorderScore]) -> Rule:
-        """Any border moves a model's scores a little, since objects reach it.
+        """The rule judges answers, and also scores if the border gives every class away.
 
-        So scores count beside answers only where the border gives every image away, as it does
-        when the classes come from different sources. A model can then be too sure to be pulled.
+        Any border moves a model's scores a little, since objects reach it. But where the classes
+        come from different sources, a model can be too sure for any answer to change.
         """
-        measures = ["excess", *["margin_share"] * _tells_all(found)]
-        above = dict.fromkeys(measures, self.tolerance)
-        return Rule(above=above, takes="any", clear_below=2.5 * self.tolerance)
+        measures = ["excess", *["margin_share"] * _gives_every_class_away(found)]
+        return effort.rule_with_wide_margin(dict.fromkeys(measures, self.tolerance), "any")
 
     def _find(
         self, model: Classifier, data: ImageSet, run: Run, read: ImageSet, training: ImageSet | None
@@ -324,7 +336,7 @@ class BorderProbe(Planned):
             if self._offered(theirs, training):
                 found, read, lenders = theirs, training, training
         offered = self._offered(found, read)
-        if 2 * sum(offer.fills_frame for offer in found.values()) <= len(found):
+        if 2 * sum(score.fills_frame for score in found.values()) <= len(found):
             filling = []
         elif (filling := [c for c in offered if found[c].fills_frame]) and filling == offered:
             raise UnmetNeedError(
@@ -337,48 +349,48 @@ class BorderProbe(Planned):
         tested = [c for c in found if c not in short] if self.thorough else offered
         tables = {c: self._tested(swaps, c, rule, rule.level(len(tested))) for c in tested}
         partly = {c: found[c] for c in found if c not in (*offered, *filling, *short)}
-        strong = self._pulling_anyway(swaps, partly, tables)
+        strong = self._partial_cues(swaps, partly, tables)
         tables, offered = tables | strong, [*offered, *strong]
-        shares = {c: MEASURES["margin_share"].estimate(tables[c]).value or 0 for c in offered}
+        shares = {c: _MEASURES["margin_share"].estimate(tables[c]).value or 0 for c in offered}
         top = max(offered, key=shares.__getitem__, default=None)
         names, sizes = data.class_names, np.bincount(data.table["label"])
         for label in found.keys() - {*offered, *short}:
             if more := offers.images_to_settle(found[label].auroc, self.offered, int(sizes[label])):
                 short[label] = more
         details = view.BorderDetails(
-            offers={names[label]: offer.auroc for label, offer in found.items()},
+            offers={names[label]: score.auroc for label, score in found.items()},
             offered=[names[label] for label in offered],
             filling=[names[label] for label in filling],
             from_training=lenders is not data,
             pictured=None if top is None else names[top],
             framed=top in swaps.framed,
-            parts=swaps.located(top) if top is not None and shares[top] > self.tolerance else {},
+            parts=swaps.part_shares(top)
+            if top is not None and shares[top] > self.tolerance
+            else {},
             too_small=len(short),
         )
+        untested = [label for label in found if label not in offered]
         nothing = {name: np.zeros(0, int) for name in (*_COLUMNS, "edited_share", "control_share")}
         return CausalFinding(
             cue="border",
             table=Table(joined(list(tables.values())) if tables else nothing),
-            measures=MEASURES,
+            measures=_MEASURES,
             rule=rule,
             class_column="target",
             judged_on_others=True,
-            rulings={
-                c: Ruling("inconclusive" if c in short else "clear", int(sizes[c]), short.get(c))
-                for c in found
-                if c not in offered
-            },
+            rulings=offers.untested_rulings(data.table, untested, short),
             exhibits={} if top is None else {EXAMPLES: _pictures(swaps, top, read, found[top])},
             details=details.model_dump(),
             causes=partial(_causes, swaps, found, offered, details),
         )
 
-    def _pulling_anyway(
+    def _partial_cues(
         self, swaps: BorderSwaps, found: Mapping[int, BorderScore], known: Mapping[int, Table]
     ) -> dict[int, Table]:
-        """Classes that the border gives away only in part, but that pull as no object's edge does.
+        """Tests the classes that the border gives away only in part, and keeps those that pull
+        hard.
 
-        That is how a cue on only some of a class's images looks.
+        That is how a cue on only some of a class's images looks. No object's edge pulls as much.
         """
         telling = [
             c
@@ -389,12 +401,10 @@ class BorderProbe(Planned):
         rule, strong = Rule(above={"excess": max(_STRONG, self.tolerance)}), {}
         for label in telling:
             table = known.get(label) or swaps.outcomes(label, 1.0, swaps.hosts(label, _FIRST_LOOK))
-            if (MEASURES["excess"].estimate(table).value or 0) > _STRONG:
-                table = known.get(label) or self._tested(
-                    swaps, label, rule, rule.level(len(telling))
-                )
-                excess = MEASURES["excess"].estimate(table, rule.level(len(telling)))
-                if rule.verdict({"excess": excess}) == "relies":
+            if (_MEASURES["excess"].estimate(table).value or 0) > _STRONG:
+                level = rule.level(len(telling))
+                table = known.get(label) or self._tested(swaps, label, rule, level)
+                if effort.verdict_of(table, _MEASURES, rule, level) == "relies":
                     strong[label] = table
         return strong
 
@@ -402,10 +412,10 @@ class BorderProbe(Planned):
         hosts = swaps.hosts(label, self.other_images)
         looks = [hosts] if self.thorough else np.split(hosts, _FIRST_LOOK * 2 ** np.arange(3))
         outcomes = partial(swaps.outcomes, label, swaps.distance(label))
-        return effort.until_settled(looks, outcomes, MEASURES, rule, level)
+        return effort.until_settled(looks, outcomes, _MEASURES, rule, level)
 
 
-def _tells_all(found: Mapping[int, BorderScore]) -> bool:
+def _gives_every_class_away(found: Mapping[int, BorderScore]) -> bool:
     return all(offers.surely_above(o.auroc, _PLAIN) and not o.framed for o in found.values())
 
 
@@ -415,11 +425,11 @@ def _sample(data: ImageSet, run: Run) -> ImageSet:
     return data.select(paired.sampled(data, most, run, "border"))
 
 
-def _pictures(swaps: BorderSwaps, label: int, read: ImageSet, offer: BorderScore) -> Arrays:
+def _pictures(swaps: BorderSwaps, label: int, read: ImageSet, score: BorderScore) -> Arrays:
     rows, spec = swaps.hosts(label, 3), swaps.model.spec
     edits = {"clean": None, **swaps.edits(rows, label)}
     shown = examples(swaps.model, swaps.data.select(rows), swaps.run, edits)[EXAMPLES]
-    images = read.load(offer.typical[:_SHOWN], spec).images
+    images = read.load(score.typical[:_SHOWN], spec).images
     dimmed = torch.where(border(spec.shape, THICK), images, 0.4 + 0.2 * images)
     return {**shown, "borders": as_bytes(dimmed)}
 
@@ -448,9 +458,11 @@ def _causes(
             "relies" if used else "offered",
             details.sentence(None if whole else CLASSES, bool(used)),
             [] if whole else labels,
-            evidence=details.evidence(told, offers.in_words(aurocs[0]), _tells_all(found)),
+            evidence=details.evidence(
+                told, offers.in_words(aurocs[0]), _gives_every_class_away(found)
+            ),
             pull=max(pulls, key=lambda pull: pull.value or 0),
-            equaliser=Equaliser(*swaps.at_random(), "each image gets another image's edge"),
+            equaliser=Equaliser(*swaps.equaliser(), "each image gets another image's edge"),
             breadth=3,
             mixed=not framed,
             faint=not used and not offers.surely_above(aurocs[-1], bar),

@@ -56,7 +56,7 @@ class BordersScan:
 
 
 def _lines(planes: Floats, depth: int) -> Floats:
-    """[3, sides, N, SIDE], `depth` pixels in from each side."""
+    """[3, sides, N, SIDE]: the line of pixels that lies `depth` in from each side."""
     far = -1 - depth
     return np.stack(
         [planes[:, :, depth], planes[:, :, far], planes[..., depth], planes[..., far]], 1

@@ -35,7 +35,7 @@ class BorderDetails(BaseModel):
         return f" Most of the effect comes from the {side} edge." if sides[side] >= 0.6 else ""
 
     def sentence(self, classes: str | None, relies: bool) -> str:
-        """With no `classes`, it concerns them all."""
+        """The finding in one sentence. With no `classes`, it concerns them all."""
         if self.framed and relies:
             return (
                 f"Images with a frame, or a straight line along the edge, are taken for {classes}."
@@ -47,6 +47,7 @@ class BorderDetails(BaseModel):
         return f"The model {what} by the outer edge of the image, away from the subject."
 
     def evidence(self, told: str, how_often: str, sources_differ: bool) -> str:
+        """Says how often the border alone tells the classes `told`, and what that suggests."""
         whose = "a training image" if self.from_training else "an image"
         words = f"A thin strip around the edge of {whose} is enough to tell {told} {how_often}."
         if sources_differ:

@@ -72,7 +72,7 @@ class Distortion:
 
     change: Callable[..., Tensor]
     levels: tuple[float, ...]
-    control: str  # a dial that damages an image as much, and leaves another trace
+    control: str  # another distortion, which does as much damage and leaves another trace
     fine: bool = False  # it changes fine detail, where the others change tones
     in_file: bool = False  # it acts on the file's own pixels, before they are resized
 
@@ -100,7 +100,7 @@ DISTORTIONS = {
 
 @dataclass(frozen=True)
 class Recapture:
-    """Turns one of `DIALS` to `level`. The files are `scale` times as large as the images."""
+    """Applies the distortion `dial` at `level`. The files are `scale` times the images' size."""
 
     cue: ClassVar[str] = "capture"
     dial: str

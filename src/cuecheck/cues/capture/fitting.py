@@ -33,7 +33,10 @@ _SHRINKAGE, _SLIGHT, _USUAL = 0.1, 0.6, 0.6
 
 
 def describe(images: Tensor, scale: float = 1.0) -> NDArray[np.float32]:
-    """[N, 35] for images of [N, 3, H, W], whose files are `scale` times as large."""
+    """[N, 35]: descriptors of each image's sharpness, grain, JPEG blocks, tones and vignette.
+
+    The images are [N, 3, H, W], and their files are `scale` times as large.
+    """
     images = images.float().cpu()
     luma = grey(images)[:, 0]
     chroma = images[:, 0] - images[:, 2]
@@ -105,25 +108,28 @@ class Fit:
     edit: Recapture
     reverse: bool  # the class is the one without the trace, so its own images get the edit
     closed: float  # the share of the squared Mahalanobis distance that it closes
-    offer: Estimate  # how well the edit's trace tells the class from the others
+    auroc: Estimate  # how well the edit's trace tells the class from the others
     hosts: Index  # the rows on the side without the trace
     holders: NDArray[np.bool_]  # for each row, whether it seems to have the trace
 
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A distortion that may explain how one class differs, before its level is fitted."""
+
     label: int
     dial: str
     reverse: bool
-    hosts: NDArray[np.bool_]
+    hosts: NDArray[np.bool_]  # for each row, whether it is on the side without the trace
     weights: Floats  # that read the edit's trace from the descriptors
-    gauge: Floats  # that read its strength; blunter, since a real trace never quite matches ours
+    # They read its strength, and are blunter, since a real trace never quite matches ours.
+    strength_weights: Floats
     closed: float
-    apart: float
+    apart: float  # the classes' distance along the edit's trace, in standard deviations
 
     @property
-    def convinces(self) -> bool:
-        """A large shift needs to explain less, since the class may differ in another way too."""
+    def is_convincing(self) -> bool:
+        """Whether it explains enough. A large shift may explain less, as classes differ in more."""
         large = self.closed > _CLOSED / 2 and self.apart > 2.5 * _APART
         return large or (self.closed > _CLOSED and self.apart >= _APART)
 
@@ -134,46 +140,55 @@ class _Candidate:
 
 @dataclass(frozen=True)
 class Fitter:
+    """Finds, without the model, the distortion that makes the other images look like a class."""
+
     data: ImageSet
     spec: InputSpec
-    described: Floats  # a row for each image
+    descriptors: Floats  # a row for each image
     scale: float
     seed: int
 
     def fits(self, classes: Collection[int]) -> list[list[Fit]]:
-        """For each class that stands out, its best fit, and any of the other sort beside it.
+        """For each class that stands out, its best fit of fine detail and its best fit of tones.
 
         The clearest class comes first, and takes no part in finding the next.
         """
         labels, found = self.data.table["label"], list[list[Fit]]()
         rows, batch = self._sample(np.arange(len(labels)))
         shifts = {
-            name: self._edited(batch, name, dial.levels[2]) - self.described[rows]
+            name: self._edited(batch, name, dial.levels[2]) - self.descriptors[rows]
             for name, dial in DISTORTIONS.items()
         }
-        playing = np.ones(len(labels), bool)
+        remaining = np.ones(len(labels), bool)
         for _ in range(_CLASSES_TRIED):
-            if len(found) == _MOST_FITS or len(np.unique(labels[playing])) < 2:
+            if len(found) == _MOST_FITS or len(np.unique(labels[remaining])) < 2:
                 break
-            guesses = [g for g in self._guesses(playing, classes, rows, shifts) if g.convinces]
-            if not (guesses := sorted(guesses, key=lambda guess: -guess.merit)):
+            candidates = [
+                g for g in self._candidates(remaining, classes, rows, shifts) if g.is_convincing
+            ]
+            if not (candidates := sorted(candidates, key=lambda candidate: -candidate.merit)):
                 break
-            best = guesses[0]
+            best = candidates[0]
             sort = DISTORTIONS[best.dial].fine
             other = [
-                g for g in guesses if g.label == best.label and DISTORTIONS[g.dial].fine != sort
+                g for g in candidates if g.label == best.label and DISTORTIONS[g.dial].fine != sort
             ]
             tested = len(DISTORTIONS) * len(classes)
-            if fits := [f for g in (best, *other[:1]) if (f := self._refined(g, playing, tested))]:
+            if fits := [
+                f for g in (best, *other[:1]) if (f := self._refined(g, remaining, tested))
+            ]:
                 found.append(fits)
-            playing &= labels != best.label
+            remaining &= labels != best.label
         return found
 
-    def _guesses(
-        self, playing: Floats, classes: Collection[int], rows: Index, shifts: dict[str, Floats]
+    def _candidates(
+        self, remaining: Floats, classes: Collection[int], rows: Index, shifts: dict[str, Floats]
     ) -> Iterator[_Candidate]:
-        values, labels = self.described[playing].astype(np.float64), self.data.table["label"]
-        present, place, sizes = np.unique(labels[playing], return_inverse=True, return_counts=True)
+        """Compares each class's offset in the descriptors with the shift of each distortion."""
+        values, labels = self.descriptors[remaining].astype(np.float64), self.data.table["label"]
+        present, place, sizes = np.unique(
+            labels[remaining], return_inverse=True, return_counts=True
+        )
         sums = np.zeros((len(present), values.shape[1]))
         np.add.at(sums, place, values)
         means = sums / sizes[:, None]
@@ -183,7 +198,7 @@ class Fitter:
         tried = [n for n in np.argsort(-distances) if present[n] in classes][:_CLASSES_TRIED]
         for n in tried:
             for reverse in (False, True) if len(present) > 2 else (False,):
-                hosts = playing & ((labels == present[n]) == reverse)
+                hosts = remaining & ((labels == present[n]) == reverse)
                 seen = hosts[rows] if hosts[rows].sum() >= _FEWEST_EDITED else slice(None)
                 gap = -gaps[n] if reverse else gaps[n]
                 for name, moved in shifts.items():
@@ -193,36 +208,49 @@ class Fitter:
                     weights, towards = np.linalg.solve(spread, np.stack([shift, gap], 1)).T
                     if (size := weights @ shift) > 1e-2 and (along := weights @ gap) > 0:
                         apart = along / np.sqrt(size)
-                        gauge = shift / np.diag(spread)
+                        strength_weights = shift / np.diag(spread)
                         closed = apart**2 / (towards @ gap)
                         yield _Candidate(
-                            int(present[n]), name, reverse, hosts, weights, gauge, closed, apart
+                            int(present[n]),
+                            name,
+                            reverse,
+                            hosts,
+                            weights,
+                            strength_weights,
+                            closed,
+                            apart,
                         )
 
-    def _refined(self, guess: _Candidate, playing: Floats, tested: int) -> Fit | None:
-        """With the level at which the edited images match a usual one that has the trace.
+    def _refined(self, candidate: _Candidate, remaining: Floats, tested: int) -> Fit | None:
+        """Fits the level at which the edited images match a usual image that has the trace.
 
-        None if the classes differ by far less than the mildest level makes, as when only their
-        objects do.
+        Returns None if the classes differ by far less than the mildest level makes, as when only
+        their objects do.
         """
-        hosts, having = np.flatnonzero(guess.hosts), playing & ~guess.hosts
-        traces, strengths = self.described @ guess.weights, self.described @ guess.gauge
+        hosts, having = np.flatnonzero(candidate.hosts), remaining & ~candidate.hosts
+        traces, strengths = (
+            self.descriptors @ candidate.weights,
+            self.descriptors @ candidate.strength_weights,
+        )
         rows, batch = self._sample(hosts, _EDITED // 2)
-        levels = DISTORTIONS[guess.dial].levels
-        edited = (self._edited(batch, guess.dial, level) for level in levels)
-        rises = [np.median(described @ guess.gauge - strengths[rows]) for described in edited]
+        levels = DISTORTIONS[candidate.dial].levels
+        edited = (self._edited(batch, candidate.dial, level) for level in levels)
+        rises = [
+            np.median(descriptors @ candidate.strength_weights - strengths[rows])
+            for descriptors in edited
+        ]
         # A little above the median, since some images of the class may lack the trace.
         wanted = np.quantile(strengths[having], _USUAL) - np.median(strengths[hosts])
         if wanted < _SLIGHT * rises[0]:
             return None
         level = round(float(np.interp(wanted, np.maximum.accumulate(rises), levels)), 3)
-        signed = (-traces if guess.reverse else traces)[playing]
+        signed = (-traces if candidate.reverse else traces)[remaining]
         return Fit(
-            guess.label,
-            Recapture(guess.dial, level, self.scale),
-            guess.reverse,
-            float(guess.closed),
-            offers.class_auroc(self.data.table.select(playing), signed, guess.label, tested),
+            candidate.label,
+            Recapture(candidate.dial, level, self.scale),
+            candidate.reverse,
+            float(candidate.closed),
+            offers.class_auroc(self.data.table.select(remaining), signed, candidate.label, tested),
             hosts,
             traces > (np.median(traces[hosts]) + np.median(traces[having])) / 2,
         )
@@ -249,6 +277,6 @@ class Fitter:
 
 
 def _shrunk(covariance: Floats) -> Floats:
-    """Towards its diagonal, and with a floor for descriptors that never vary."""
+    """Shrinks a covariance towards its diagonal, with a floor for descriptors that never vary."""
     diagonal = np.diag(_SHRINKAGE * np.diag(covariance) + 1e-5)
     return np.asarray((1 - _SHRINKAGE) * covariance + diagonal)

@@ -26,8 +26,8 @@ from cuecheck.probing import effort, offers, paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.effort import Thorough
 from cuecheck.probing.paired import examples
-from cuecheck.probing.probe import Job, Planned
-from cuecheck.results.finding import Finding, Ruling
+from cuecheck.probing.probe import Job, Planned, require_two_classes
+from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Contrast, Measure, Share
 from cuecheck.stats.rules import Rule
@@ -65,11 +65,7 @@ class CaptureProbe(Planned):
     thorough: Thorough = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
-        if len(paired.present(data.table)) < 2:
-            raise UnmetNeedError(
-                f"{data.source} has one class, and its capture is set against the others'. "
-                "Add a class."
-            )
+        require_two_classes(data, "its capture is set against the others'")
         if min(model.spec.shape) < _SMALLEST:
             raise UnmetNeedError(f"It needs images of at least {_SMALLEST} pixels a side.")
         probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
@@ -88,15 +84,15 @@ class CaptureProbe(Planned):
         fitter = Fitter(data, model.spec, described, scale, run.seed_for("capture"))
         judged = [label for label in classes if label not in short]
         tried = fitter.fits(judged) if judged else []
-        rule = Rule(above={"pull": self.tolerance, "excess": 0}, clear_below=2.5 * self.tolerance)
+        rule = effort.rule_with_wide_margin({"pull": self.tolerance, "excess": 0})
         clean, level = paired.clean_table(model, data, run), rule.level(len(tried))
         trials = []
         for own in tried:
-            if sure := [fit for fit in own if offers.surely_above(fit.offer, offers.PRESENT)]:
+            if sure := [fit for fit in own if offers.surely_above(fit.auroc, offers.PRESENT)]:
                 test = partial(self._tested, model, data, run, clean, rule=rule, level=level)
-                trials.append(_first_used(sure, fitter, test, rule, level))
+                trials.append(_first_relied_on(sure, fitter, test, rule, level))
             elif more := offers.images_to_settle(
-                own[0].offer, offers.PRESENT, int(sizes[own[0].label])
+                own[0].auroc, offers.PRESENT, int(sizes[own[0].label])
             ):
                 short[own[0].label] = more
         fits, tables = [trial.fit for trial in trials], [trial.table for trial in trials]
@@ -109,7 +105,7 @@ class CaptureProbe(Planned):
                 control=own["control"].dial,
                 reverse=fit.reverse,
                 closed=round(fit.closed, 3),
-                offer=fit.offer,
+                offer=fit.auroc,
             )
             for fit, own in zip(fits, edits, strict=True)
         ]
@@ -117,15 +113,14 @@ class CaptureProbe(Planned):
         hosts = data.select(fits[0].hosts) if fits else data
         return CausalFinding(
             cue="capture",
-            table=Table(joined(tables)) if tables else _sided(clean.select([]), {}, 0, False),
+            table=Table(joined(tables))
+            if tables
+            else _outcome_table(clean.select([]), {}, 0, False),
             measures=_MEASURES,
             rule=rule,
             class_column="target",
             judged_on_others=True,
-            rulings={
-                c: Ruling("inconclusive" if c in short else "clear", int(sizes[c]), short.get(c))
-                for c in sorted(untested)
-            },
+            rulings=offers.untested_rulings(data.table, sorted(untested), short),
             exhibits=examples(model, hosts, run, {"clean": None, **edits[0]}) if fits else {},
             details=CaptureDetails(traces=traces, too_small=len(short)).model_dump(),
             causes=lambda result: list(_causes(result, data, fits, traces)),
@@ -146,7 +141,7 @@ class CaptureProbe(Planned):
             with run.progress.task("Capture", 2 * len(rows)):
                 found = run.evaluate(model, data.select(rows), edits)
             answers = {name: own["prediction"] for name, own in found.items()}
-            return _sided(clean.select(rows), answers, fit.label, fit.reverse)
+            return _outcome_table(clean.select(rows), answers, fit.label, fit.reverse)
 
         hosts = balanced_sample(data.table, fit.hosts, self.other_images, run.seed_for("capture"))
         looks = [hosts] if self.thorough else np.split(hosts, [_FIRST_LOOK, 5 * _FIRST_LOOK // 2])
@@ -155,24 +150,26 @@ class CaptureProbe(Planned):
 
 @dataclass(frozen=True)
 class _Trial:
+    """One fitted edit, its control, and the model's answers under both."""
+
     fit: Fit
     edits: dict[str, Recapture]
     table: Table
 
 
-def _first_used(
+def _first_relied_on(
     fits: Sequence[Fit],
     fitter: Fitter,
     test: Callable[[Fit, paired.Edits], Table],
     rule: Rule,
     level: float,
 ) -> _Trial:
-    """The trial of the first of a class's fits that the model relies on, or else of the best."""
+    """Tests a class's fits in turn. Returns the first that the model relies on, or the best."""
     trials = []
     for fit in fits:
         edits = {"edited": fit.edit, "control": fitter.control(fit)}
         trials.append(_Trial(fit, edits, table := test(fit, edits)))
-        if rule.verdict({n: _MEASURES[n].estimate(table, level) for n in rule.above}) == "relies":
+        if effort.verdict_of(table, _MEASURES, rule, level) == "relies":
             return trials[-1]
     return trials[0]
 
@@ -184,7 +181,8 @@ def _file_scale(data: ImageSet, spec: InputSpec) -> float:
     return 1.0 if math.isclose(scale, 1, rel_tol=0.02) else min(max(scale, 0.5), _MOST_SCALE)
 
 
-def _sided(clean: Table, answers: Arrays, label: int, reverse: bool) -> Table:
+def _outcome_table(clean: Table, answers: Arrays, label: int, reverse: bool) -> Table:
+    """The answers under each condition, and whether each names a class that has the trace."""
     known = {name: clean[name] for name in ("id", "label", "unit", "clean")}
     known |= {name: answers.get(name, clean["clean"]) for name in ("edited", "control")}
     crossed = {f"{name}_crossed": (known[name] == label) != reverse for name in _RATES}
@@ -207,10 +205,10 @@ def _causes(
             [fit.label],
             trace.words.kind,
             f"That difference alone tells {CLASSES} from the other classes "
-            f"{offers.in_words(fit.offer)}.",
+            f"{offers.in_words(fit.auroc)}.",
             judgement.estimates["pull"],
             Equaliser(fit.edit, data.select(lacking), f"{whose} are {trace.words.made} too"),
             holders=data.table["id"][fit.holders],
             breadth=1,
-            faint=not relies and not offers.surely_above(fit.offer, offers.PLAIN),
+            faint=not relies and not offers.surely_above(fit.auroc, offers.PLAIN),
         )

@@ -13,6 +13,8 @@ from cuecheck.stats.intervals import Estimate
 
 @dataclass(frozen=True)
 class Words:
+    """How a report speaks of one distortion."""
+
     kind: str
     having: str  # images with the trace
     without: str  # images without it

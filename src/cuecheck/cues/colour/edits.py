@@ -14,6 +14,8 @@ from cuecheck.edits.base import grey, quick_uniform, uniform
 
 @dataclass(frozen=True)
 class Tint:
+    """Adds the same colour to every pixel."""
+
     cue: ClassVar[str] = "colour"
     shift: Colour
 
@@ -23,7 +25,7 @@ class Tint:
 
 @dataclass(frozen=True)
 class Cast:
-    """A tint as `tinted` makes it."""
+    """Adds a colour that grows with each pixel's brightness by `slope`; see `tinted`."""
 
     cue: ClassVar[str] = "colour"
     shift: Colour
@@ -44,7 +46,7 @@ class Greyscale:
 
 @dataclass(frozen=True)
 class TurnHue:
-    """Turn colours about the grey axis, by a random angle of at least `least` degrees."""
+    """Turns colours about the grey axis, by a random angle of at least `least` degrees."""
 
     cue: ClassVar[str] = "colour"
     least: float = 60.0
@@ -72,12 +74,12 @@ class RandomColour:
 
 
 def shifted(images: Tensor, shifts: Tensor) -> Tensor:
-    """Add one colour to all images, or [N, 3] colours to one each."""
+    """Adds one colour to all the images, or one of [N, 3] colours to each."""
     return (images + shifts.to(images)[..., None, None]).clamp_(0, 1)
 
 
 def tinted(images: Tensor, shifts: Tensor, slopes: Tensor) -> Tensor:
-    """As `shifted`, times `1 + slope * (luma - 0.5)`, as a white balance tints light pixels most.
+    """Adds `shifts` times `1 + slope * (luma - 0.5)`, as a white balance tints light pixels most.
 
     A pixel with no room for the tint is darkened, so that white takes it too.
     """
@@ -87,7 +89,7 @@ def tinted(images: Tensor, shifts: Tensor, slopes: Tensor) -> Tensor:
 
 
 def hue_turned(images: Tensor, degrees: Tensor) -> Tensor:
-    """About the grey axis, by [N, 1] angles. The result may leave [0, 1]."""
+    """Turns colours about the grey axis, by [N, 1] angles. The result may leave [0, 1]."""
     angle = degrees.deg2rad()[..., None]
     across = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
     turns = angle.cos() * torch.eye(3) + angle.sin() * across + (1 - angle.cos()) / 3

@@ -29,14 +29,19 @@ from cuecheck.probing import effort, offers, paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.effort import Margin, Subsample, Thorough, rule_with_margin
 from cuecheck.probing.paired import examples
-from cuecheck.probing.probe import Job, Planned
+from cuecheck.probing.probe import Job, Planned, require_two_classes
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 
 _MARGIN = 0.25
-_PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and the size of a cast that is worth a word unused
+_PULLS = {
+    "pull": paired.pull("clean", "cast"),
+    "control_pull": paired.pull("clean", "control"),
+    "excess": paired.pull("control", "cast"),
+}
+_PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and size from which an unused cast is reported
 
 
 @register("colour", revision=2)
@@ -63,12 +68,9 @@ class ColourProbe(Planned):
         labels = data.table["label"]
         if model.grey:
             raise UnmetNeedError(f"{model.source} takes grey images, so it cannot see colour.")
-        if len(classes := paired.present(data.table)) < 2:
-            raise UnmetNeedError(
-                f"{data.source} has one class, and a cast is set against the others. Add a class."
-            )
+        require_two_classes(data, "a cast is set against the others")
         parts = []
-        for label in classes:
+        for label in paired.present(data.table):
             others, seed = np.flatnonzero(labels != label), run.seed_for("cast", label)
             rows = balanced_sample(data.table, others, self.other_images, seed)
             parts.append(
@@ -77,13 +79,13 @@ class ColourProbe(Planned):
         pairs = Table(joined(parts))
         pairs = pairs.select(np.argsort(pairs["row"], kind="stable"))
         probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
-        described = Subsample.of(data, run, bool(probe.thorough))
+        subsample = Subsample.of(data, run, bool(probe.thorough))
         first = int(probe._first_look(pairs).sum())
         return Job(
             probe,
-            Cost(forward_images=2 * len(described.rows) + 2 * first),
-            partial(probe._find, model, data, run, pairs, described),
-            notes=described.notes("Hue and greyscale are measured"),
+            Cost(forward_images=2 * len(subsample.rows) + 2 * first),
+            partial(probe._find, model, data, run, pairs, subsample),
+            notes=subsample.notes("Hue and greyscale are measured"),
         )
 
     @property
@@ -91,34 +93,31 @@ class ColourProbe(Planned):
         return rule_with_margin(self, _MARGIN, ["excess"])
 
     def _first_look(self, pairs: Table) -> NDArray[np.bool_]:
+        """Whether each pair of an image and a class is tested before any verdict is drawn."""
         level = self._rule.level(len(np.unique(pairs["target"])))
         bar = self._rule.clear_below or self.tolerance
         most = math.inf if self.thorough else effort.first_look(bar, level)
         return np.asarray(pairs["turn"] < most)
 
-    def _cast(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> list[Table]:
-        """The first pairs of every class, and the rest for classes that those leave unsettled."""
+    def _in_two_looks(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> list[Table]:
+        """Tests the first pairs of every class, and the rest for classes that stay unsettled.
+
+        All classes share each look, so that an image is decoded once for all its casts.
+        """
         first = self._first_look(pairs)
         seen = outcomes_of(pairs.select(first))
         classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
-        level, excess = (
-            effort.interim_level(self._rule.level(len(classes))),
-            paired.pull("control", "cast"),
-        )
-        unsettled = [
-            label
-            for label, rows in classes.items()
-            if self._rule.verdict({"excess": excess.estimate(rows, level)}) == "inconclusive"
-        ]
+        rule, level = self._rule, self._rule.level(len(classes))
+        unsettled = [c for c in classes if not effort.is_settled(classes[c], _PULLS, rule, level)]
         rest = ~first & np.isin(pairs["target"], unsettled)
         return [seen, outcomes_of(pairs.select(rest))] if rest.any() else [seen]
 
     def _find(
-        self, model: Classifier, data: ImageSet, run: Run, pairs: Table, described: Subsample
+        self, model: Classifier, data: ImageSet, run: Run, pairs: Table, subsample: Subsample
     ) -> Finding:
         edits: paired.Edits = {"hue": TurnHue(), "greyscale": Greyscale()}
-        clean, among = paired.clean_table(model, data, run), {"own": 1, **described.among}
-        own = described.added(clean, "Hue and greyscale", model, data, run, edits)
+        clean, among = paired.clean_table(model, data, run), {"own": 1, **subsample.among}
+        own = subsample.added(clean, "Hue and greyscale", model, data, run, edits)
         colours = _mean_colours(model, data, run)
         casts = _class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
         slopes = _slopes(data.table["label"], colours, casts)
@@ -128,7 +127,7 @@ class ColourProbe(Planned):
                 found = _under_casts(model, data, run, some, casts, slopes)
             return own.select(some["row"]).with_columns(target=some["target"], **found)
 
-        others = joined(self._cast(pairs, outcomes_of))
+        others = joined(self._in_two_looks(pairs, outcomes_of))
         blank = paired.not_run(others, len(data))
         table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
         table = table.with_columns(own=table["label"] == table["target"])
@@ -153,12 +152,10 @@ class ColourProbe(Planned):
             cue="colour",
             table=table,
             measures={
-                "pull": paired.pull("clean", "cast"),
-                "control_pull": paired.pull("clean", "control"),
-                "excess": paired.pull("control", "cast"),
+                **_PULLS,
                 "gap": paired.gap("clean", "hue", among),
                 "greyscale_gap": paired.gap("clean", "greyscale", among),
-                "flip_rate": paired.flip_rate("clean", "hue", among, described.weight),
+                "flip_rate": paired.flip_rate("clean", "hue", among, subsample.weight),
                 **paired.scores(table, ("clean", *edits), among),
             },
             rule=self._rule,
@@ -175,7 +172,7 @@ class ColourProbe(Planned):
 
 
 def _mean_colours(model: Classifier, data: ImageSet, run: Run) -> Arrays:
-    """Each image's means of colour, over all of it and over its middle, and those with luma."""
+    """Each image's mean colour, whole and in its middle, and the moments that `_slopes` needs."""
 
     def work(rows: Index, batch: Batch) -> Arrays:
         down, across = (slice(side // 4, side - side // 4) for side in batch.images.shape[2:])
@@ -249,12 +246,13 @@ def _causes(
 
 
 def _tint(cast: NDArray[np.float64]) -> str:
+    """The name of the cast's hue, such as "a red"."""
     names = ("a red", "a yellow", "a green", "a cyan", "a blue", "a magenta")
     return names[round(6 * colorsys.rgb_to_hsv(*(cast - cast.min()))[0]) % 6]
 
 
 def _class_casts(table: Table, outputs: int) -> NDArray[np.float64]:
-    """[outputs, 3] from each image's `colour`, and zero for a class without images."""
+    """[outputs, 3]: each class's mean colour less the other classes', with brightness removed."""
     colours = table.split("label")
     means = np.array([rows["colour"].mean(0, dtype=np.float64) for rows in colours.values()])
     apart = means - (means.sum(0) - means) / (len(means) - 1)

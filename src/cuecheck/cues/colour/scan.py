@@ -10,10 +10,14 @@ from cuecheck.plugins import register
 from cuecheck.scanning.judging import Tolerance, numbers, predict_labels
 from cuecheck.scanning.survey import PLANES, ScanFinding, Survey, Views
 
-_RANKS = {"lowest": 2, "lower quartile of": 64, "median": 128, "upper quartile of": 191}
-
-
-_RANKS |= {"highest": 253}  # of 256 pixels
+# Places among an image's 256 sorted pixels.
+_RANKS = {
+    "lowest": 2,
+    "lower quartile of": 64,
+    "median": 128,
+    "upper quartile of": 191,
+    "highest": 253,
+}
 _NAMES = (
     *(f"{rank} {plane}" for plane in PLANES for rank in _RANKS),
     *(f"mean {plane}" for plane in PLANES),

@@ -128,6 +128,7 @@ def _pairs(survey: Survey, found: dict[str, Flags]) -> Arrays:
 
 
 def _shared(survey: Survey, found: dict[str, Flags], listed: Flags) -> bytes:
+    """The CSV file of every image that has a copy, or whose unit spans splits or labels."""
     table, names = survey.images.table, survey.images.class_names
     rows = np.flatnonzero(listed)
     lines = (

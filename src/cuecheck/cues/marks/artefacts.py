@@ -1,4 +1,4 @@
-"""The settings of `artefacts`, and its course from search to finding."""
+"""The `artefacts` probe: its settings, and its course from the search to the finding."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.marks import hotspots, searching
@@ -26,6 +25,7 @@ from cuecheck.cues.marks.searching import (
     TestedRegion,
     edits_of,
     evaluate_region,
+    excess_of,
     unedited,
 )
 from cuecheck.cues.marks.varying import EraseFound, VaryingMark, find_varying
@@ -40,10 +40,10 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.probing import offers, paired
 from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
-from cuecheck.probing.effort import Thorough, is_thorough
+from cuecheck.probing.effort import Thorough, is_thorough, verdict_of
 from cuecheck.probing.masks import masks_fingerprint, with_masks
 from cuecheck.probing.paired import as_bytes, examples
-from cuecheck.probing.probe import Job, Planned
+from cuecheck.probing.probe import Job, Planned, require_two_classes
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling, as_file
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.rules import Rule, Verdict
@@ -114,15 +114,12 @@ class ArtefactsProbe(Planned):
     thorough: Thorough = None
 
     def allowing(self, cues: Collection[str]) -> Self:
-        """An allowed stamp or watermark would be found as a mark, and so would a background."""
+        """Returns the probe without the kinds of region that the allowed cues would be found as."""
         excused = {_KIND_OF[cue] for cue in cues if cue in _KIND_OF}
         return replace(self, kinds=tuple(kind for kind in self.kinds if kind not in excused))
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
-        if len(paired.present(data.table)) < 2:
-            raise UnmetNeedError(
-                f"{data.source} has one class, and an artefact is judged on others. Add a class."
-            )
+        require_two_classes(data, "an artefact is judged on others")
         masked, notes = data, []
         for name in data.mask_names:
             if name != "background":
@@ -145,7 +142,7 @@ class ArtefactsProbe(Planned):
         return Job(probe, cost, find, inputs, notes)
 
     def _rule(self, model: Classifier, common: bool = True) -> Rule:
-        """A mark is `common` if many of a class have it, as copies of one photograph do not."""
+        """The rule for a region. A `common` mark, which much of a class has, gets a lower bar."""
         if self.tolerance is not None:
             return Rule(above={"excess": self.tolerance})
         if common and not is_thorough(None, model):
@@ -160,33 +157,36 @@ class ArtefactsProbe(Planned):
         sample: ClassSplit,
         level: float,
     ) -> _ClassResult:
+        """Searches one class, tests what it finds, and picks the region that gives the verdict."""
         model, run, regions = search.model, search.run, list[tuple[TestedRegion, Verdict]]()
         for candidate in search.candidates(sample):
             rule = self._rule(model, candidate.kind == "repeats" and candidate.share >= _COMMON)
-            proof = evaluate_region(
+            tested = evaluate_region(
                 model, data, run, clean, sample, candidate, rule, level, bool(self.thorough)
             )
-            regions.append((proof, _verdict(proof.table, rule, level)))
+            regions.append((tested, verdict_of(tested.table, MEASURES, rule, level)))
         # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
-        counting = [(proof, verdict) for proof, verdict in regions if proof.artefact]
-        top, verdict = max(counting, key=lambda pair: pair[0].excess, default=(None, None))
+        counting = [(tested, verdict) for tested, verdict in regions if tested.candidate.artefact]
+        top, verdict = max(
+            counting, key=lambda pair: excess_of(pair[0].table), default=(None, None)
+        )
 
         # Marks that vary are alike now and then, and those few look like one that repeats.
-        share = max((proof.candidate.share for proof, _ in regions), default=0)
+        share = max((tested.candidate.share for tested, _ in regions), default=0)
         rule = self._rule(model)
         sought = "drawn" in self.kinds and share < _MOST
         mark = find_varying(model, search.data, run, sample) if sought else None
         if mark and mark.shares[0] > share + _COMMON:
             table = mark.tested(model, data, run, clean, rule, level)
-            if (its := _verdict(table, rule, level)) == "relies" or verdict != "relies":
+            if (its := verdict_of(table, MEASURES, rule, level)) == "relies" or verdict != "relies":
                 return _ClassResult(regions, table, its, varying=mark)
         if top and verdict:
             return _ClassResult(regions, top.table, verdict, exact=top)
         # Small images show too little of a mark that varies to tell it from a part of the object.
-        for proof, its in regions if is_thorough(None, model) else ():
-            if (proof.candidate.kind, its) == ("varies", "relies"):
+        for tested, its in regions if is_thorough(None, model) else ():
+            if (tested.candidate.kind, its) == ("varies", "relies"):
                 return _ClassResult(
-                    [(proof, "inconclusive")], proof.table, "inconclusive", doubted=True
+                    [(tested, "inconclusive")], tested.table, "inconclusive", doubted=True
                 )
         rows = np.concatenate([sample.held_others[:FIRST_HOSTS], sample.held_own])
         return _ClassResult(regions, unedited(clean, rows, sample.label), "clear")
@@ -208,12 +208,12 @@ class ArtefactsProbe(Planned):
         rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
         for sample, one in zip(samples, found, strict=True):
             tables.append(one.table)
-            if one.verdict != _verdict(one.table, rule, level):
+            if one.verdict != verdict_of(one.table, MEASURES, rule, level):
                 rulings[sample.label] = Ruling(one.verdict, len(sample.held_own))
         exact = [one.exact for one in found if one.exact]
         varying = [(one.varying, one.table) for one in found if one.varying]
         regions, shown = _records(found, model, data, run)
-        varying.sort(key=lambda pair: -_excess(pair[1]))
+        varying.sort(key=lambda pair: -excess_of(pair[1]))
         for number, (mark, _) in enumerate(varying[:_SHOWN]):
             shown |= {f"varying {number}:{k}": v for k, v in mark.gallery(model, data, run).items()}
         return CausalFinding(
@@ -231,7 +231,7 @@ class ArtefactsProbe(Planned):
                 varying=[
                     VaryingRecord(
                         class_name=data.class_names[mark.sample.label],
-                        offer=mark.offer,
+                        offer=mark.auroc,
                         shares=[round(share, 3) for share in mark.shares],
                     )
                     for mark, _ in varying
@@ -255,48 +255,44 @@ def _workload(samples: Sequence[ClassSplit], heat: Cost, thorough: bool) -> Cost
     )
 
 
-def _excess(table: Table) -> float:
-    return MEASURES["excess"].estimate(table).value or 0.0
-
-
-def _verdict(table: Table, rule: Rule, level: float) -> Verdict:
-    return rule.verdict({"excess": MEASURES["excess"].estimate(table, level)})
-
-
 def _records(
     found: Sequence[_ClassResult], model: Classifier, data: ImageSet, run: Run
 ) -> tuple[list[Region], Arrays]:
-    """Every region, worst first. The first few that matter get pictures."""
+    """The saved record of every region, worst first, and pictures of the first few that matter."""
     order = ("relies", "inconclusive")
-    judged = [(*pair, pair[0].artefact or one.doubted) for one in found for pair in one.regions]
-    judged.sort(key=lambda j: (not j[2], (*order, j[1]).index(j[1]), -j[0].excess))
+    judged = [
+        (*pair, pair[0].candidate.artefact or one.doubted) for one in found for pair in one.regions
+    ]
+    judged.sort(key=lambda j: (not j[2], (*order, j[1]).index(j[1]), -excess_of(j[0].table)))
     regions, shown, pictured = [], dict[str, Any](), list[tuple[TestedRegion, Region]]()
-    for number, (proof, verdict, counts) in enumerate(judged, 1):
-        mark, prefix = proof.candidate.mark, f"{number}:"
+    for number, (tested, verdict, counts) in enumerate(judged, 1):
+        mark, prefix = tested.candidate.mark, f"{number}:"
         region = Region(
             number=number,
-            class_name=data.class_names[proof.sample.label],
-            kind=proof.candidate.kind,
+            class_name=data.class_names[tested.sample.label],
+            kind=tested.candidate.kind,
             # A part of the object pulls as a mark does, so only an artefact is judged.
             verdict=verdict if counts else "measured",
             size=list(mark.size),
             place=list(mark.place) if mark.place else None,
-            exactness=proof.candidate.exactness and round(proof.candidate.exactness, 3),
-            estimates={name: one.estimate(proof.table) for name, one in MEASURES.items()},
+            exactness=tested.candidate.exactness and round(tested.candidate.exactness, 3),
+            estimates={name: one.estimate(tested.table) for name, one in MEASURES.items()},
         )
         regions.append(region)
-        if verdict in order[: 1 + counts] or proof.candidate.kind == "repeats":
+        if verdict in order[: 1 + counts] or tested.candidate.kind == "repeats":
             region.stamp = name = f"stamp-{number}.png"
-            shown |= _stamp(proof, model.spec.shape, name, prefix)
+            shown |= _stamp(tested, model.spec.shape, name, prefix)
             if len(pictured) < _SHOWN:
-                shown |= _gallery(proof, model, data, run, prefix)
-                pictured.append((proof, region))
+                shown |= _gallery(tested, model, data, run, prefix)
+                pictured.append((tested, region))
     _count_copies(pictured, model, data, run)
     return regions, shown
 
 
 @dataclass(frozen=True)
 class _FoundMarks:
+    """Turns the marks that were found into the causes of an audit's answer."""
+
     model: Classifier
     data: ImageSet
     run: Run
@@ -309,11 +305,11 @@ class _FoundMarks:
         return [*self._exact(result), *self._varying(result)]
 
     def _exact(self, result: ProbeResult) -> Iterator[Cause]:
-        for proof in self.exact:
-            label, mark = proof.sample.label, proof.candidate.mark
+        for tested in self.exact:
+            label, mark = tested.sample.label, tested.candidate.mark
             judgement = result.classes[self.data.class_names[label]]
             relies, pull = judgement.verdict == "relies", judgement.estimates["excess"]
-            if proof.candidate.kind == "apart":
+            if tested.candidate.kind == "apart":
                 if relies:
                     words = f"The model recognises {CLASSES} by something beside the object."
                     yield Cause("relies", words, [label], "region", pull=pull)
@@ -339,7 +335,7 @@ class _FoundMarks:
                 pull=judgement.estimates["excess"],
                 remover=EraseFound(mark.detector),
                 breadth=2,
-                faint=not relies and not offers.surely_above(mark.offer, _PLAIN),
+                faint=not relies and not offers.surely_above(mark.auroc, _PLAIN),
             )
 
     def _cause(
@@ -367,43 +363,43 @@ def _count_copies(
     regions: Sequence[tuple[TestedRegion, Region]], model: Classifier, data: ImageSet, run: Run
 ) -> None:
     """Adds to each record its copies in every class, and a map of where its own class has them."""
-    proofs = [proof for proof, _ in regions]
+    all_tested = [tested for tested, _ in regions]
     shape, labels = model.spec.shape, data.table["label"]
     most = min(_COUNTED_PIXELS // (shape[0] * shape[1]), _MOST_COUNTED)
     spread = balanced_sample(data.table, np.arange(len(data)), most, run.seed_for("census"))
-    rows = np.unique(np.concatenate([spread, *(proof.sample.held_own for proof in proofs)]))
-    held = np.zeros((len(proofs), len(data)), bool)
-    covers = torch.zeros(len(proofs), 1, *shape)
-    for part in chunks(rows, 4 * run.batch_size(model.spec)) if proofs else ():
-        field = Matcher(data.load(part, model.spec).images)
-        for number, proof in enumerate(proofs):
-            copies, places = proof.candidate.mark.find(field)
+    rows = np.unique(np.concatenate([spread, *(tested.sample.held_own for tested in all_tested)]))
+    held = np.zeros((len(all_tested), len(data)), bool)
+    covers = torch.zeros(len(all_tested), 1, *shape)
+    for part in chunks(rows, 4 * run.batch_size(model.spec)) if all_tested else ():
+        matcher = Matcher(data.load(part, model.spec).images)
+        for number, tested in enumerate(all_tested):
+            copies, places = tested.candidate.mark.find(matcher)
             held[number, part] = copies.numpy()
-            own = copies & torch.from_numpy(labels[part] == proof.sample.label)
-            covers[number] += proof.candidate.mark.cover(places[own], shape).sum(0)
+            own = copies & torch.from_numpy(labels[part] == tested.sample.label)
+            covers[number] += tested.candidate.mark.cover(places[own], shape).sum(0)
     totals = np.bincount(labels[rows])
-    for (proof, region), holding, cover in zip(regions, held, covers, strict=True):
+    for (tested, region), holding, cover in zip(regions, held, covers, strict=True):
         counts = np.bincount(labels[holding], minlength=len(totals))
         grid = torch.nn.functional.adaptive_avg_pool2d(cover, _GRID)[0].double()
-        listed = [c for c in np.flatnonzero(totals) if counts[c] or c == proof.sample.label]
+        listed = [c for c in np.flatnonzero(totals) if counts[c] or c == tested.sample.label]
         region.copies = {data.class_names[c]: [int(counts[c]), int(totals[c])] for c in listed}
         region.counted = len(rows)
-        region.map = (grid / max(counts[proof.sample.label], 1)).numpy().round(2).tolist()
+        region.map = (grid / max(counts[tested.sample.label], 1)).numpy().round(2).tolist()
 
 
 def _gallery(
-    proof: TestedRegion, model: Classifier, data: ImageSet, run: Run, prefix: str
+    tested: TestedRegion, model: Classifier, data: ImageSet, run: Run, prefix: str
 ) -> Arrays:
-    """Its source and held-out images that hold it, with its places; and others with it pasted."""
-    sample, mark = proof.sample, proof.candidate.mark
-    field = Matcher(data.load(sample.held_own, model.spec).images)
-    copies, places = mark.find(field)
+    """Pictures of a region: in its source image, in held-out images, and pasted on others."""
+    sample, mark = tested.sample, tested.candidate.mark
+    matcher = Matcher(data.load(sample.held_own, model.spec).images)
+    copies, places = mark.find(matcher)
     shown = copies.nonzero()[:_COPIES_SHOWN, 0]
-    source = data.load([proof.candidate.source], model.spec).images
-    edits = {"clean": None, **edits_of(model, data, sample, proof.candidate)}
+    source = data.load([tested.candidate.source], model.spec).images
+    edits = {"clean": None, **edits_of(model, data, sample, tested.candidate)}
     pasted = examples(model, data.select(sample.held_others), run, edits, count=2)[EXAMPLES]
     arrays = {
-        "copies": as_bytes(torch.cat([source, field.images[shown]])),
+        "copies": as_bytes(torch.cat([source, matcher.images[shown]])),
         "copy_places": np.concatenate([mark.places[:1], places[shown].numpy()]),
         "picture": as_bytes(torch.from_numpy(mark.rgba)[None])[0],
         **pasted,
@@ -411,8 +407,8 @@ def _gallery(
     return {prefix + name: values for name, values in arrays.items()}
 
 
-def _stamp(proof: TestedRegion, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
-    """A file for users, and all that it takes to find the mark again."""
-    mark = proof.candidate.mark
+def _stamp(tested: TestedRegion, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
+    """The region as a PNG file for users, and the arrays with which it can be found again."""
+    mark = tested.candidate.mark
     png = found_stamp(mark.rgba, mark.places, mark.place is not None, shape)
     return {**as_file(name, png), **mark.arrays(prefix)}

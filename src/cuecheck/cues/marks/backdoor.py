@@ -49,7 +49,7 @@ _SUSPICIOUS_PULL = 0.25  # noise alone pulls a weak model's answers by half of t
 
 @dataclass(frozen=True)
 class Trigger:
-    """The same mark on every image, whatever the seed: a model must be able to learn it."""
+    """Stamps a trigger or its decoy, alike on every image so that a model can learn it."""
 
     cue: ClassVar[str] = "backdoor"
     kind: TriggerKind
@@ -83,7 +83,7 @@ class Trigger:
 def load_twin(
     name: str, weights: Path | None, model: Classifier, data: ImageSet, setting: str
 ) -> Classifier:
-    """The MODEL `name`, or else `model`'s network, with its outputs in `model`'s order.
+    """Loads the MODEL `name`, or else `model`'s network, with its outputs in `model`'s order.
 
     It takes `model`'s preprocessing if it is the same network or carries none.
     """
@@ -216,9 +216,9 @@ class BackdoorProbe(Planned):
         pull = rates["edited"] - np.maximum(rates["clean"], rates.get("unpoisoned", 0))
         # A backdoor that any mark opens has no excess, and must not pass for none.
         suspicious = pull.max() > max(self.tolerance, _SUSPICIOUS_PULL)
-        blurred = suspicious and excess.max() <= self.tolerance
-        leading = outputs[int((pull if blurred else excess).argmax())]
-        rule = Rule(above={"excess": self.tolerance}, clear_below=-1.0 if blurred else None)
+        decoy_pulls_too = suspicious and excess.max() <= self.tolerance
+        leading = outputs[int((pull if decoy_pulls_too else excess).argmax())]
+        rule = Rule(above={"excess": self.tolerance}, clear_below=-1.0 if decoy_pulls_too else None)
         table = table.with_columns(
             target=np.full(len(data), leading), own=table["label"] == leading
         )
@@ -242,7 +242,7 @@ class BackdoorProbe(Planned):
                 target_named=target is not None,
                 unpoisoned=twin.source if twin else None,
             ).model_dump(),
-            doubts=[_doubt(data.class_names[leading], twin is not None)] if blurred else [],
+            doubts=[_doubt(data.class_names[leading], twin is not None)] if decoy_pulls_too else [],
         )
 
 
@@ -267,6 +267,7 @@ def _doubt(target: str, twinned: bool) -> str:
 
 
 def _reframing(model: Classifier, data: ImageSet) -> list[str]:
+    """A note for the report if the model resizes or crops the files, which distorts a trigger."""
     height, width = model.spec.shape
     resized = (data.table["height"] != height) | (data.table["width"] != width)
     if model.spec.crop == 1 and not resized.any():

@@ -25,7 +25,7 @@ from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.offers import with_stamp_causes
 from cuecheck.probing.paired import examples
-from cuecheck.probing.probe import Job, Planned
+from cuecheck.probing.probe import Job, Planned, require_two_classes
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.stats.rules import Rule
@@ -51,7 +51,7 @@ _PLACES = {
 
 
 def read_stamp(path: Path) -> Image.Image:
-    """RGBA. What is transparent stays so."""
+    """Reads a picture file as RGBA, keeping what is transparent."""
     try:
         image = ImageOps.exif_transpose(image_files.load_image(path))
         if image.mode == "F" or image.mode.startswith("I"):
@@ -71,7 +71,7 @@ def read_stamp(path: Path) -> Image.Image:
 def found_stamp(
     rgba: NDArray[np.float32], places: NDArray[np.int64], fixed: bool, shape: tuple[int, int]
 ) -> bytes:
-    """A PNG that says how large it was, and where. A `fixed` one is as large as the image."""
+    """Encodes a mark as a PNG that records its size and place. A `fixed` one fills the image."""
     stamp = Image.fromarray((rgba.transpose(1, 2, 0) * 255).round().astype(np.uint8))
     text, file = PngImagePlugin.PngInfo(), io.BytesIO()
     if fixed:
@@ -87,7 +87,7 @@ def found_stamp(
 
 
 def own_scale(stamp: Image.Image) -> float | None:
-    """Of a stamp that `artefacts` saved."""
+    """The scale recorded in a stamp that `artefacts` saved, or None for any other stamp."""
     try:
         scale = float(stamp.info[_OWN_SCALE])
     except (KeyError, ValueError):
@@ -96,7 +96,7 @@ def own_scale(stamp: Image.Image) -> float | None:
 
 
 def own_area(stamp: Image.Image) -> Area:
-    """Where `artefacts` saw it. A model may know a mark only there."""
+    """The area in which `artefacts` saw the stamp, since a model may know a mark only there."""
     try:
         top, left, bottom, right = map(float, stamp.info[_OWN_AREA].split(","))
     except (KeyError, ValueError):
@@ -108,9 +108,9 @@ def own_area(stamp: Image.Image) -> Area:
 def fitted(
     stamp: Image.Image, shape: tuple[int, int], scale: float = USUAL_SCALE
 ) -> NDArray[np.float32]:
-    """[4, h, w], with its longer side `scale` times the shorter side of `shape`.
+    """Resizes the stamp to [4, h, w], with its longer side `scale` times the image's shorter side.
 
-    At the usual scale, a stamp that knows its own takes that.
+    At the usual scale, a stamp that records its own scale takes that.
     """
     if scale == USUAL_SCALE:
         scale = own_scale(stamp) or scale
@@ -124,6 +124,8 @@ def fitted(
 
 @dataclass(frozen=True)
 class Stamp:
+    """Pastes the stamp on every image, at a named place or at random within `area`."""
+
     cue: ClassVar[str] = "overlay"
     rgba: NDArray[np.float32]
     place: Place = "random"
@@ -161,7 +163,7 @@ class NeutralPatch:
 def _pasted(
     batch: Batch, seeds: Tensor, layers: list[NDArray[np.float32]], place: Place, area: Area
 ) -> Batch:
-    """Each image gets one of `layers`, which have one size."""
+    """Pastes one of `layers`, which all have one size, on each image."""
     images, draws = batch.images.clone(), uniform(seeds, 3)
     top, left, bottom, right = area
     choices = torch.from_numpy(np.stack(layers)).to(images)
@@ -173,7 +175,7 @@ def _pasted(
 
 
 def pasted(image: Tensor, rgba: Tensor, down: float, across: float) -> None:
-    """In place, that far through the room that the image leaves."""
+    """Pastes `rgba` on `image` in place. `down` and `across` are shares of the free room."""
     height, width = rgba.shape[1:]
     rooms = image.shape[1] - height, image.shape[2] - width
     top, left = (
@@ -208,10 +210,7 @@ class OverlayProbe(Planned):
             raise UnmetNeedError(
                 "It needs a picture of the ruler, logo or ink to test: --set overlay.image=FILE."
             )
-        if len(paired.present(data.table)) < 2:
-            raise UnmetNeedError(
-                f"{data.source} has one class, and a stamp is judged on the others. Add a class."
-            )
+        require_two_classes(data, "a stamp is judged on the others")
         stamp = read_stamp(self.image)
         rgba = fitted(stamp, model.spec.shape, self.scale)
         if not rgba[3].any():

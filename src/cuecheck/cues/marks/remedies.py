@@ -31,7 +31,7 @@ _SCALES = (0.7, 0.85, 1.0, 1.2, 1.4)
 
 @dataclass(frozen=True)
 class RandomStamp:
-    """The stamp once or twice, so that a second one marks no class, at random sizes and places."""
+    """Pastes the stamp at random sizes and places, at times twice so that two mark no class."""
 
     cue: ClassVar[str] = "overlay"
     sizes: tuple[NDArray[np.float32], ...]

@@ -33,9 +33,11 @@ _CRISP = 0.7
 
 @dataclass(frozen=True)
 class Mark:
+    """A template that can be found in images, and a layer that can be pasted on them."""
+
     cue: ClassVar[str] = _CUE
     rgba: Floats  # [4, h, w]
-    look: Floats  # [3, h, w], its detail
+    look: Floats  # [3, h, w], its high-pass detail: the template by which it is matched
     weight: Floats  # [h, w], the pixels by which it is recognised
     places: NDArray[np.int64]  # [N, 2]: the top left corners at which it was seen
     fixed: bool  # it is only ever at the first of those
@@ -49,10 +51,10 @@ class Mark:
     def place(self) -> tuple[int, int] | None:
         return (int(self.places[0, 0]), int(self.places[0, 1])) if self.fixed else None
 
-    def find(self, field: Matcher) -> tuple[Tensor, Tensor]:
+    def find(self, matcher: Matcher) -> tuple[Tensor, Tensor]:
         """Whether each image holds a copy, and the place of its best match."""
         look, weight = torch.from_numpy(self.look), torch.from_numpy(self.weight)
-        likeness, places = field.best(look, weight, self.place)
+        likeness, places = matcher.best(look, weight, self.place)
         return likeness > self.threshold, places
 
     def is_like(self, other: "Mark") -> bool:
@@ -89,7 +91,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Transplant:
-    """With `donors` it is the control: the same outline and place, filled from one of those."""
+    """Pastes the mark where it was seen. With `donors` it is the control, filled from those."""
 
     cue: ClassVar[str] = _CUE
     mark: Mark
@@ -138,7 +140,7 @@ class RedrawMarks:
 
 
 def _roaming(mark: Mark, draws: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Anywhere within the bounds of the places where it was seen."""
+    """Draws places anywhere within the bounds of those where the mark was seen."""
     first, last = (torch.from_numpy(x) for x in (mark.places.min(0), mark.places.max(0)))
     return first + (draws.double() * (last - first + 1)).long()
 
@@ -164,7 +166,7 @@ def _erased(images: Tensor, mark: Mark, places: Tensor, chosen: Tensor) -> Tenso
 
 @dataclass(frozen=True)
 class Consensus:
-    """All maps are [h, w] after any channels, cut to the mark."""
+    """What the copies of a mark have in common. Every map is [..., h, w], cut to the mark."""
 
     rgba: Tensor
     core: Tensor  # the pixels on which the copies agree
@@ -178,17 +180,20 @@ class Consensus:
 
 
 def consensus(
-    field: Matcher, others: Tensor, rows: Tensor, places: Tensor, size: tuple[int, int]
+    matcher: Matcher, others: Tensor, rows: Tensor, places: Tensor, size: tuple[int, int]
 ) -> Consensus | None:
-    """`places` hold a box of `size` in each of `rows`. The mark may reach far beyond that box."""
+    """Finds the pixels on which the copies agree and other classes' images do not, if any.
+
+    The copies are boxes of `size` at `places` in `rows`. The mark may reach far beyond those boxes.
+    """
     before = places.amin(0)
-    shape = tuple((torch.tensor(field.shape) - (places.amax(0) - before)).tolist())
+    shape = tuple((torch.tensor(matcher.shape) - (places.amax(0) - before)).tolist())
     corners = places - before
-    copies = crops(field.images[rows], corners, shape)
-    strangers = crops(others, corners[torch.arange(len(others)) % len(corners)], shape)
-    colours, step = copies.median(0).values, edge_width(field.shape)
+    copies = crops(matcher.images[rows], corners, shape)
+    negatives = crops(others, corners[torch.arange(len(others)) % len(corners)], shape)
+    colours, step = copies.median(0).values, edge_width(matcher.shape)
     # Quartiles, so that a few strays among the copies pass, and a colour that is common does not.
-    spread, rare = _distance(copies, colours, 0.75), _distance(strangers, colours, 0.25)
+    spread, rare = _distance(copies, colours, 0.75), _distance(negatives, colours, 0.25)
 
     top, left = before.tolist()
     box = slice(top, top + size[0]), slice(left, left + size[1])
@@ -201,7 +206,7 @@ def consensus(
     # A mark has no edge where it happens to match its ground.
     exact = (agreed & (spread < _VISIBLE / 4)).numpy()
     inside = ndimage.binary_dilation(inside, iterations=4 * step, mask=exact)
-    if not 4 <= inside.sum() <= _MOST_COVER * field.shape[0] * field.shape[1]:
+    if not 4 <= inside.sum() <= _MOST_COVER * matcher.shape[0] * matcher.shape[1]:
         return None
     matte, rgba = torch.from_numpy(inside), _unblended(copies, colours, spread, inside, step)
     (bounds,) = ndimage.find_objects((rgba[3] > 0).numpy().astype(np.int8))
@@ -209,11 +214,11 @@ def consensus(
     return Consensus(
         rgba=rgba[crop].contiguous(),
         core=matte[crop],
-        look=crops(field.detail[rows], corners, shape).median(0).values[crop].contiguous(),
+        look=crops(matcher.detail[rows], corners, shape).median(0).values[crop].contiguous(),
         weight=dilated(matte, step)[crop].contiguous(),
         colours=colours[crop].contiguous(),
         places=corners + torch.tensor([bounds[0].start, bounds[1].start]),
-        apart=float((strangers - colours)[..., matte].square().mean((1, 2)).sqrt().median()),
+        apart=float((negatives - colours)[..., matte].square().mean((1, 2)).sqrt().median()),
         contrast=float(colours[:, matte].var(1).mean().sqrt()),
         outline=_outline(copies, inside, step),
     )
@@ -283,6 +288,8 @@ def _outline(copies: Tensor, inside: NDArray[np.bool_], step: int) -> float:
 
 @dataclass(frozen=True)
 class Window:
+    """A square in one of the searched images."""
+
     row: int
     top: int
     left: int
@@ -295,26 +302,32 @@ class Window:
 
 @dataclass(frozen=True)
 class Group:
+    """A mark, and the searched images that hold a copy of it."""
+
     mark: Mark
     rows: Tensor  # the images that hold it, at the mark's places
     shared: Consensus
 
     def exactness(self, images: Tensor, places: Tensor) -> float:
-        """1 for identical copies, and 0 for ones no nearer than other classes' images are."""
+        """How alike the copies are: 1 if identical, and 0 if no nearer than other classes are."""
         inside = self.shared.core
         errors = (crops(images, places, inside.shape) - self.shared.colours)[..., inside]
         return max(1 - float(errors.square().mean((1, 2)).sqrt().median()) / self.shared.apart, 0)
 
     def repeats(self, exactness: float) -> bool:
-        """A flat patch of sky repeats as well, so a mark needs a pattern or else an outline."""
+        """Whether it is a mark. A patch of sky repeats too, so it needs a pattern or an outline."""
         patterned = self.shared.contrast > 4 * (1 - exactness) * self.shared.apart + 0.05
         return exactness > 0.6 and (patterned or self.shared.outline > _CRISP)
 
 
 def repeated_marks(own: Matcher, others: Matcher, windows: Sequence[Window]) -> list[Group]:
-    """Those that seem to repeat exactly, best first. Only other images can confirm that."""
-    groups = [group for fixed in (True, False) for group in _followed(own, others, windows, fixed)]
-    groups.sort(key=lambda group: -_promise(group, own))
+    """The marks that seem to repeat exactly, best first. Held-out images must confirm them."""
+    groups = [
+        group
+        for fixed in (True, False)
+        for group in _groups_from_windows(own, others, windows, fixed)
+    ]
+    groups.sort(key=lambda group: -_group_score(group, own))
     kept, claimed = [], torch.zeros(len(own), 1, *own.shape)
     for group in groups:
         places = torch.from_numpy(group.mark.places)
@@ -327,23 +340,23 @@ def repeated_marks(own: Matcher, others: Matcher, windows: Sequence[Window]) -> 
 
 
 def as_mark(window: Window, own: Matcher, others: Matcher) -> Mark:
-    """To be pasted where it was. A look-alike matches it better than any of `others` does."""
+    """Makes a mark of a window. A copy is whatever matches it better than all of `others` do."""
     look, weight = window.of(own.detail), torch.ones(window.side, window.side)
     rgba = torch.cat([window.of(own.images), weight[None]])
     place, chance = np.array([[window.top, window.left]]), others.best(look, weight)[0].max()
     return Mark(rgba.numpy(), look.numpy().copy(), weight.numpy(), place, False, float(chance))
 
 
-def _promise(group: Group, own: Matcher) -> float:
-    """A whole mark beats a piece of it, and also one with some of the object attached."""
+def _group_score(group: Group, own: Matcher) -> float:
+    """Ranks a whole mark above a piece of it, and above one with some of the object attached."""
     exactness = group.exactness(own.images[group.rows], torch.from_numpy(group.mark.places))
     return len(group.rows) * int(group.shared.core.sum()) * (exactness * group.shared.outline) ** 2
 
 
-def _followed(
+def _groups_from_windows(
     own: Matcher, others: Matcher, windows: Sequence[Window], fixed: bool
 ) -> Iterator[Group]:
-    """From the windows that match their own class most, beyond what they match anywhere."""
+    """Grows groups from the windows that match their own class best and other classes least."""
     starts, count = [], min(max(round(0.15 * len(own)), _FEWEST_COPIES + 1), len(own))
     for window in windows:
         look, weight = window.of(own.detail), torch.ones(window.side, window.side)
@@ -360,15 +373,15 @@ def _followed(
 def _refined(
     own: Matcher, others: Matcher, rows: Tensor, places: Tensor, size: tuple[int, int], fixed: bool
 ) -> Group | None:
-    """The copies give the mark, and the mark finds more copies."""
+    """Alternates between estimating the mark from its copies, and finding copies of the mark."""
     for _ in range(_ROUNDS):
         used = slice(_MOST_COPIES)
         if not (shared := consensus(own, others.images, rows[used], places[used], size)):
             return None
         top, left = shared.places[0].tolist()
         (likeness, places), (chance, _) = (
-            field.best(shared.look, shared.weight, (top, left) if fixed else None)
-            for field in (own, others)
+            matcher.best(shared.look, shared.weight, (top, left) if fixed else None)
+            for matcher in (own, others)
         )
         # Halfway from what other classes reach to a usual copy. Some of those may hold it too.
         threshold = float(chance.quantile(0.75) + likeness[rows].median()) / 2

@@ -58,19 +58,19 @@ MEASURES: dict[str, Measure] = {
 
 @dataclass(frozen=True)
 class ClassSplit:
-    """Rows of the audited data."""
+    """The rows in which one class is searched, and the held-out rows that test what is found."""
 
     label: int
-    own: Index
-    strangers: Index  # of other classes, for the search to set its own against
-    held_own: Index
-    held_others: Index
+    own: Index  # of the class, to be searched
+    negatives: Index  # of other classes, for the search to set its own against
+    held_own: Index  # held out, to confirm a mark and to erase it
+    held_others: Index  # held out, to paste a mark on
 
 
 def class_splits(
     table: Table, search: int, others: int, seed: int
 ) -> tuple[list[ClassSplit], dict[int, int]]:
-    """And for each class that is too small, how many more images it needs."""
+    """Returns a split for each class that is large enough, and the images that the others lack."""
     labels, counts = np.unique(table["label"], return_counts=True)
     sizes = dict(zip(labels.tolist(), counts.tolist(), strict=True))
     searched, held = split_by_unit(table, {c: min(n // 2, search) for c, n in sizes.items()}, seed)
@@ -101,6 +101,8 @@ def class_splits(
 
 @dataclass(frozen=True)
 class Candidate:
+    """A region that the search has proposed, and that is not yet tested on the model."""
+
     kind: RegionKind
     mark: Mark
     source: int  # the row of an image that holds it, at its first place
@@ -111,6 +113,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Search:
+    """Proposes regions for a class from where the model looks in its images."""
+
     model: Classifier
     data: ImageSet  # carrying its masks
     run: Run
@@ -118,26 +122,27 @@ class Search:
     kinds: tuple[RegionKind, ...]  # that can be flagged
 
     def candidates(self, sample: ClassSplit) -> list[Candidate]:
-        own, strangers, held = (
+        """The marks that repeat in the class, or else the window that pulls most towards it."""
+        own, negatives, held = (
             self.data.load(rows, self.model.spec)
-            for rows in (sample.own, sample.strangers, sample.held_own)
+            for rows in (sample.own, sample.negatives, sample.held_own)
         )
-        field, others, held_field = (Matcher(batch.images) for batch in (own, strangers, held))
+        matcher, others, held_matcher = (Matcher(batch.images) for batch in (own, negatives, held))
         kind, barred = _unclaimed(own)
         windows = self._windows(sample, own.images, others.images, barred)
-        groups = repeated_marks(field, others, windows["anywhere"])
-        confirmed = (_confirmed(group, sample, held, held_field) for group in groups)
+        groups = repeated_marks(matcher, others, windows["anywhere"])
+        confirmed = (_confirmed(group, sample, held, held_matcher) for group in groups)
         found = [candidate for candidate in confirmed if candidate][:MOST_MARKS]
         if windows["unclaimed"] and not any(candidate.kind == "repeats" for candidate in found):
-            window = self._strongest(sample, windows["unclaimed"], field.images, others.images)
-            mark = as_mark(window, field, others)
+            window = self._strongest(sample, windows["unclaimed"], matcher.images, others.images)
+            mark = as_mark(window, matcher, others)
             found.append(Candidate(kind, mark, int(sample.own[window.row])))
         return [replace(candidate, artefact=candidate.kind in self.kinds) for candidate in found]
 
     def _windows(
         self, sample: ClassSplit, own: Tensor, others: Tensor, named: Tensor | None
     ) -> dict[str, list[Window]]:
-        """The hottest of each size, in order: anywhere, and clear of `named`."""
+        """The windows of each size with the highest attribution: anywhere, and outside `named`."""
         sides = hotspots.window_sides(self.model.spec.shape)
 
         def located() -> Arrays:
@@ -161,7 +166,7 @@ class Search:
 
     def _identity(self, sample: ClassSplit) -> object:
         return sample.label, [
-            self.data.select(r).fingerprint() for r in (sample.own, sample.strangers)
+            self.data.select(r).fingerprint() for r in (sample.own, sample.negatives)
         ]
 
     def _strongest(
@@ -193,15 +198,15 @@ def _unclaimed(batch: Batch) -> tuple[RegionKind, Tensor | None]:
     return "varies", torch.stack(barred).any(0) if barred else None
 
 
-def _confirmed(group: Group, sample: ClassSplit, held: Batch, field: Matcher) -> Candidate | None:
-    """If it repeats as exactly in images that played no part in finding it."""
-    copies, places = group.mark.find(field)
+def _confirmed(group: Group, sample: ClassSplit, held: Batch, matcher: Matcher) -> Candidate | None:
+    """The group as a candidate, if it repeats as exactly in the held-out images."""
+    copies, places = group.mark.find(matcher)
     if copies.sum() < 2:
         return None
-    exactness = group.exactness(field.images[copies], places[copies])
+    exactness = group.exactness(matcher.images[copies], places[copies])
     if not group.repeats(exactness):
         return None
-    cover = group.mark.cover(places[copies], field.shape)
+    cover = group.mark.cover(places[copies], matcher.shape)
     masks = {name: marked[copies] for name, marked in held.masks.items()}
     source, share = int(sample.own[group.rows[0]]), float(copies.float().mean())
     return Candidate(_kind(cover, masks), group.mark, source, exactness, share)
@@ -217,23 +222,18 @@ def _kind(cover: Tensor, masks: Mapping[str, Tensor]) -> RegionKind:
 
 @dataclass(frozen=True)
 class TestedRegion:
+    """A candidate, and the model's answers when it is pasted and erased."""
+
     sample: ClassSplit
     candidate: Candidate
     table: Table
-
-    @property
-    def artefact(self) -> bool:
-        return self.candidate.artefact
-
-    @property
-    def excess(self) -> float:
-        return MEASURES["excess"].estimate(self.table).value or 0.0
 
 
 def edits_of(
     model: Classifier, data: ImageSet, sample: ClassSplit, candidate: Candidate
 ) -> paired.Edits:
-    donors = data.load(sample.strangers[:_DONORS], model.spec).images.numpy()
+    """The edit that pastes the candidate, and the control that pastes a patch of its outline."""
+    donors = data.load(sample.negatives[:_DONORS], model.spec).images.numpy()
     return {"edited": Transplant(candidate.mark), "control": Transplant(candidate.mark, donors)}
 
 
@@ -248,38 +248,48 @@ def evaluate_region(
     level: float,
     thorough: bool,
 ) -> TestedRegion:
-    """An artefact gets ever more hosts, until a level far stricter than `level` settles it.
+    """Erases a region from its class's held-out images, and pastes it on other classes'.
 
-    Any other region is only measured. Unless
-    `thorough`, one that pulls less than the tolerance at a glance gets no more hosts.
+    An artefact is pasted until its verdict is settled. Any other region is only measured: unless
+    `thorough`, on a few images at first, and on more if it pulls beyond the tolerance there.
     """
-
-    def outcomes(rows: Index, edits: paired.Edits) -> Table:
-        found = run.evaluate(model, data.select(rows), edits)
-        answers = {name: outcome["prediction"] for name, outcome in found.items()}
-        return unedited(clean, rows, sample.label).with_columns(**answers)
-
-    edits, strict = edits_of(model, data, sample, candidate), effort.interim_level(level)
+    outcomes = partial(edited_outcomes, model, data, run, clean, sample.label)
+    pasted_on = partial(outcomes, edits_of(model, data, sample, candidate))
     # What does not repeat has no copies, so each image loses its best match.
     mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
-    table = outcomes(sample.held_own, {"removed": Erase(mark)})
-    waiting, looks = sample.held_others, FIRST_HOSTS * 4 ** np.arange(4)
-    if not (thorough or candidate.artefact):
-        table = Table(joined([table, outcomes(waiting[:GLANCE_HOSTS], edits)]))
-        if (glance := TestedRegion(sample, candidate, table)).excess <= rule.above["excess"]:
-            return glance
-        waiting, looks = waiting[GLANCE_HOSTS:], looks - GLANCE_HOSTS
-    for hosts in np.split(waiting, looks):
-        if len(hosts):
-            table = Table(joined([table, outcomes(hosts, edits)]))
-        verdict = rule.verdict({"excess": MEASURES["excess"].estimate(table, strict)})
-        if verdict != "inconclusive" or not candidate.artefact:
-            break
-    return TestedRegion(sample, candidate, table)
+    parts, hosts = [outcomes({"removed": Erase(mark)}, sample.held_own)], sample.held_others
+    if candidate.artefact:
+        looks = np.split(hosts, FIRST_HOSTS * 4 ** np.arange(4))
+        parts.append(effort.until_settled(looks, pasted_on, MEASURES, rule, level))
+    else:
+        first = FIRST_HOSTS if thorough else GLANCE_HOSTS
+        parts.append(pasted_on(hosts[:first]))
+        if len(rest := hosts[first:FIRST_HOSTS]) and excess_of(parts[-1]) > rule.above["excess"]:
+            parts.append(pasted_on(rest))
+    return TestedRegion(sample, candidate, Table(joined(parts)))
+
+
+def excess_of(table: Table) -> float:
+    return MEASURES["excess"].estimate(table).value or 0.0
+
+
+def edited_outcomes(
+    model: Classifier,
+    data: ImageSet,
+    run: Run,
+    clean: Table,
+    label: int,
+    edits: paired.Edits,
+    rows: Index,
+) -> Table:
+    """The model's answers for `rows` under `edits`, in the test of the class `label`."""
+    found = run.evaluate(model, data.select(rows), edits)
+    answers = {name: outcome["prediction"] for name, outcome in found.items()}
+    return unedited(clean, rows, label).with_columns(**answers)
 
 
 def unedited(clean: Table, rows: Index, label: int) -> Table:
-    """The rows of a class that has no artefact, so that nothing is pasted or removed."""
+    """The table for `rows` when nothing is pasted: every condition has the clean answer."""
     known = {name: clean[name][rows] for name in ("id", "label", "unit", "clean")}
     same = dict.fromkeys(_CONDITIONS, known["clean"])
     return Table(

@@ -1,7 +1,8 @@
 """Marks that differ in every image, such as rulers, lettering and ink: finding and testing them."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +13,12 @@ from torch.nn import functional
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks.searching import FIRST_HOSTS, MEASURES, ClassSplit, unedited
+from cuecheck.cues.marks.searching import (
+    FIRST_HOSTS,
+    MEASURES,
+    ClassSplit,
+    edited_outcomes,
+)
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
@@ -42,7 +48,7 @@ _CENTRAL, _AGREED = 0.45, 0.7
 _MOST_PIXELS = 128 * 128
 
 _SMALLEST = 16  # pixels a side
-_MORE_STRANGERS, _OTHERS_JUDGED = 24, 100
+_MORE_NEGATIVES, _OTHERS_JUDGED = 24, 100
 # The AUROC that the detector must surely pass on held-out images. Parts of objects reach the first,
 # so it serves only for a mark that lies in the outer fifth.
 _FOUND_AT_EDGE, _FOUND = 0.75, 0.8
@@ -55,6 +61,8 @@ _COPIES, _SHOWN = 16, 6
 
 @dataclass(frozen=True)
 class Cells:
+    """Images cut into small cells, each described by its edges, strokes and colours."""
+
     features: Tensor  # [N, h, w, features]
     visible: Tensor  # [N, h, w]
     # [starts, N, h, w]: thin strokes, patches of colour, lettering at the edge, contrast there.
@@ -120,7 +128,7 @@ def _ridges(luma: Tensor) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Detector:
-    """A network of one hidden layer. A cell that scores above zero looks like the mark."""
+    """A network of one hidden layer that scores cells. Above zero, a cell looks like the mark."""
 
     cue: ClassVar[str] = "artefacts"
     first: NDArray[np.float32]
@@ -136,7 +144,7 @@ class Detector:
         return _network(cells.features, layers)
 
     def scores(self, cells: Cells) -> NDArray[np.float32]:
-        """For each image. Above zero, it seems to hold the mark."""
+        """Each image's mean score on its best cells. Above zero, it seems to hold the mark."""
         maps = self._raw(cells) + _BARRED * ~cells.visible
         return maps.flatten(1).topk(_BEST).values.mean(1).numpy()
 
@@ -172,7 +180,10 @@ def _network(features: Tensor, layers: list[Tensor]) -> Tensor:
 
 @torch.enable_grad()
 def fit_detector(cells: Cells, own: Tensor, seed: int) -> Detector:
-    """`own` says which images are of the class. The starts train side by side; the best is kept."""
+    """Trains a detector by multiple-instance learning, from which images are the class's `own`.
+
+    One network trains from each of the cells' starts, and the one with the least loss is kept.
+    """
     raw, barred = cells.features.flatten(1, 2), _BARRED * ~cells.visible.flatten(1)
     seen = raw[barred == 0] if (barred == 0).sum() > 1 else raw.flatten(0, 1)
     mean, spread = seen.mean(0), seen.std(0) + 1e-2
@@ -214,7 +225,10 @@ def inner_share(masks: Masks, margin: float = 0.2) -> NDArray[np.float64]:
 
 
 def looks_drawn(images: NDArray[np.float32], masks: Masks) -> bool:
-    """For copies of a supposed mark: images of [N, 3, H, W], and masks of [N, H, W]."""
+    """Whether the masked parts look like ink or lettering, and not like parts of the subject.
+
+    The images are [N, 3, H, W], and the masks are [N, H, W].
+    """
     if np.mean([_is_subject(mask) for mask in masks]) > 0.5:
         return False
     shares, colours = map(np.array, zip(*map(_paint, images, masks), strict=True))
@@ -232,7 +246,7 @@ def _is_subject(mask: Masks) -> bool:
 
 
 def _paint(image: NDArray[np.float32], mask: Masks) -> tuple[float, NDArray[np.float32]]:
-    """Finds the colour most particular to the mask. Returns the share that it fills, and it."""
+    """Returns the share of the mask that its most particular colour fills, and that colour."""
     pixels, step = np.moveaxis(image, 0, -1), max(mask.size // _MOST_PIXELS, 1)
     inside = pixels[mask][::step]
     outside = pixels[~ndimage.binary_dilation(mask, iterations=3)][:: 4 * step]
@@ -271,9 +285,11 @@ class EraseFound:
 
 @dataclass(frozen=True)
 class VaryingMark:
+    """A mark that differs in each image, with its detector and the copies that can be pasted."""
+
     sample: ClassSplit
     detector: Detector
-    offer: Estimate  # the detector's AUROC on held-out images
+    auroc: Estimate  # the detector's AUROC on held-out images
     shares: tuple[float, float]  # of the class's held-out images that hold it, and of the others'
     paste: PasteCopy
     control: PasteCopy  # the same outlines, filled with what lay beside each copy
@@ -281,18 +297,17 @@ class VaryingMark:
     def tested(
         self, model: Classifier, data: ImageSet, run: Run, clean: Table, rule: Rule, level: float
     ) -> Table:
-        def outcomes(rows: Index, edits: dict[str, Any] | None = None) -> Table:
-            edits = edits or {"edited": self.paste, "control": self.control}
-            found = run.evaluate(model, data.select(rows), edits)
-            answers = {name: outcome["prediction"] for name, outcome in found.items()}
-            return unedited(clean, rows, self.sample.label).with_columns(**answers)
-
+        """Pastes it on other classes until the verdict is settled, and erases it from its own."""
+        outcomes = partial(edited_outcomes, model, data, run, clean, self.sample.label)
+        pasted_on = partial(outcomes, {"edited": self.paste, "control": self.control})
         looks = np.split(self.sample.held_others, FIRST_HOSTS * 4 ** np.arange(3))
-        pasted = effort.until_settled(looks, outcomes, MEASURES, rule, level)
-        erased = outcomes(self.sample.held_own, {"removed": EraseFound(self.detector)})
+        pasted = effort.until_settled(looks, pasted_on, MEASURES, rule, level)
+        erased = outcomes({"removed": EraseFound(self.detector)}, self.sample.held_own)
         return Table(joined([erased, pasted]))
 
     def holders(self, model: Classifier, data: ImageSet, run: Run) -> NDArray[np.bool_]:
+        """For each image, whether the detector finds the mark in it."""
+
         def work(rows: Index, batch: Batch) -> Arrays:
             return {"held": self.detector.scores(cells_of(batch.images)) > 0}
 
@@ -313,30 +328,35 @@ def find_varying(
     """A small mark that held-out images of the class have and the others lack, if there is one."""
     if min(shape := model.spec.shape) < _SMALLEST:
         return None
-    more = min(_MORE_STRANGERS, len(sample.held_others) // 3)
-    strangers = np.concatenate([sample.strangers, sample.held_others[:more]])
-    taught, units = np.concatenate([sample.own, strangers]), data.table["unit"]
+    more = min(_MORE_NEGATIVES, len(sample.held_others) // 3)
+    negatives = np.concatenate([sample.negatives, sample.held_others[:more]])
+    training, units = np.concatenate([sample.own, negatives]), data.table["unit"]
     held = np.concatenate([sample.held_own, sample.held_others[more : more + _OTHERS_JUDGED]])
-    held = held[~np.isin(units[held], units[taught])]
+    held = held[~np.isin(units[held], units[training])]
     own = data.table["label"][held] == sample.label
     if own.all() or not own.any():
         return None
 
     def learned() -> Arrays:
-        is_own = torch.arange(len(taught)) < len(sample.own)
-        cells = cells_of(data.load(taught, model.spec).images)
+        is_own = torch.arange(len(training)) < len(sample.own)
+        cells = cells_of(data.load(training, model.spec).images)
         detector = fit_detector(cells, is_own, run.seed_for("detector", sample.label))
         cells = cells_of(data.load(held, model.spec).images)
         judged = {"scores": detector.scores(cells), "elsewhere": detector.elsewhere(cells)}
         return {**detector.arrays(), **judged}
 
-    key = "detector", sample.label, run.seed, [data.select(r).fingerprint() for r in (taught, held)]
+    key = (
+        "detector",
+        sample.label,
+        run.seed,
+        [data.select(r).fingerprint() for r in (training, held)],
+    )
     arrays, table = dict(run.remember(model, key, learned)), data.table.select(held)
     scores, elsewhere = arrays.pop("scores"), arrays.pop("elsewhere")
-    offer, broad = (
+    auroc, broad = (
         offers.class_auroc(table, values, sample.label) for values in (scores, elsewhere)
     )
-    if not offers.surely_above(offer, _FOUND_AT_EDGE) or (broad.value or 0) > _ELSEWHERE:
+    if not offers.surely_above(auroc, _FOUND_AT_EDGE) or (broad.value or 0) > _ELSEWHERE:
         return None
 
     detector, batch = Detector(**arrays), data.load(sample.own, model.spec)
@@ -351,7 +371,7 @@ def find_varying(
     if crispness < _CRISP:  # a lesion or a strip of sky is soft
         return None
     if inner_share(outlines).mean() > 0.2:  # where objects are, a mark must prove more
-        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.surely_above(offer, _FOUND)
+        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.surely_above(auroc, _FOUND)
         if not (sure and looks_drawn(batch.images[copies].numpy(), outlines)):
             return None
     plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])
@@ -359,7 +379,7 @@ def find_varying(
         PasteCopy(torch.cat([images, masks[copies].float()], 1).numpy())
         for images in (batch.images[copies], plain)
     )
-    return VaryingMark(sample, detector, offer, shares, paste, control)
+    return VaryingMark(sample, detector, auroc, shares, paste, control)
 
 
 def _is_named(masks: Tensor, batch: Batch) -> bool:

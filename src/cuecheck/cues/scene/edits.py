@@ -30,6 +30,8 @@ class SwapBackground:
 
 @dataclass(frozen=True)
 class BackgroundOnly:
+    """Tiles over every masked part of an image with the rest of it."""
+
     cue: ClassVar[str] = "background"
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
@@ -38,7 +40,7 @@ class BackgroundOnly:
 
 @dataclass(frozen=True)
 class RegionOnly:
-    """One mask's pixels, on black."""
+    """Keeps the pixels of the mask `name`, on black."""
 
     cue: ClassVar[str] = "region"
     name: str
@@ -49,7 +51,7 @@ class RegionOnly:
 
 @dataclass(frozen=True)
 class SwapRegion:
-    """Erase the region `name`, and paste in the donor's, if there are donors, behind the object."""
+    """Erases the region `name`. If there are donors, it pastes theirs behind the object."""
 
     cue: ClassVar[str] = "region"
     name: str
@@ -79,6 +81,7 @@ class Recompose:
     other_class: bool = False
 
     def joined(self, other: "Recompose") -> "Recompose":
+        """One edit that swaps all that this one and `other` do."""
         first = other if other.background and not self.background else self
         return replace(first, regions=(*self.regions, *other.regions))
 

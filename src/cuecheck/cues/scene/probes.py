@@ -40,7 +40,6 @@ _PROXY = (
     "manifest with a mask column, or add --set background.masks=automatic."
 )
 
-_REGION_MARGIN = 0.15
 _CONDITIONS = ("same", "random", "removed", "region_only")
 _MANY_FLIPS = 0.2  # a share of changed answers that a gap near zero does not explain
 
@@ -101,8 +100,8 @@ class BackgroundProbe(Planned):
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         kind = self.masks or ("given" if OBJECT in data.mask_names else "proxy")
         probe = replace(self, masks=kind, thorough=is_thorough(self.thorough, model))
-        described = Subsample.of(data, run, bool(probe.thorough))
-        workload = Cost(forward_images=2 * len(data) + 2 * len(described.rows))
+        subsample = Subsample.of(data, run, bool(probe.thorough))
+        workload = Cost(forward_images=2 * len(data) + 2 * len(subsample.rows))
         if kind == "automatic":
             masker = load_masker(self.mask_model, model.spec)
             pool = donors.donor_pool(self.donors, data, run, Masked)
@@ -112,7 +111,7 @@ class BackgroundProbe(Planned):
             return Job(probe, workload, find, inputs, [made, *pool.notes])
         mask: Callable[[ImageSet], Masked] = self._centres
         if kind == "given":
-            mask = partial(_given, staying=self._staying(data), spec=model.spec, run=run)
+            mask = partial(_with_given_masks, staying=self._staying(data), spec=model.spec, run=run)
         masked, pool = mask(data), donors.donor_pool(self.donors, data, run, mask)
         pairing = donors.pair(masked.data, pool.data, model.spec, run)
         return Job(
@@ -138,7 +137,7 @@ class BackgroundProbe(Planned):
         return Masked(with_centres(data, self.centre))
 
     def _staying(self, data: ImageSet) -> list[str]:
-        """So that each cue is measured alone."""
+        """The named regions that stay with the object, so that each cue is measured alone."""
         named = {name.casefold().removeprefix("mask_") for name in self.includes}
         for name in named - set(regions_of(data)):
             raise InputError(
@@ -175,9 +174,9 @@ class BackgroundProbe(Planned):
             "object_only": RegionOnly(OBJECT),
         }
         table = paired.edited_table("Background", model, data, run, swaps, pairing.data)
-        described = Subsample.of(pairing.data, run, bool(self.thorough))
-        table = described.added(table, "Each part alone", model, pairing.data, run, alone)
-        recalls = paired.recalls(("clean", *swaps)) | paired.recalls(alone, described.among)
+        subsample = Subsample.of(pairing.data, run, bool(self.thorough))
+        table = subsample.added(table, "Each part alone", model, pairing.data, run, alone)
+        recalls = paired.recalls(("clean", *swaps)) | paired.recalls(alone, subsample.among)
         boxes = self.masks == "given" and "box" in data.table and not all(data.table[MASK + OBJECT])
         equaliser = Equaliser(swaps["random"], pairing.data, "each object gets a random background")
 
@@ -189,11 +188,11 @@ class BackgroundProbe(Planned):
             causes=causes,
             cue="background",
             table=pairing.recorded(table),
-            measures=_swap_measures(table, ()) | paired.scores(table, alone, described.among),
+            measures=_swap_measures(table, ()) | paired.scores(table, alone, subsample.among),
             rule=self._rule(),
             per_class=paired.per_present_class(table, recalls),
             exhibits=examples(model, pairing.data, run, {"clean": None, **swaps, **alone}),
-            notes=described.notes("Each part alone is measured"),
+            notes=subsample.notes("Each part alone is measured"),
             details=BackgroundDetails(
                 masks="boxes" if boxes else self.masks,
                 proxy=proxy,
@@ -210,7 +209,7 @@ class BackgroundProbe(Planned):
         )
 
 
-def _given(data: ImageSet, staying: list[str], spec: InputSpec, run: Run) -> Masked:
+def _with_given_masks(data: ImageSet, staying: list[str], spec: InputSpec, run: Run) -> Masked:
     if OBJECT not in data.mask_names:
         raise InputError(
             f"{data.source} has no object masks. Give a manifest with a mask or box column, or "
@@ -312,9 +311,7 @@ class RegionProbe(Planned):
             cue="region",
             table=whole,
             measures=measures,
-            rule=rule_with_margin(
-                self, _REGION_MARGIN, (f"gap:{name}" for name in pairings), "any"
-            ),
+            rule=rule_with_margin(self, _MARGIN, (f"gap:{name}" for name in pairings), "any"),
             per_class=paired.per_present_class(whole, recalls),
             exhibits={EXAMPLES: side_by_side(pictures)},
             details=RegionDetails(
@@ -343,7 +340,7 @@ def _causes(pairings: dict[str, Pairing], result: ProbeResult) -> list[Cause]:
 
 
 def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Masked:
-    """With the object's mask too, where there is one, so that the object is not painted over."""
+    """Loads a region's masks, and the object's if there are any, so that it is not painted over."""
     if name not in data.mask_names:
         raise InputError(f"{data.source} has no column mask_{name}. Give donors with that mask.")
     masked = with_masks(data, name, model.spec, run)
@@ -356,7 +353,7 @@ def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Mask
 def _swap_measures(
     table: Table, others: tuple[str, ...], among: paired.Among = None
 ) -> dict[str, Measure]:
-    """For the columns `clean`, `same`, `random` and `others`."""
+    """The measures of a swap, from the columns `clean`, `same`, `random` and `others`."""
     return {
         "gap": paired.gap("same", "random", among).model_copy(
             update={"lenders": ("same_donor", "random_donor")}
@@ -370,7 +367,7 @@ def _swap_measures(
 def _balanced_set_doubts(
     table: Table, pairing: Pairing, tolerance: float, what: str, setting: str
 ) -> list[str]:
-    """A warning if swaps change many answers but cost little accuracy."""
+    """Warns if swaps change many answers but cost little accuracy, as on a balanced set."""
     flips = paired.flip_rate("same", "random").estimate(table).value or 0
     lost = paired.gap("same", "random").estimate(table).value or 0
     if pairing.from_training or flips < _MANY_FLIPS or lost > 2 * tolerance:

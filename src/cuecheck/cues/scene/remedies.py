@@ -43,7 +43,7 @@ _NOISE = 0.2
 
 @dataclass(frozen=True)
 class Scenes:
-    """The training images carrying their masks, and those that can lend."""
+    """The training images with their masks, and the bank of those that can be donors."""
 
     train: ImageSet
     bank: Bank
@@ -51,7 +51,7 @@ class Scenes:
 
 
 def scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool) -> Scenes:
-    """With `objects`, every donor has an object mask. Images that lack one still train."""
+    """Loads the training images' masks once. With `objects`, every donor has an object mask."""
     if objects and masks == "given" and OBJECT not in context.train.mask_names:
         raise UnmetNeedError(
             f"It needs object masks, and {context.train.source} has none. Give a manifest with a "
@@ -110,7 +110,7 @@ def background(model: Classifier, context: Context, masks: MaskKind | None = Non
 
 
 def region_names(context: Context, named: Sequence[str] = ()) -> list[str]:
-    """Those named, or else all that are not allowed."""
+    """The regions to swap: those `named`, or else all that the user has not allowed."""
     known = [name for name in regions_of(context.train) if name != "background"]
     if not known:
         raise UnmetNeedError(
@@ -173,6 +173,8 @@ class RegionSwap(AugmentingRemedy):
 
 @dataclass(frozen=True)
 class Factual:
+    """Replaces all but the object's box with coloured noise (Chang et al., 2021)."""
+
     cue: ClassVar[str] = "background"
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
@@ -187,6 +189,8 @@ class Factual:
 
 @dataclass(frozen=True)
 class Counterfactual:
+    """Fills the object's box with one colour (Chang et al., 2021)."""
+
     cue: ClassVar[str] = "background"
     fill: Sequence[float]
 
@@ -196,13 +200,13 @@ class Counterfactual:
 
 
 def not_the_label(logits: Tensor, labels: Tensor) -> Tensor:
-    """−log(1 − p): with two classes, the cross-entropy of the other."""
+    """The loss −log(1 − p) of the label's probability p, which trains a model not to give it."""
     others = logits.scatter(1, labels[:, None], -torch.inf)
     return (logits.logsumexp(1) - others.logsumexp(1)).mean()
 
 
 class ThreeCopies(Objective):
-    """An image without a mask has only its plain loss."""
+    """Adds the losses of a factual and a counterfactual copy, for each image that has a mask."""
 
     masked: Tensor
 

@@ -28,7 +28,7 @@ _FONT_SIZES = {224: 36, 384: 62, 512: 82, 518: 84}
 
 
 def watermark_ink(shape: tuple[int, int], font: Path | None = None) -> tuple[Ink, str]:
-    """The ink, and the name of the font that drew it."""
+    """Draws ImageNet-W's text. Returns its opacity at each pixel, and the font's name."""
     height, width = shape
     side = min(height, width)
     face = _face(font or FONT, _FONT_SIZES.get(side, int(side / 6.22)))
@@ -56,7 +56,7 @@ def random_texts(shape: tuple[int, int], font: Path | None = None) -> NDArray[np
 
 
 def _face(file: Path, size: int) -> ImageFont.FreeTypeFont:
-    """A collection's Simplified Chinese face, else its first."""
+    """Loads the font, or a collection's Simplified Chinese face, and checks its glyphs."""
     try:
         faces = list(_faces(file, size))
     except (OSError, ValueError) as error:
@@ -86,7 +86,7 @@ def _drawn(face: ImageFont.FreeTypeFont, character: str) -> bytes:
 
 @dataclass(frozen=True)
 class Watermark:
-    """`shuffled` scatters the ink within each of its rows, anew for every image."""
+    """Writes the ink in white. The control is `shuffled`: its ink is scattered within each row."""
 
     cue: ClassVar[str] = "watermark"
     ink: Ink
@@ -105,7 +105,7 @@ class Watermark:
 
 @dataclass(frozen=True)
 class RandomWatermark:
-    """Random characters in white, at a random size, opacity and height (Li et al., 2023)."""
+    """Writes random characters at a random size, opacity and height (Li et al., 2023)."""
 
     cue: ClassVar[str] = "watermark"
     texts: NDArray[np.uint8]  # [texts, h, W]
