@@ -60,13 +60,19 @@ class Brightness(nn.Module):
         return 100 * (images.mean((1, 2, 3)) - 0.5)
 
 
-@pytest.mark.parametrize(("count", "verdict"), [(4, "inconclusive"), (100, "clear")])
-def test_too_few_images_to_take_a_cast_rule_out_clear(count, verdict):
+def tinted_audit(count):
+    """100 dark images, and `count` light ones with a red tint that the model ignores."""
     labels = torch.tensor([0] * 100 + [1] * count)
     images = 0.2 + 0.5 * labels.view(-1, 1, 1, 1) + 0.1 * torch.rand(len(labels), 3, 32, 32)
+    images[labels == 1, 0] += 0.03
     model = cuecheck.Classifier(Brightness(), ["dark", "light"], size=32)
     data = TensorImages(images, labels, ["dark", "light"])
-    audit = cuecheck.audit(model, data, probes="colour", quiet=True)
-    dark = audit.results["colour"].classes["dark"]  # its cast goes on the light images
-    assert (dark.verdict, audit.results["colour"].verdict, audit.verdict) == (verdict,) * 3
-    assert bool(dark.images_needed) == (verdict == "inconclusive")
+    return cuecheck.audit(model, data, probes="colour", quiet=True)
+
+
+def test_a_class_too_small_for_the_cast_test_keeps_the_audit_from_being_clear():
+    assert tinted_audit(100).verdict == "clear"
+    audit = tinted_audit(4)
+    dark = audit.results["colour"].classes["dark"]  # its cast goes on the four light images
+    assert (dark.verdict, audit.verdict, audit.shortcuts) == ("inconclusive", "inconclusive", [])
+    assert dark.images_needed > 0
