@@ -10,7 +10,6 @@ from scipy.sparse.csgraph import connected_components
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from cuecheck.cues.capture.scans import jpeg_quality
-from cuecheck.cues.frequency.scan import adcs
 from cuecheck.data.decoder import Decoder
 from cuecheck.scanning import copies, judging, survey
 from cuecheck.scanning.judging import class_sums
@@ -67,12 +66,6 @@ def test_linked_sets_are_scipys_components(pairs):
     expected = connected_components(graph, directed=False)[1]
     assert np.array_equal(found[:, None] == found, expected[:, None] == expected)
     assert (found <= np.arange(30)).all()
-
-
-@given(st.lists(st.lists(st.integers(0, 3), min_size=4, max_size=4), min_size=1, max_size=8))
-def test_adcs_is_the_sum_of_signs(rows):
-    means = np.array(rows, float)
-    assert np.array_equal(adcs(means), np.sign(means[:, None] - means).sum(1))
 
 
 def sets_of(files):

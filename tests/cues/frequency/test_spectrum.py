@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from cuecheck.cues.frequency.edits import complement
 from cuecheck.cues.frequency.gradient import soft_top
+from cuecheck.cues.frequency.scan import adcs
 from cuecheck.cues.frequency.task import FrequencyGrid, stage_grids
 from cuecheck.edits.spectrum import Fourier, gain_of
 
@@ -66,3 +67,9 @@ def test_the_soft_mask_keeps_its_budget_and_so_does_its_gradient():
     )
     assert (gradient * nudge).sum().item() == pytest.approx((up - down).item() / 0.1, abs=0.15)
     assert gradient.sum(1).abs().max() < 1e-9  # raising every score alike changes nothing
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=4, max_size=4), min_size=1, max_size=8))
+def test_adcs_is_the_sum_of_signs(rows):
+    means = np.array(rows, float)
+    assert np.array_equal(adcs(means), np.sign(means[:, None] - means).sum(1))
