@@ -123,16 +123,16 @@ def test_no_other_cue_and_no_gap_hides_the_one_that_the_model_uses(cue, data, op
 
 
 def test_an_ignored_cue_explains_only_a_slight_pull_of_its_own_classs_border():
-    def suspect(probe, verdict, label, pull, **more):
+    def candidate(probe, verdict, label, pull, **more):
         pull = Estimate(value=pull, low=pull - 0.1, high=pull + 0.1)
-        return answering._Suspect(probe, Cause(verdict, labels=[label], pull=pull, **more))
+        return answering._Candidate(probe, Cause(verdict, labels=[label], pull=pull, **more))
 
-    ignored = suspect("artefacts", "offered", 1, 0)
+    ignored = candidate("artefacts", "offered", 1, 0)
     others = [
-        suspect("border", "relies", 1, 0.25, mixed=True),
-        suspect("border", "relies", 1, 0.6, mixed=True),
-        suspect("border", "relies", 2, 0.25, mixed=True),
-        suspect("capture", "relies", 1, 0.25),
+        candidate("border", "relies", 1, 0.25, mixed=True),
+        candidate("border", "relies", 1, 0.6, mixed=True),
+        candidate("border", "relies", 2, 0.25, mixed=True),
+        candidate("capture", "relies", 1, 0.25),
     ]
     assert [answering._may_explain(ignored, one) for one in others] == [True, False, False, False]
 
