@@ -4,7 +4,6 @@ import argparse
 import itertools
 
 import numpy as np
-import remembered
 from torchvision.utils import save_image
 
 import cuecheck
@@ -30,7 +29,7 @@ def photo_styles():
 
 
 def audits(name, copies, styles):
-    model, out = remembered.load(MODELS[name]), common.OUTPUT / f"shape-{name}"
+    model, out = cuecheck.load_model(MODELS[name], crop=1), common.OUTPUT / f"shape-{name}"
     test = common.unpacked("imagenette_val") / "images"
     stimuli = {"cue-conflict.images": common.unpacked("cue_conflict") / "images"}
     options = {"probes": ["cue-conflict"], "overwrite": True, "quiet": True}

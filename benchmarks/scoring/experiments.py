@@ -30,6 +30,7 @@ EXPERIMENTS = {
         _each("real_models.py", ("xray-head", "xray-all-layers", "pets-head"))
     ),
     "cue-speed": Experiment({"main": "cue_speed.py"}),
+    "second-head": Experiment(_each("second_head.py", ("imagenette", "computers"))),
     "rates": Experiment(_each("rates.py", map(str, range(9000, 9009)))),
     "remedy-matrix": Experiment(
         {f"{cue}-{seed}": f"remedy_matrix.py {cue} {seed}" for seed in (9100, 9101) for cue in CUES}

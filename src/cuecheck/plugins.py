@@ -40,6 +40,9 @@ class Cue:
     scans: Sequence[str] = ()
     remedies: Sequence[str] = ()
     repairs: Sequence[str] = ()  # each a `Repair` for `auto` and `lle`, as "module:Class"
+    # Outputs whose probability every pass records under these names. Each "module:function" takes
+    # a model, and returns the output's index, or None if the model has no such class.
+    watched_outputs: Mapping[str, str] = field(default_factory=dict)
 
 
 class Need(StrEnum):

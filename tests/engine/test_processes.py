@@ -12,7 +12,7 @@ from torch import nn
 
 import cuecheck
 from cuecheck.core.errors import ProcessError
-from cuecheck.cues.colour import probe
+from cuecheck.cues.colour import edits, probe
 from cuecheck.engine import launch as launching
 from cuecheck.engine import resuming
 from cuecheck.engine.launch import launch
@@ -212,9 +212,10 @@ def test_a_fault_in_one_process_ends_all_with_one_message(
     assert not Path("cuecheck-audit").exists()
 
 
-@pytest.mark.parametrize("name", ["tinted", "_under_casts"])  # in its share, and outside it
-def test_a_probe_that_fails_in_one_process_fails_alone(name, striped_folder, monkeypatch):
-    in_second(probe, name, raising(ValueError("odd")), monkeypatch)
+# In its share of the work, and outside it.
+@pytest.mark.parametrize("place", [(edits, "tinted"), (probe, "_under_casts")])
+def test_a_probe_that_fails_in_one_process_fails_alone(place, striped_folder, monkeypatch):
+    in_second(*place, raising(ValueError("odd")), monkeypatch)
     probes = ["colour", "watermark"]
     found = cuecheck.audit(helpers.MODEL, striped_folder, probes=probes, processes=2).results
     assert (found["colour"].reason, found["watermark"].status) == ("ValueError: odd", "ok")
@@ -243,7 +244,7 @@ def test_two_machines_agree_whatever_their_caches_hold(audit, monkeypatch):
         assert forked.numbers(first.stdout) == expected
         shares.append(scored(first.stderr))
     assert (Path("first/audit.json").exists(), Path("second").exists()) == (True, False)
-    assert min(shares[0]) > 120 == sum(shares[1])  # the second time, only the preflight's sample
+    assert (min(shares[0]) > 120, shares[1]) == (True, [0, 0])
 
 
 @pytest.mark.parametrize(

@@ -140,9 +140,17 @@ class ImageSet(ABC):
 
     def fingerprint(self) -> str:
         """Hashes the pixels, labels, units and loaded masks. Moving the folder changes nothing."""
+        return fingerprint([self.table[name] for name in self._fingerprinted()])
+
+    def row_fingerprints(self) -> NDArray[np.bytes_]:
+        """Hashes all that a batch holds of each image, so that any subset gives the same hashes."""
+        names = [*self._fingerprinted(), *(n for n in self.table if n.startswith(ATTRIBUTE))]
+        rows = zip(*(self.table[name].tolist() for name in names), strict=True)
+        return np.array([fingerprint(names, row) for row in rows], "S32")
+
+    def _fingerprinted(self) -> list[str]:
         masks = [MASK_DIGEST + name for name in _named(self.table, MASK_DIGEST)]
-        names = "id", "label", "unit", "digest", *masks, *[_EDITS] * bool(self._edits)
-        return fingerprint([self.table[name] for name in names])
+        return ["id", "label", "unit", "digest", *masks, *[_EDITS] * bool(self._edits)]
 
     def _marked(self, rows: Table, spec: InputSpec, name: str) -> Tensor:
         maker = self._makers.get(name)

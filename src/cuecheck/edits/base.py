@@ -33,6 +33,15 @@ def identity(edit: Edit) -> str:
     return fingerprint(type(edit).__qualname__, {name: _part(v) for name, v in fields.items()})
 
 
+def is_self_contained(edit: object) -> bool:
+    """Whether `identity` covers all of the edit. That of an attack leaves out its model."""
+    if isinstance(edit, tuple):
+        return all(map(is_self_contained, edit))
+    fields = dataclasses.fields(edit) if dataclasses.is_dataclass(edit) else ()
+    nested = hasattr(edit, "cue")
+    return not nested or all(f.compare and is_self_contained(getattr(edit, f.name)) for f in fields)
+
+
 def _part(value: Any) -> object:
     if isinstance(value, tuple):
         return [_part(item) for item in value]

@@ -22,14 +22,14 @@ from cuecheck.core.version import __version__
 from cuecheck.plugins import installed, source_digest
 
 _CHECKSUM = "_checksum"
-_COMPRESSED_BYTES = 2**22  # anything larger is weights or features: slow to pack, and no smaller
+_COMPRESSED_BYTES = 2**22  # anything larger is weights: slow to pack, and no smaller
 _SLACK = 0.1  # of the limit: freed by a trim, so that the folder is seldom listed
+_SPARE = 0.5  # of the limit: the most that a run fills with what it does not need to resume
 
 DEFAULT_LIMIT = "20GB"
 
 # CUECHECK_CACHE may name any folder, so an entry's name says whose it is.
 _SUFFIX = ".cuecheck.npz"
-_OF_EARLIER_RELEASES = re.compile(r"[0-9a-f]{32}\.npz|\.[0-9a-f]{32}\.npz\.[0-9a-f]{8}\.partial")
 
 
 @functools.cache
@@ -54,6 +54,7 @@ class Cache:
         self.takes_pixels = keep_pixels or folder is None
         self._limit = size_limit() if folder else 0
         self._room = 0.0  # bytes that may be written before the folder is measured again
+        self._spare_room = _SPARE * self._limit
         self._warned = False
         self._counting = threading.Lock()
         self._held: dict[str, Arrays] = {}
@@ -73,7 +74,23 @@ class Cache:
             os.utime(path)
         return arrays
 
-    def put(self, key: str, arrays: Arrays) -> None:
+    def keys(self, prefix: str) -> list[str]:
+        """The keys that start with `prefix`, which has two characters or more."""
+        if self._folder is None:
+            return sorted(key for key in self._held if key.startswith(prefix))
+        try:
+            names = [file.name for file in path_of(self._folder, prefix).parent.iterdir()]
+        except OSError:
+            return []
+        ours = (name for name in names if name.startswith(prefix) and name.endswith(_SUFFIX))
+        return sorted(name.removesuffix(_SUFFIX) for name in ours)
+
+    def reserve_spare(self, size: int) -> bool:
+        """Whether so many more bytes may be written without pushing out this run's own results."""
+        self._spare_room -= size
+        return self._spare_room >= 0
+
+    def put(self, key: str, arrays: Arrays, compress: bool = True) -> None:
         if self._folder is None:
             self._held[key] = arrays
             return
@@ -81,7 +98,7 @@ class Cache:
         if not self.takes_pixels and any(map(_are_pixels, arrays.values())):
             return
         small = sum(values.nbytes for values in arrays.values()) <= _COMPRESSED_BYTES
-        save = np.savez_compressed if small else np.savez
+        save = np.savez_compressed if compress and small else np.savez
         checked = {**arrays, _CHECKSUM: np.array(fingerprint(key, arrays))}
         try:
             with atomic(private_path(self._folder, key)) as file:
@@ -184,13 +201,11 @@ def keep_private(path: Path, mode: int) -> None:
 
 def entries(folder: Path) -> list[Entry]:
     """Least recently used first."""
-    ours_alone = folder == user_cache_path("cuecheck")
     found = []
     for shelf in _shelves(folder):
         with suppress(OSError), os.scandir(shelf) as files:
             for file in files:
-                earlier = ours_alone and _OF_EARLIER_RELEASES.fullmatch(file.name)
-                if (earlier or file.name.endswith(_SUFFIX)) and file.is_file(follow_symlinks=False):
+                if file.name.endswith(_SUFFIX) and file.is_file(follow_symlinks=False):
                     with suppress(OSError):  # another run has just removed it
                         status = file.stat()
                         found.append(Entry(status.st_mtime_ns, file.path, status.st_size))

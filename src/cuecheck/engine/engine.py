@@ -1,16 +1,17 @@
 """Calling models: device, precision, batching, and division among processes."""
 
 import dataclasses
+import pkgutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays
@@ -18,12 +19,13 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.engine import devices, tuning
 from cuecheck.engine.devices import ran_out
-from cuecheck.engine.identity import identity_of, weights_fingerprint
+from cuecheck.engine.identity import Identity, identity_of, weights_fingerprint
 from cuecheck.engine.processes import ProcessGroup
 from cuecheck.engine.progress import Progress
 from cuecheck.engine.resuming import CostCounter, Spent
+from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.imagenet import carton_output
+from cuecheck.plugins import cues
 from cuecheck.results.record import Cost
 
 Result = TypeVar("Result")
@@ -34,14 +36,27 @@ class NotFiniteError(ArithmeticError):
 
 
 @dataclass
-class _Prepared:
+class Prepared:
+    """What a run knows of one model."""
+
     tuned: tuning.Tuned
-    identity: str
+    head: nn.Module | None  # the tuned copy's, if it can be run apart from the backbone
+    identity: Identity  # with the tuning, the precision and the device
     weights: str  # with the preprocessing: the part that is alike on every machine
     batch_size: int
-    carton: int | None
+    watched: Mapping[str, int]  # the outputs whose probabilities the cues want recorded
     generation: str | None = None  # of its cache entries, once that has been looked up
-    clean: dict[str, Arrays] = dataclasses.field(default_factory=dict)  # by the data's fingerprint
+    pictorial: bool | None = None  # whether its features show the image, once that is known
+    trusted: set[str] = field(default_factory=set)  # shards of features: its own, or checked
+    clean: dict[str, Arrays] = field(default_factory=dict)  # by the data's fingerprint
+
+
+class Encoded(NamedTuple):
+    """A row for each image. A model with no separable head has its logits for features."""
+
+    logits: Tensor
+    features: Tensor
+    separable: Tensor  # whether the head, given these features, gives these logits
 
 
 class Engine:
@@ -58,13 +73,15 @@ class Engine:
         if world.link and chosen.type == "cuda":
             torch.cuda.set_device(chosen)
         self.precision = devices.pick_precision(precision, chosen)
+        exact = chosen.type == "cpu" and self.precision == "fp32"
+        self.tolerance = 1e-3 if exact else 5e-2  # between a recalled result and a fresh one
         self.fabric = devices.make_fabric(chosen, self.precision)
         self.device = self.fabric.device
         self.progress = Progress(quiet or not world.leads)
         self.costs = CostCounter(self.progress)
         self.seconds_in_model = 0.0
         self._batch_size = batch_size
-        self._prepared: WeakKeyDictionary[Classifier, _Prepared] = WeakKeyDictionary()
+        self._prepared: WeakKeyDictionary[Classifier, Prepared] = WeakKeyDictionary()
 
     def prepare(self, model: Classifier, images: Tensor | None = None) -> tuning.Tuned:
         """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy."""
@@ -73,17 +90,29 @@ class Engine:
             tuned = tuning.tune(
                 model, model.fixed_input() if images is None else images, self.device, autocast
             )
-            name = fingerprint(
-                identity_of(model),
-                [tuned.description, self.precision, self.device.type, str(torch.__version__)],
-            )
+            trial = model.fixed_input().to(self.device).contiguous(memory_format=tuned.layout)
+            path = heads.separable_head(tuned.model, trial)
+            setup = tuned.description, self.precision, self.device.type, str(torch.__version__)
             weights = self.world.link and fingerprint(
                 weights_fingerprint(model), dataclasses.asdict(model.spec)
             )
-            self._prepared[model] = _Prepared(
-                tuned, name, weights or "", self.batch_size(model.spec), carton_output(model)
+            self._prepared[model] = Prepared(
+                tuned,
+                tuned.model.module.get_submodule(path) if path else None,
+                Identity(*(fingerprint(part, setup) for part in identity_of(model, path))),
+                weights or "",
+                self.batch_size(model.spec),
+                _watched_outputs(model),
             )
         return self._prepared[model].tuned
+
+    def prepared(self, model: Classifier) -> Prepared:
+        self.prepare(model)
+        return self._prepared[model]
+
+    def separates(self, model: Classifier) -> bool:
+        """Whether `model`'s head can be run apart, so that `features` gives what goes into it."""
+        return self.prepared(model).head is not None
 
     def batch_size(self, spec: InputSpec) -> int:
         """On a CPU, few enough images for their activations to stay in its cache."""
@@ -101,11 +130,36 @@ class Engine:
 
         if self.world.size == 1:
             return self._in_batches(model, images, forward)[0]
-        self.prepare(model)
         parts = images.tensor_split(-(-len(images) // self.batch_size(model.spec)))
-        topic = "logits", self._prepared[model].weights, len(images)
+        topic = "logits", self.prepared(model).weights, len(images)
         found = self.shared(topic, len(parts), lambda n: self.logits(model, parts[n]).cpu())
         return torch.cat(list(found)).to(self.device)
+
+    def encode(self, model: Classifier, images: Tensor) -> Encoded:
+        """Run the whole model in this process, and keep what its head was given."""
+        head: Any = self.prepared(model).head
+
+        def forward(tuned: tuning.Tuned, part: Tensor, _: slice) -> tuple[Tensor, ...]:
+            with torch.inference_mode(), heads.recording(head) as calls:
+                logits = self._call(tuned, part)
+                every = torch.ones(len(part), dtype=torch.bool, device=self.device)
+                if head is None:
+                    return logits, logits, every
+                if len(calls) != 1 or calls[0][0].shape[:-1] != every.shape:  # another branch ran
+                    return logits, logits.new_full((len(part), head.in_features), torch.nan), ~every
+                features, scores = calls[0]
+                return logits, features, (tuned.model.logits_from(scores) == logits).all(1)
+
+        return Encoded(*self._in_batches(model, images, forward))
+
+    def head_logits(self, model: Classifier, features: Tensor) -> Tensor:
+        """The logits that go with `features`, as `encode` gives them."""
+        tuned, head = self._prepared[model].tuned, self._prepared[model].head
+        if head is None:
+            return features
+        with self.fabric.autocast() if tuned.mixed else nullcontext():
+            scores = head(features.to(next(head.parameters()).dtype))
+            return tuned.model.logits_from(scores.float())
 
     def traced_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """One batch's logits with their graph, for another library to differentiate."""
@@ -163,8 +217,7 @@ class Engine:
         images: Tensor,
         work: Callable[[tuning.Tuned, Tensor, slice], tuple[Tensor, ...]],
     ) -> list[Tensor]:
-        self.prepare(model)
-        prepared, began = self._prepared[model], time.perf_counter()
+        prepared, began = self.prepared(model), time.perf_counter()
         images = images.to(self.device)
         parts, start = [], 0
         while start < len(images):
@@ -189,9 +242,22 @@ class Engine:
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
+def _watched_outputs(model: Classifier) -> dict[str, int]:
+    found = {
+        name: pkgutil.resolve_name(f"{cue.package}.{finder}")(model)
+        for cue in cues()
+        for name, finder in cue.watched_outputs.items()
+    }
+    return {name: index for name, index in found.items() if index is not None}
+
+
 def outcomes(
-    logits: Tensor, labels: Tensor, among: Sequence[int] | None = None, carton: int | None = None
+    logits: Tensor,
+    labels: Tensor,
+    among: Sequence[int] | None = None,
+    watched: Mapping[str, int] | None = None,
 ) -> Arrays:
+    """The columns that `Run.predict` describes, with answers limited to the outputs `among`."""
     if among is not None:
         barred = torch.ones(logits.shape[1], dtype=torch.bool, device=logits.device)
         barred[list(among)] = False
@@ -202,6 +268,5 @@ def outcomes(
     found = {"prediction": prediction, "confidence": confidence, "score": score}
     if logits.shape[1] == 2:  # probabilities round to 1, and ties would blur AUROC
         found["margin"] = logits[:, 1] - logits[:, 0]
-    if carton is not None:
-        found["carton"] = chances[:, carton]
+    found |= {name: chances[:, index] for name, index in (watched or {}).items()}
     return {name: values.cpu().numpy() for name, values in found.items()}

@@ -15,7 +15,7 @@ from contextlib import suppress
 from enum import Enum
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,13 +25,15 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
+from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.inference_only import InferenceOnly
 
 _AT_ONCE = 4
-_WITNESSES = 8
+_SAMPLED = 8
+_CHECKED_CLEAN, _CHECKED_EDITED = 32, 8
 
-Makeup = str | dict[str, "Makeup"]
+Structure = str | dict[str, "Structure"]
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, PurePath, Enum)
 _PLAIN_TOO = (np.generic, torch.dtype, torch.device)
@@ -45,36 +47,56 @@ _INSTALLED = tuple(
 )
 
 
-def identity_of(model: Classifier) -> str:
-    """Its weights, preprocessing and code, and its answers to pictures such as probes make.
+class Identity(NamedTuple):
+    """The fingerprints under which a model's results are cached."""
+
+    whole: str
+    backbone: str  # of all but the head; the same as `whole` if no head was named
+
+
+def identity_of(model: Classifier, head_path: str | None = None) -> Identity:
+    """Fingerprint a model's weights, preprocessing and code, and its outputs for fixed pictures.
 
     A function may have changed in ways that nothing shows, so it never meets old results.
     """
-    model.outputs  # noqa: B018 (whatever a first call sets up belongs to the makeup)
-    before = makeup_of(model.module)
-    reactions = [_reaction(model, images) for images in _trials(model.fixed_input())]
-    return fingerprint(
-        weights_fingerprint(model),
-        model.module.nonce if isinstance(model.module, InferenceOnly) else "",
+    model.outputs  # noqa: B018 (whatever a first call sets up belongs to the structure)
+    module = model.module
+    head = module.get_submodule(head_path) if head_path else None
+    before = _structure(module, without=head)
+    with heads.recording(head) as calls:
+        outputs = [_output_or_error(model, images) for images in _test_images(model.fixed_input())]
+    shared = fingerprint(
+        module_fingerprint(module, without=head_path) if head_path else weights_fingerprint(model),
+        module.nonce if isinstance(module, InferenceOnly) else "",
         dataclasses.asdict(model.spec),
-        unchanged(before, makeup_of(model.module)),
-        reactions,
+        _unchanged(before, _structure(module, without=head)),
+    )
+    if head is None:
+        return Identity(whole := fingerprint(shared, outputs), whole)
+    return Identity(
+        fingerprint(shared, outputs, module_fingerprint(head), _structure(head)),
+        fingerprint(shared, head_path, [features.cpu().numpy() for features, _ in calls]),
     )
 
 
 def sample_outputs(model: Classifier, data: ImageSet) -> list[object]:
     """For a cache key: fresh outputs for a few of the images themselves."""
-    home, rows = model.fixed_input().device, spread(len(data), _WITNESSES)
+    home, rows = model.fixed_input().device, _spread(len(data), _SAMPLED)
     plain = data.without_masks()
     return [
-        _reaction(model, plain.load(part, model.spec).images.to(home))
+        _output_or_error(model, plain.load(part, model.spec).images.to(home))
         for part in chunks(rows, _AT_ONCE)
     ]
 
 
-def spread(count: int, most: int) -> Index:
+def _spread(count: int, most: int) -> Index:
     """Rows from end to end, which reach every class of a set that is listed by class."""
     return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(np.int64))
+
+
+def checked_rows(count: int, edited: bool) -> Index:
+    """Which of `count` recalled images are run again, in case the model has changed unseen."""
+    return _spread(count, _CHECKED_EDITED if edited else _CHECKED_CLEAN)
 
 
 def agree(fresh: Arrays, recalled: Arrays, tolerance: float) -> bool:
@@ -90,7 +112,7 @@ def agree(fresh: Arrays, recalled: Arrays, tolerance: float) -> bool:
     return True
 
 
-def _trials(images: Tensor) -> list[Tensor]:
+def _test_images(images: Tensor) -> list[Tensor]:
     """Plain and grey; dark, bright and flat; with a hole; and outside [0, 1]."""
     smooth, coarse, fine, noisy = images
     holed = fine.clone()
@@ -102,7 +124,7 @@ def _trials(images: Tensor) -> list[Tensor]:
     ]
 
 
-def _reaction(model: Classifier, images: Tensor) -> object:
+def _output_or_error(model: Classifier, images: Tensor) -> object:
     """To raise an error, or give NaN, is an answer like any other."""
     try:
         with torch.no_grad():
@@ -111,14 +133,15 @@ def _reaction(model: Classifier, images: Tensor) -> object:
         return type(error).__name__
 
 
-def makeup_of(module: nn.Module) -> Makeup:
-    return _Reader().read(module, 0)
+def _structure(module: nn.Module, without: nn.Module | None = None) -> Structure:
+    """The code that `module` runs and the values that it reads, apart from its weights."""
+    return _StructureReader(without).read(module, 0)
 
 
-def unchanged(before: Makeup, after: Makeup) -> Makeup:
+def _unchanged(before: Structure, after: Structure) -> Structure:
     """What a call left as it was. Counters and logs say nothing of what is computed."""
     if isinstance(before, dict) and isinstance(after, dict) and before.keys() == after.keys():
-        return {key: unchanged(before[key], after[key]) for key in before}
+        return {key: _unchanged(before[key], after[key]) for key in before}
     return before if before == after else "varies"
 
 
@@ -126,17 +149,20 @@ def tensor_fingerprint(tensor: Tensor) -> str:
     return fingerprint(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
 
 
-class _Reader:
-    def __init__(self) -> None:
-        self._seen: dict[int, object] = {}  # holds them, so that no id is used again
+class _StructureReader:
+    """Follows a module's attributes, classes and functions, and describes each as text."""
 
-    def read(self, value: Any, depth: int) -> Makeup:
+    def __init__(self, skipped: object) -> None:
+        # It holds the objects themselves, so that no id is used again.
+        self._seen: dict[int, object] = {id(skipped): skipped}
+
+    def read(self, value: Any, depth: int) -> Structure:
         try:
             return self._read(value, depth + 1)
         except Exception:  # an object that resists is left to the checks on fresh outputs
             return type(value).__qualname__
 
-    def _read(self, value: Any, depth: int) -> Makeup:
+    def _read(self, value: Any, depth: int) -> Structure:
         if isinstance(value, _PLAIN + _PLAIN_TOO):
             return repr(value)
         if isinstance(value, list | tuple | set | frozenset | deque | dict):
@@ -164,13 +190,13 @@ class _Reader:
             return self.read(value.fget, depth)
         return self._instance(value, depth)
 
-    def _each(self, values: Iterable[object], depth: int) -> dict[str, Makeup]:
+    def _each(self, values: Iterable[object], depth: int) -> dict[str, Structure]:
         return {str(place): self.read(value, depth) for place, value in enumerate(values)}
 
-    def _named(self, values: Mapping[Any, object], depth: int) -> dict[str, Makeup]:
+    def _named(self, values: Mapping[Any, object], depth: int) -> dict[str, Structure]:
         return {str(name): self.read(value, depth) for name, value in list(values.items())}
 
-    def _collection(self, items: Any, depth: int) -> Makeup:
+    def _collection(self, items: Any, depth: int) -> Structure:
         held = items.values() if isinstance(items, dict) else items
         if all(isinstance(item, _PLAIN) for item in held):
             return repr(sorted(map(repr, items)) if isinstance(items, set | frozenset) else items)
@@ -179,7 +205,7 @@ class _Reader:
         self._seen[id(items)] = items
         return self._named(items, depth) if isinstance(items, dict) else self._each(items, depth)
 
-    def _function(self, function: FunctionType, depth: int) -> Makeup:
+    def _function(self, function: FunctionType, depth: int) -> Structure:
         code, space = function.__code__, function.__globals__
         cells = []
         for cell in function.__closure__ or ():
@@ -203,7 +229,7 @@ class _Reader:
         defaults = [function.__defaults__, function.__kwdefaults__]
         return self._each([text, cells, defaults, used], depth)
 
-    def _class(self, kind: type, depth: int) -> Makeup:
+    def _class(self, kind: type, depth: int) -> Structure:
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
         own = _is_users(kind.__module__, file)
         members = {
@@ -215,7 +241,7 @@ class _Reader:
         source = _source_of(kind.__module__, file)
         return self._each([kind.__qualname__, source, members, kind.__bases__], depth)
 
-    def _instance(self, value: Any, depth: int) -> Makeup:
+    def _instance(self, value: Any, depth: int) -> Structure:
         if isinstance(value, InferenceOnly):
             return value.digest
         if isinstance(value, torch.jit.ScriptModule):
@@ -301,6 +327,11 @@ def weights_fingerprint(model: Classifier) -> str:
     return module_fingerprint(module)
 
 
-def module_fingerprint(module: nn.Module) -> str:
-    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
-    return fingerprint([(name, tensor_fingerprint(tensor)) for name, tensor in tensors])
+def module_fingerprint(module: nn.Module, without: str | None = None) -> str:
+    """Hash a module's tensors, less those of the part at the path `without` that no other has."""
+    once = without is None
+    tensors = itertools.chain(
+        module.named_parameters(remove_duplicate=once), module.named_buffers(remove_duplicate=once)
+    )
+    kept = (pair for pair in tensors if once or not pair[0].startswith(f"{without}."))
+    return fingerprint([(name, tensor_fingerprint(tensor)) for name, tensor in kept])

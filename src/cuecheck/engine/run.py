@@ -1,5 +1,6 @@
 """The one service that executes: passes over images, their division, and the cache."""
 
+import dataclasses
 import math
 import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -15,24 +16,24 @@ from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import joined
 from cuecheck.data.batch import Batch
-from cuecheck.data.imageset import ImageSet
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.edits.base import Edit, identity, seeds_from
 from cuecheck.engine import identity as identifying
 from cuecheck.engine import loading
 from cuecheck.engine.cache import Cache, code_fingerprint, default_folder
-from cuecheck.engine.engine import Engine, NotFiniteError, outcomes
+from cuecheck.engine.engine import Encoded, Engine, NotFiniteError, outcomes
+from cuecheck.engine.features import ViewEncoder, Views, values_per_image
 from cuecheck.engine.processes import ProcessGroup
 from cuecheck.engine.resuming import COST, LoopCheckpoints, PartialResults, Spent
 from cuecheck.models.classifier import Classifier
 
-__all__ = ["NotFiniteError", "Run"]
+__all__ = ["NotFiniteError", "Run", "Views"]
 
 _BLOCK_PIXELS = 224 * 224 * 128  # the most of a pass that one cache entry holds
-_CHECKED_CLEAN, _CHECKED_EDITED = 32, 8  # recalled images that are scored again
-_TOLERANCE = {"exact": 1e-3, "rough": 5e-2}  # in a probability
 
 Work = Callable[[Index, Batch], Arrays]
+Subject = Classifier | InputSpec  # what a cached result depends on
 Pieces = Callable[[Sequence[range]], Generator[Arrays]]
 
 
@@ -91,50 +92,30 @@ class Run(Engine):
         """All of a small set at once."""
         return torch.cat([batch.images for _, batch in self.batches(data, spec)])
 
-    def map(self, model: Classifier, data: ImageSet, work: Work, key: object) -> Arrays:
+    def map(self, model: Subject, data: ImageSet, work: Work, key: object) -> Arrays:
         """Join `work(rows, batch)` over one pass. `key` names all else that it depends on.
 
+        If `work` runs no model, give an `InputSpec` as `model`, and all models share the result.
         Processes take whole batches, so `work` sees the same ones however many there are.
         """
-        return self._mapped(model, data, work, key, checked=0)
-
-    def _mapped(
-        self, model: Classifier, data: ImageSet, work: Work, key: object, checked: int
-    ) -> Arrays:
-        """Up to `checked` recalled rows of outcomes are compared with fresh ones."""
 
         def pieces(spans: Sequence[range]) -> Generator[Arrays]:
-            parts = [np.arange(span.start, span.stop) for span in spans]
-            for rows, batch in self._loaded(data, model.spec, parts):
+            for rows, batch in self._loaded(data, _spec_of(model), [np.array(s) for s in spans]):
                 yield work(rows, batch)
 
-        def still_hold(found: dict[int, Arrays]) -> bool:
-            counts = {start: len(next(iter(found[start].values()))) for start in sorted(found)}
-            rows = np.concatenate([start + np.arange(count) for start, count in counts.items()])
-            recalled = joined([found[start] for start in counts])
-            exact = self.device.type == "cpu" and self.precision == "fp32"
-            for places in chunks(identifying.spread(len(rows), checked), size):
-                try:
-                    fresh = work(rows[places], data.load(rows[places], model.spec).to(self.device))
-                except Exception:  # the fresh pass will say why
-                    return False
-                kept = {column: recalled[column][places] for column in fresh}
-                if not identifying.agree(fresh, kept, _TOLERANCE["exact" if exact else "rough"]):
-                    return False
-            return True
+        size, block = self._piece_and_block(_spec_of(model))
+        key = key, data.fingerprint()
+        return self.in_pieces(model, key, len(data), pieces, size=size, block=block)
 
-        block = max(_BLOCK_PIXELS // (model.spec.shape[0] * model.spec.shape[1]), 1)
-        key, size = (key, data.fingerprint()), self.batch_size(model.spec)
-        if self._batch_size:  # no batch crosses the end of a block
-            block = -(-block // size) * size
-        check = still_hold if checked else None
-        return self.in_pieces(
-            model, key, len(data), pieces, size=size, block=block, still_hold=check
-        )
+    def _piece_and_block(self, spec: InputSpec) -> tuple[int, int]:
+        """How many images make a piece of a pass, and the most that one cache entry holds."""
+        size, block = self.batch_size(spec), max(_BLOCK_PIXELS // math.prod(spec.shape), 1)
+        # No batch crosses the end of a block, and one whose size was given must keep it.
+        return size, -(-block // size) * size if self._batch_size else block
 
     def in_pieces(
         self,
-        model: Classifier,
+        model: Subject,
         key: object,
         count: int,
         pieces: Pieces,
@@ -159,7 +140,8 @@ class Run(Engine):
             with self.costs.unbilled():
                 if not (found and still_hold) or still_hold(found):
                     return found, missing, costs
-            self._disown(model)
+            assert isinstance(model, Classifier), "only a model can change unseen"
+            self.invalidate(model)
             store = PartialResults(self.cache, self._names(model, key)[0], self.costs, count, block)
             return {}, store.recalled(size)[1], []
 
@@ -179,22 +161,21 @@ class Run(Engine):
                 store.save()
         return joined([found[start] for start in sorted(found)])
 
-    def _may_keep(self, model: Classifier, arrays: Arrays) -> bool:
-        """A number for every pixel is taken for the picture, as a linear model's features are."""
-        pixels = math.prod(model.spec.shape) * (1 if model.grey else 3)
+    def _may_keep(self, model: Subject, arrays: Arrays) -> bool:
+        """Whether these may be cached. A number for every pixel is taken for the picture."""
+        pixels = values_per_image(_spec_of(model))
         return self.cache.takes_pixels or all(a[:1].size != pixels for a in arrays.values())
 
     def predict(self, model: Classifier, data: ImageSet, edit: Edit | None = None) -> Arrays:
         """Each image's `prediction`, its `confidence`, and the `score` of the true class.
 
-        A model with two outputs adds the `margin` between their logits, and an ImageNet model the
-        probability of `carton`. The pass over unedited images is made once, and costs later
-        callers nothing.
+        A model with two outputs adds the `margin` between their logits, and a cue may ask for the
+        probability of a class that it watches. The pass over unedited images is made once, and
+        costs later callers nothing.
         """
         if edit:
             return self.evaluate(model, data, {"edited": edit})["edited"]
-        self.prepare(model)
-        clean, key = self._prepared[model].clean, data.fingerprint()
+        clean, key = self.prepared(model).clean, data.fingerprint()
         if key not in clean:
             clean[key] = self.evaluate(model, data, {"clean": None})["clean"]
         return dict(clean[key])
@@ -203,61 +184,107 @@ class Run(Engine):
         self,
         model: Classifier,
         data: ImageSet,
-        edits: Mapping[str, Edit | None],
+        views: Views,
         *,
         among: Sequence[int] | None = None,
+        keep_logits: bool = False,
     ) -> dict[str, Arrays]:
-        """`predict` under each edit, with every image decoded once.
+        """Give `predict`'s columns for each view of the images, which is an edit or None.
 
-        `among` limits the answers to those outputs.
+        Each image is decoded once, and small batches are filled across views. Cached outcomes are
+        not computed again, nor are the features that any head on the same backbone has left.
+        `among` limits the answers to those outputs, and `keep_logits` adds the column `logits`.
         """
+        encoder, watched = ViewEncoder(self, model, data, views), self.prepared(model).watched
+        size, block = self._piece_and_block(model.spec)
 
-        self.prepare(model)
-        carton = self._prepared[model].carton
-
-        def work(rows: Index, batch: Batch) -> Arrays:
-            found = {}
-            for name, edit in edits.items():
-                logits = self.logits(model, self.edited(batch, edit).images)
-                for field, values in outcomes(logits, batch.labels, among, carton).items():
-                    found[f"{field} {name}"] = values
+        def columns(rows: Index, encoded: Mapping[str, Encoded]) -> Arrays:
+            labels = torch.from_numpy(data.table["label"][rows]).to(self.device)
+            found: Arrays = {}
+            for name, (logits, _, _) in encoded.items():
+                own = outcomes(logits, labels, among, watched)
+                own |= {"logits": logits.cpu().numpy()} if keep_logits else {}
+                found |= {f"{field} {name}": values for field, values in own.items()}
             return found
 
-        key = "predict", self.identities(edits), among, carton
-        results: dict[str, Arrays] = {name: {} for name in edits}
-        checked = _CHECKED_EDITED if any(edits.values()) else _CHECKED_CLEAN
-        for column, values in self._mapped(model, data, work, key, checked).items():
+        def pieces(spans: Sequence[range]) -> Generator[Arrays]:
+            parts = [np.array(span) for span in spans]
+            separates = self.separates(model)  # any other model has only its outcomes cached
+            passed = encoder.cached(parts, spare=True) if separates else encoder.fresh(parts)
+            with closing(passed):
+                yield from map(columns, parts, passed)
+
+        def still_hold(found: dict[int, Arrays]) -> bool:
+            counts = {start: len(next(iter(found[start].values()))) for start in sorted(found)}
+            rows = np.concatenate([start + np.arange(count) for start, count in counts.items()])
+            recalled = joined([found[start] for start in counts])
+            places = identifying.checked_rows(len(rows), edited=any(views.values()))
+            parts = chunks(rows[places], size)
+            try:
+                fresh = joined(list(map(columns, parts, encoder.fresh(parts))))
+            except Exception:  # the fresh pass will say why
+                return False
+            kept = {column: recalled[column][places] for column in fresh}
+            return identifying.agree(fresh, kept, self.tolerance)
+
+        attributes = [data.table[name] for name in data.table if name.startswith(ATTRIBUTE)]
+        key = "evaluate", self.identities(views), among, watched, keep_logits, data, attributes
+        found = self.in_pieces(
+            model, key, len(data), pieces, size=size, block=block, still_hold=still_hold
+        )
+        results: dict[str, Arrays] = {name: {} for name in views}
+        for column, values in found.items():
             field, _, name = column.partition(" ")
             results[name][field] = values
         return results
 
-    def edited(self, batch: Batch, edit: Edit | None) -> Batch:
-        """Edits of one cue share their seeds, so that an edit and its control draw alike."""
+    def features(
+        self, model: Classifier, data: ImageSet, views: Views, seed: int | None = None
+    ) -> Arrays:
+        """For each view, what the head is given if the run `separates` it, or else the outputs.
+
+        They share the cache with `evaluate`. `seed` replaces the one that the edits usually get.
+        """
+        parts = chunks(np.arange(len(data)), self.batch_size(model.spec))
+        _, topic = self._names(model, ("features", data, self.identities(views), seed))
+        self.world.each(topic, lambda: None)  # all have now saved what they last computed
+        own = parts[self.world.rank :: self.world.size]
+        with closing(ViewEncoder(self, model, data, views, seed).cached(own)) as passed:
+
+            def piece(_: int) -> Arrays:
+                return {n: one.features.cpu().numpy().copy() for n, one in next(passed).items()}
+
+            found = joined(list(self.shared(topic, len(parts), piece)))
+        if not all(np.isfinite(values).all() for values in found.values()):
+            raise NotFiniteError("The model's last layer is not given features of every image.")
+        return found
+
+    def edited(self, batch: Batch, edit: Edit | None, seed: int | None = None) -> Batch:
+        """`batch` under `edit`. Edits of one cue share seeds, so that a control draws alike."""
         if edit is None:
             return batch
+        seed = self.seed_for("edit", edit.cue) if seed is None else seed
         with self.world.alone():  # what it has kept from earlier batches differs between processes
-            return edit(batch, seeds_from(batch.ids.numpy(), self.seed_for("edit", edit.cue)))
+            return edit(batch, seeds_from(batch.ids.numpy(), seed))
 
-    def identities(self, edits: Mapping[str, Edit | None]) -> object:
+    def identities(self, views: Views) -> object:
         """For a cache key: all that settles what `edited` does. Unedited images need no seed."""
-        return [(name, edit and (identity(edit), self.seed)) for name, edit in edits.items()]
+        return [(name, edit and (identity(edit), self.seed)) for name, edit in views.items()]
 
-    def remember(self, model: Classifier, key: object, compute: Callable[[], Arrays]) -> Arrays:
+    def remember(self, model: Subject, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """`compute()`, or what it gave before for this model and key, along with its cost."""
         return self.remember_steps(model, key, lambda _: compute())
 
     def remember_steps(
-        self, model: Classifier, key: object, compute: Callable[[LoopCheckpoints], Arrays]
+        self, model: Subject, key: object, compute: Callable[[LoopCheckpoints], Arrays]
     ) -> Arrays:
         """`remember` for a long loop, which saves checkpoints and resumes from them."""
         name, topic = self._names(model, key)
         if (known := self.world.lead(topic, lambda: self.cache.get(name))) is not None:
             self.costs.credit(known.pop(COST))
             return known
-        start, checkpoints = (
-            self.costs.reading(),
-            LoopCheckpoints(self.cache, name, self.costs, self.world),
-        )
+        start = self.costs.reading()
+        checkpoints = LoopCheckpoints(self.cache, name, self.costs, self.world)
         arrays = compute(checkpoints)
 
         def saved() -> Arrays:
@@ -267,20 +294,35 @@ class Run(Engine):
 
         return self.world.lead(topic, saved)
 
-    def _names(self, model: Classifier, key: object) -> tuple[str, str]:
-        """In this process's cache, and among processes."""
-        self.prepare(model)
-        prepared, key = self._prepared[model], fingerprint(code_fingerprint(), key)
-        if prepared.generation is None:
-            noted = self.cache.get(fingerprint(prepared.identity, "generation"))
-            prepared.generation = str(noted["name"]) if noted else ""
-        return fingerprint(prepared.identity, prepared.generation, key), prepared.weights + key
+    def _names(self, model: Subject, key: object) -> tuple[str, str]:
+        """A result's key in this process's cache, and the topic by which all processes know it."""
+        key = fingerprint(code_fingerprint(), key)
+        if isinstance(model, InputSpec):
+            key = fingerprint(dataclasses.asdict(model), key)
+            return fingerprint(key, self.device.type, str(torch.__version__)), key
+        prepared = self.prepared(model)
+        name = fingerprint(prepared.identity.whole, self.generation(model), key)
+        return name, prepared.weights + key
 
-    def _disown(self, model: Classifier) -> None:
-        """The model has changed unseen, so none of its entries is used again, by any run."""
-        prepared = self._prepared[model]
-        prepared.generation = name = uuid.uuid4().hex
-        self.cache.put(fingerprint(prepared.identity, "generation"), {"name": np.array(name)})
+    def generation(self, model: Classifier) -> str:
+        """The name of the entries that still hold. All heads on a backbone share it."""
+        prepared = self.prepared(model)
+        if prepared.generation is None:
+            noted = self.cache.get(fingerprint(prepared.identity.backbone, "generation"))
+            prepared.generation = str(noted["name"]) if noted else ""
+        return prepared.generation
+
+    def invalidate(self, model: Classifier) -> None:
+        """The model has changed unseen, so no run may use its entries or its backbone's again."""
+        backbone, name = self.prepared(model).identity.backbone, uuid.uuid4().hex
+        for prepared in self._prepared.values():
+            if prepared.identity.backbone == backbone:
+                prepared.generation = name
+        self.cache.put(fingerprint(backbone, "generation"), {"name": np.array(name)})
         self.progress.say(
             f"{model.source} no longer gives its cached answers, so they are dropped."
         )
+
+
+def _spec_of(subject: Subject) -> InputSpec:
+    return subject if isinstance(subject, InputSpec) else subject.spec

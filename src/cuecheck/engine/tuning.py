@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from cuecheck.core.errors import InputError, brief
 from cuecheck.engine.devices import ran_out
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.heads import RoutedHeads
 from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.plugins import Need
 
@@ -230,10 +231,18 @@ def _tensors(values: list[Any] | tuple[Any, ...]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
+class _HeadKeepingTracer(fx.Tracer):
+    """Leaves every kind of head a module, so that a hook can still read its features."""
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        head = isinstance(m, nn.Linear | RoutedHeads)
+        return head or super().is_leaf_module(m, module_qualified_name)
+
+
 def with_in_place_operations(module: nn.Module) -> nn.Module | None:
     """A traced form of `module`, or None if it cannot be traced or has nothing to gain."""
     try:
-        traced = fx.symbolic_trace(module)
+        traced = fx.GraphModule(module, _HeadKeepingTracer().trace(module))
     except Exception:  # control flow that depends on the input, mostly
         return None
     layers = dict(traced.named_modules())

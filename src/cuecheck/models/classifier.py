@@ -133,8 +133,12 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         self.require_head()
-        info = self._inspected(images)
-        scores = to_logits(self._scores(images), info.squashing)
+        self._inspected(images)
+        return self.logits_from(self._scores(images))
+
+    def logits_from(self, scores: Tensor) -> Tensor:
+        """Turn the module's own [N, outputs] scores into this classifier's logits."""
+        scores = to_logits(scores, self._inspected().squashing)
         if scores.shape[1] == 1:
             scores = functional.pad(scores, (1, 0))
         if self._pooling:

@@ -1,7 +1,8 @@
 """A model's last linear layer: finding it, stopping before it, replacing it and averaging it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from cuecheck.core.errors import InputError
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.models.labels import Vocabulary
 
 
@@ -137,8 +139,61 @@ def _can_be_replaced(model: Classifier, path: str) -> bool:
     return True
 
 
+def separable_head(model: Classifier, images: Tensor) -> str | None:
+    """The path of the head, if the logits are its outputs whatever those are, and nothing else.
+
+    Such a head can be run on cached features. The test gives it outputs from tiny to huge, so a
+    closing softmax, clamp or temperature fails. `images` are four that the model takes.
+    """
+    if isinstance(model.module, Body | InferenceOnly) or model.squashing:
+        return None
+    called: list[tuple[str, Tensor]] = []
+
+    def replaced(path: str, output: Tensor) -> Tensor | None:
+        if output.ndim != 2 or len(output) != len(images):
+            return None
+        made_up = torch.arange(output.numel()).add(len(called)).sin().view(output.shape)
+        made_up = (made_up * torch.logspace(-3, 3, len(images))[:, None]).to(output)
+        called.append((path, made_up.clone()))
+        return made_up
+
+    hooks = [
+        layer.register_forward_hook(lambda _, __, output, path=path: replaced(path, output))
+        for path, layer in model.module.named_modules()
+        if path and isinstance(layer, nn.Linear | RoutedHeads)
+    ]
+    try:
+        with torch.no_grad():
+            logits = model(images)
+        path, output = called[-1]
+        once = [name for name, _ in called].count(path) == 1
+        return path if once and logits.equal(model.logits_from(output.float())) else None
+    except Exception:  # it has no linear layer, or refuses such outputs
+        return None
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@contextmanager
+def recording(head: nn.Module | None) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Collect a copy of the input and the output of each call of `head`, in single precision."""
+    calls: list[tuple[Tensor, Tensor]] = []
+
+    def record(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if inputs:  # not if it is called by keyword
+            calls.append((inputs[0].float().clone(), output.float().clone()))
+
+    hook = None if head is None else head.register_forward_hook(record)
+    try:
+        yield calls
+    finally:
+        if hook:
+            hook.remove()
+
+
 def body_of(model: Classifier, path: str) -> Classifier:
-    """The features before the head, as a classifier, so that `Run` tunes and caches them."""
+    """A classifier whose outputs are the features that the head at `path` would be given."""
     body = model.variant(module=Body(model.module, path), spec=model.spec)
     body.vocabulary = None
     return body

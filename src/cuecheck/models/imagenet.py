@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from cuecheck.models.classifier import Classifier, Pooling
 from cuecheck.models.labels import imagenet_vocabulary, normalised_name
 
-_CARTON = 478
-
 
 def _members(ranges: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
     def indices(text: str) -> tuple[int, ...]:
@@ -72,12 +70,6 @@ def first_imagenet_output(model: Classifier) -> int | None:
         ):
             return None
     return model.outputs - 1000
-
-
-def carton_output(model: Classifier) -> int | None:
-    """The class that ImageNet's watermarks are known to stand for."""
-    first = first_imagenet_output(model)
-    return None if first is None else first + _CARTON
 
 
 def with_sixteen_categories(model: Classifier) -> Classifier | None:

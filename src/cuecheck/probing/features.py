@@ -1,15 +1,14 @@
 """What goes into a model's last linear layer."""
 
+from contextlib import suppress
 from typing import Any
 
 from numpy.typing import NDArray
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
-from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index
-from cuecheck.engine.run import Run
+from cuecheck.engine.run import Run, Views
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 
@@ -25,10 +24,16 @@ def body_of(model: Classifier) -> Classifier:
     return heads.body_of(whole, path)
 
 
+def features_of(model: Classifier, data: ImageSet, run: Run, views: Views) -> Arrays:
+    """[N, width] under each view: `model`'s last features, or its logits if it has no head."""
+    if not run.separates(model):
+        with suppress(UnmetNeedError):
+            model = body_of(model)
+    return run.features(model, data, views)
+
+
 def outputs(model: Classifier, data: ImageSet, run: Run) -> NDArray[Any]:
     """[N, outputs], cached: a body's features, or a whole model's logits."""
-
-    def work(rows: Index, batch: Batch) -> Arrays:
-        return {"outputs": run.logits(model, batch.images).cpu().numpy()}
-
-    return run.map(model, data, work, "outputs")["outputs"]
+    if run.separates(model):
+        return run.evaluate(model, data, {"clean": None}, keep_logits=True)["clean"]["logits"]
+    return run.features(model, data, {"clean": None})["clean"]

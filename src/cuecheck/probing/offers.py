@@ -126,7 +126,7 @@ def with_stamp_causes(
     def work(rows: Index, batch: Batch) -> Arrays:
         return {"likeness": Matcher(batch.images).best(look, weight)[0].numpy()}
 
-    likeness = run.map(model, data, work, ("stamp", rgba))["likeness"]
+    likeness = run.map(model.spec, data, work, ("stamp", rgba))["likeness"]
     held, labels, classes = likeness > _ALIKE, data.table["label"], paired.present(data.table)
     sizes, counts = np.bincount(labels), np.bincount(labels, held)
     lead = counts / sizes.clip(1) - (counts.sum() - counts) / (len(data) - sizes).clip(1)

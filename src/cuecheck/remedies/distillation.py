@@ -19,9 +19,9 @@ from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Need, register
+from cuecheck.probing import features
 from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.context import Context
-from cuecheck.training.feeds import FeatureFeed
 from cuecheck.training.objective import Objective, Step, TrainableModel
 
 
@@ -107,13 +107,15 @@ def as_outputs(logits: Tensor, theirs: np.ndarray, ours: np.ndarray, outputs: in
 def logits_of_heads(models: Sequence[Classifier], context: Context) -> list[Tensor]:
     """Scores the training images in one pass, for models that differ only in their heads."""
     first, path = models[0], heads.find_head(models[0])
-    body = heads.body_of(first, path) if path else first
-    features = FeatureFeed(context.train, body, context.run, (), 1).plain.cpu()
-    if not path:
-        return [features]
+    data, run = context.train.without_masks(), context.run
+    with run.progress.task("Computing features", len(data)):
+        if not path:
+            return [torch.from_numpy(features.outputs(first, data, run))]
+        found = features.features_of(first, data, run, {"clean": None})
+    inputs = torch.from_numpy(found["clean"])
     layers = [model.module.get_submodule(path) for model in models]
     with torch.no_grad():
-        return [heads.as_logits(copy.deepcopy(h).cpu().float()(features)) for h in layers]
+        return [heads.as_logits(copy.deepcopy(h).cpu().float()(inputs)) for h in layers]
 
 
 def right_or_standard(robust: Tensor, standard: Tensor, labels: Tensor) -> Tensor:

@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import Batch, concatenated
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
-from cuecheck.edits.base import Edit, identity, seeds_from
+from cuecheck.edits.base import Edit, seeds_from
 from cuecheck.engine import loading
-from cuecheck.engine.identity import sample_outputs
 from cuecheck.engine.run import Run
+from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 
 _HELD_PIXELS = 40_000_000  # half a gigabyte
@@ -87,10 +86,18 @@ class FeatureFeed(Feed):
     """Holds the features of every image, and of `copies` draws of each edit of it."""
 
     def __init__(
-        self, data: ImageSet, body: Classifier, run: Run, edits: Sequence[Edit], copies: int
+        self,
+        data: ImageSet,
+        model: Classifier,
+        head_path: str,
+        run: Run,
+        edits: Sequence[Edit],
+        copies: int,
     ) -> None:
-        super().__init__(data, body.spec, run)
-        self._body, self._witnessed = body, sample_outputs(body, data)
+        super().__init__(data, model.spec, run)
+        self._body = heads.body_of(model, head_path)
+        # Through the whole model, the features are the ones that its audits cache too.
+        self._source = model if run.separates(model) else self._body
         with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
             self.plain = self._features(data.without_masks(), None, 0)
             self._edited = {
@@ -100,19 +107,11 @@ class FeatureFeed(Feed):
 
     def _features(self, data: ImageSet, edit: Edit | None, copy: int) -> Tensor:
         # Not by the training seed, so that every seed and remedy finds the same copies.
-        seed = derive_seed(self.run.seed, "copy", copy) if edit else 0
+        seed = derive_seed(self.run.seed, "copy", copy)
         if numbered := getattr(edit, "numbered", None):  # it has fixed copies: take each once
             edit = numbered(copy)
-
-        def work(rows: Index, batch: Batch) -> Arrays:
-            images = (
-                edit(batch, seeds_from(batch.ids.numpy(), seed)).images if edit else batch.images
-            )
-            return {"features": self.run.logits(self._body, images).cpu().numpy()}
-
-        key = "features", self._witnessed, edit and identity(edit), seed
-        found = self.run.map(self._body, data, work, key)
-        return torch.from_numpy(found["features"]).to(self.device)
+        found = self.run.features(self._source, data, {"copy": edit}, seed)
+        return torch.from_numpy(found["copy"]).to(self.device)
 
     def encoded(self, images: Tensor) -> Tensor:
         with self.run.progress.paused():

@@ -70,8 +70,7 @@ class TrainingSetup:
     def feed(self, data: ImageSet, edited: bool) -> Feed:
         if self.frozen and self.path:
             edits = self.objective.edits if edited else ()
-            body = heads.body_of(self.model, self.path)
-            return FeatureFeed(data, body, self.run, edits, self.schedule.copies)
+            return FeatureFeed(data, self.model, self.path, self.run, edits, self.schedule.copies)
         layout = torch.channels_last
         try:  # a model that calls `view` may refuse the faster layout
             _lay_out(self.parts, layout)
@@ -192,7 +191,7 @@ def fit(
         setup = TrainingSetup(model, objective, schedule, run)
         name = key and fingerprint(
             [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
-            [identity_of(model), sample_outputs(model, train)],
+            [identity_of(model).whole, sample_outputs(model, train)],
             [
                 train,
                 selecting and validation_key(selecting, schedule),

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from scipy.special import bdtrc
@@ -56,12 +55,9 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
     tuned = run.prepare(model, images[: run.batch_size(model.spec)][:64])
     say(f"Inference  {run.device}, {tuned.description}")
 
-    predictions, paces = [], []
-    for part in images.split(run.batch_size(model.spec)):
-        began = time.perf_counter()
-        predictions.append(run.logits(model, part).argmax(1).cpu())
-        paces.append((time.perf_counter() - began) / len(part))
-    table = sample.table.with_columns(prediction=torch.cat(predictions).numpy())
+    with run.meter() as cost:
+        table = sample.table.with_columns(prediction=run.predict(model, sample)["prediction"])
+    pace = cost.seconds * run.world.size / len(sample)  # of one process, as if nothing were cached
     accuracy = answer.BALANCED_ACCURACY.estimate(table)
     say(
         f"Accuracy   {accuracy.value:.0%} ({accuracy.low:.0%} to {accuracy.high:.0%}) "
@@ -73,7 +69,7 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
         for note in job.notes:
             say(f"           {name}: {note}")
     work = len(data) + sum(passes(job.workload) for job in jobs.values())
-    seconds = work * float(np.median(paces)) + decoding * len(data) * (1 + len(jobs))
+    seconds = work * pace + decoding * len(data) * (1 + len(jobs))
     say(f"Expected   about {duration(seconds / run.world.size)}, less whatever is cached")
     warnings = warnings_for(table, bound)
     for warning in warnings:

@@ -74,19 +74,15 @@ def score_borders(model: Classifier, data: ImageSet, run: Run) -> dict[int, Bord
 
     It reads the model's last features, or else its logits, and the border's colour and detail.
     """
-    try:
-        reader = features.body_of(model)
-    except UnmetNeedError:
-        reader = model
 
     def work(rows: Index, batch: Batch) -> Arrays:
-        seen = run.logits(reader, run.edited(batch, BorderOnly()).images).float().cpu().numpy()
         images = batch.images.float().cpu()
         plain = {"plain": _colour_and_detail(images), "step": _step_to_middle(images)}
-        return {"seen": seen, "frame": _frame_score(images), **plain}
+        return {"frame": _frame_score(images), **plain}
 
     with run.progress.task("Reading the borders alone", len(data)):
-        found = run.map(reader, data, work, "border alone")
+        found = features.features_of(model, data, run, {"seen": BorderOnly()})
+        found |= run.map(model.spec, data, work, "border alone")
     read = np.concatenate([_standardised(found[name]) for name in ("seen", "plain")], 1)
     labels, seed = data.table["label"], run.seed_for("border folds")
 
@@ -253,17 +249,13 @@ class BorderSwaps:
         return max(float(odds[: len(rows[0])].mean() - odds[len(rows[0]) :].mean()), 1.0)
 
     def _scored(self, rows: Index, label: int, edits: Mapping[str, SwapBorder | None]) -> Arrays:
-        def work(_: Index, batch: Batch) -> Arrays:
-            found = {}
-            for name, edit in edits.items():
-                logits = self.run.logits(self.model, self.run.edited(batch, edit).images)
-                found[name] = logits.argmax(1).cpu().numpy()
-                found[f"{name}_odds"] = margins(logits, label).cpu().numpy()
-            return found
-
-        key = "border", label, self.run.identities(edits)
         with self.run.progress.task("Border", len(rows) * len(edits)):
-            return self.run.map(self.model, self.data.select(rows), work, key)
+            scored = self.run.evaluate(self.model, self.data.select(rows), edits, keep_logits=True)
+        found = {}
+        for name, own in scored.items():
+            found[name] = own["logits"].argmax(1)
+            found[f"{name}_odds"] = margins(torch.from_numpy(own["logits"]), label).numpy()
+        return found
 
     def _lending(self, takers: Table, wanted: Index) -> Index:
         shared, seed = self.lenders is self.data, self.run.seed_for("border donors")

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.capture.edits import DISTORTIONS, Recapture, radii
-from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.edits.base import grey, seeds_from
+from cuecheck.engine.run import Run
 from cuecheck.probing import offers
 from cuecheck.stats.intervals import Estimate
 
@@ -147,6 +148,7 @@ class Fitter:
     descriptors: Floats  # a row for each image
     scale: float
     seed: int
+    run: Run
 
     def fits(self, classes: Collection[int]) -> list[list[Fit]]:
         """For each class that stands out, its best fit of fine detail and its best fit of tones.
@@ -154,11 +156,9 @@ class Fitter:
         The clearest class comes first, and takes no part in finding the next.
         """
         labels, found = self.data.table["label"], list[list[Fit]]()
-        rows, batch = self._sample(np.arange(len(labels)))
-        shifts = {
-            name: self._edited(batch, name, dial.levels[2]) - self.descriptors[rows]
-            for name, dial in DISTORTIONS.items()
-        }
+        rows = self._sample(np.arange(len(labels)))
+        edited = self._edited(rows, [(name, dial.levels[2]) for name, dial in DISTORTIONS.items()])
+        shifts = dict(zip(DISTORTIONS, edited - self.descriptors[rows], strict=True))
         remaining = np.ones(len(labels), bool)
         for _ in range(_CLASSES_TRIED):
             if len(found) == _MOST_FITS or len(np.unique(labels[remaining])) < 2:
@@ -232,9 +232,9 @@ class Fitter:
             self.descriptors @ candidate.weights,
             self.descriptors @ candidate.strength_weights,
         )
-        rows, batch = self._sample(hosts, _EDITED // 2)
+        rows = self._sample(hosts, _EDITED // 2)
         levels = DISTORTIONS[candidate.dial].levels
-        edited = (self._edited(batch, candidate.dial, level) for level in levels)
+        edited = self._edited(rows, [(candidate.dial, level) for level in levels])
         rises = [
             np.median(descriptors @ candidate.strength_weights - strengths[rows])
             for descriptors in edited
@@ -255,17 +255,24 @@ class Fitter:
             traces > (np.median(traces[hosts]) + np.median(traces[having])) / 2,
         )
 
-    def _sample(self, rows: Index, count: int = _EDITED) -> tuple[Index, Batch]:
-        rows = balanced_sample(self.data.table, rows, count, self.seed)
-        return rows, self.data.load(rows, self.spec)
+    def _sample(self, rows: Index, count: int = _EDITED) -> Index:
+        return balanced_sample(self.data.table, rows, count, self.seed)
 
-    def _edited(self, batch: Batch, dial: str, level: float) -> Floats:
-        edited = Recapture(dial, level, self.scale)(batch, seeds_from(batch.ids.numpy(), self.seed))
-        return describe(edited.images, self.scale)
+    def _edited(self, rows: Index, distortions: list[tuple[str, float]]) -> Floats:
+        """[distortions, rows, descriptors], cached for all models that take such images."""
+
+        def described() -> Arrays:
+            batch = self.data.load(rows, self.spec)
+            seeds = seeds_from(batch.ids.numpy(), self.seed)
+            edited = (Recapture(*one, self.scale)(batch, seeds).images for one in distortions)
+            return {"edited": np.stack([describe(images, self.scale) for images in edited])}
+
+        key = "recaptured", self.data.select(rows), distortions, self.scale, self.seed
+        return self.run.remember(self.spec, key, described)["edited"]
 
     def control(self, fit: Fit) -> Recapture:
         """An edit of another kind, at the level that changes the pixels about as much."""
-        _, batch = self._sample(fit.hosts, _FEWEST_EDITED)
+        batch = self.data.load(self._sample(fit.hosts, _FEWEST_EDITED), self.spec)
         seeds, dial = seeds_from(batch.ids.numpy(), self.seed), DISTORTIONS[fit.edit.dial].control
 
         def damage(edit: Recapture) -> float:

@@ -80,8 +80,8 @@ class CaptureProbe(Planned):
 
         classes, sizes = paired.present(data.table), np.bincount(data.table["label"])
         with run.progress.task("Comparing how classes were captured", len(data)):
-            described = run.map(model, data, work, ("capture", scale))["described"]
-        fitter = Fitter(data, model.spec, described, scale, run.seed_for("capture"))
+            described = run.map(model.spec, data, work, ("capture", scale))["described"]
+        fitter = Fitter(data, model.spec, described, scale, run.seed_for("capture"), run)
         judged = [label for label in classes if label not in short]
         tried = fitter.fits(judged) if judged else []
         rule = effort.rule_with_wide_margin({"pull": self.tolerance, "excess": 0})

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cuecheck.core.spec import Colour
 from cuecheck.data.batch import Batch
+from cuecheck.data.splitting import scramble
 from cuecheck.edits.base import grey, quick_uniform, uniform
 
 
@@ -34,6 +37,29 @@ class Cast:
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         shift, slope = torch.tensor(self.shift), torch.tensor(self.slope)
         return batch.with_images(tinted(batch.images, shift, slope))
+
+
+@dataclass(frozen=True)
+class ClassCast:
+    """Gives each image the cast of the class that its attribute `TARGET` names.
+
+    With a `control_seed`, the image is made as much lighter or darker instead.
+    """
+
+    cue: ClassVar[str] = "colour"
+    TARGET: ClassVar[str] = "class of the cast"
+    casts: NDArray[np.float64]  # [classes, 3]
+    slopes: NDArray[np.float64]
+    control_seed: int | None = None
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        targets = batch.attributes[self.TARGET].cpu().numpy()
+        shifts, slopes = self.casts[targets], torch.from_numpy(self.slopes[targets])
+        if self.control_seed is not None:
+            lighter = scramble(batch.ids.numpy(), self.control_seed) & np.uint64(1)
+            steps = np.linalg.norm(shifts, axis=1) / math.sqrt(3) * np.where(lighter, 1, -1)
+            shifts = steps[:, None].repeat(3, 1)
+        return batch.with_images(tinted(batch.images, torch.from_numpy(shifts), slopes))
 
 
 @dataclass(frozen=True)

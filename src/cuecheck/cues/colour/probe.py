@@ -8,20 +8,18 @@ from functools import partial
 from typing import Annotated
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.colour.edits import Cast, Greyscale, TurnHue, tinted
+from cuecheck.cues.colour.edits import Cast, ClassCast, Greyscale, TurnHue
 from cuecheck.cues.colour.view import ColourDetails
 from cuecheck.data.batch import Batch
-from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index, balanced_sample, scramble
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.edits.base import grey
-from cuecheck.engine.engine import outcomes
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
@@ -181,7 +179,7 @@ def _mean_colours(model: Classifier, data: ImageSet, run: Run) -> Arrays:
         parts |= {"luma": luma, "square": luma**2, "product": luma * batch.images}
         return {name: part.mean((2, 3)).cpu().numpy() for name, part in parts.items()}
 
-    return run.map(model, data, work, "mean colours")
+    return run.map(model.spec, data, work, "mean colours")
 
 
 def _slopes(labels: Index, colours: Arrays, casts: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -270,25 +268,8 @@ def _under_casts(
     slopes: NDArray[np.float64],
 ) -> Arrays:
     """Outcomes for each pair of an image and a class, under the class's cast and its control."""
-    used, image_of = np.unique(pairs["row"], return_inverse=True)
-    cast = casts[pairs["target"]]
-    lighter = scramble(data.table["id"][pairs["row"]], run.seed_for("brightness")) & np.uint64(1)
-    step = np.linalg.norm(cast, axis=1) / math.sqrt(3) * np.where(lighter, 1, -1)
-    shifts = np.stack([cast, step[:, None].repeat(3, 1)], 1)  # [pairs, 2, 3]
-    size = run.batch_size(model.spec)
-
-    def work(rows: Index, batch: Batch) -> Arrays:
-        span = slice(*np.searchsorted(image_of, [rows[0], rows[-1] + 1]))
-        images = torch.from_numpy(image_of[span] - rows[0]).repeat_interleave(2)
-        by = torch.from_numpy(shifts[span]).view(-1, 3)
-        growth = torch.from_numpy(slopes[pairs["target"][span]]).repeat_interleave(2)
-        queue = zip(images.split(size), by.split(size), growth.split(size), strict=True)
-        logits = torch.cat(
-            [run.logits(model, tinted(batch.images[i], *rest)) for i, *rest in queue]
-        )
-        labels = batch.labels[images[::2]]
-        return paired.columns(
-            {"cast": outcomes(logits[::2], labels), "control": outcomes(logits[1::2], labels)}
-        )
-
-    return run.map(model, data.select(used), work, ("casts", image_of, shifts, slopes))
+    targets = {ATTRIBUTE + ClassCast.TARGET: pairs["target"]}
+    paired_data = data.with_table(data.table.select(pairs["row"]).with_columns(**targets))
+    control = ClassCast(casts, slopes, run.seed_for("brightness"))
+    edits = {"cast": ClassCast(casts, slopes), "control": control}
+    return paired.columns(run.evaluate(model, paired_data, edits))

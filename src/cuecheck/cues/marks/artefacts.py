@@ -318,7 +318,7 @@ class _FoundMarks:
             def work(rows: Index, batch: Batch, mark: Any = mark) -> Arrays:
                 return {"held": mark.find(Matcher(batch.images))[0].numpy()}
 
-            held = self.run.map(self.model, self.data, work, ("held", mark.arrays("")))["held"]
+            held = self.run.map(self.model.spec, self.data, work, ("held", mark.arrays("")))["held"]
             own = self.data.table["label"] == label
             if relies or held[own].mean() - held[~own].mean() > _TELLING:
                 cause = self._cause(label, relies, held, Transplant(mark), "the same small mark")

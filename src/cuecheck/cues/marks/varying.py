@@ -311,7 +311,7 @@ class VaryingMark:
         def work(rows: Index, batch: Batch) -> Arrays:
             return {"held": self.detector.scores(cells_of(batch.images)) > 0}
 
-        return run.map(model, data, work, ("holders", self.detector.arrays()))["held"]
+        return run.map(model.spec, data, work, ("holders", self.detector.arrays()))["held"]
 
     def gallery(self, model: Classifier, data: ImageSet, run: Run) -> Arrays:
         """Copies of it in their dimmed images, and other classes' images with it pasted on."""

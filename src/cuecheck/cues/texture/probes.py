@@ -379,14 +379,8 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
         self, model: Classifier, body: Classifier, data: ImageSet, copies: StylisedCopies, run: Run
     ) -> Finding:
         edits = {f"style_{n + 1}": Stylise(copies, 1, n) for n in range(self.textures)}
-
-        def work(rows: Index, batch: Batch) -> Arrays:
-            each = [run.logits(body, run.edited(batch, edit).images) for edit in edits.values()]
-            return {"features": np.stack([features.cpu().numpy() for features in each], 1)}
-
-        key = _DIMENSIONS, run.identities(edits)
         with run.progress.task("Shape dimensions", len(data) * self.textures):
-            features = run.map(body, data, work, key)["features"]
+            features = np.stack(list(run.features(body, data, edits).values()), 1)
         columns = {name: data.table[name] for name in ("id", "unit", "label")}
         table = Table({**columns, **dimensions.covariances(features, data.table["label"])})
         measures: dict[str, Measure] = {

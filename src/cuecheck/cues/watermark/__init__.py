@@ -10,5 +10,6 @@ register_cue(
         probes=["probe"],
         remedies=["remedies"],
         repairs=["remedies:WatermarkRepair"],
+        watched_outputs={"carton": "probe:carton_output"},
     )
 )

@@ -14,7 +14,7 @@ from cuecheck.cues.watermark.view import WatermarkDetails
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.imagenet import carton_output
+from cuecheck.models.imagenet import first_imagenet_output
 from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.effort import Margin, rule_with_margin
@@ -26,6 +26,13 @@ from cuecheck.results.record import Cost
 from cuecheck.stats.measures import MeanRise
 
 _MARGIN = 0.2
+_CARTON = 478
+
+
+def carton_output(model: Classifier) -> int | None:
+    """The index of the class that ImageNet's watermarks stand for. None for other models."""
+    first = first_imagenet_output(model)
+    return None if first is None else first + _CARTON
 
 
 @register("watermark", revision=2)
