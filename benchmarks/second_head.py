@@ -94,7 +94,7 @@ def main():
     torch.set_num_threads(1)
     time_the_searches()
     print(figures := measured(PAIRS[task]))
-    common.save("second-head", figures)
+    common.save(task, figures)
 
 
 if __name__ == "__main__":
