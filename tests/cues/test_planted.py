@@ -39,7 +39,7 @@ def test_a_planted_class_is_flagged_and_its_twin_is_not(cue, twin):
     if made.stamp:
         made.stamp.save("stamp.png")
         settings = {"image": "stamp.png"}
-    found = result(trained(made.splits["train"]), made.splits["test"], cue, **settings)
+    found = result(trained(made.splits["train"], 200), made.splits["test"], cue, **settings)
     assert [name for name, j in found.classes.items() if j.verdict == "relies"] == ["square"]
     for images in (made.clean, made.splits):
         assert result(twin, images["test"], cue, **settings).verdict != "relies"

@@ -181,8 +181,8 @@ def test_the_augmax_loss_is_clean_entropy_and_the_views_divergence(step, monkeyp
 @pytest.mark.parametrize(
     ("remedy", "options", "message"),
     [
-        ("adversarial", {"settings": {"train.layers": "head"}}, "train.layers=all"),
-        ("augmax", {"settings": {"train.layers": "head"}}, "train.layers=all"),
+        ("adversarial", {"settings": {"train.layers": "head"}}, '"train.layers": "all"'),
+        ("augmax", {"settings": {"train.layers": "head"}}, '"train.layers": "all"'),
         ("adversarial", {"settings": {"adversarial.epsilon": "8"}}, "adversarial.epsilon"),
         ("mixstyle", {"settings": {"train.layers": "all"}}, "two or more resolutions"),
     ],

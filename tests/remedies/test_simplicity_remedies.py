@@ -213,7 +213,7 @@ def test_a_separate_teacher_is_trained_once_for_all_who_name_it(data, monkeypatc
         ),
         ("daft", {"daft.teacher_weights": "a.pt"}, "Set teacher too"),
         ("daft", {"daft.norm": "linf", "daft.epsilon": 8}, "write 8/255"),
-        ("frr", {"frr.finetune": True, "train.layers": "head"}, "train.layers=all"),
+        ("frr", {"frr.finetune": True, "train.layers": "head"}, '"train.layers": "all"'),
     ],
 )
 def test_bad_settings_are_refused_before_training(data, monkeypatch, remedy, given, message):
