@@ -92,18 +92,13 @@ def test_the_public_interface():
     assert all(callable(getattr(cuecheck, name)) for name in names)
 
 
-def test_version_1_with_every_probe_opens_whole():
-    saved = Path(shutil.copytree(FIXTURES / "audit-v1-every-probe", "saved"))
+@pytest.mark.parametrize("fixture", sorted(folder.name for folder in FIXTURES.glob("audit-v1-*")))
+def test_every_saved_audit_opens_whole_with_a_section_for_each_probe(fixture):
+    saved = Path(shutil.copytree(FIXTURES / fixture, "saved"))
     audit = cuecheck.load_audit(saved)
     stored = json.loads((saved / "audit.json").read_text())
     assert audit.model_dump(mode="json", exclude_unset=True) == stored
     assert helpers.command("report", saved).exit_code == 0
-    assert (saved / "report.html").read_text("utf-8").count("<section id=") == 12
-
-
-def test_version_1_with_the_shape_probes_opens_whole():
-    saved = Path(shutil.copytree(FIXTURES / "audit-v1-shape", "saved"))
-    stored = json.loads((saved / "audit.json").read_text())
-    assert cuecheck.load_audit(saved).model_dump(mode="json", exclude_unset=True) == stored
-    assert helpers.command("report", saved).exit_code == 0
-    assert (saved / "report.html").read_text("utf-8").count("<section id=") == 3
+    ran = [name for name, result in stored["results"].items() if result["status"] == "ok"]
+    sections = re.findall('<section id="(.*?)"', (saved / "report.html").read_text("utf-8"))
+    assert sorted(sections) == sorted(ran) != []
