@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import cuecheck
-from cuecheck.cues.frequency import view
+from cuecheck.plugins import view_of
 from cuecheck.report import numbers, pictures
 from cuecheck.report.page import render
 from cuecheck.report.pictures import line_chart
@@ -62,7 +62,7 @@ def test_a_cost_gives_its_direction_in_words(loss, said):
 
 def test_a_search_that_found_nothing_says_what_it_looked_for():
     audit = saved("audit-v1-every-probe")
-    (clear,) = view.headlines(audit, audit.results["frequency"])
+    (clear,) = view_of("frequency").headlines(audit, audit.results["frequency"])
     assert re.match(r"The search looked for .* 2% .* It found no such set\.", clear.detail)
 
 
@@ -88,7 +88,7 @@ def test_samples_and_brief_searches_are_named_where_their_figures_stand():
 
 def test_search_curves_leave_out_the_brief_searches():
     audit = saved("audit-v1-sampled")
-    _, cores, _ = view.section(audit, audit.results["frequency"], False)["charts"]
+    _, cores, _ = view_of("frequency").section(audit, audit.results["frequency"])["charts"]
     striped = audit.arrays["frequency/curves.npz"]["cores"][2:]
     assert cores.line == line_chart("", "", striped).line
 

@@ -92,9 +92,11 @@ def test_the_public_interface():
     assert all(callable(getattr(cuecheck, name)) for name in names)
 
 
-@pytest.mark.parametrize("fixture", sorted(folder.name for folder in FIXTURES.glob("audit-v1-*")))
-def test_every_saved_audit_opens_whole_with_a_section_for_each_probe(fixture):
-    saved = Path(shutil.copytree(FIXTURES / fixture, "saved"))
+@pytest.mark.parametrize(
+    "kind", ["artefacts", "every-probe", "randomise", "replication", "sampled", "shape", "slices"]
+)
+def test_every_released_audit_opens_whole_with_a_section_for_each_probe(kind):
+    saved = Path(shutil.copytree(FIXTURES / f"audit-v1-{kind}", "saved"))
     audit = cuecheck.load_audit(saved)
     stored = json.loads((saved / "audit.json").read_text())
     assert audit.model_dump(mode="json", exclude_unset=True) == stored
