@@ -99,10 +99,10 @@ class SharedOptions(CommonOptions):
 
     def launch(self, work: Callable[["Run"], Result]) -> Result:
         """Calls `work` with a `Run` in each process."""
-        from cuecheck.engine import torchrun
         from cuecheck.engine.launch import launch
+        from cuecheck.engine.processes import torchrun_place
 
-        started = place.size if (place := torchrun.place()) else 1
+        started = place.size if (place := torchrun_place()) else 1
         names = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
         processes = started if self.processes is None else self.processes
         options = self.model_dump(include=names)

@@ -14,7 +14,7 @@ import typer
 
 from cuecheck.core.errors import InputError, ProcessError
 from cuecheck.core.text import harmless
-from cuecheck.engine import torchrun
+from cuecheck.engine.processes import torchrun_place
 
 GATE_TRIPPED, BAD_INPUT, PROBE_FAILED, INTERRUPTED = 1, 2, 3, 130
 
@@ -46,7 +46,7 @@ def working(joining: bool = False) -> Iterator[None]:
 
     With `joining`, the processes that torchrun started end alike, and only the first prints.
     """
-    place = torchrun.place() if joining else None
+    place = torchrun_place() if joining else None
     if place and place.rank:
         sys.stdout = sys.stderr = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
     try:

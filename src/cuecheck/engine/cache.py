@@ -34,7 +34,7 @@ _SUFFIX = ".cuecheck.npz"
 
 @functools.cache
 def code_fingerprint() -> str:
-    """Of Cuecheck's source and its plug-ins', so that no change can meet an older result."""
+    """Hash the source of Cuecheck and its plug-ins, so that changed code meets no older result."""
     digest = hashlib.sha256(__version__.encode())
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
@@ -44,7 +44,7 @@ def code_fingerprint() -> str:
 
 
 class Cache:
-    """Losing an entry costs time and nothing else, so no fault here stops a run."""
+    """Named arrays on disk. Losing an entry costs only time, so no fault here stops a run."""
 
     def __init__(
         self, folder: Path | None, warn: Callable[[str], None], keep_pixels: bool = False
@@ -142,7 +142,7 @@ class Cache:
 
 
 def _are_pixels(values: np.ndarray) -> bool:
-    """Whoever keeps pictures keeps them as bytes, with their three channels first or last."""
+    """Whether an array holds pictures: bytes, with three channels first or last."""
     return values.dtype == np.uint8 and values.ndim >= 3 and 3 in values.shape[-3::2]
 
 
@@ -163,7 +163,7 @@ def default_folder() -> Path:
 
 
 def size_limit() -> float:
-    """In bytes; infinite for none."""
+    """The cache's limit in bytes, from CUECHECK_CACHE_LIMIT. It is infinite for `none`."""
     text = os.environ.get("CUECHECK_CACHE_LIMIT", "").strip() or DEFAULT_LIMIT
     if text.casefold() == "none":
         return math.inf
@@ -185,7 +185,7 @@ def path_of(folder: Path, key: str) -> Path:
 
 
 def private_path(folder: Path, key: str) -> Path:
-    """`path_of`, in folders that only their owner can open, with whatever they held before."""
+    """The entry's path, after making its folders ones that only their owner can open."""
     path = path_of(folder, key)
     folder.mkdir(0o700, parents=True, exist_ok=True)  # one that was there may hold other things
     for own in (path.parents[1], path.parent):
@@ -200,10 +200,10 @@ def keep_private(path: Path, mode: int) -> None:
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Least recently used first."""
+    """List Cuecheck's entries in `folder`, the least recently used first."""
     found = []
-    for shelf in _shelves(folder):
-        with suppress(OSError), os.scandir(shelf) as files:
+    for subfolder in _subfolders(folder):
+        with suppress(OSError), os.scandir(subfolder) as files:
             for file in files:
                 if file.name.endswith(_SUFFIX) and file.is_file(follow_symlinks=False):
                     with suppress(OSError):  # another run has just removed it
@@ -214,8 +214,8 @@ def entries(folder: Path) -> list[Entry]:
 
 def trim(folder: Path, limit: float, down_to: float) -> int:
     """Sweep up after killed runs, and make room if the entries pass `limit`. Returns their size."""
-    for shelf in _shelves(folder):
-        sweep(shelf)
+    for subfolder in _subfolders(folder):
+        sweep(subfolder)
     held = entries(folder)
     total = sum(entry.size for entry in held)
     for entry in held if total > limit else ():
@@ -231,7 +231,7 @@ def clear(folder: Path) -> None:
     trim(folder, -1, -1)
 
 
-def _shelves(folder: Path) -> list[Path]:
+def _subfolders(folder: Path) -> list[Path]:
     try:
         return [path for path in (folder / "v1").iterdir() if len(path.name) == 2 and path.is_dir()]
     except OSError:

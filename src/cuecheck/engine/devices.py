@@ -15,13 +15,13 @@ from cuecheck.core.errors import InputError, choices
 PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 # Only CUDA's caching allocator has an error class. These are the CPU, MPS, cuBLAS, cuDNN and ONNX.
-_WORDING = re.compile(
+_OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED|Failed to allocate memory"
 )
 
 
 def pick_device(name: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
-    """The processes of a machine take a GPU each, counting from the one named."""
+    """Resolve `--device`. A machine's processes take a GPU each, counting from the one named."""
     present = ["cpu"]
     if torch.backends.mps.is_available():
         present.append("mps")
@@ -69,7 +69,7 @@ def make_fabric(device: torch.device, precision: str) -> Fabric:
 
 @contextmanager
 def hushed_fabric() -> Iterator[None]:
-    """The preflight already states what it would."""
+    """Silence Fabric's start-up messages, since the preflight says the same."""
     chatter = logging.getLogger("lightning_fabric.utilities.rank_zero")
     level = chatter.level
     chatter.setLevel(logging.WARNING)
@@ -80,6 +80,7 @@ def hushed_fabric() -> Iterator[None]:
 
 
 def ran_out(error: BaseException) -> bool:
+    """Whether `error` says that memory ran out, on any device."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
-        _WORDING.search(str(error))
+        _OUT_OF_MEMORY.search(str(error))
     )

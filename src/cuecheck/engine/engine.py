@@ -115,14 +115,14 @@ class Engine:
         return self.prepared(model).head is not None
 
     def batch_size(self, spec: InputSpec) -> int:
-        """On a CPU, few enough images for their activations to stay in its cache."""
+        """The given batch size, or one whose activations fit a CPU's cache or fill a GPU."""
         pixels = spec.shape[0] * spec.shape[1]
         if self.device.type == "cpu":
             return self._batch_size or max(50 * 32 * 32 // pixels, 8)
         return self._batch_size or min(max(128 * 224 * 224 // pixels, 1), 2048)
 
     def logits(self, model: Classifier, images: Tensor) -> Tensor:
-        """[N, classes] for any number of images."""
+        """Score any number of images, in batches and without the cache. Returns [N, classes]."""
 
         def forward(tuned: tuning.Tuned, part: Tensor, _: slice) -> tuple[Tensor, ...]:
             with torch.inference_mode():
@@ -176,10 +176,10 @@ class Engine:
             with torch.enable_grad():
                 logits = self._call(tuned, part)
                 losses = loss(logits, rows)
-                (slopes,) = torch.autograd.grad(losses.sum(), logits)
+                (logit_gradient,) = torch.autograd.grad(losses.sum(), logits)
             # A saturated loss would underflow on its way back, so it travels at unit size.
-            size = slopes.abs().amax(1).clamp_min(1e-30)
-            (gradient,) = torch.autograd.grad(logits, part, slopes / size[:, None])
+            size = logit_gradient.abs().amax(1).clamp_min(1e-30)
+            (gradient,) = torch.autograd.grad(logits, part, logit_gradient / size[:, None])
             return losses.detach(), gradient * size[:, None, None, None]
 
         losses, gradient = self._in_batches(model, images, backward)
@@ -187,11 +187,11 @@ class Engine:
         return losses, gradient
 
     def meter(self) -> AbstractContextManager[Cost]:
-        """What the work inside costs, in all processes. Recalled results count at first price."""
+        """Measure what the work inside costs all processes. Recalled work counts at first price."""
         return self.costs.meter()
 
     def shared(self, topic: object, count: int, work: Callable[[int], Result]) -> Iterator[Result]:
-        """`work(0)` to `work(count - 1)` in order. Each is done by one process and paid by all."""
+        """Yield `work(0)` to `work(count - 1)`. One process does each, and all count its cost."""
 
         def metered(number: int) -> tuple[Result, Spent]:
             start = self.costs.reading()
@@ -217,6 +217,7 @@ class Engine:
         images: Tensor,
         work: Callable[[tuning.Tuned, Tensor, slice], tuple[Tensor, ...]],
     ) -> list[Tensor]:
+        """Join the results of `work` over batches, which are halved if memory runs out."""
         prepared, began = self.prepared(model), time.perf_counter()
         images = images.to(self.device)
         parts, start = [], 0

@@ -80,7 +80,7 @@ def identity_of(model: Classifier, head_path: str | None = None) -> Identity:
 
 
 def sample_outputs(model: Classifier, data: ImageSet) -> list[object]:
-    """For a cache key: fresh outputs for a few of the images themselves."""
+    """Run the model on a few of the images, so that a cache key can hold its fresh outputs."""
     home, rows = model.fixed_input().device, _spread(len(data), _SAMPLED)
     plain = data.without_masks()
     return [
@@ -90,7 +90,7 @@ def sample_outputs(model: Classifier, data: ImageSet) -> list[object]:
 
 
 def _spread(count: int, most: int) -> Index:
-    """Rows from end to end, which reach every class of a set that is listed by class."""
+    """Up to `most` evenly spaced rows, which reach every class of a set listed by class."""
     return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(np.int64))
 
 
@@ -100,7 +100,7 @@ def checked_rows(count: int, edited: bool) -> Index:
 
 
 def agree(fresh: Arrays, recalled: Arrays, tolerance: float) -> bool:
-    """Both hold `outcomes`. A near tie may fall either way in another batch."""
+    """Whether two sets of `outcomes` match. A near tie may fall either way in another batch."""
     for column, values in fresh.items():
         field, _, edit = column.partition(" ")
         if field == "prediction":
@@ -113,7 +113,7 @@ def agree(fresh: Arrays, recalled: Arrays, tolerance: float) -> bool:
 
 
 def _test_images(images: Tensor) -> list[Tensor]:
-    """Plain and grey; dark, bright and flat; with a hole; and outside [0, 1]."""
+    """Batches that are plain, grey, dark, bright, flat, half blank, and outside [0, 1]."""
     smooth, coarse, fine, noisy = images
     holed = fine.clone()
     holed[:, : holed.shape[1] // 2] = 0
@@ -125,7 +125,7 @@ def _test_images(images: Tensor) -> list[Tensor]:
 
 
 def _output_or_error(model: Classifier, images: Tensor) -> object:
-    """To raise an error, or give NaN, is an answer like any other."""
+    """The model's logits, or the name of the error that it raises."""
     try:
         with torch.no_grad():
             return model(images).cpu().numpy()
@@ -139,7 +139,7 @@ def _structure(module: nn.Module, without: nn.Module | None = None) -> Structure
 
 
 def _unchanged(before: Structure, after: Structure) -> Structure:
-    """What a call left as it was. Counters and logs say nothing of what is computed."""
+    """The parts of a structure that a call left alone, which leaves out counters and logs."""
     if isinstance(before, dict) and isinstance(after, dict) and before.keys() == after.keys():
         return {key: _unchanged(before[key], after[key]) for key in before}
     return before if before == after else "varies"
@@ -278,20 +278,21 @@ def _code(code: CodeType) -> tuple[str, list[str]]:
 
 
 def _script(module: Any) -> str:
-    """Its operations, less their numbering among all the scripts of this process."""
+    """A TorchScript module's operations, without numbers that differ between processes."""
     if not hasattr(module, "forward"):
         return ""
     return re.sub(r"___torch_mangle_\d+\.|#.*", "", str(module.inlined_graph))
 
 
 def _is_users(module: str | None, file: str | None) -> bool:
+    """Whether the code is the user's own, and not part of Python, Cuecheck or a library."""
     if (module or "").partition(".")[0] in {"cuecheck", *sys.stdlib_module_names} - {"__main__"}:
         return _is_shadowing(module, file)
     return not (file or "").startswith((*_INSTALLED, "<frozen"))
 
 
 def _is_shadowing(module: str | None, file: str | None) -> bool:
-    """A user's code.py or types.py has the name of a standard module."""
+    """Whether it is a user's file with a standard module's name, such as code.py."""
     ours = (module or "").partition(".")[0] == "cuecheck"
     return not ours and file is not None and not file.startswith((*_INSTALLED, "<"))
 
@@ -304,7 +305,7 @@ def _is_loaded_own(name: str) -> bool:
 
 
 def _source_of(module: str | None, file: str | None) -> str:
-    """A script is left out, as most of it is not the model; what the model runs there is read."""
+    """A module's version and file hash. A script has neither: most of it is not the model."""
     package = sys.modules.get((module or "").partition(".")[0])
     version = str(vars(package).get("__version__", "")) if package else ""
     if file and file.endswith(".py") and module != "__main__":
@@ -321,6 +322,7 @@ def _file_digest(file: str, *_stamp: int) -> str:
 
 
 def weights_fingerprint(model: Classifier) -> str:
+    """Hash a model's weights, in a way that is the same on every machine."""
     module = model.module
     if isinstance(module, InferenceOnly):
         return fingerprint(module.digest or [module_fingerprint(part) for part in module.inner])

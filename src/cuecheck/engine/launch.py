@@ -22,11 +22,10 @@ import torch
 
 from cuecheck.core.errors import InputError, ProcessError, brief
 from cuecheck.core.text import counted
-from cuecheck.engine import devices, torchrun
+from cuecheck.engine import devices
 from cuecheck.engine.link import Link, LostProcess
-from cuecheck.engine.processes import ProcessGroup
+from cuecheck.engine.processes import Place, ProcessGroup, torchrun_place
 from cuecheck.engine.run import Run
-from cuecheck.engine.torchrun import Place
 
 Result = TypeVar("Result")
 
@@ -41,7 +40,7 @@ _CAUSES = {
 def launch(
     work: Callable[[Run], Result], processes: int = 1, *, keep_pixels: bool = False, **options: Any
 ) -> Result:
-    """`work(Run(**options))` in each process, of which the caller's is the first.
+    """Call `work(Run(**options))` in each process, of which the caller's is the first.
 
     Unless they are forked, `work` is pickled. Under torchrun, they are the ones that it started.
     The cache is given no picture unless `keep_pixels`, so that `--no-images` holds by default.
@@ -52,9 +51,9 @@ def launch(
     if processes == 1:
         return work(Run(**options))
     job = functools.partial(_job, work, options)
-    if (place := torchrun.place()) is None:
+    if (place := torchrun_place()) is None:
         devices.pick_device(str(options.get("device", "auto")), processes - 1, processes)
-        return _with_helpers(job, processes)
+        return _with_workers(job, processes)
     if processes not in (place.size, place.local_size):
         raise InputError(
             f"--processes is {processes}, but torchrun started {place.size}. Leave it out."
@@ -65,7 +64,7 @@ def launch(
 
 @contextmanager
 def under_torchrun() -> Iterator[ProcessGroup]:
-    """Whatever goes wrong inside, in any process, all raise the same error."""
+    """Join torchrun's processes. If one of them raises inside, all raise the same error."""
     try:
         with _reported(world := _joined()):
             yield world
@@ -77,7 +76,7 @@ def under_torchrun() -> Iterator[ProcessGroup]:
 
 @functools.cache
 def _joined() -> ProcessGroup:
-    place = torchrun.place()
+    place = torchrun_place()
     assert place
     link = Link(place, "env://")
     atexit.register(link.close)
@@ -85,7 +84,7 @@ def _joined() -> ProcessGroup:
 
 
 def leave_together(world: ProcessGroup) -> None:
-    """torchrun kills the rest when one exits with an error, perhaps before the first says why."""
+    """Wait for all processes, since torchrun kills the rest when one exits with an error."""
     sys.stdout.flush()
     with suppress(Exception, LostProcess, KeyboardInterrupt):
         world.each("leaving", lambda: None)
@@ -103,7 +102,7 @@ def _job(work: Callable[[Run], Result], options: dict[str, Any], world: ProcessG
 
 @contextmanager
 def _reported(world: ProcessGroup) -> Iterator[None]:
-    """Says which process it was, unless it was the one that prints."""
+    """Name the process in which an error was raised, unless it is the one that prints."""
     try:
         with world.agreeing():
             yield
@@ -119,7 +118,8 @@ def _reported(world: ProcessGroup) -> Iterator[None]:
         raise
 
 
-def _with_helpers(job: Callable[[ProcessGroup], Result], size: int) -> Result:
+def _with_workers(job: Callable[[ProcessGroup], Result], size: int) -> Result:
+    """Start `size - 1` more processes on this machine, and run `job` in them and in this one."""
     if torch.distributed.is_initialized():
         raise InputError(
             "This program has a process group of its own, so Cuecheck cannot start one. Leave "
@@ -127,28 +127,28 @@ def _with_helpers(job: Callable[[ProcessGroup], Result], size: int) -> Result:
         )
     before = torch.get_num_threads()
     threads = max(before // size, 1)
-    helpers: list[BaseProcess] = []
+    workers: list[BaseProcess] = []
     with ExitStack() as undo:
         meeting_point = (Path(undo.enter_context(tempfile.TemporaryDirectory())) / "ranks").as_uri()
         undo.enter_context(_on_loopback())
         undo.callback(torch.set_num_threads, before)
         torch.set_num_threads(threads)
-        closing = undo.enter_context(ExitStack())  # after the helpers end, so that it cannot wait
-        undo.callback(_end, helpers)
+        closing = undo.enter_context(ExitStack())  # after the workers end, so that it cannot wait
+        undo.callback(_end, workers)
         try:
             # A fork of a thread that has used OpenMP hangs when it next does.
             with ThreadPoolExecutor(1) as fresh:
-                pipes = fresh.submit(_start, job, size, threads, meeting_point, helpers).result()
+                pipes = fresh.submit(_start, job, size, threads, meeting_point, workers).result()
             for pipe in pipes:
                 with pipe:
-                    if problem := _heard(pipe):
+                    if problem := _startup_problem(pipe):
                         raise InputError(problem)
             link = Link(Place(0, size, 0, size), meeting_point)
             closing.callback(link.close)
             with _reported(world := ProcessGroup(link)):
                 return job(world)
         except LostProcess as lost:
-            raise ProcessError(_obituary(helpers, lost)) from None
+            raise ProcessError(_loss_message(workers, lost)) from None
 
 
 def _can_fork() -> bool:
@@ -160,9 +160,9 @@ def _start(
     size: int,
     threads: int,
     meeting_point: str,
-    helpers: list[BaseProcess],
+    workers: list[BaseProcess],
 ) -> list[Connection]:
-    """Adds to `helpers`. Each says on its pipe when it is ready to join."""
+    """Start the workers, and return the pipes on which each says that it is ready to join."""
     context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
     try:
         # By hand, since multiprocessing would put tensors in shared memory, which Docker limits.
@@ -175,10 +175,10 @@ def _start(
     for rank in range(1, size):
         ours, theirs = context.Pipe(duplex=False)
         arguments = given, Place(rank, size, rank, size), threads, meeting_point, theirs
-        helper = context.Process(target=_help, args=arguments, daemon=True)
+        worker = context.Process(target=_worker_main, args=arguments, daemon=True)
         with theirs, _collector_paused():
-            helper.start()
-        helpers.append(helper)
+            worker.start()
+        workers.append(worker)
         pipes.append(ours)
     return pipes
 
@@ -194,7 +194,9 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _help(job: Any, place: Place, threads: int, meeting_point: str, ready: Connection) -> None:
+def _worker_main(
+    job: Any, place: Place, threads: int, meeting_point: str, ready: Connection
+) -> None:
     gc.freeze()  # inherited garbage may own threads, which a fork lacks
     gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process hears it too, and ends us
@@ -225,23 +227,23 @@ def _follow_parent() -> None:
     os._exit(0)
 
 
-def _heard(pipe: Connection) -> str:
+def _startup_problem(pipe: Connection) -> str:
     try:
         return str(pipe.recv())
     except EOFError:
         raise LostProcess("it ended as it started") from None
 
 
-def _end(helpers: Sequence[BaseProcess]) -> None:
-    for helper in helpers:
-        helper.kill()
-    for helper in helpers:
-        helper.join()
+def _end(workers: Sequence[BaseProcess]) -> None:
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.join()
 
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Processes of one machine have no need to listen on its network."""
+    """Keep the processes of one machine from listening on its network."""
     name = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     unset = [key for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if key not in os.environ]
     os.environ.update({key: name for key in unset if name})
@@ -259,10 +261,11 @@ def _unsendable(error: Exception) -> str:
     )
 
 
-def _obituary(helpers: Sequence[BaseProcess], lost: LostProcess) -> str:
-    for rank, helper in enumerate(helpers, 1):
-        helper.join(2 / len(helpers))
-        if (status := helper.exitcode or 0) < 0:
+def _loss_message(workers: Sequence[BaseProcess], lost: LostProcess) -> str:
+    """Say which worker was lost and how, and what to do."""
+    for rank, worker in enumerate(workers, 1):
+        worker.join(2 / len(workers))
+        if (status := worker.exitcode or 0) < 0:
             name = {each.value: each.name for each in signal.Signals}.get(-status, "a signal")
             return f"Process {rank} was ended by {name}. {_CAUSES.get(name, '')}{_RESUME}"
         if status:

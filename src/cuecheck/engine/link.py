@@ -16,20 +16,20 @@ from torch import Tensor, distributed
 
 from cuecheck.core.errors import brief
 from cuecheck.engine.devices import hushed_fabric
-from cuecheck.engine.torchrun import Place
+from cuecheck.engine.processes import Place
 
 _JOINING = timedelta(minutes=10)
 _SILENCE = timedelta(hours=2)  # a process that dies is noticed at once; a cut cable only by this
-_GLANCE = timedelta(seconds=0.2)  # between chances for Ctrl-C
+_POLL = timedelta(seconds=0.2)  # between chances for Ctrl-C
 _HEAD = 512  # bytes: most messages fit, and need one round
 _LENGTH = 8
 
 
 class LostProcess(BaseException):
-    """Not an `Exception`, so that nothing records it as one probe's failure and goes on."""
+    """Another process has gone. It is no `Exception`, so that no probe's handler catches it."""
 
 
-class _Started(LightningEnvironment):
+class _ExternalLaunch(LightningEnvironment):
     """Tells Fabric that the processes exist. Its own launchers kill them all on any error."""
 
     def __init__(self, place: Place) -> None:
@@ -48,6 +48,8 @@ class _Started(LightningEnvironment):
 
 
 class Link:
+    """The collective operations between a run's processes."""
+
     def __init__(self, place: Place, meeting_point: str) -> None:
         """Waits for the others. A process group that the caller made is used, and left standing."""
         self.rank, self.size = place.rank, place.size
@@ -67,8 +69,8 @@ class Link:
             self._messages: Any = distributed.new_group(backend="gloo", timeout=_SILENCE)
         self._fabric = _launched(place)
 
-    def swapped(self, message: bytes) -> list[bytes]:
-        """Every process's message, by rank."""
+    def all_gather(self, message: bytes) -> list[bytes]:
+        """Send `message` to all processes, and return each one's, by rank."""
         framed = len(message).to_bytes(_LENGTH) + message[: _HEAD - _LENGTH]
         with self._watching(), torch.inference_mode(False):
             heads = torch.empty(self.size, _HEAD, dtype=torch.uint8)
@@ -86,7 +88,7 @@ class Link:
                 messages.append(body.tobytes())
         return messages
 
-    def summed(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         with self._watching():
             return self._fabric.strategy.all_reduce(tensor, reduce_op="sum")
 
@@ -114,7 +116,7 @@ class Link:
 
 def _launched(place: Place) -> Fabric:
     threads, stated = torch.get_num_threads(), "OMP_NUM_THREADS" in os.environ
-    strategy = DDPStrategy(cluster_environment=_Started(place))
+    strategy = DDPStrategy(cluster_environment=_ExternalLaunch(place))
     with hushed_fabric():
         fabric = Fabric(accelerator="cpu", devices=1, num_nodes=place.size, strategy=strategy)
         fabric.launch()
@@ -131,5 +133,5 @@ def _tensor(content: bytes) -> Tensor:
 def _wait(work: Any) -> None:
     while not work.is_completed():
         with suppress(RuntimeError):  # not yet; a true error is raised below
-            work.wait(_GLANCE)
+            work.wait(_POLL)
     work.wait()

@@ -32,7 +32,7 @@ _SURVEY_BLOCK = 256
 def in_order(
     work: Callable[[Item], Result], items: Iterable[Item], *, ahead: bool
 ) -> Iterator[Result]:
-    """`map` on threads, holding few results. `ahead` keeps them busy while the caller works.
+    """Map `work` over `items` on threads. With `ahead`, they go on while the caller works.
 
     That pays when the caller waits for a GPU. On a CPU it stalls the model's own threads.
     """

@@ -1,9 +1,11 @@
 """The processes of one run. All follow the same steps, and meet to swap results and errors.
 
 Every meeting is the same kind of message, so one that reports an error is heard wherever the others
-are waiting. No process is left waiting for one that has failed.
+are waiting. No process is left waiting for one that has failed. This module imports no torch, so
+that a command can ask at once whether torchrun started it.
 """
 
+import os
 import pickle
 import platform
 import traceback
@@ -23,6 +25,25 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a process stands among those of its run."""
+
+    rank: int
+    size: int
+    local_rank: int  # on its machine
+    local_size: int
+
+
+def torchrun_place() -> Place | None:
+    """Where torchrun put this process. None unless torchrun started it and others."""
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    if not {"TORCHELASTIC_RUN_ID", *names} <= os.environ.keys():
+        return None
+    found = Place(*(int(os.environ[name]) for name in names))
+    return found if found.size > 1 else None
+
+
+@dataclass(frozen=True)
 class Failure:
     error: Exception
     rank: int
@@ -30,7 +51,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class _Note:
+class _Message:
     topic: object
     content: Any = None
     failure: Failure | None = None
@@ -38,7 +59,7 @@ class _Note:
 
 
 class ProcessGroup:
-    """With no link it is one process, and every method just does the work."""
+    """The processes that share a run. With no link there is one, and it just does the work."""
 
     def __init__(self, link: "Link | None" = None) -> None:
         self.link = link
@@ -48,7 +69,7 @@ class ProcessGroup:
 
     @property
     def size(self) -> int:
-        """How many share the work at hand."""
+        """The number of processes that share the work at hand."""
         return self.link.size if self.link and not self._alone else 1
 
     @property
@@ -62,7 +83,7 @@ class ProcessGroup:
 
     @contextmanager
     def alone(self, alone: bool = True) -> Iterator[None]:
-        """For work that the others are not doing, and so cannot share."""
+        """Act as a single process inside, for work that the others are not doing."""
         before, self._alone = self._alone, alone
         try:
             yield
@@ -70,7 +91,7 @@ class ProcessGroup:
             self._alone = before
 
     def each(self, topic: object, work: Callable[[], Result]) -> list[Result]:
-        """What `work`, done alone, gives in each process. If it raises in one, it does in all.
+        """Do `work` in every process, and gather the results. If one raises, all do.
 
         `topic` must be the same in all, which proves that they are at the same step.
         """
@@ -78,24 +99,24 @@ class ProcessGroup:
             return [work()]
         try:
             with self.alone():
-                note = _Note(topic, work())
+                message = _Message(topic, work())
         except Exception as error:
-            note = _Note(topic, failure=self._failure_of(error))
-        notes = self._swapped(note)
-        if failure := self._first_failure(notes):
+            message = _Message(topic, failure=self._failure_of(error))
+        messages = self._exchange(message)
+        if failure := self._first_failure(messages):
             raise failure.error
-        if any(other.topic != topic for other in notes):
+        if any(other.topic != topic for other in messages):
             raise _out_of_step()
-        return [other.content for other in notes]
+        return [other.content for other in messages]
 
     def lead(self, topic: object, work: Callable[[], Result]) -> Result:
-        """What `work` gives in the first process, which alone does it."""
+        """Do `work` in the first process alone, and give its result to all."""
         first = self.rank == 0
         found: Any = self.each(topic, lambda: work() if first else None)[0]
         return found  # type: ignore[no-any-return]
 
     def shared(self, topic: object, count: int, work: Callable[[int], Result]) -> Iterator[Result]:
-        """`work(0)` to `work(count - 1)` in order, each done by one process. Some may get none."""
+        """Yield `work(0)` to `work(count - 1)` in order, each done by one process."""
         size, rank = self.size, self.rank
         for first in range(0, count, size):
             own = first + rank
@@ -108,7 +129,7 @@ class ProcessGroup:
     def on_each_machine(
         self, topic: object, count: int, work: Callable[[range], Sequence[Result]]
     ) -> list[Result]:
-        """Results 0 to `count - 1`, as the processes of this machine find them between them."""
+        """Have every machine find results 0 to `count - 1`, divided among its processes."""
         if not self.link or self.size == 1:
             return list(work(range(count)))
         local, size = self.link.local_rank, self.link.local_size
@@ -116,9 +137,9 @@ class ProcessGroup:
         first = self.rank - local
         return [parts[first + number % size][number // size] for number in range(count)]
 
-    def summed(self, tensor: "Tensor") -> "Tensor":
-        """On the device. It cannot report an error, so it must follow straight on a meeting."""
-        return self.link.summed(tensor) if self.link and self.size > 1 else tensor
+    def all_reduce(self, tensor: "Tensor") -> "Tensor":
+        """Sum over processes. It cannot report an error, so call it straight after `each`."""
+        return self.link.all_reduce(tensor) if self.link and self.size > 1 else tensor
 
     @contextmanager
     def agreeing(self) -> Iterator[None]:
@@ -135,12 +156,12 @@ class ProcessGroup:
         finally:
             self._depth = depth
         while True:
-            notes = self._swapped(_Note(None, failure=failure, leaving=depth))
-            failure = self._first_failure(notes)
-            if all(note.leaving == depth for note in notes):
+            messages = self._exchange(_Message(None, failure=failure, leaving=depth))
+            failure = self._first_failure(messages)
+            if all(message.leaving == depth for message in messages):
                 break
             failure = failure or self._failure_of(_out_of_step())
-            if any(note.leaving is not None and note.leaving < depth for note in notes):
+            if any(message.leaving is not None and message.leaving < depth for message in messages):
                 break  # another is waiting further out
         if failure:
             raise failure.error
@@ -150,21 +171,21 @@ class ProcessGroup:
             return self.failure
         return Failure(error, self.rank, platform.node())
 
-    def _first_failure(self, notes: Sequence[_Note]) -> Failure | None:
-        failure = next((note.failure for note in notes if note.failure), None)
+    def _first_failure(self, messages: Sequence[_Message]) -> Failure | None:
+        failure = next((message.failure for message in messages if message.failure), None)
         self.failure = failure or self.failure
         return failure
 
-    def _swapped(self, note: _Note) -> list[_Note]:
+    def _exchange(self, message: _Message) -> list[_Message]:
         assert self.link
-        sent = note
-        if failure := note.failure:
+        sent = message
+        if failure := message.failure:
             portable = Failure(_portable(failure.error), failure.rank, failure.host)
-            sent = _Note(note.topic, failure=portable, leaving=note.leaving)
-        messages = self.link.swapped(pickle.dumps(sent))
+            sent = _Message(message.topic, failure=portable, leaving=message.leaving)
+        gathered = self.link.all_gather(pickle.dumps(sent))
         return [
-            note if rank == self.link.rank else pickle.loads(message)
-            for rank, message in enumerate(messages)
+            message if rank == self.link.rank else pickle.loads(pickled)
+            for rank, pickled in enumerate(gathered)
         ]
 
 

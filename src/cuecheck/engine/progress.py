@@ -15,13 +15,15 @@ _LOG_EVERY = 30.0  # seconds between lines where a bar cannot be drawn
 
 
 class Progress:
+    """Prints messages, and draws a bar or logs lines for the task at hand."""
+
     def __init__(self, quiet: bool) -> None:
         self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
-        self._hushed = False
+        self._silenced = False
         self._advance: Callable[[float], None] | None = None
 
     def say(self, message: str, style: str = "") -> None:
-        if style or not self._hushed:
+        if style or not self._silenced:
             text = harmless(for_caller(message), self._console.encoding)
             self._console.print(Text(text, style=style))
 
@@ -34,7 +36,7 @@ class Progress:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that the present task does not count."""
+        """Keep the work inside from advancing the present task."""
         advance, self._advance = self._advance, None
         try:
             yield
@@ -43,13 +45,13 @@ class Progress:
 
     @contextmanager
     def within(self, title: str) -> Iterator[None]:
-        """One line for all the tasks inside, which stay silent. Warnings still show."""
+        """Print one line in place of all the tasks inside. Warnings still show."""
         self.say(f"{title}...")
-        silenced, self._hushed = self._hushed, True
+        silenced, self._silenced = self._silenced, True
         try:
             yield
         finally:
-            self._hushed = silenced
+            self._silenced = silenced
 
     @contextmanager
     def task(self, title: str, total: float) -> Iterator[None]:
@@ -70,7 +72,7 @@ class Progress:
             console=self._console,
             refresh_per_second=2,
             redirect_stdout=False,
-            transient=self._hushed,
+            transient=self._silenced,
         ) as bar:
             task = bar.add_task(title, total=total)
             yield lambda amount: bar.advance(task, amount)

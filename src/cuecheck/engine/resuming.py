@@ -23,6 +23,8 @@ _STOP = "_stop"
 
 
 class CostCounter:
+    """Counts the seconds that a run takes, and the images that it sends forward and back."""
+
     def __init__(self, progress: Progress) -> None:
         self.own_images = self.trained_images = 0  # that this process itself ran forward
         self._progress = progress
@@ -34,7 +36,7 @@ class CostCounter:
         self.credit(np.array([0, forward, backward]))
 
     def credit(self, spent: Spent) -> None:
-        """For work done elsewhere, at its first price."""
+        """Count work that was recalled, or done by another process, at its first price."""
         seconds, forward, backward = spent
         self._seconds_recalled += float(seconds)
         self._forward += int(forward)
@@ -42,13 +44,13 @@ class CostCounter:
         self._progress.advance(int(forward + backward))
 
     def reading(self) -> Spent:
-        """The difference of two is what was spent between them."""
+        """The totals so far. The difference of two readings is what was spent between them."""
         seconds = time.perf_counter() + self._seconds_recalled
         return np.array([seconds, self._forward, self._backward])
 
     @contextmanager
     def unbilled(self) -> Iterator[None]:
-        """For a check that only a repeated run makes, so that both report the same cost."""
+        """Leave the work inside uncounted, so that a cache's checks change no reported cost."""
         counts = self._forward, self._backward, self.own_images
         try:
             with self._progress.paused():
@@ -76,7 +78,7 @@ class Checkpoint:
         self._written = time.perf_counter()
 
     def latest(self) -> Arrays | None:
-        """It says after which `step` it was saved."""
+        """The last sound state, with the `step` after which it was saved, or None."""
         held = {slot: self._cache.get(slot) or {"step": np.array(-1)} for slot in self._slots}
         self._slots.sort(key=lambda slot: int(held[slot]["step"]))
         latest = held[self._slots[-1]]
@@ -96,7 +98,7 @@ class Checkpoint:
 
 
 class LoopCheckpoints:
-    """Checkpoints inside one remembered result, whose cost they carry."""
+    """Checkpoints for the loop that computes one remembered result, with its cost so far."""
 
     def __init__(self, cache: Cache, name: str, costs: CostCounter, world: ProcessGroup) -> None:
         self._world = world
@@ -105,12 +107,13 @@ class LoopCheckpoints:
 
     def resume(self) -> tuple[int, Arrays]:
         """How many steps are done, and the state after them."""
-        if (saved := self._world.lead("waypoint", self._checkpoint.latest)) is None:
+        if (saved := self._world.lead("checkpoint", self._checkpoint.latest)) is None:
             return 0, {}
         self._costs.credit(saved.pop(COST))
         return int(saved.pop("step")), saved
 
     def passed(self, done: int, state: Callable[[], Arrays]) -> None:
+        """Save `state()` after `done` steps, if a checkpoint is due."""
         if self._world.rank == 0 and self._checkpoint.due():
             self._checkpoint.save(done, {**state(), COST: self._costs.reading() - self._start})
 
@@ -132,7 +135,7 @@ class PartialResults:
         self.restart_clock()
 
     def recalled(self, size: int) -> tuple[dict[int, Arrays], list[range]]:
-        """The saved stretches by their first places, and the rest in pieces of `size`."""
+        """Return the saved entries by their first places, and the rest in spans of `size`."""
         found: dict[int, Arrays] = {}
         missing: list[range] = []
         for start in range(0, self._count, self._block):

@@ -38,7 +38,7 @@ Pieces = Callable[[Sequence[range]], Generator[Arrays]]
 
 
 class Run(Engine):
-    """With several processes, each has one, and all must make the same calls in the same order."""
+    """Runs models over images. Each process has one, and all make the same calls in order."""
 
     def __init__(
         self,
@@ -72,11 +72,11 @@ class Run(Engine):
         return derive_seed(self.seed, *purpose)
 
     def generator(self, *purpose: object) -> torch.Generator:
-        """Draws happen on the CPU, so that every device makes the same ones."""
+        """A seeded generator on the CPU, so that every device makes the same draws."""
         return torch.Generator().manual_seed(self.seed_for(*purpose))
 
     def batches(self, data: ImageSet, spec: InputSpec) -> Iterator[tuple[Index, Batch]]:
-        """Each image once, in order, on the device, with the rows that it came from."""
+        """Yield each image once, in order and on the device, with the rows that it came from."""
         return self._loaded(data, spec, chunks(np.arange(len(data)), self.batch_size(spec)))
 
     def _loaded(
@@ -89,7 +89,7 @@ class Run(Engine):
             yield rows, batch.to(self.device)
 
     def images(self, data: ImageSet, spec: InputSpec) -> Tensor:
-        """All of a small set at once."""
+        """Load all the images of a small set at once."""
         return torch.cat([batch.images for _, batch in self.batches(data, spec)])
 
     def map(self, model: Subject, data: ImageSet, work: Work, key: object) -> Arrays:
@@ -167,7 +167,7 @@ class Run(Engine):
         return self.cache.takes_pixels or all(a[:1].size != pixels for a in arrays.values())
 
     def predict(self, model: Classifier, data: ImageSet, edit: Edit | None = None) -> Arrays:
-        """Each image's `prediction`, its `confidence`, and the `score` of the true class.
+        """Give each image's `prediction`, its `confidence`, and the `score` of the true class.
 
         A model with two outputs adds the `margin` between their logits, and a cue may ask for the
         probability of a class that it watches. The pass over unedited images is made once, and
@@ -272,7 +272,7 @@ class Run(Engine):
         return [(name, edit and (identity(edit), self.seed)) for name, edit in views.items()]
 
     def remember(self, model: Subject, key: object, compute: Callable[[], Arrays]) -> Arrays:
-        """`compute()`, or what it gave before for this model and key, along with its cost."""
+        """Return `compute()`, or its cached result for this model and key, at its first cost."""
         return self.remember_steps(model, key, lambda _: compute())
 
     def remember_steps(

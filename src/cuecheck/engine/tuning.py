@@ -35,6 +35,8 @@ _RELUS = (torch.relu, functional.relu, "relu")
 
 @dataclass(frozen=True)
 class Tuned:
+    """The form of a model that a run calls, and how it is to be called."""
+
     model: Classifier
     layout: torch.memory_format
     mixed: bool
@@ -134,6 +136,7 @@ def _plain_on(model: Classifier, home: torch.device, device: torch.device) -> Cl
 def _disagreement(
     model: Classifier, images: Tensor, expected: Tensor, tolerance: float, context: Autocast
 ) -> str | None:
+    """Say how the model fails or strays from `expected`, or return None if it agrees."""
     try:
         with torch.no_grad(), context():
             actual = model(images).cpu()
@@ -152,7 +155,7 @@ def _disagreement(
 
 
 def fold_batch_norms(module: nn.Module, forward: Callable[[], object]) -> int:
-    """Change `module` in place, and return how many were folded. `forward` runs it once."""
+    """Fold batch norms into their convolutions in place, and count them. `forward` runs once."""
     replacements: dict[nn.Module, nn.Module] = {}
     for convolution, norm in _pairs(module, forward):
         convolution.weight, convolution.bias = fuse_conv_bn_weights(

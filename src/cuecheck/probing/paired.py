@@ -27,7 +27,7 @@ Among = Mapping[str, int] | None
 
 
 def sampled(data: ImageSet, most: int, run: Run, purpose: str) -> Index:
-    """All rows, or `most` of them spread over the classes."""
+    """Choose all rows, or `most` of them spread over the classes."""
     rows = np.arange(len(data))
     return np.sort(balanced_sample(data.table, rows, most, run.seed_for(purpose, "sample")))
 
@@ -39,7 +39,7 @@ def rows_of(data: ImageSet, part: ImageSet) -> Index:
 
 
 def columns(outcomes: Mapping[str, Arrays]) -> Arrays:
-    """Each condition's prediction as `NAME`, and its scores as `NAME_score` and the like."""
+    """Name each view's prediction `NAME`, and its other outcomes `NAME_score` and the like."""
     return {
         name if field == "prediction" else f"{name}_{field}": values
         for name, found in outcomes.items()
@@ -49,7 +49,7 @@ def columns(outcomes: Mapping[str, Arrays]) -> Arrays:
 
 
 def not_run(like: Mapping[str, NDArray[Any]], rows: int) -> Arrays:
-    """The same columns, for rows that were given no such edit."""
+    """Make the columns of `like` for rows that were given no such edit."""
     return {
         name: np.full(rows, np.nan if values.dtype.kind == "f" else NOT_RUN, values.dtype)
         for name, values in like.items()
@@ -57,7 +57,7 @@ def not_run(like: Mapping[str, NDArray[Any]], rows: int) -> Arrays:
 
 
 def clean_table(model: Classifier, data: ImageSet, run: Run, part: ImageSet | None = None) -> Table:
-    """The images of `part` with their share of the one pass over `data`."""
+    """A row for each image of `part`, with its outcomes from the one pass over `data`."""
     known = {name: data.table[name] for name in ("id", "label", "unit")}
     table = Table({**known, **columns({"clean": run.predict(model, data)})})
     return table if part is None else table.select(rows_of(data, part))
@@ -71,14 +71,14 @@ def edited_table(
     edits: Edits,
     part: ImageSet | None = None,
 ) -> Table:
-    """`clean_table`, with each edit's outcomes."""
+    """A row for each image of `part`, with its outcomes unedited and under each edit."""
     table, part = clean_table(model, data, run, part), data if part is None else part
     with run.progress.task(title, len(part) * len(edits)):
         return table.with_columns(**columns(run.evaluate(model, part, edits)))
 
 
 def accuracy(column: str, among: Among = None) -> Share:
-    """With classes weighted equally, so that a rare class's loss is not hidden."""
+    """The accuracy of a column, with classes weighted equally so that a rare one's loss shows."""
     return Share(
         column=column, equals="label", among=dict(among or {}), balance="label", worse="lower"
     )
@@ -124,7 +124,7 @@ def per_present_class(
 
 
 def marked_measures(table: Table) -> dict[str, Measure]:
-    """For a mark put on every image: the columns `clean`, `edited` and `control`."""
+    """The measures of a mark on every image, from the columns `clean`, `edited` and `control`."""
     return {
         "gap": gap("clean", "edited"),
         "control_gap": gap("clean", "control"),
@@ -136,7 +136,7 @@ def marked_measures(table: Table) -> dict[str, Measure]:
 
 
 def marked_pulls(table: Table, outputs: int, rule: Rule) -> PerClass:
-    """The data's classes, and any other that the mark draws an image to."""
+    """A mark's pull towards each of the data's classes, and any other that it draws images to."""
     drawn = table["edited"][
         (table["edited"] != table["control"]) | (table["edited"] != table["clean"])
     ]
@@ -156,7 +156,7 @@ def marked_pulls(table: Table, outputs: int, rule: Rule) -> PerClass:
 
 
 def as_bytes(images: torch.Tensor) -> NDArray[np.uint8]:
-    """[..., channels, H, W] from 0 to 1, as [..., H, W, channels] from 0 to 255."""
+    """Convert [..., channels, H, W] from 0 to 1 into [..., H, W, channels] from 0 to 255."""
     return (images.clamp(0, 1).movedim(-3, -1) * 255).round().byte().cpu().numpy()
 
 
@@ -168,7 +168,7 @@ def examples(
     count: int = 3,
     among: Sequence[int] | None = None,
 ) -> dict[str, Arrays]:
-    """The exhibit. Images are drawn at random, whatever the model makes of them."""
+    """An exhibit of random images under each edit, with the model's answers."""
     rows = balanced_sample(data.table, np.arange(len(data)), count, run.seed_for("examples"))
     part, names = data.select(rows), np.array(data.class_names)
 
@@ -195,7 +195,7 @@ def examples(
 
 
 def side_by_side(parts: Sequence[Arrays]) -> Arrays:
-    """One exhibit from several that have the same conditions."""
+    """Join exhibits that have the same conditions into one."""
     axes = {"images": 1, "answers": 1, "labels": 0}
     joined = {
         key: np.concatenate([part[key] for part in parts], axis) for key, axis in axes.items()

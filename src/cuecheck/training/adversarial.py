@@ -26,7 +26,7 @@ _USUAL_EPSILON = {"l2": 0.1, "linf": 1 / 255}
 def perturbed(
     student: TrainableModel, images: Tensor, labels: Tensor, epsilon: float, steps: int
 ) -> Tensor:
-    """`images`, moved by at most `epsilon` to where the student does worst. It must take pixels.
+    """Move `images` by at most `epsilon` to where the student, which takes pixels, does worst.
 
     The student is attacked in eval mode, and is left as it was.
     """
@@ -42,7 +42,7 @@ def attacked(
     steps: int,
     norm: Norm,
 ) -> Tensor:
-    """An L∞ attack starts at random, by torch's CPU generator, which `fit` seeds at every step."""
+    """Run PGD. An L∞ attack starts at random, by torch's generator, which `fit` seeds each step."""
     images = moved = images.detach()
     if norm == "linf":
         start = 2 * torch.rand(images.shape).to(images) - 1
@@ -95,6 +95,7 @@ class HeadUnderAttack(Objective):
 
 
 def as_fraction(value: object) -> object:
+    """Read text such as 8/255 as a number, and leave any other value as it is."""
     try:
         return float(Fraction(value)) if isinstance(value, str) else value
     except (ValueError, ZeroDivisionError):
@@ -169,4 +170,5 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def within(attacked: Tensor, images: Tensor, epsilon: float) -> Tensor:
+    """Project attacked images into [0, 1], and to within `epsilon` of the originals."""
     return attacked.clamp(images - epsilon, images + epsilon).clamp(0, 1)

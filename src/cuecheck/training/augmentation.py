@@ -48,6 +48,7 @@ class Swap(Edit, Protocol):
 
 
 def refuse_allowed(cue: str, context: Context) -> None:
+    """Raise if the user has allowed the cue that a remedy would remove."""
     if cue in context.allowed:
         raise InputError(f"It would remove {cue}, which --allow keeps. Drop one of the two.")
 
@@ -76,7 +77,7 @@ class Edited(Objective):
 
 
 def combined(augmentations: Sequence[Augmentation]) -> tuple[Edit, float]:
-    """One edit, and the share of images to give it."""
+    """Join augmentations into one edit, and return it with the share of images to give it."""
     swaps = [t for t in augmentations if isinstance(t.edit, Swap)]
     others = [t for t in augmentations if not isinstance(t.edit, Swap)]
     if edits := [t.edit for t in swaps if isinstance(t.edit, Swap)]:
@@ -117,7 +118,7 @@ class AugmentingRemedy(ABC):
 
 
 class SelfDistillation(Objective):
-    """Asks for the starting model's logits on the plain image, with the edit and without.
+    """Trains towards the starting model's logits on the plain image, with the edit and without.
 
     `restraint` is a ridge penalty on the head's change, relative to the variance of its inputs.
     `gain` widens the differences between the logits that edited images are asked for. An edit that

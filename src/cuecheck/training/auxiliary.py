@@ -23,7 +23,7 @@ from cuecheck.training.schedule import AdamSchedule
 
 
 class Auxiliary(nn.Module, ABC):
-    """Networks and their loss. Its whole state is checkpointed and cached."""
+    """Networks other than the classifier, with their loss. All their state is cached."""
 
     if_diverged: str  # what the user should try
     if_too_large: str
@@ -33,10 +33,10 @@ class Auxiliary(nn.Module, ABC):
 
     @abstractmethod
     def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
-        """The networks that learn."""
+        """The networks that learn, each with its schedule."""
 
     def verify(self, step: Step) -> None:
-        """After the last step, before the result is cached. May raise `TrainingError`."""
+        """Check the result after the last step, before it is cached. May raise `TrainingError`."""
 
 
 Network = TypeVar("Network", bound=Auxiliary)
@@ -54,7 +54,7 @@ def fit_auxiliary(
     key: object,
     title: str,
 ) -> tuple[Network, float]:
-    """`build()` trained and on the CPU, and the seconds that this first took.
+    """Train `build()`, and return it on the CPU with the seconds that this first took.
 
     `key` names all that the networks and their loss depend on. A repeated call resumes.
     """
@@ -82,7 +82,8 @@ def fit_auxiliary(
             return TrainingTask(
                 parts=network.to(run.device),
                 schedules=[
-                    (list(part.parameters()), rates) for part, rates in network.own_schedules()
+                    (list(part.parameters()), schedule)
+                    for part, schedule in network.own_schedules()
                 ],
                 feed=PixelFeed(data, spec, run, torch.channels_last),
                 loss=network,

@@ -29,7 +29,7 @@ Digests = Mapping[str, NDArray[Any]]  # of the task's own images, by where they 
 
 @dataclass(frozen=True)
 class Context:
-    """It never includes the test set. The sets' labels are the model's outputs."""
+    """What a remedy may learn from, which is never the test set. Labels are model outputs."""
 
     train: ImageSet
     val: ImageSet | None
@@ -49,7 +49,7 @@ class Context:
     starting: Callable[[Classifier], tuple[Classifier, Context]] | None = None
 
     def control(self) -> Classifier:
-        """For a remedy that builds on plain training, which then counts among its stages."""
+        """The plainly trained model, whose training then counts among this remedy's stages."""
         model = self.trained_control()
         stages = model.remedied.stages if model.remedied else []
         self.record.stages += [
@@ -58,17 +58,18 @@ class Context:
         return model
 
     def of_probe(self, probe: str, setting: str) -> Any:
-        """So that a stamp or a font is named once, for the probe and the remedy alike."""
+        """Read a probe's setting, so that a stamp or a font is named once for both."""
         return getattr(self.probes[probe], setting)
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """Return `make()`, which is called once for each `key` across remedies and seeds."""
         if key not in self.shared:
             self.shared[key] = make()
         made: Made = self.shared[key]
         return made
 
     def reusing(self, key: Hashable, train: Callable[[], Made]) -> Made:
-        """Training that several remedies build on: done once, and in each one's record."""
+        """Do training that several remedies build on once, and put it in each one's record."""
         record = self.record
         stages, notes = len(record.stages), len(record.notes)
 
@@ -97,7 +98,7 @@ class Context:
         seed: int | None = None,
         **changes: Any,
     ) -> Classifier:
-        """On the shared budget, or as an extra `stage`. `changes` are to the schedule."""
+        """Train a copy on the shared budget, or as an extra `stage`, with schedule `changes`."""
         record, schedule = self.record, replace(self.schedule, **changes)
         if schedule.balance:
             sampling = by_class(self.train if train is None else train, sampling)
@@ -138,7 +139,7 @@ class Context:
         batch_size: int,
         key: object,
     ) -> Network:
-        """As an extra `stage`, on the training images. `key` names the network's own settings."""
+        """Train another network as an extra `stage`. `key` names the network's own settings."""
         network, seconds = fit_auxiliary(
             build,
             self.train,
@@ -166,7 +167,7 @@ class Remedy(Protocol):
         """Raises `InputError` if masks or labels are lacking. It runs before anything trains."""
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        """A new classifier; `model` stays as it is."""
+        """Return a new classifier, and leave `model` as it is."""
 
 
 class Unconditional:
@@ -186,7 +187,7 @@ def digests_of(sets: Iterable[ImageSet | None]) -> Digests:
 
 
 class WholeNetwork:
-    """It refuses a head-only schedule: training more than the control would flatter it."""
+    """A remedy that trains all layers, and so refuses a control that trains only the head."""
 
     needs: ClassVar[frozenset[Need]] = frozenset()
 

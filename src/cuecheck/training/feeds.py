@@ -24,11 +24,13 @@ _LOADED_TOGETHER = 8
 
 
 def full_precision(device: torch.device) -> torch.autocast:
-    """Mixed precision is for the network, not for edits or a loss's own arithmetic."""
+    """Switch mixed precision off, for edits and for a loss's own arithmetic."""
     return torch.autocast(device.type, enabled=False)
 
 
 class Feed(ABC):
+    """Gives training steps their inputs from one set of images."""
+
     def __init__(self, data: ImageSet, spec: InputSpec, run: Run) -> None:
         self.data, self.spec, self.run, self.device = data, spec, run, run.device
         self.labels = torch.from_numpy(data.table["label"]).to(run.device)
@@ -48,7 +50,8 @@ class Feed(ABC):
         return batch.with_images(batch.images.contiguous(memory_format=torch.channels_last))
 
     @abstractmethod
-    def encoded(self, images: Tensor) -> Tensor: ...
+    def encoded(self, images: Tensor) -> Tensor:
+        """Turn pixels into what the model in training takes."""
 
     def traced(self, images: Tensor) -> Tensor:
         return self.encoded(images)
@@ -60,6 +63,8 @@ class Feed(ABC):
 
 
 class PixelFeed(Feed):
+    """Gives pixels, edited afresh at each step, for training all layers."""
+
     def __init__(
         self, data: ImageSet, spec: InputSpec, run: Run, layout: torch.memory_format
     ) -> None:

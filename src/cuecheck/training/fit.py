@@ -43,7 +43,7 @@ _CHECKS = 10  # of the validation images, under a selection rule
 
 
 class TrainingSetup:
-    """The student, and the way back from it to a classifier."""
+    """Makes a trainable copy of a classifier, and turns it back into one afterwards."""
 
     def __init__(
         self, model: Classifier, objective: Objective, schedule: Schedule, run: Run
@@ -94,7 +94,7 @@ class TrainingSetup:
 
 
 def training_behaviour(model: Classifier) -> list[object]:
-    """What shows only in training: dropout, momentum, and which weights are frozen."""
+    """For a cache key: what shows only in training, such as dropout and frozen weights."""
     module = copy.deepcopy(model.module)
     settings = [
         (name, value)
@@ -142,7 +142,7 @@ def _of_each_image(
 
 
 def validation_loss(student: TrainableModel, feed: Feed, schedule: Schedule) -> float:
-    """Cross-entropy, with classes weighted as in training."""
+    """Cross-entropy on the validation images, with classes weighted as in training."""
     each = functools.partial(functional.cross_entropy, reduction="none")
     losses = _of_each_image(student, feed, schedule.batch_size, each).numpy()
     if not schedule.balance:
@@ -152,7 +152,7 @@ def validation_loss(student: TrainableModel, feed: Feed, schedule: Schedule) -> 
 
 
 def validation_score(student: TrainableModel, feed: Feed, schedule: Schedule) -> float:
-    """Balanced or worst-group accuracy."""
+    """Balanced or worst-group accuracy on the validation images."""
     answers = _of_each_image(student, feed, schedule.batch_size, lambda logits, _: logits.argmax(1))
     groups = _validation_groups(feed.data, schedule)
     accuracies = np.bincount(groups, (answers == feed.labels.cpu()).numpy()) / np.bincount(groups)
@@ -229,7 +229,9 @@ def _task(setup: TrainingSetup, train: ImageSet, val: ImageSet | None) -> Traini
     student, objective, schedule = setup.student, setup.objective, setup.schedule
     feed = setup.feed(train, edited=True)
     val_feed = None if val is None else setup.feed(val, edited=False)
-    own = [(list(network.parameters()), rates) for network, rates in objective.own_schedules()]
+    own = [
+        (list(network.parameters()), schedule) for network, schedule in objective.own_schedules()
+    ]
     apart = {weight for weights, _ in own for weight in weights}
     rest = [weight for weight in setup.parts.parameters() if weight not in apart]
 

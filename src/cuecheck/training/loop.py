@@ -23,10 +23,11 @@ from cuecheck.training.schedule import AdamSchedule, Schedule
 
 _FEWEST, _FEWEST_FOR_NORMS = 2, 8  # images for a process; batch statistics of fewer are too noisy
 
-_STEPS_BETWEEN_LOOKS = 10  # reading the loss makes a GPU wait
+_STEPS_BETWEEN_CHECKS = 10  # reading the loss makes a GPU wait
 
 
 def packed(prefix: str, tensors: Mapping[str, Tensor]) -> Arrays:
+    """Copy tensors to arrays for the cache, with `prefix` before their names."""
     return {f"{prefix}:{name}": t.detach().cpu().numpy().copy() for name, t in tensors.items()}
 
 
@@ -65,6 +66,8 @@ def restore(arrays: Arrays, parts: nn.Module, optimisers: Sequence[torch.optim.O
 
 
 class BatchSharding:
+    """Divides each batch among processes, and averages their gradients."""
+
     def __init__(self, world: ProcessGroup, parts: nn.Module, divisible: bool) -> None:
         self._world, self._divisible = world, divisible
         self._weights = [weight for weight in parts.parameters() if weight.requires_grad]
@@ -87,18 +90,20 @@ class BatchSharding:
         """Gives every process the whole batch's gradients and running statistics, and its loss."""
         loss = loss.detach().clone()
         reached = torch.tensor([float(w.grad is not None) for w in self._weights]).to(loss.device)
-        slopes = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
         names = "running_mean", "running_var"
         running = [norm.get_buffer(name) for norm in self._norms if norm.training for name in names]
-        self._average([loss, reached, *slopes, *running], share.weight)
-        for weight, slope, anywhere in zip(self._weights, slopes, reached.tolist(), strict=True):
-            weight.grad = slope if anywhere else None  # one that no loss reached must not decay
+        self._average([loss, reached, *gradients, *running], share.weight)
+        for weight, gradient, anywhere in zip(
+            self._weights, gradients, reached.tolist(), strict=True
+        ):
+            weight.grad = gradient if anywhere else None  # one that no loss reached must not decay
         return loss
 
     def _average(self, tensors: Sequence[Tensor], weight: float) -> None:
         flat = torch.cat([tensor.reshape(-1).float() for tensor in tensors]).mul_(weight)
         self._world.each(("sum", len(flat)), lambda: None)
-        totals = self._world.summed(flat).split([tensor.numel() for tensor in tensors])
+        totals = self._world.all_reduce(flat).split([tensor.numel() for tensor in tensors])
         for tensor, total in zip(tensors, totals, strict=True):
             tensor.copy_(total.view(tensor.shape))
 
@@ -124,6 +129,8 @@ class TrainingTask:
 
 @dataclass(frozen=True)
 class Loop:
+    """Runs a task's steps, with checkpoints, and caches what it keeps."""
+
     run: Run
     steps: int
     seed: int
@@ -133,9 +140,9 @@ class Loop:
     topic: str  # what must be alike in every process
 
     def result(self, prepare: Callable[[], TrainingTask], batches: Iterator[Index]) -> Arrays:
-        """What the task kept, and its `seconds`. A finished one is not even prepared."""
+        """Return what the task kept, and its `seconds`. A cached task is not even prepared."""
         world, cache = self.run.world, self.run.cache
-        # Batch norms and dropout depend on the division, so each number of processes has its own.
+        # Batch norms and dropout depend on the sharding, so each number of processes has its own.
         name, topic = fingerprint(self.name, world.size), (self.topic, self.seed, self.steps)
         if known := world.lead(topic, lambda: cache.get(name) if self.name else None):
             return known
@@ -159,8 +166,8 @@ class Loop:
         self, task: TrainingTask, batches: Iterator[Index], checkpoint: resuming.Checkpoint | None
     ) -> Arrays:
         run = self.run
-        optimisers = [rates.optimising(weights) for weights, rates in task.schedules]
-        division = BatchSharding(run.world, task.parts, task.divisible)
+        optimisers = [schedule.optimising(weights) for weights, schedule in task.schedules]
+        sharding = BatchSharding(run.world, task.parts, task.divisible)
         best: Arrays = {}
         first, earlier = 0, 0.0
         if saved := run.world.lead("checkpoint", lambda: checkpoint and checkpoint.latest()):
@@ -175,29 +182,29 @@ class Loop:
         task.parts.train()
         with run.progress.task(self.title, self.steps - first):
             for number, rows in itertools.islice(enumerate(batches), first, self.steps):
-                if number == first and (workers := division.workers(len(rows))) < run.world.size:
-                    self._warn_of_idlers(task, workers, len(rows))
+                if number == first and (workers := sharding.workers(len(rows))) < run.world.size:
+                    self._warn_of_idle_processes(task, workers, len(rows))
                 step = Step(task.feed, rows, derive_seed(self.seed, "step", number))
-                for optimiser, (_, rates) in zip(optimisers, task.schedules, strict=True):
-                    rates.set_learning_rate(optimiser, number)
+                for optimiser, (_, schedule) in zip(optimisers, task.schedules, strict=True):
+                    schedule.set_learning_rate(optimiser, number)
                     optimiser.zero_grad()
-                losses += self._learn(task, step, division)
+                losses += self._learn(task, step, sharding)
                 for optimiser in optimisers:
                     optimiser.step()
                 run.progress.advance(1)
                 done = number + 1
                 last = done == self.steps
-                if (last or done % _STEPS_BETWEEN_LOOKS == 0) and not losses.isfinite():
+                if (last or done % _STEPS_BETWEEN_CHECKS == 0) and not losses.isfinite():
                     raise TrainingError(f"The loss diverged by step {done}. {task.if_diverged}")
                 best = task.kept(done, step, best)
                 if checkpoint and not last and checkpoint.due() and losses.isfinite():
                     checkpoint.save(done, stamped() | state_of(task.parts, optimisers))
         return stamped()
 
-    def _learn(self, task: TrainingTask, step: Step, division: BatchSharding) -> Tensor:
-        """The batch's loss, with its gradients left on the weights."""
+    def _learn(self, task: TrainingTask, step: Step, sharding: BatchSharding) -> Tensor:
+        """Return the batch's loss, and leave its gradients on the weights."""
         run = self.run
-        share = division.share(len(step.rows)) if run.world.size > 1 else None
+        share = sharding.share(len(step.rows)) if run.world.size > 1 else None
         step = step.part(share) if share else step
         _seed_everything(step.seed, run)
         with run.world.alone():
@@ -205,9 +212,9 @@ class Loop:
                 loss = task.loss(step)
             loss.backward()
         run.costs.trained_images += len(step.rows)
-        return division.combine(loss, share) if share else loss.detach()
+        return sharding.combine(loss, share) if share else loss.detach()
 
-    def _warn_of_idlers(self, task: TrainingTask, workers: int, images: int) -> None:
+    def _warn_of_idle_processes(self, task: TrainingTask, workers: int, images: int) -> None:
         why = (
             f"a batch of {images} is too small for more. Raise train.batch_size"
             if task.divisible
@@ -220,7 +227,7 @@ class Loop:
 
 @contextmanager
 def own_randomness(seed: int, run: Run) -> Iterator[None]:
-    """Gradients on and torch's generators seeded, leaving the caller's as they were."""
+    """Switch gradients on and seed torch's generators, then restore the caller's."""
     devices = [run.device] if run.device.type == "cuda" else []
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
         _seed_everything(derive_seed(seed, "start"), run)
@@ -228,7 +235,7 @@ def own_randomness(seed: int, run: Run) -> Iterator[None]:
 
 
 def _seed_everything(seed: int, run: Run) -> None:
-    """For dropout and torchvision's transforms, inside a fork of the caller's generators."""
+    """Seed the generators that dropout and torchvision's transforms draw from."""
     torch.default_generator.manual_seed(seed)
     if run.device.type == "cuda":
         torch.cuda.default_generators[run.device.index or 0].manual_seed(seed)

@@ -20,7 +20,7 @@ from cuecheck.training.schedule import AdamSchedule
 
 
 class TrainableModel(nn.Module):
-    """The model in training. On cached features, its body does nothing."""
+    """The model in training, as a body and a head. On cached features, the body does nothing."""
 
     def __init__(self, body: nn.Module, head: nn.Module) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class BatchShard:
             found = self.world.each("whole batch", lambda: values.detach().cpu().clone())
         parts = [part.to(values.device) for part in found[: self.parts]]
         if values.requires_grad:
-            # A loss of the whole batch is weighted like any other, which must not shrink its slope.
+            # A loss of the whole batch is weighted too, which must not shrink its gradient.
             parts[self.part] = values.detach() + (values - values.detach()) / (self.weight or 1)
         return torch.cat(parts)
 
@@ -64,11 +64,11 @@ class Step:
         return Step(self.feed, self.rows[share.own], seed, share)
 
     def whole(self, values: Tensor) -> Tensor:
-        """From a row for each of these images, to one for each in all processes. Gradients pass."""
+        """Gather `values`, a row for each image, from all processes. Gradients pass."""
         return self.share.whole(values) if self.share else values
 
     def own(self, values: Tensor) -> Tensor:
-        """The way back from `whole`."""
+        """Take this process's rows of what `whole` gave."""
         return values[self.share.own] if self.share else values
 
     @cached_property
@@ -81,10 +81,11 @@ class Step:
 
     @cached_property
     def batch(self) -> Batch:
-        """Always pixels. What is made of them goes to the student through `encoded`."""
+        """The step's pixels. Images made of them go to the student through `encoded`."""
         return self.feed.pixels(self.rows)
 
     def encoded(self, images: Tensor) -> Tensor:
+        """Turn pixels into what the student takes."""
         return self.feed.encoded(images)
 
     def traced(self, images: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class Step:
         return self.feed.traced(images)
 
     def inputs(self, edits: Sequence[Edit | None] = (None,), which: Index | None = None) -> Tensor:
-        """Each image under `edits[which[i]]`."""
+        """The student's inputs, with image `i` under `edits[which[i]]`."""
         which = np.zeros_like(self.rows) if which is None else which
         return self.feed.inputs(self.rows, edits, which, self.seed)
 
@@ -108,30 +109,30 @@ class Objective(nn.Module):
     state_is_shared = False  # whether its buffers learn only from what `Step.whole` gives
 
     def divisible(self) -> bool:
-        """Buffers that learned from part of each batch would differ between processes."""
+        """Whether processes may share a batch. Buffers that learn from a part would differ."""
         own = dict(self.named_buffers(recurse=False))
         return self.state_is_shared or own.keys().isdisjoint(self.state_dict())
 
     def start(self, student: TrainableModel) -> None:
-        """May give the student another head, or make a second network."""
+        """Runs before training. It may give the student another head, or make a second network."""
 
     def forward(self, student: TrainableModel, step: Step) -> Tensor:
         return functional.cross_entropy(student(step.inputs()), step.labels)
 
     def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
-        """Its networks that do not follow the shared schedule."""
+        """Its networks that do not follow the shared schedule, each with its own."""
         return ()
 
     def after_step(
         self, student: TrainableModel, step: Step, done: int, validation_loss: Callable[[], float]
     ) -> None:
-        """After `done` updates. It may change the student's weights."""
+        """Runs after `done` updates, and may change the student's weights."""
 
     def verify(self, step: Step) -> None:
-        """After the last step, before the result is cached. May raise `TrainingError`."""
+        """Check the result after the last step, before it is cached. May raise `TrainingError`."""
 
     def notes(self) -> list[str]:
-        """For the record, after the last step."""
+        """Notes for the training record, read after the last step."""
         return []
 
     def final_head(self, head: nn.Module) -> nn.Module:

@@ -34,7 +34,7 @@ class Sampling:
 
 
 def by_class(data: ImageSet, sampling: Sampling | None) -> Sampling:
-    """Over the remedy's own rows. One that gives weights already draws each group equally."""
+    """Draw each class equally often, unless `sampling` has weights of its own."""
     if sampling and sampling.weights is not None:
         return sampling
     rows = sampling.rows if sampling else None
@@ -44,7 +44,7 @@ def by_class(data: ImageSet, sampling: Sampling | None) -> Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class _EqualDraws(Sampling):
-    """Its `rows` and `weights` only name it in the cache."""
+    """Draws from each domain in turn. Its `rows` and `weights` only name it in the cache."""
 
     parts: tuple[Sampling, ...]  # one for each domain, with its `rows`
 
@@ -61,7 +61,7 @@ class _EqualDraws(Sampling):
 
 
 def by_domain(data: ImageSet, attribute: str, sampling: Sampling | None) -> Sampling:
-    """A remedy's own rows and weights hold within each domain."""
+    """Draw each domain equally often. A remedy's own rows and weights hold within each."""
     own = sampling or Sampling()
     if ATTRIBUTE + attribute not in data.table:  # images of a remedy's own making
         return own

@@ -16,7 +16,7 @@ _WARM_UP = 0.3  # of one cycle
 
 @dataclass(frozen=True)
 class Schedule:
-    """A budget in optimiser steps."""
+    """A training budget in optimiser steps, with the optimiser and its learning rate."""
 
     steps: int = 500
     batch_size: int = 64
@@ -37,7 +37,7 @@ class Schedule:
         return torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=fused)
 
     def set_learning_rate(self, optimiser: torch.optim.Optimizer, step: int) -> None:
-        """A function of the step alone, so that a resumed run needs no scheduler's state."""
+        """Set the rate from the step alone, so that a resumed run needs no scheduler's state."""
         (group,), peak = optimiser.param_groups, self.learning_rate
         if self.shape != "one-cycle":
             group["lr"] = peak * (_falling(step / self.steps) if self.shape == "cosine" else 1)
