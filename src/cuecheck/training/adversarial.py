@@ -122,7 +122,7 @@ class RobustHead:
     def check_attack(self, context: Context) -> None:
         """Refuse an impossible `epsilon`, or to remove a cue that the user allows."""
         for name, probe in context.probes.items():
-            if getattr(probe, "adversarial", False):
+            if getattr(probe, "is_attack", False):
                 refuse_allowed(name, context)
         if self.norm == "linf" and (self.epsilon or 0) >= 1:
             raise InputError(

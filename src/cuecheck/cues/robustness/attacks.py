@@ -167,7 +167,7 @@ class AttacksProbe(Planned):
 
     needs: ClassVar[frozenset[Need]] = frozenset({Need.GRADIENTS})
     quick: ClassVar[bool] = False
-    adversarial: ClassVar[bool] = True  # training under attack removes what it measures
+    is_attack: ClassVar[bool] = True  # training under attack removes what it measures
 
     epsilon: Epsilon = 8 / 255
     steps: Annotated[int, Field(ge=1, description="Steps of PGD.")] = 20
