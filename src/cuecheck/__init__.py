@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cuecheck.models.loading import load_model
     from cuecheck.workflows.audit import audit
     from cuecheck.workflows.compare import Comparison, compare, load_comparison
+    from cuecheck.workflows.explain import Explanation, explain
     from cuecheck.workflows.export import export
     from cuecheck.workflows.mitigation.mitigate import mitigate
     from cuecheck.workflows.saved import Audit, Scan, load_audit
@@ -26,11 +27,13 @@ __all__ = [
     "Audit",
     "Classifier",
     "Comparison",
+    "Explanation",
     "InputError",
     "Scan",
     "__version__",
     "audit",
     "compare",
+    "explain",
     "export",
     "load_audit",
     "load_comparison",
@@ -46,6 +49,8 @@ _HOMES = {
     "Comparison": "workflows.compare",
     "compare": "workflows.compare",
     "load_comparison": "workflows.compare",
+    "Explanation": "workflows.explain",
+    "explain": "workflows.explain",
     "export": "workflows.export",
     "mitigate": "workflows.mitigation.mitigate",
     "audit": "workflows.audit",

@@ -84,7 +84,7 @@ def test_a_search_resumes_from_its_last_step(search, monkeypatch):
 
     def audited(cache):
         monkeypatch.setenv("CUECHECK_CACHE", cache)
-        audit = helpers.quick_audit(settings=settings)
+        audit = helpers.quick_audit(settings=settings, no_images=True)
         arrays = {name: audit.arrays[f"frequency/{name}.npz"] for name in ("masks", "curves")}
         return audit.results["frequency"].cost.forward_images, arrays
 

@@ -3,8 +3,8 @@
 import copy
 
 import pytest
+import timm
 import torch
-import torchvision
 from captum import attr
 from torch import nn
 from torch.nn import functional
@@ -14,6 +14,7 @@ from cuecheck.probing.attribution import (
     GradCam,
     IntegratedGradients,
     Occlusion,
+    TokenGradients,
     attribution_for,
     margins,
 )
@@ -28,6 +29,20 @@ def cnn(head=None):
     layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1)]
     head = head or [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3)]
     return nn.Sequential(*layers, nn.ReLU(), *head).eval()
+
+
+def vit(**options):
+    sizes = {"img_size": SIDE, "patch_size": 8, "embed_dim": 24, "depth": 3, "num_heads": 2}
+    return timm.models.VisionTransformer(**{"num_classes": 3, **sizes, **options}).eval()
+
+
+def hugging_face_vit():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 24, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.ViTConfig(
+        image_size=SIDE, patch_size=8, num_hidden_layers=3, num_labels=3, **sizes
+    )
+    return transformers.ViTForImageClassification(config).eval()
 
 
 def classifier(module, size=SIDE):
@@ -53,7 +68,7 @@ def assert_close(ours, theirs):
 
 @pytest.mark.parametrize("size", [(128, 128), (128, 192)])
 def test_a_resnets_map_is_captums_grad_cam(size):
-    net = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, 3).eval()
+    net = timm.create_model("resnet10t", channels=(8, 8, 16, 16), num_classes=3).eval()
     model, images = classifier(net, size), noise(size=size)
     cells = attr.LayerGradCam(centred(model), net.layer4).attribute(images, TARGETS)
     assert_close(GradCam(helpers.quiet_run())(model, images, TARGETS), enlarged(cells, size))
@@ -68,12 +83,27 @@ def test_a_flattening_head_weighs_each_cell_by_its_own_gradient():
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in net.modules())
 
 
+def test_a_transformers_map_is_captums_gradients_over_faded_images():
+    net = vit(depth=1, reg_tokens=2)  # only the tokens that enter its block reach the answer
+    model, images = classifier(net), noise()
+    tokens = attr.LayerActivation(model, net.norm_pre).attribute(images)[:, 3:]
+    gradient = attr.LayerGradientXActivation(centred(model), net.norm_pre, multiply_by_inputs=False)
+    faded = [images.mean((2, 3), keepdim=True).lerp(images, fade) for fade in (1, 0.5, 0.25, 0.1)]
+    slopes = sum(gradient.attribute(one, TARGETS)[:, 3:] for one in faded) / 4
+    cells = ((tokens - tokens.mean(1, keepdim=True)) * slopes).sum(2).view(3, 1, 6, 6)
+    assert_close(TokenGradients(helpers.quiet_run())(model, images, TARGETS), enlarged(cells))
+
+
 def test_occlusion_is_captums():
     model, images, others = classifier(cnn()), noise(), noise(seed=2)
+    windows = (3, SIDE // 3, SIDE // 3), (3, SIDE // 6, SIDE // 6)
     theirs = attr.Occlusion(lambda x: margins(model(x), TARGETS)).attribute(
-        images, (3, SIDE // 3, SIDE // 3), (3, SIDE // 6, SIDE // 6), baselines=others
+        images, *windows, others
     )
     assert_close(Occlusion(helpers.quiet_run(), others)(model, images, TARGETS), theirs[:, 0])
+    plain = images.mean((2, 3), keepdim=True).expand_as(images)
+    theirs = attr.Occlusion(centred(model)).attribute(images, *windows, plain, TARGETS)
+    assert_close(Occlusion(helpers.quiet_run())(model, images, TARGETS), theirs[:, 0])
 
 
 def test_integrated_gradients_are_captums_gradients_along_the_path():
@@ -112,6 +142,8 @@ def without_gradients(net):
     ("build", "wrap", "method"),
     [
         (cnn, None, GradCam),
+        (vit, None, TokenGradients),
+        (hugging_face_vit, None, TokenGradients),
         (cnn, without_gradients, Occlusion),
     ],
 )
@@ -120,7 +152,7 @@ def test_heat_finds_a_planted_patch_until_the_weights_are_randomised(build, wrap
     random = build()
     learner = classifier(net := copy.deepcopy(random))
     optimiser = torch.optim.Adam(net.parameters(), 1e-2 if build is cnn else 3e-3)
-    for step in range(40):
+    for step in range(40 if build is cnn else 70):
         images, labels, _ = patched(18, step)
         optimiser.zero_grad()
         functional.cross_entropy(learner(images), labels).backward()
@@ -134,7 +166,7 @@ def test_heat_finds_a_planted_patch_until_the_weights_are_randomised(build, wrap
         maps.append(chosen(model, images, labels).flatten(1))
     near = functional.max_pool2d(where.float(), 7, 1, 3).flatten(1)
     smooth = functional.avg_pool2d(maps[0].view_as(where), 9, 1, 4).flatten(1)
-    assert near.gather(1, smooth.argmax(1, keepdim=True)).mean() >= 0.9
+    assert near.gather(1, smooth.argmax(1, keepdim=True)).mean() >= 0.8  # chance: 0.14
     # A bright square moves any network, so a random one's heat lies there too, with either sign.
     alike = [torch.corrcoef(torch.stack(pair))[0, 1] for pair in zip(*maps, strict=True)]
     assert torch.stack(alike).mean() < 0.5

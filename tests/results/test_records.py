@@ -82,6 +82,8 @@ def test_the_public_interface():
         "load_comparison",
         "mitigate",
         "audit",
+        "explain",
+        "Explanation",
         "load_audit",
         "load_images",
         "load_model",

@@ -6,6 +6,7 @@ import typer
 
 from cuecheck.cli.audit import audit
 from cuecheck.cli.compare import compare, report
+from cuecheck.cli.explain import explain
 from cuecheck.cli.mitigate import mitigate
 from cuecheck.cli.scan import scan
 from cuecheck.cli.tools import cache, demo, export, list_plugins, make
@@ -29,7 +30,7 @@ def _root(
     """Find, measure and fix shortcut learning in image classifiers."""
 
 
-for command in (audit, scan, mitigate, export, report, compare, make, cache):
+for command in (audit, scan, explain, mitigate, export, report, compare, make, cache):
     app.command()(command)
 app.command("list")(list_plugins)
 app.command()(demo)

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 _CALLED: ContextVar[Collection[str] | None] = ContextVar("called", default=None)
 _KEYWORDS = {
     **{"column": "columns", "set": "settings", "model-arg": "arguments"},
-    **{"probe": "probes", "remedy": "remedies", "scan": "scans"},
+    **{"probe": "probes", "remedy": "remedies", "scan": "scans", "class": "target"},
 }
 _PAIRS = ("columns", "settings", "arguments")
 _LISTS = ("probes", "remedies", "scans", "allow")

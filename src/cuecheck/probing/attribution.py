@@ -16,6 +16,7 @@ from cuecheck.plugins import Need
 from cuecheck.results.record import Cost
 
 _BLENDS = (0.6, 0.9)  # how far from a baseline towards the image each gradient is taken
+_FADES = (1.0, 0.5, 0.25, 0.1)  # of an image's contrast, starting with the image itself
 _COARSEST = 4  # cells along a side, below which a feature map locates nothing
 _MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens, which come before the patches
 _AT_ONCE = 8  # images whose graph is held
@@ -38,13 +39,14 @@ def attribution_for(model: Classifier, run: Run, baselines: Tensor | None = None
     """Choose the method that suits the model.
 
     With `baselines`, which are images of other classes, gradients give heat for single pixels.
-    Without them the heat is coarse, but smooth enough to show to a person.
+    Without them the heat is coarse, but smooth enough to show to a person. Choosing then sends
+    two images through the model.
     """
     if Need.GRADIENTS in model.offers:
         if baselines is not None:
             return IntegratedGradients(run, baselines)
-        if GradCam(run).suits(model):
-            return GradCam(run)
+        if layers := _traced(model, run, model.fixed_input()[:2])[1]:
+            return GradCam(run) if layers[0].ndim == 4 else TokenGradients(run)
     return Occlusion(run, baselines)
 
 
@@ -53,6 +55,14 @@ def margins(logits: Tensor, targets: Tensor | int) -> Tensor:
     outputs = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     own = outputs == torch.as_tensor(targets, device=logits.device).reshape(-1, 1)
     return logits[own] - logits[~own].view(len(logits), -1).float().logsumexp(1)
+
+
+def _centred(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each row's logit of its target, less what all logits share, which a softmax ignores.
+
+    Unlike log-odds, it does not move with the evidence for a close rival.
+    """
+    return logits[torch.arange(len(logits)), targets] - logits.mean(1)
 
 
 @dataclass(frozen=True)
@@ -81,10 +91,11 @@ class IntegratedGradients:
 
 @dataclass(frozen=True)
 class Occlusion:
-    """The log-odds lost when a window is covered (Zeiler and Fergus, 2014). It needs no gradients.
+    """What a class loses when a window is covered (Zeiler and Fergus, 2014). It needs no gradients.
 
     The window takes `steps` places along each side, and each overlaps the last by half. It is
-    filled from `baselines`, or else with the image's mean colour.
+    filled from `baselines` and the loss is in log-odds, as for `IntegratedGradients`. Without them
+    it gets the image's mean colour, and the loss is in the class's logit, as for `GradCam`.
     """
 
     name: ClassVar[str] = "occlusion"
@@ -102,16 +113,17 @@ class Occlusion:
             [slice(i * n // cells, (i + 2) * n // cells) for i in range(self.steps)]
             for n in images.shape[2:]
         ]
+        score = _centred if self.baselines is None else margins
         if self.baselines is None:
             covers = images.mean((2, 3), keepdim=True).expand_as(images)
         else:
             covers = self.baselines[torch.arange(len(images)) % len(self.baselines)]
-        before = margins(self.run.logits(model, images), targets).cpu()
+        before = score(self.run.logits(model, images), targets).cpu()
         heat, visits = torch.zeros_like(images[:, 0]), torch.zeros(images.shape[2:])
         for rows, columns in itertools.product(*spans):
             hidden = images.clone()
             hidden[..., rows, columns] = covers[..., rows, columns]
-            lost = before - margins(self.run.logits(model, hidden), targets).cpu()
+            lost = before - score(self.run.logits(model, hidden), targets).cpu()
             heat[:, rows, columns] += lost[:, None, None]
             visits[rows, columns] += 1
         return heat / visits
@@ -119,57 +131,93 @@ class Occlusion:
 
 @dataclass(frozen=True)
 class GradCam:
-    """Grad-CAM (Selvaraju et al., 2017): the last feature map, weighted by its gradient.
+    """Grad-CAM (Selvaraju et al., 2017): a CNN's last feature map, weighted by its gradient.
 
     Each cell is weighted by its own gradient, as in HiResCAM (Draelos and Carin, 2020). After
     global average pooling that is Grad-CAM itself, and under any other head it stays faithful.
-
-    A transformer moves its evidence into the class token block by block, so the later half of its
-    residual stream is summed. Each token counts by how it differs from the image's mean token.
     """
 
     name: ClassVar[str] = "Grad-CAM"
     cost: ClassVar[Cost] = Cost(forward_images=1, backward_images=1)
     run: Run
 
-    def suits(self, model: Classifier) -> bool:
-        """Whether hooks find a feature map. TorchScript hides its own, and an MLP has none."""
-        return bool(self._traced(model, model.fixed_input()[:2])[1])
+    def __call__(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        heat = []
+        for part, wanted in zip(images.split(_AT_ONCE), targets.split(_AT_ONCE), strict=True):
+            (values,), (slopes,) = _with_gradients(model, self.run, part, wanted)
+            heat.append(_spread(values * slopes, part))
+        return torch.cat(heat)
+
+
+@dataclass(frozen=True)
+class TokenGradients:
+    """Grad-CAM's counterpart for transformers, on which it often misses a plain patch.
+
+    Evidence moves into the class token block by block, so the later half of the residual stream
+    is summed, each token by how it differs from the image's mean token. Attention saturates on
+    the strongest cue, so gradients are averaged over faded copies, as in integrated gradients.
+    """
+
+    name: ClassVar[str] = "token gradients"
+    cost: ClassVar[Cost] = Cost(forward_images=len(_FADES), backward_images=len(_FADES))
+    run: Run
 
     def __call__(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        batches = zip(images.split(_AT_ONCE), targets.split(_AT_ONCE), strict=True)
-        return torch.cat([self._heat(model, *batch) for batch in batches])
+        heat = []
+        for part, wanted in zip(images.split(_AT_ONCE), targets.split(_AT_ONCE), strict=True):
+            plain, total = part.mean((2, 3), keepdim=True), torch.zeros_like(part[:, 0]).cpu()
+            tokens: list[Tensor] = []
+            for fade in _FADES:
+                values, slopes = _with_gradients(model, self.run, plain.lerp(part, fade), wanted)
+                tokens = tokens or [x - x.mean((2, 3), keepdim=True) for x in values]
+                for layer, slope in zip(tokens, slopes, strict=True):
+                    total += _spread(layer * slope, part)
+            heat.append(total / len(_FADES))
+        return torch.cat(heat)
 
-    @torch.enable_grad()
-    def _heat(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        logits, layers = self._traced(model, images)
-        # A softmax ignores what all logits share, so the heat must ignore it too.
-        score = (logits - logits.mean(1, keepdim=True))[torch.arange(len(images)), targets].sum()
-        heat = torch.zeros_like(images[:, :1], device="cpu")
-        for layer, slopes in zip(layers, torch.autograd.grad(score, layers), strict=True):
-            values, weights = (_as_grid(x.detach(), images).float() for x in (layer, slopes))
-            if layer.ndim == 3:
-                values = values - values.mean((2, 3), keepdim=True)
-            cells = (values * weights).sum(1, keepdim=True).cpu()
-            heat += functional.interpolate(cells, images.shape[2:], mode="bilinear")
-        return heat[:, 0]
 
-    @torch.enable_grad()
-    def _traced(self, model: Classifier, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The logits with their graph, and the activations to take gradients against."""
-        images = images.detach().to(self.run.device).requires_grad_()
-        with _Activations(self.run.prepare(model).model) as seen:
-            logits = self.run.traced_logits(model, images)
-        stream: list[Tensor] = []
-        for layer in reversed(seen.grids(images)):
-            # Only what all the evidence passes through: no attention weights, no side branch.
-            before = ancestors(logits.grad_fn, stop=layer.grad_fn)
-            if any(getattr(node, "variable", None) is images for node in before):
-                continue
-            if layer.ndim == 4:
-                return logits, stream[: (len(stream) + 1) // 2] or [layer]
-            stream.append(layer)
-        return logits, stream[: (len(stream) + 1) // 2]
+def _spread(products: Tensor, images: Tensor) -> Tensor:
+    """Sums [N, C, h, w] over its channels, and enlarges it to the images' [N, H, W]."""
+    cells = products.sum(1, keepdim=True).cpu()
+    return functional.interpolate(cells, images.shape[2:], mode="bilinear")[:, 0]
+
+
+@torch.enable_grad()
+def _with_gradients(
+    model: Classifier, run: Run, images: Tensor, targets: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The activations that `_traced` picks and the target's gradients in them, as grids."""
+    logits, layers = _traced(model, run, images)
+    score = _centred(logits, targets).sum()
+    values, slopes = (
+        [_as_grid(tensor.detach(), images).float() for tensor in tensors]
+        for tensors in (layers, torch.autograd.grad(score, layers))
+    )
+    return values, slopes
+
+
+@torch.enable_grad()
+def _traced(model: Classifier, run: Run, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The logits, and either the last feature map or the later half of the tokens after it.
+
+    There is neither in an MLP, in an ensemble, or in TorchScript, which hides its layers.
+    """
+    images = images.detach().to(run.device).requires_grad_()
+    with _Activations(run.prepare(model).model) as seen:
+        logits = run.traced_logits(model, images)
+    stream: list[Tensor] = []
+    for layer in reversed(seen.grids(images)):
+        # Only what all the evidence passes through: no attention weights, and no side branch.
+        around = ancestors(logits.grad_fn, stop=layer.grad_fn)
+        if any(getattr(node, "variable", None) is images for node in around):
+            continue
+        if layer.ndim == 4:
+            if stream:
+                break
+            return logits, [layer]
+        stream.append(layer)
+    # Two more, since patches no longer count once the class token has last attended to them.
+    return logits, stream[: len(stream) // 2 + 2]
 
 
 class _Activations:

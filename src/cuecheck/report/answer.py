@@ -69,16 +69,17 @@ class Others:
 
 
 def model_name(audit: AuditRecord) -> str:
-    """Names the model by its file of weights if it has one, since architectures are shared."""
-    model = audit.subject.model
-    kind, _, rest = model.source.rpartition(":")
+    return short_name(audit.subject.model.source, audit.subject.model.weights)
+
+
+def short_name(given: str, weights: str | None) -> str:
+    """Names a model by its file of weights if it has one, since architectures are shared."""
+    kind, _, rest = given.rpartition(":")
     named = kind in ("timm", "torchvision", "hf", "builtin")
-    source = (
-        model.source if named else f"{PurePath(kind).name}:{rest}" if kind else PurePath(rest).name
-    )
-    if model.weights is None or model.weights in (source, "model.safetensors"):
-        return source or model.source
-    return f"{model.weights} ({source})"
+    source = given if named else f"{PurePath(kind).name}:{rest}" if kind else PurePath(rest).name
+    if weights is None or weights in (source, "model.safetensors"):
+        return source or given
+    return f"{weights} ({source})"
 
 
 def answer_of(audit: AuditRecord) -> Answer:

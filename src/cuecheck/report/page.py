@@ -6,14 +6,17 @@ from importlib import resources
 from typing import Any
 
 import jinja2
+import numpy as np
+from numpy.typing import NDArray
 
 from cuecheck.core.paths import shareable
 from cuecheck.core.text import FILES, counted, duration
 from cuecheck.plugins import template_of, view_of
-from cuecheck.report import answer, numbers, pictures
+from cuecheck.report import answer, heat_maps, numbers, pictures
 from cuecheck.report.advice import next_step
 from cuecheck.report.numbers import Titles
 from cuecheck.report.pictures import example_cells, numbered
+from cuecheck.results.explanation import ExplanationRecord
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
 
@@ -106,7 +109,23 @@ def render(audit: AuditRecord) -> str:
         others=answer.others(audit),
         next_step=next_step(audit),
         sections=sections,
+        galleries=heat_maps.galleries(audit),
     )
+
+
+def render_explanation(
+    record: ExplanationRecord, pixels: NDArray[np.uint8], overlays: NDArray[np.uint8]
+) -> str:
+    cells = [
+        {
+            "picture": pictures.picture(plain),
+            "heat": pictures.picture(heated),
+            "place": heat_maps.place_of(image),
+            "finding": heat_maps.audit_finding(image),
+        }
+        for image, plain, heated in zip(record.images, pixels, overlays, strict=True)
+    ]
+    return template("explanation.html").render(record=record, cells=cells)
 
 
 def _section(name: str, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:

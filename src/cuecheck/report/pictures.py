@@ -28,13 +28,13 @@ def numbered(arrays: dict[str, NDArray[Any]], number: object) -> dict[str, NDArr
     return {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
 
 
-def picture(pixels: NDArray[np.uint8]) -> str:
+def picture(pixels: NDArray[np.uint8], quality: int = 88) -> str:
     """Encodes [H, W, 3] as a data URI: exactly when small, and otherwise as a JPEG."""
     image = Image.fromarray(pixels)
     if max(image.size) <= 64:
         return _uri(image, "png")
     image.thumbnail((_LARGEST, _LARGEST))
-    return _uri(image, "jpeg", quality=88)
+    return _uri(image, "jpeg", quality=quality)
 
 
 def mask_picture(mask: NDArray[np.bool_]) -> str:

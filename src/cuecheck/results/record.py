@@ -295,11 +295,12 @@ class AuditRecord(Results):
     pictured: bool = True  # whether any of the images are saved with it
     shortcut_table: str | None = None  # which images have each shortcut, and turn on it
     shortcut_examples: str | None = None  # pictures of answers that changed
+    heat_maps: str | None = None  # pictures of where the model looks
 
     def array_files(self) -> list[str]:
         return [
             *super().array_files(),
-            *filter(None, (self.shortcut_table, self.shortcut_examples)),
+            *filter(None, (self.shortcut_table, self.shortcut_examples, self.heat_maps)),
         ]
 
     @property

@@ -1,5 +1,6 @@
 """From a model and images to a saved audit."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ from cuecheck.probing.probe import Job, Planned, Probe
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
-from cuecheck.workflows import preflight, saved
+from cuecheck.workflows import heat_maps, preflight, saved
 from cuecheck.workflows.answering import causes_of, give_answer
 from cuecheck.workflows.budget import Budget
 from cuecheck.workflows.request import Request, environment
@@ -151,11 +152,14 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     if request.out and not request.overwrite:
         saved.check_unclaimed(request.out, bound.subject, plan)
 
+    for_maps = 0.0
+    if request.answered and not request.no_images:
+        for_maps = heat_maps.planned_passes(bound, run, budget.passes if budget else math.inf)
     for warning in () if request.brief else left_out:
         run.progress.warn(warning)
     try:
         if not request.brief:
-            preflight.preflight(bound, jobs, run)
+            preflight.preflight(bound, jobs, run, for_maps)
         with run.progress.task("Measuring accuracy", len(bound.data)):
             clean = _clean_outcomes(bound, run)
     except (NotFiniteError, RuntimeError) as error:
@@ -201,6 +205,8 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
 
     if request.answered:
         give_answer(record, causes, bound, run, remeasure)
+    if for_maps:
+        heat_maps.add_heat_maps(record, bound, clean, run, for_maps)
     run.world.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
@@ -255,7 +261,8 @@ def _job(name: str, probe: Probe, bound: Bound, run: Run) -> Job:
 
 def _clean_outcomes(bound: Bound, run: Run) -> Table:
     table = bound.data.table
-    columns = {name: table[name] for name in ("id", "label", "unit", "path") if name in table}
+    kept = "id", "label", "unit", "path", "digest"
+    columns = {name: table[name] for name in kept if name in table}
     return Table({**columns, **run.predict(bound.model, bound.data)})
 
 

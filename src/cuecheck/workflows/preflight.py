@@ -32,7 +32,7 @@ _SHOWN = 4
 _FEWEST_IMAGES, _IMAGES_PER_CLASS = 128, 16
 
 
-def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
+def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run, heat_map_passes: float) -> list[str]:
     """Tunes the model and prints what the audit will do. Returns the warnings it printed."""
     model, data, subject = bound.model, bound.data, bound.subject
     say = run.progress.say
@@ -68,7 +68,7 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run) -> list[str]:
     for name, job in jobs.items():
         for note in job.notes:
             say(f"           {name}: {note}")
-    work = len(data) + sum(passes(job.workload) for job in jobs.values())
+    work = len(data) + heat_map_passes + sum(passes(job.workload) for job in jobs.values())
     seconds = work * pace + decoding * len(data) * (1 + len(jobs))
     say(f"Expected   about {duration(seconds / run.world.size)}, less whatever is cached")
     warnings = warnings_for(table, bound)

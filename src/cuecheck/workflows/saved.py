@@ -242,7 +242,7 @@ def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | No
 def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     """Refuses a folder that holds any results other than those of this very audit."""
     earlier, always = _earlier_record(folder), [SUMMARY_FILE, IMAGES_FILE, "tables/clean.npz"]
-    _check_clear(folder, [*always, *_expected_files([*plan.probes, "shortcuts"])])
+    _check_clear(folder, [*always, *_expected_files([*plan.probes, "shortcuts", "heat-maps"])])
     if earlier is None:
         return
     if isinstance(earlier, Scan):
@@ -289,7 +289,7 @@ def remove_pictures(folder: Path) -> None:
         result.exhibits.pop(EXAMPLES, None)
         result.files = [name for name in result.files if not name.endswith(".png")]
     if isinstance(record, Audit):
-        record.shortcut_examples = None
+        record.shortcut_examples = record.heat_maps = None
     record.arrays.update({n: store.read_versioned(folder / n) for n in record.array_files()})
     try:
         with locked(folder), all_or_nothing():

@@ -118,7 +118,7 @@ def test_heat_maps_hold_each_positions_logits_and_leave_with_the_images():
         expected = [evidence[row, ..., index] for index in (row, "abc".index(rival))]
         np.testing.assert_allclose(shown["heat"][row, :, ::8, ::8], expected, atol=1e-5)
     assert not (shown["rivals"] == shown["labels"]).any()
-    assert Path("shown/report.html").read_text("utf-8").count("<img") == 3 * 4
+    assert Path("shown/report.html").read_text("utf-8").count("<img") == 3 * (4 + 2)  # and Grad-CAM
 
     bare = cuecheck.audit(model, data, probes=["patches"], out="bare", no_images=True, quiet=True)
     assert bare.results["patches"].exhibits == {}
