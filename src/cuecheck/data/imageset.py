@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -146,7 +147,9 @@ class ImageSet(ABC):
         """Hashes all that a batch holds of each image, so that any subset gives the same hashes."""
         names = [*self._fingerprinted(), *(n for n in self.table if n.startswith(ATTRIBUTE))]
         rows = zip(*(self.table[name].tolist() for name in names), strict=True)
-        return np.array([fingerprint(names, row) for row in rows], "S32")
+        salt = fingerprint(names)
+        hashes = (hashlib.sha256(f"{salt}{row}".encode()).hexdigest()[:32] for row in rows)
+        return np.fromiter(hashes, "S32", len(self))
 
     def _fingerprinted(self) -> list[str]:
         masks = [MASK_DIGEST + name for name in _named(self.table, MASK_DIGEST)]
