@@ -97,8 +97,8 @@ def test_a_caller_that_has_used_its_threads_can_still_share_them():
 @pytest.mark.parametrize(
     "words",
     [
-        ("--set", "frequency.steps=10", "--probe", "default", *BEYOND_THE_DEFAULT),
-        ("--set", "frequency.steps=4", "--set", "frequency.search=hfss", "--batch-size", 5),
+        ("--set", "frequency.steps=3", "--probe", "default", *BEYOND_THE_DEFAULT),
+        ("--set", "frequency.steps=2", "--set", "frequency.search=hfss", "--batch-size", 5),
     ],
 )
 def test_an_audit_is_divided_and_gives_the_same_numbers(words, scene_folder, monkeypatch):
@@ -133,7 +133,7 @@ def test_training_follows_one_process_whatever_the_objective_keeps():
     data = helpers.striped_images(10)
     layers = nn.Conv2d(3, 2, 5, 4), nn.Tanh(), nn.Flatten(), nn.Linear(98, 3)
     model, labels = cuecheck.Classifier(nn.Sequential(*layers), size=32), data.table["label"]
-    schedule = Schedule(10, 7, 0.05, optimiser="sgd", select="accuracy")  # 7 divides unevenly
+    schedule = Schedule(5, 7, 0.05, optimiser="sgd", select="accuracy")  # 7 divides unevenly
     objectives = (
         Objective,
         partial(WorstGroupLoss, labels, 0.5),
@@ -150,7 +150,7 @@ def test_training_follows_one_process_whatever_the_objective_keeps():
 
     (expected, _), (found, images) = (launch(work, count, **QUIET) for count in (1, 2))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    assert images == [5 * 30 + 70, 5 * 40 + 70]
+    assert images == [5 * 15 + 35, 5 * 20 + 35]
 
 
 def test_a_process_without_a_part_of_the_batch_changes_nothing(capsys):

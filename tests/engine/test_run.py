@@ -182,3 +182,13 @@ def test_a_log_gets_the_time_left(capsys, monkeypatch):
 def test_impossible_runs_are_refused(options):
     with pytest.raises(InputError, match=f"--{next(iter(options)).replace('_', '-')}"):
         helpers.quiet_run(**options)
+
+
+def test_an_output_that_a_cue_watches_is_recorded_in_the_same_pass():
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
+    model, data, run = Classifier(module, size=32), helpers.striped_images(2), helpers.quiet_run()
+    with run.meter() as cost:
+        found = run.predict(model, data)
+    chances = model(data.load(range(6), model.spec).images).softmax(1).detach()
+    np.testing.assert_allclose(found["carton"], chances[:, 478], rtol=1e-4)
+    assert cost.forward_images == 6

@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import cuecheck
+from cuecheck import InputError, plugins
 from cuecheck.cues.colour.edits import RandomColour, Tint
 from cuecheck.cues.scene import remedies
 from cuecheck.data.groups import equal_rows, equal_weights
@@ -17,6 +19,7 @@ from cuecheck.models import heads
 from cuecheck.remedies import augmix, inferred_groups
 from cuecheck.remedies.group_labels import WorstGroupLoss
 from cuecheck.training import augmentation
+from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.augmentation import Edited
 from cuecheck.training.fit import fit, fit_head
 from cuecheck.training.loop import TrainingError
@@ -242,3 +245,10 @@ def test_debian_stresses_the_worse_half():
     weights, loss = inferred_groups.weights_and_loss(right, sides, torch.zeros(4, dtype=torch.long))
     assert weights.tolist() == [1, 1, 2, 2]
     assert loss.item() == pytest.approx(-np.log(0.5), abs=1e-4)
+
+
+def test_training_under_attack_is_refused_only_if_attacks_are_allowed():
+    probes = {name: plugins.plugins("probe")[name].build() for name in ("attacks", "colour")}
+    RobustHead().check_attack(SimpleNamespace(probes=probes, allowed={"colour"}))
+    with pytest.raises(InputError, match="remove attacks"):
+        RobustHead().check_attack(SimpleNamespace(probes=probes, allowed={"attacks"}))
