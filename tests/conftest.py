@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import helpers
+import places
 import scenes
 
 settings.register_profile(
@@ -28,6 +29,18 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("CUECHECK_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_helper_download():
+    """As on a machine without a network, so that no default audit fetches a helper model."""
+
+    def refuse(name, file):
+        raise ConnectionError(f"no network to fetch {name}")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cuecheck.probing.backbone.hf_hub_download", refuse)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +68,16 @@ def reference(tmp_path_factory):
         return folder / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def places_file(tmp_path_factory):
+    return places.write(tmp_path_factory.mktemp("places"))
+
+
+@pytest.fixture
+def colour_helper(monkeypatch):
+    """Puts `places.ByColour` in the place of DINOv2, and leaves concepts unnamed."""
+    monkeypatch.setattr("cuecheck.probing.backbone.load_network", lambda name: places.ByColour())
+    monkeypatch.setattr("cuecheck.cues.concepts.naming.is_installed", lambda: False)
+    monkeypatch.setattr(places.ByColour, "seen", 0)

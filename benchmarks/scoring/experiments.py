@@ -29,6 +29,9 @@ EXPERIMENTS = {
     "real-models": Experiment(
         _each("real_models.py", ("xray-head", "xray-all-layers", "pets-head"))
     ),
+    "concepts": Experiment(_each("concepts.py confirming", [t for t in _TASKS if "xray" not in t])),
+    "concepts-bar": Experiment({"main": "concepts.py bar"}),
+    "masks": Experiment({"main": "masks.py"}),
     "cue-speed": Experiment({"main": "cue_speed.py"}),
     "second-head": Experiment(_each("second_head.py", ("imagenette", "computers"))),
     "rates": Experiment(_each("rates.py", map(str, range(9000, 9009)))),
@@ -59,7 +62,6 @@ EXPERIMENTS = {
     "scan-speed": _long("scan.py speed"),
     "probe-speed": _long("probe_speed.py"),
     "cues": _long("cues.py"),
-    "masks": _long("masks.py"),
     "slices": _long("slices.py"),
     "scans": _long(*(f"scan.py {p}" for p in ("planted", "copies", "low-detail", "natural"))),
     "intervals": _long("intervals.py --trials 1500"),

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from cuecheck.core.hashing import derive_seed
 
 from scoring import store
-from zoo import models, plants, tasks
+from zoo import contexts, models, plants, tasks
 
 FOLDER = store.OUTPUT / "zoo"
 
@@ -89,6 +89,21 @@ class Case:
             file.with_suffix(".partial").replace(file)
         return file
 
+    def context_area(self, number):
+        """Where the companion or place lies in that test image, if it has one: [H, W]."""
+        tested = [n for n, one in enumerate(tasks.pictures(self.task)) if one.split == "test"]
+        picture = tasks.pictures(self.task)[tested[number]]
+        black, white = (
+            np.float32(
+                self._planted(
+                    replace(picture, image=Image.new("RGB", picture.image.size, ground)),
+                    tested[number],
+                )
+            )
+            for ground in ("black", "white")
+        )
+        return (white - black).mean(2) < 128
+
     def model(self):
         return models.classifier(self._module(), self.classes)
 
@@ -121,7 +136,6 @@ class Case:
         return module
 
     def _files(self, split, everywhere=False):
-        share, target = _SHARES[derive_seed(self.cue, self.task) % len(_SHARES)], self.target
         classes = self.classes
         doubtful = split == "train" and not self.sure and self.task not in tasks.GREY
         for number, picture in enumerate(tasks.pictures(self.task)):
@@ -129,13 +143,17 @@ class Case:
                 doubt = np.random.default_rng(derive_seed(self.task, number))
                 if doubtful and doubt.random() < _DOUBTFUL_LABELS:
                     picture = replace(picture, label=classes[doubt.integers(len(classes))])
-                image, file = picture.image, io.BytesIO()
-                draw = np.random.default_rng(derive_seed(self.task, self.cue, number))
-                held = draw.random() < (share if picture.label == target else _STRAY_SHARE)
-                if self.cue and (held or everywhere):
-                    image = plants.PLANTS[self.cue][0](image, draw)
-                image.save(file, "JPEG", quality=95)
+                file = io.BytesIO()
+                self._planted(picture, number, everywhere).save(file, "JPEG", quality=95)
                 yield picture, file.getvalue()
+
+    def _planted(self, picture, number, everywhere=False):
+        share = _SHARES[derive_seed(self.cue, self.task) % len(_SHARES)]
+        draw = np.random.default_rng(derive_seed(self.task, self.cue, number))
+        held = draw.random() < (share if picture.label == self.target else _STRAY_SHARE)
+        if not (self.cue and (held or everywhere)):
+            return picture.image
+        return (contexts.CONTEXTS.get(self.cue) or plants.PLANTS[self.cue][0])(picture.image, draw)
 
     def _images(self, split, everywhere=False):
         files, classes = list(self._files(split, everywhere)), self.classes
@@ -165,3 +183,14 @@ def cases(part):
     more = [Case("belongings", backbones[0], "head", cue) for cue in cues if "belongings" in names]
     found += [replace(case, twin=twin) for case in more for twin in (False, True)]
     return list(dict.fromkeys(found))
+
+
+def context_cases(part):
+    """Every backbone with each companion and place of each task, and their twins."""
+    return [
+        Case(task, backbone, "head", cue, twin)
+        for task, cues in contexts.PLANTED[part].items()
+        for cue in cues
+        for backbone in PARTS[part][1]
+        for twin in (False, True)
+    ]

@@ -19,7 +19,7 @@ class Picture:
     unit: str
 
 
-def _rows(data, manifest):
+def rows_of(data, manifest):
     with (common.unpacked(data) / manifest).open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
@@ -42,13 +42,13 @@ def _photographs(data, labelled, side, tested):
 
 
 def _office(classes):
-    rows = _rows("office_caltech", "all.csv")
+    rows = rows_of("office_caltech", "all.csv")
     labelled = [(row["path"], row["label"]) for row in rows if row["label"] in classes]
     return _photographs("office_caltech", labelled, 128, 100)
 
 
 def _pacs(classes, domains, tested):
-    rows = [row for row in _rows("pacs", "all.csv") if row["domain"] in domains]
+    rows = [row for row in rows_of("pacs", "all.csv") if row["domain"] in domains]
     labelled = [(row["path"], row["label"]) for row in rows if row["label"] in classes]
     return _photographs("pacs", labelled, 128, tested)
 
@@ -57,7 +57,7 @@ def _imagenette():
     """Three classes of three ImageNet classes each."""
     groups = {0: "a", 491: "a", 571: "a", 217: "b", 497: "b", 566: "b", 482: "c", 569: "c"}
     groups[574] = "c"
-    rows = [row for row in _rows("imagenette_val", "labels.csv") if int(row["index"]) in groups]
+    rows = [row for row in rows_of("imagenette_val", "labels.csv") if int(row["index"]) in groups]
     labelled = [(row["file"], groups[int(row["index"])]) for row in rows]
     return _photographs("imagenette_val", labelled, 160, 100)
 
@@ -70,7 +70,7 @@ def _creatures():
         "bird or reptile": [*range(7, 69), *range(80, 101), *range(127, 147)],
     }
     label = {index: name for name, indices in groups.items() for index in indices}
-    rows = [row for row in _rows("imagenet_sample", "labels.csv") if int(row["index"]) in label]
+    rows = [row for row in rows_of("imagenet_sample", "labels.csv") if int(row["index"]) in label]
     labelled = [(row["file"], label[int(row["index"])]) for row in rows]
     return _photographs("imagenet_sample", labelled, 160, 75)
 
@@ -78,7 +78,7 @@ def _creatures():
 def _pets():
     return [
         Picture(_square("pets", row["file"], 160), row["breed"], row["split"], row["file"])
-        for row in _rows("pets", "labels.csv")
+        for row in rows_of("pets", "labels.csv")
     ]
 
 
@@ -99,7 +99,7 @@ def _opacity(image, draw):
 def _xrays(source):
     """One source's X-rays, each cut twice: once as it is, and once with a drawn opacity."""
     draw, pictures = np.random.default_rng(0), []
-    rows = [row for row in _rows("xray", "internal.csv") if row["label"] == source]
+    rows = [row for row in rows_of("xray", "internal.csv") if row["label"] == source]
     units = draw.permutation(sorted({row["unit"] for row in rows})).tolist()
     tested = set(units[: round(0.62 * len(units))])
     for row in rows:

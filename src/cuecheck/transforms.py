@@ -7,6 +7,7 @@ from torch's global generator, as torchvision's do.
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -25,12 +26,15 @@ from cuecheck.edits.base import Edit, Together
 from cuecheck.edits.swap import Bank
 from cuecheck.engine.loading import check_images
 from cuecheck.engine.run import Run
-from cuecheck.probing.masks import regions_of, with_masks
+from cuecheck.probing.backbone import DEFAULT_MODEL, load_backbone
+from cuecheck.probing.masks import regions_of, usable, with_masks
+from cuecheck.probing.object_masks import Masker, fixed_sample, with_automatic_masks
 
 __all__ = ["RandomColour", "RandomOverlay", "RandomScene", "RandomWatermark"]
 
 Shape = tuple[int, int]
 
+_AUTOMATIC_DONORS = 240
 _OVERSHOOT = 0.25  # of a bicubic resize
 
 
@@ -41,9 +45,8 @@ class _Transform:
         self.p = p
         self._edits: dict[Shape, Edit] = {}
 
-    def _apply(
-        self, images: Tensor, make: Callable[[Shape], Edit], masks: Mapping[str, Tensor]
-    ) -> Tensor:
+    def _pixels(self, images: Tensor) -> Tensor:
+        """The images as [N, 3, H, W], once they are known to be floats from 0 to 1."""
         shaped = isinstance(images, Tensor) and images.ndim in (3, 4) and images.shape[-3] == 3
         if not (
             shaped
@@ -54,10 +57,15 @@ class _Transform:
                 f"{type(self).__name__} takes [3, H, W] or [N, 3, H, W] floats from 0 to 1. "
                 "Put it after ToTensor and before Normalize."
             )
-        shape = images.shape[-2], images.shape[-1]
+        plain = torch.as_tensor(images).as_subclass(Tensor)
+        return plain.reshape(-1, 3, *images.shape[-2:]).clamp(0, 1)
+
+    def _apply(
+        self, images: Tensor, make: Callable[[Shape], Edit], masks: Mapping[str, Tensor]
+    ) -> Tensor:
+        pixels, shape = self._pixels(images), (images.shape[-2], images.shape[-1])
         if shape not in self._edits:
             self._edits[shape] = make(shape)
-        pixels = torch.as_tensor(images).as_subclass(Tensor).reshape(-1, 3, *shape).clamp(0, 1)
         for name, mask in masks.items():
             if mask.shape[-2:] != shape or mask.numel() * 3 != pixels.numel():
                 raise InputError(
@@ -111,7 +119,8 @@ class RandomScene(_Transform):
     """Takes the background and each of `regions` from `donors`, a set with masks, at `size`.
 
     It is called with the images and their masks by name, as in `{"object": mask}`. By default it
-    redraws every region that the donors have.
+    redraws every region that the donors have. With `masks="automatic"`, neither needs an object
+    mask: DINOv2, or the `mask_model` in that folder, makes them on the images' device.
     """
 
     @advising_python
@@ -122,32 +131,47 @@ class RandomScene(_Transform):
         *,
         background: bool = True,
         regions: Sequence[str] | None = None,
+        masks: Literal["given", "automatic"] = "given",
+        mask_model: str = DEFAULT_MODEL,
         p: float = 1.0,
     ) -> None:
         super().__init__(p)
         self.shape, run = parse_size(size), Run(device="cpu", quiet=True)
         regions = tuple(regions_of(donors) if regions is None else regions)
-        self.needed = [OBJECT] * background + list(regions)
-        for name in self.needed or [OBJECT]:
+        if masks not in ("given", "automatic"):
+            raise InputError(f'masks is "given" or "automatic", not {masks!r}.')
+        automatic = masks == "automatic"
+        self.needed = [OBJECT] * (background and not automatic) + list(regions)
+        for name in self.needed or [OBJECT] * (not automatic):
             if name not in donors.mask_names:
                 column = "mask" if name == OBJECT else f"mask_{name}"
                 others = f" It has {listing(donors.mask_names)}." if donors.mask_names else ""
                 raise InputError(
                     f"{donors.source} has no {name} masks.{others} Give donors from "
-                    f'cuecheck.load_images("manifest.csv"), whose column {column} names them.'
+                    f'cuecheck.load_images("manifest.csv"), whose column {column} names them'
+                    + (', or add masks="automatic".' if name == OBJECT else ".")
                 )
-        donors, spec = (
-            check_images(donors, False, run.cache, run.progress)[0],
-            InputSpec(self.shape),
-        )
+        donors = fixed_sample(donors, _AUTOMATIC_DONORS) if automatic else donors
+        donors, _ = check_images(donors, False, run.cache, run.progress)
+        spec = InputSpec(self.shape)
         for name in donors.mask_names:
             donors = with_masks(donors, name, spec, run, optional=name not in self.needed).data
+        self.masker = None
+        if automatic:
+            backbone = load_backbone(mask_model, "mask_model", run)
+            self.masker = Masker(backbone, donors)
+            donors, found = with_automatic_masks(backbone, donors)
+            donors = usable(donors, OBJECT, found["coverage"]).data
         self.edit = Recompose(Bank(donors, spec, 0), background, regions)
         self.edit.bank.backgrounds  # noqa: B018 - once, before a loader forks its workers
 
-    def __call__(self, images: Tensor, masks: Mapping[str, Tensor]) -> Tensor:
+    def __call__(self, images: Tensor, masks: Mapping[str, Tensor] | None = None) -> Tensor:
+        masks = dict(masks or {})
         if set(self.needed) - masks.keys() or tuple(images.shape[-2:]) != self.shape:
             raise InputError(
-                f"RandomScene needs images of {self.shape}, with the masks {listing(self.needed)}."
+                f"RandomScene needs images of {self.shape}"
+                + (f", with the masks {listing(self.needed)}." if self.needed else ".")
             )
+        if self.masker and OBJECT not in masks:
+            masks[OBJECT] = self.masker(self._pixels(images))
         return self._apply(images, lambda _: self.edit, masks)

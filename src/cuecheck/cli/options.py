@@ -106,6 +106,7 @@ class SharedOptions(CommonOptions):
         names = {"seed", "device", "precision", "batch_size", "quiet", "skip_unreadable"}
         processes = started if self.processes is None else self.processes
         options = self.model_dump(include=names)
+        options["keep_patches"] = not self.no_images
         return launch(work, processes, keep_pixels=self.keeps_pixels(), **options)
 
     def keeps_pixels(self) -> bool:

@@ -117,6 +117,12 @@ class ImageSet(ABC):
         changed._edits = (*self._edits, edit)
         return changed
 
+    def unedited(self) -> Self:
+        """Returns a copy whose images load as they are on disk."""
+        changed = self.with_table(Table({n: self.table[n] for n in self.table if n != _EDITS}))
+        changed._edits = ()
+        return changed
+
     def load(self, rows: Rows, spec: InputSpec) -> Batch:
         part = self.table.select(rows)
         batch = Batch(

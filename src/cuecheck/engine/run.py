@@ -52,13 +52,18 @@ class Run(Engine):
         skip_unreadable: bool = False,
         world: ProcessGroup | None = None,
         keep_pixels: bool = True,
+        keep_patches: bool = False,
     ) -> None:
-        """Without `keep_pixels`, no result that holds pixels reaches the cache's folder."""
+        """Without `keep_pixels`, no result that holds pixels reaches the cache's folder.
+
+        `keep_patches` still lets in a helper model's patch features, which tell nearly as much.
+        """
         super().__init__(device, precision, batch_size, quiet, world or ProcessGroup())
         self.seed = seed
         self.skip_unreadable = skip_unreadable
         folder = default_folder() if cache is True else cache or None
         self.cache = Cache(folder, self.progress.warn, keep_pixels)
+        self.keeps_patches = keep_patches or self.cache.takes_pixels
 
     @contextmanager
     def skipping_unreadable(self, skip: bool = True) -> Iterator[None]:

@@ -65,6 +65,10 @@ class Cause:
     # Its edit moves sound models too, so it counts only while the data offers it. A border's does.
     mixed: bool = False
     faint: bool = False  # it is offered too weakly to name, unless it explains another cause
+    name: str | None = None  # of its kind, for people
+    # The probes whose finding for its class it makes specific, as "rock" does a border's.
+    specifies: Sequence[str] = ()
+    allowed: bool = False  # the user accepts it, so it is no shortcut, and nor is what it explains
 
     def overlaps(self, other: "Cause") -> bool:
         shared = not (self.labels and other.labels) or np.isin(self.labels, other.labels).any()

@@ -28,10 +28,11 @@ class Job:
     """A probe whose inputs have been checked, and that has computed nothing yet."""
 
     probe: Probe  # with every default settled
-    workload: Cost  # about how many images it will send through the model
+    workload: Cost  # about how many images the model will see, and the seconds of any helper model
     measure: Callable[[], Finding]
     inputs: Mapping[str, str] = field(default_factory=dict)  # fingerprints of what else it reads
     notes: Sequence[str] = ()  # what it assumes or leaves out
+    conditional: bool = False  # it runs only if another probe flags a class
 
 
 class Planned(ABC):
@@ -52,3 +53,16 @@ def require_two_classes(data: ImageSet, why: str) -> None:
     """Refuses data of one class. `why` completes "DATA has one class, and"."""
     if len(set(data.table["label"].tolist())) < 2:
         raise UnmetNeedError(f"{data.source} has one class, and {why}. Add a class.")
+
+
+Labels = Callable[[], Sequence[int]]
+
+
+class FollowUp(Planned):
+    """A probe that the default audit runs last, for the classes that certain others flag."""
+
+    follows: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def plan_follow_up(self, model: Classifier, data: ImageSet, run: Run, labels: Labels) -> Job:
+        """Plans a conditional job, which calls `labels` for its classes once it has begun."""

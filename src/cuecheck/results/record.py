@@ -212,6 +212,7 @@ class Shortcut(BaseModel):
     kind: str | None = Field(
         default=None, description="Which of that probe's cues it is, such as blur."
     )
+    name: str | None = Field(default=None, description="A model's suggested name for that kind.")
     class_name: str | None = Field(
         default=None,
         validation_alias="class",

@@ -37,7 +37,7 @@ def save(audit: Results, folder: Path) -> None:
         versioned = {**audit.arrays[name], "format_version": np.array(ARRAYS_VERSION)}
         write_arrays(folder / name, versioned)
         for key in (key for key in versioned if key.startswith(FILE)):
-            with atomic((folder / name).with_name(key.removeprefix(FILE))) as file:
+            with atomic((folder / name).parent / key.removeprefix(FILE)) as file:
                 file.write(versioned[key].tobytes())
     write_text(folder / RECORD_FILE, to_json(audit))
 
@@ -58,7 +58,7 @@ def load_record(folder: Path, kind: type[Record]) -> Record:
         )
     audit = read_json(path, kind, "audit", SCHEMA_VERSION)
     for name in audit.files():
-        if not re.fullmatch(r"[\w-]+/[\w-]+\.(npz|png|csv)", name):
+        if not re.fullmatch(r"([\w-]+/){1,2}[\w-]+\.(npz|png|csv)", name):
             raise InputError(
                 f"{path} names '{name}', outside its folder's layout. "
                 "Restore it, or repeat the audit."

@@ -1,7 +1,7 @@
 """From the probes' findings to one answer: each cause once, with its symptoms and its cost."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from cuecheck.edits.base import Edit
 from cuecheck.engine.run import Run
 from cuecheck.probing import paired
 from cuecheck.probing.binding import Bound
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause
+from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, flagged
 from cuecheck.probing.paired import as_bytes
 from cuecheck.report.answer import headlines
 from cuecheck.report.numbers import Titles, quoted
@@ -60,10 +60,16 @@ def give_answer(
 ) -> None:
     """Fills in the audit's `shortcuts` and `verdict`, and the arrays that go with them."""
     candidates = [_Candidate(probe, cause) for probe, own in causes.items() for cause in own]
-    candidates.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
+    candidates.sort(
+        key=lambda s: (not s.cause.allowed, s.cause.breadth, -(s.cause.pull.value or 0))
+    )
     with run.progress.within("Telling causes from symptoms"):
         _fold_symptoms(candidates, audit, bound, run, remeasure)
-    candidates = [s for s in candidates if s.symptoms or not s.cause.faint]
+    _fold_specified(candidates, audit, bound.data)
+    _excuse_symptoms(candidates, audit)
+    candidates = [
+        s for s in candidates if (s.symptoms or not s.cause.faint) and not s.cause.allowed
+    ]
     candidates.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
     described = []
     for number, candidate in enumerate(candidates):
@@ -76,7 +82,10 @@ def give_answer(
                 f"The accuracy without a shortcut could not be measured ({reason})."
             )
             described.append(_described(candidate, audit, bound, run, equalise=False))
-    described.sort(key=lambda one: _severity(one[0]))
+    vaguer = {
+        probe for s in candidates if s.cause.verdict == "relies" for probe in s.cause.specifies
+    }
+    described.sort(key=lambda one: _severity(one[0], vaguer))
     audit.shortcuts = [shortcut for shortcut, _, _ in described]
     flags: Arrays = {}
     pictures: Arrays = {}
@@ -90,10 +99,44 @@ def give_answer(
     audit.verdict = answer.verdict_of(audit)
 
 
-def _severity(shortcut: Shortcut) -> tuple[bool, float]:
-    """Sorts the shortcuts that the model uses first, and then by the accuracy left."""
+def _severity(shortcut: Shortcut, vaguer: Collection[str]) -> tuple[bool, bool, float]:
+    """Sorts those that the model uses first, then the specific ones, then by the accuracy left."""
     left = shortcut.accuracy_without.value
-    return shortcut.verdict != "relies", 1 if left is None else left
+    return shortcut.verdict != "relies", shortcut.probe in vaguer, 1 if left is None else left
+
+
+def _fold_specified(candidates: list[_Candidate], audit: AuditRecord, data: ImageSet) -> None:
+    """Takes from a vague finding, such as a border's, each class for which a cause is named."""
+    for vague in [s for s in candidates if s.cause.verdict == "relies"]:
+        named = [s for s in candidates if vague.probe in s.cause.specifies]
+        if not (named := [s for s in named if s.cause.verdict == "relies"]):
+            continue
+        told = {label for s in named for label in s.cause.labels}
+        left = [c for c in flagged(audit.results[vague.probe], data) if c not in told]
+        # Of two classes, whatever gives one away gives the other away too.
+        if not left or len(paired.present(data.table)) == 2:
+            candidates.remove(vague)
+            for one in named:
+                one.symptoms += [vague.probe, *vague.symptoms]
+        elif vague.cause.labels:
+            vague.cause = replace(vague.cause, labels=left)
+
+
+def _excuse_symptoms(candidates: Sequence[_Candidate], audit: AuditRecord) -> None:
+    """A probe whose whole finding comes from causes that the user allows is only measured."""
+    excused, blamed = (
+        {
+            p
+            for s in candidates
+            if s.cause.allowed == side
+            for p in (*s.symptoms, *[s.probe] * (not side))
+        }
+        for side in (True, False)
+    )
+    for result in (audit.results[probe] for probe in excused - blamed):
+        result.verdict, result.allowed = "measured", True
+        for judgement in result.classes.values():
+            judgement.verdict, judgement.images_needed = "measured", None
 
 
 def _fold_symptoms(
@@ -101,7 +144,10 @@ def _fold_symptoms(
 ) -> None:
     """Takes out each candidate whose effect goes once another is equalised, narrowest first."""
     sensitive = answer.sensitivities(audit)
-    for leader in [s for s in candidates if s.cause.equaliser][:_MOST_EXPLAINING]:
+    # The finding that a cause makes specific is equalised in its place, for all classes at once.
+    vague = {s.probe for s in candidates if s.cause.verdict == "relies"}
+    leaders = [s for s in candidates if s.cause.allowed or not vague & {*s.cause.specifies}]
+    for leader in [s for s in leaders if s.cause.equaliser][:_MOST_EXPLAINING]:
         if leader not in candidates or not leader.cause.equaliser:
             continue
         used = leader.cause.verdict == "relies"
@@ -127,6 +173,10 @@ def _may_explain(leader: _Candidate, other: _Candidate) -> bool:
     """Whether `other` is worth testing as a symptom of `leader`."""
     if other is leader or (other.cause.faint and not other.symptoms):
         return False
+    if other.cause.allowed or leader.probe in other.cause.specifies:
+        return False
+    if other.probe in leader.cause.specifies:
+        return False  # that is settled class by class
     if other.probe == leader.probe and (leader.cause.kind or other.cause.kind):
         return False  # without kinds they may be one, as a tint and its opposite are
     if leader.cause.mixed and other.cause.breadth < leader.cause.breadth:
@@ -162,6 +212,7 @@ def _described(
     shortcut = Shortcut(
         probe=candidate.probe,
         kind=cause.kind,
+        name=cause.name,
         class_name=names[0] if len(names) == 1 else None,
         verdict=cause.verdict,
         sentence=sentence.replace(CLASSES, classes),

@@ -28,8 +28,9 @@ from cuecheck.models.labels import check_class_count
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import description
 from cuecheck.probing.binding import Bound, bind
-from cuecheck.probing.causes import Cause
-from cuecheck.probing.probe import Job, Planned, Probe
+from cuecheck.probing.causes import Cause, flagged
+from cuecheck.probing.paired import present
+from cuecheck.probing.probe import FollowUp, Job, Planned, Probe
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
@@ -96,6 +97,7 @@ def audit(
         batch_size=batch_size,
         quiet=quiet,
         skip_unreadable=skip_unreadable,
+        keep_patches=not no_images,
     )
 
 
@@ -200,7 +202,8 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         record.subject.data.training = train.source
 
     def remeasure(name: str, images: ImageSet) -> tuple[Finding, ProbeResult]:
-        job = _job(name, jobs[name].probe, replace(bound, data=images), run)
+        earlier = results if request.by_default(name) else None
+        job = _job(name, jobs[name].probe, replace(bound, data=images), run, earlier)
         return _judged(name, job, bound, allowed)
 
     if request.answered:
@@ -225,7 +228,8 @@ def _jobs(
 
     A probe that was asked for by name and cannot run raises `InputError`.
     """
-    jobs = {}
+    jobs: dict[str, Job] = {}
+    results: dict[str, ProbeResult] = {}
     reasons = {
         name: f"{why}, so the default audit leaves it out. Add --probe default --probe {name}."
         for name, why in request.left_out.items()
@@ -236,27 +240,53 @@ def _jobs(
             reasons[name] = unfit
             continue
         try:
-            jobs[name] = _job(name, probe, bound, run)
+            jobs[name] = _job(
+                name, probe, bound, run, results if request.by_default(name) else None
+            )
         except UnmetNeedError as error:
             if name in request.asked:
                 raise InputError(f"The {name} probe cannot run. {error}") from error
             # A probe for one kind of model is no gap in another kind's audit.
             if not getattr(probe, "specialised", False):
                 reasons[name] = printable(str(error))
-    return jobs, {name: ProbeResult(status="skipped", reason=why) for name, why in reasons.items()}
+    results |= {name: ProbeResult(status="skipped", reason=why) for name, why in reasons.items()}
+    return dict(sorted(jobs.items(), key=lambda item: item[1].conditional)), results
 
 
-def _job(name: str, probe: Probe, bound: Bound, run: Run) -> Job:
-    """Hands the model and the images to the probe, whose job measures nothing yet."""
+def _job(
+    name: str, probe: Probe, bound: Bound, run: Run, earlier: Mapping[str, ProbeResult] | None
+) -> Job:
+    """Hands the model and the images to the probe, whose job measures nothing yet.
+
+    A probe that was not asked for gets the `earlier` results, which fill up before it runs.
+    """
     if unmet := probe.needs - bound.model.offers:
         raise UnmetNeedError(
             f"{name} needs {' and '.join(sorted(unmet))}, which {bound.model.source} does not "
             f"give. Audit the PyTorch module itself, or leave {name} out."
         )
+    if isinstance(probe, FollowUp) and earlier is not None:
+        labels = partial(_followed_up, name, probe.follows, earlier, bound.data)
+        return probe.plan_follow_up(bound.model, bound.data, run, labels)
     if isinstance(probe, Planned):
         return probe.plan(bound.model, bound.data, run)
     guess = Cost(forward_images=2 * len(bound.data))  # an edit and its control
     return Job(probe, guess, partial(probe.measure, bound.model, bound.data, run))
+
+
+def _followed_up(
+    name: str, probes: Sequence[str], results: Mapping[str, ProbeResult], data: ImageSet
+) -> list[int]:
+    """The classes that those probes flag. A verdict on the whole set flags them all."""
+    flagging = [
+        results[one] for one in probes if one in results and results[one].verdict == "relies"
+    ]
+    if not flagging:
+        raise UnmetNeedError(
+            f"It runs for the classes that {' or '.join(probes)} flags, and there are none. "
+            f"Add --probe default --probe {name}."
+        )
+    return sorted({c for one in flagging for c in flagged(one, data) or present(data.table)})
 
 
 def _clean_outcomes(bound: Bound, run: Run) -> Table:

@@ -53,7 +53,7 @@ class Budget:
                 break
             if every.keys() - planned.keys():
                 break
-            costs[count] = count + sum(map(passes, planned.values()))
+            costs[count] = count + sum(passes(c) + c.seconds / self.pace for c in planned.values())
             if costs[count] <= self.passes:
                 whole = sample is data and len(self.worth_reading) == self.sizes.sum()
                 return sample, [] if whole else self._warnings(sample)

@@ -64,13 +64,20 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run, heat_map_passes: 
         f"on a sample of {counted(len(sample), 'image')}"
     )
     check_order(bound, table, run)
-    say(f"Probes     {', '.join(jobs) or 'none'}")
+    say(f"Probes     {', '.join(n for n, job in jobs.items() if not job.conditional) or 'none'}")
     for name, job in jobs.items():
         for note in job.notes:
             say(f"           {name}: {note}")
-    work = len(data) + heat_map_passes + sum(passes(job.workload) for job in jobs.values())
-    seconds = work * pace + decoding * len(data) * (1 + len(jobs))
-    say(f"Expected   about {duration(seconds / run.world.size)}, less whatever is cached")
+
+    def seconds(cost: Cost) -> float:
+        return (passes(cost) * pace + decoding * len(data) + cost.seconds) / run.world.size
+
+    plain = Cost(forward_images=len(data) + round(heat_map_passes))
+    sure = [plain, *(job.workload for job in jobs.values() if not job.conditional)]
+    say(f"Expected   about {duration(sum(map(seconds, sure)))}, less whatever is cached")
+    for name in (name for name, job in jobs.items() if job.conditional):
+        more = duration(seconds(jobs[name].workload))
+        say(f"           and {more} more if {name} has a finding to follow up")
     warnings = warnings_for(table, bound)
     for warning in warnings:
         run.progress.warn(warning)

@@ -99,15 +99,20 @@ class Request:
         cues += [name for one in sets for name in (*one.attribute_values, *one.mask_names)]
         known = {spelled(cue): cue for cue in cues}
         typed = [cue for entry in self.allow for cue in entry.split(",") if cue.strip()]
+        # `PROBE:KIND` allows one of a probe's findings, which the probe itself checks.
+        owners = tuple(
+            f"{name}:" for name, p in plugins("probe").items() if hasattr(p.build, "allowed")
+        )
+        kinds = {spelled(cue) for cue in typed if spelled(cue).startswith(owners)}
         for cue in typed:
-            if spelled(cue) not in known:
+            if spelled(cue) not in (*known, *kinds):
                 raise InputError(
                     f"--allow {cue} names no cue, attribute or region. "
                     f"{choices(cue, known.values())}"
                 )
         wanted = {spelled(cue) for cue in typed}
         wanted |= {n for n, p in self.built.items() if wanted & {*getattr(p, "allowed_by", ())}}
-        return sorted({cue for cue in cues if spelled(cue) in wanted})
+        return sorted({cue for cue in cues if spelled(cue) in wanted} | kinds)
 
 
 def environment(

@@ -84,7 +84,10 @@ def test_a_shortcut_that_causes_no_errors_is_flagged_and_shown():
     made = audit(model(), images(), out="out")
     found = made.results["slices"]
     assert made.accuracy.value == 1
-    assert {name: j.verdict for name, j in found.classes.items()} == {"a": "clear", "b": "relies"}
+    assert {name: j.verdict for name, j in found.classes.items()} == {
+        "a": "measured",
+        "b": "relies",
+    }
     (entry,) = found.details["slices"]
     assert [entry[key]["value"] for key in ("gap", "dip", "lack", "pull")] == [0, 1, 1, 1]
     assert (entry["weak"], entry["distinct"]) == (False, True)
@@ -97,10 +100,10 @@ def test_a_shortcut_that_causes_no_errors_is_flagged_and_shown():
     assert Path("out/report.html").read_text().count('alt="b, in slice') == 6
 
 
-def test_a_twin_that_sees_the_mark_but_ignores_it_is_clear():
+def test_a_twin_that_sees_the_mark_but_ignores_it_is_spared_but_not_cleared():
     found = audit(model(green=0.0), images()).results["slices"]
     (entry,) = found.details["slices"]
-    assert (found.verdict, entry["distinct"], entry["pull"]["value"]) == ("clear", True, 0)
+    assert (found.verdict, entry["distinct"], entry["pull"]["value"]) == ("measured", True, 0)
 
 
 def test_a_slice_that_the_mark_harms_is_shown_and_exported_but_not_flagged(manifest):
@@ -156,7 +159,7 @@ def test_a_small_class_is_inconclusive_until_it_has_the_images_asked_for():
     assert (ruled["a"].verdict, ruled["a"].images_needed) == ("inconclusive", 35)
     assert ruled["b"].verdict == "inconclusive"  # too few others to show that they lack the mark
     ruled = audit(model(), enough).results["slices"].classes
-    assert (ruled["a"].verdict, ruled["b"].verdict) == ("clear", "relies")
+    assert (ruled["a"].verdict, ruled["b"].verdict) == ("measured", "relies")
 
 
 def test_it_is_left_out_by_default_and_needs_a_linear_head():

@@ -143,7 +143,7 @@ class ColourProbe(Planned):
             c: auroc for c, auroc in aurocs.items() if offers.surely_above(auroc, offers.PRESENT)
         }
         # Too few images may leave it open whether a cast gives its class away.
-        likely = [c for c, auroc in aurocs.items() if (auroc.value or 0) > offers.PRESENT]
+        likely = [c for c, one in aurocs.items() if one.value is None or one.value > offers.PRESENT]
         return CausalFinding(
             causes=partial(_causes, data, casts, slopes, offered),
             in_data=likely,

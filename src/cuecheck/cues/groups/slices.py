@@ -3,12 +3,8 @@
 It also writes manifests that give each image's slice, for `groups` and `group-dro` to read.
 """
 
-import csv
-import io
 import math
-import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,11 +14,9 @@ import numpy as np
 from pydantic import Field
 from torch.nn import functional
 
-from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
-from cuecheck.core.text import counted, escape_formula
 from cuecheck.cues.groups.slice_search import (
     PULLED,
     Floats,
@@ -35,20 +29,14 @@ from cuecheck.cues.groups.slice_search import (
     trial_tables,
 )
 from cuecheck.cues.groups.view import Slice, SlicesDetails
-from cuecheck.data.batch import OBJECT
-from cuecheck.data.columns import is_region
 from cuecheck.data.groups import SLICE, combinations
-from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet
-from cuecheck.data.layouts import layout_of_folder, layout_of_table
-from cuecheck.data.loading import request_of
-from cuecheck.data.manifest import Manifest, read_manifest
-from cuecheck.data.request import Request
+from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, scramble, split_by_unit
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import features, paired
-from cuecheck.probing.donors import by_name, checked, training_set
+from cuecheck.probing.manifests import Export, exports_of
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling, as_file
 from cuecheck.results.record import Cost
@@ -63,39 +51,10 @@ _RIGHT = Share(column="clean", equals="label", among={"held_out": 1}, worse="low
 
 _PICTURED = 6
 _LONGEST_SIDE = 160
-
 _MOST_UNASKED = 100_000  # training images
 
-Columns = dict[str, list[str]]
 
-_UNLISTABLE = re.compile(r"[\n\r\\\ud800-\udfff]|^\s|\s$")  # in a path or a label
-
-
-@dataclass(frozen=True)
-class Listing:
-    """The columns of a manifest to export. They have the usual headings, so need no --column."""
-
-    columns: Columns
-    listable: list[bool]
-
-    def with_column(self, heading: str, values: Sequence[str]) -> bytes:
-        """Returns the CSV file with one more column. An existing one of that name is renamed."""
-        columns = _joined({heading: list(values)}, self.columns)
-        order = [*(name for name in columns if name != heading), heading]
-        rows = zip(*(columns[name] for name in order), strict=True)
-        text = io.StringIO()
-        writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
-        writer.writerow(map(escape_formula, order))
-        writer.writerows(
-            map(escape_formula, row) for row, fits in zip(rows, self.listable, strict=True) if fits
-        )
-        return text.getvalue().encode("utf-8", "backslashreplace")
-
-
-Export = tuple[FileImages, Listing]
-
-
-@register(_NAME, revision=2)
+@register(_NAME, revision=3)
 @dataclass(frozen=True)
 class SlicesProbe(Planned):
     """Looks within each class for slices: groups of images that the model treats differently.
@@ -122,7 +81,7 @@ class SlicesProbe(Planned):
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         body = features.body_of(model)
-        exports, notes = exports_of(self.train, data, run)
+        exports, notes = exports_of(_NAME, self.train, data, run, _MOST_UNASKED)
         training = len(exports["train"][0]) if "train" in exports else 0
         work = partial(self._find, model, body, data.without_masks(), run, exports)
         cost = Cost(forward_images=_passes(data) + training)
@@ -138,7 +97,7 @@ class SlicesProbe(Planned):
         exports: dict[str, Export],
     ) -> Finding:
         fitted, rulings = self._halves(data.table, run.seed_for(_NAME, "halves"))
-        large = [label for label, ruling in rulings.items() if ruling.verdict == "clear"]
+        large = [label for label, ruling in rulings.items() if ruling.verdict == "measured"]
         table, slices = paired.clean_table(model, data, run), np.zeros(len(data), np.int64)
         with run.progress.task("Finding slices", _passes(data)):
             divided = self._divide(body, data, run, fitted, large)
@@ -150,7 +109,9 @@ class SlicesProbe(Planned):
             tested, level = run_trials(model, body, data, run, table, divided)
         for one in divided:
             own = (self._verdict(each.trial) for each in tested if each.divided is one)
-            rulings[one.label] = Ruling(overall(own), len(one.rows))
+            # A shortcut that all of a class has divides nothing, so no class is ever cleared.
+            found = (verdict for verdict in own if verdict != "clear")
+            rulings[one.label] = Ruling(overall([*found, "measured"]), len(one.rows))
         tested.sort(key=self._rank)
         shown = [(each.divided, each.number) for each in tested if each.trial.notable][:_SHOWN]
         pictures = galleries(shown, data, table["clean"], model.spec, run.seed_for(_NAME, "rest"))
@@ -175,7 +136,7 @@ class SlicesProbe(Planned):
         )
 
     def _halves(self, table: Table, seed: int) -> tuple[Floats, dict[int, Ruling]]:
-        """Chooses the rows to fit on, and rules each class `clear` or, if small, `inconclusive`."""
+        """Chooses the rows to fit on. A class is `measured`, or `inconclusive` if it is small."""
         classes = table.split("label")
         quotas = {label: self._quota(rows) for label, rows in classes.items()}
         fitted = np.zeros(table.row_count, bool)
@@ -186,7 +147,7 @@ class SlicesProbe(Planned):
             lacking = sum(max(_HALF - count, 0) for count in units)
             needed = math.ceil(lacking * rows.row_count / sum(units))
             rulings[label] = Ruling(
-                "inconclusive" if lacking else "clear", rows.row_count, needed or None
+                "inconclusive" if lacking else "measured", rows.row_count, needed or None
             )
         return fitted, rulings
 
@@ -273,37 +234,6 @@ def _chosen(divided: SlicedClass, number: int, data: ImageSet, seed: int) -> tup
     return typical[:_PICTURED], rest[np.argsort(scramble(data.table["id"][rest], seed))][:_PICTURED]
 
 
-def exports_of(asked: Path | None, data: ImageSet, run: Run) -> tuple[dict[str, Export], list[str]]:
-    """Finds the sets to write manifests for, the audited and the training images, with notes."""
-    sets = {"audited": data}
-    notes: list[str] = []
-    mend = "For the training images' slices, add --set slices.train=DATA."
-    try:
-        train = training_set(asked, data)
-        if train is None or (len(train) > _MOST_UNASKED and not asked):
-            notes.append(mend)
-        else:
-            by_name(train, data)  # refuses a set that shares no class
-            sets["train"], notes = checked(train.without_masks(), run)
-            notes.append(f"The training images are those of {train.source}.")
-    except InputError as error:
-        if asked:
-            raise
-        notes.append(f"The training images get no slices: {error}")
-    exports = {}
-    for name, one in sets.items():
-        if not isinstance(one, FileImages):
-            notes.append(f"{one.source} is not a set of files, so it gets no manifest.")
-            continue
-        exports[name] = one, listing_of(one)
-        if lost := exports[name][1].listable.count(False):
-            notes.append(f"{name}.csv lacks {counted(lost, 'image')} that no CSV can name.")
-    if list(data.class_order) != sorted(data.class_order):
-        order = listing(data.class_order, 16)
-        notes.append(f"A manifest has no class order, so give it with --classes: {order}.")
-    return exports, notes
-
-
 def manifests(
     body: Classifier,
     run: Run,
@@ -317,83 +247,5 @@ def manifests(
     for name, (images, listed) in exports.items():
         with run.progress.task(f"Writing {name}.csv", len(images)):
             own = slices if name == "audited" else assign_slices(body, images, run, mixtures)
-        files |= as_file(f"{name}.csv", listed.with_column(SLICE, [str(n + 1) for n in own]))
+        files |= as_file(f"{name}.csv", listed.with_columns({SLICE: [str(n + 1) for n in own]}))
     return files
-
-
-def listing_of(data: FileImages) -> Listing:
-    table, root = data.table, data.root.resolve()
-
-    def whole(files: Sequence[str]) -> list[str]:
-        return [file and (root / file).as_posix() for file in files]
-
-    ours = {
-        "path": whole(table["path"].tolist()),
-        "label": [data.class_names[label] for label in table["label"]],
-    }
-    if "box" in table:
-        ours["box"] = [
-            " ".join(map(repr, box.tolist())) if np.isfinite(box).all() else ""
-            for box in table["box"]
-        ]
-    for column in (column for column in table if column.startswith(MASK)):
-        if any(files := table[column].tolist()):
-            name = column.removeprefix(MASK)
-            ours["mask" if name == OBJECT else f"mask_{name}"] = whole(files)
-    roles, others = _source_columns(data)
-    attributes = {
-        name: np.array([*values, ""], object)[table[ATTRIBUTE + name]].tolist()
-        for name, values in data.attribute_values.items()
-    }
-    pairs = zip(ours["path"], ours["label"], strict=True)
-    return Listing(
-        _joined(_joined({**ours, **roles}, attributes), others),
-        [not any(map(_UNLISTABLE.search, pair)) for pair in pairs],
-    )
-
-
-def _joined(first: Columns, more: Mapping[str, list[str]]) -> Columns:
-    """Adds columns, and prefixes `original_` to a heading that is taken by other values."""
-    joined = dict(first)
-    for heading, values in more.items():
-        if joined.get(heading) != values:
-            while heading in joined:
-                heading = f"original_{heading}"
-            joined[heading] = values
-    return joined
-
-
-def _source_columns(data: FileImages) -> tuple[Columns, Columns]:
-    """Reads the unit and split from the source manifest, and then the columns left unused."""
-    if data.origin is None:
-        return {}, {}
-    request = request_of(data.origin, lenient=True)
-    if (manifest := _manifest(data, request)) is None:
-        return {}, {}
-    cells = manifest.sheet.cells
-    request = request.within(cells)
-    files = cells[request.heading("path")]
-    row_of = {_key(file): row for row, file in enumerate(files)}
-    rows = [row_of[_key(file)] for file in data.table["path"]]
-
-    def column(heading: str) -> list[str]:
-        return [cells[heading][row] for row in rows]
-
-    roles = {
-        r: column(request.heading(r)) for r in ("unit", "split") if request.heading(r) in cells
-    }
-    taken = {request.heading(role) for role in ("path", "label", *roles)}
-    taken |= {request.named.get("mask", ""), *(["box"] if "box" in data.table else [])}
-    taken |= {name for name in cells if name.startswith("mask") and is_region(name, cells[name])}
-    return roles, {heading: column(heading) for heading in cells if heading not in taken}
-
-
-def _manifest(data: FileImages, request: Request) -> Manifest | None:
-    assert data.origin
-    if (path := data.origin.path).is_dir():
-        return layout_of_folder(path, request)
-    return layout_of_table(path, request) or read_manifest(path, request)
-
-
-def _key(file: str) -> str:
-    return os.path.normpath(file.replace("\\", "/"))

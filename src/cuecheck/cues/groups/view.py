@@ -155,7 +155,7 @@ class SlicesView(CueView[SlicesDetails]):
                 f"Something unusual makes the model fail on some images of {quoted(harmed)}, but "
                 "no shortcut is shown."
             )
-        elif result.verdict == "clear":
+        elif result.verdict != "inconclusive":
             weak = [titles[name] for name in details.weak_classes]
             but = f", but the model does worse on some images of {quoted(weak)}" if weak else ""
             headline = f"No part of any class points to a shortcut{but}."
@@ -163,7 +163,7 @@ class SlicesView(CueView[SlicesDetails]):
             headline = "It is not settled whether any part of a class points to a shortcut."
         words = [
             "The search looked within each class for slices: groups of images that the model "
-            "treats differently from the rest."
+            "treats differently from the rest. It cannot see a shortcut that all of a class has."
         ]
         if details.tested:
             words.append(

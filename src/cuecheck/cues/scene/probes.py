@@ -21,11 +21,12 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import donors, paired
+from cuecheck.probing.backbone import DEFAULT_MODEL, Backbone, load_backbone, seconds_an_image
 from cuecheck.probing.causes import CausalFinding, Cause, Equaliser
 from cuecheck.probing.donors import DonorPool, Pairing
 from cuecheck.probing.effort import Margin, Subsample, Thorough, is_thorough, rule_with_margin
 from cuecheck.probing.masks import Masked, regions_of, usable, with_centres, with_masks
-from cuecheck.probing.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
+from cuecheck.probing.object_masks import with_automatic_masks
 from cuecheck.probing.paired import examples, side_by_side
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding
@@ -44,7 +45,7 @@ _CONDITIONS = ("same", "random", "removed", "region_only")
 _MANY_FLIPS = 0.2  # a share of changed answers that a gap near zero does not explain
 
 
-@register("background", revision=2)
+@register("background", revision=3)
 @dataclass(frozen=True)
 class BackgroundProbe(Planned):
     """Puts each object on a background from its own class, and on one from a random class.
@@ -103,11 +104,12 @@ class BackgroundProbe(Planned):
         subsample = Subsample.of(data, run, bool(probe.thorough))
         workload = Cost(forward_images=2 * len(data) + 2 * len(subsample.rows))
         if kind == "automatic":
-            masker = load_masker(self.mask_model, model.spec)
+            masker = load_backbone(self.mask_model, "--set background.mask_model", run)
             pool = donors.donor_pool(self.donors, data, run, Masked)
             find = partial(probe._with_automatic_masks, model, data, run, masker, pool)
             made = f"Masks are model-made, by {self.mask_model}. Check them in the pictures."
             inputs = {"donors": pool.data.fingerprint()} if pool.data is not None else {}
+            workload.seconds = (len(data) + len(pool.data or ())) * seconds_an_image(run)
             return Job(probe, workload, find, inputs, [made, *pool.notes])
         mask: Callable[[ImageSet], Masked] = self._centres
         if kind == "given":
@@ -146,11 +148,10 @@ class BackgroundProbe(Planned):
         return [name for name in regions_of(data) if name not in {"background", *named}]
 
     def _with_automatic_masks(
-        self, model: Classifier, data: ImageSet, run: Run, masker: Classifier, pool: DonorPool
+        self, model: Classifier, data: ImageSet, run: Run, masker: Backbone, pool: DonorPool
     ) -> Finding:
         def mask(images: ImageSet) -> Masked:
-            with run.progress.task("Finding objects", len(images)):
-                carrying, found = with_automatic_masks(masker, images, run)
+            carrying, found = with_automatic_masks(masker, images)
             return usable(carrying, OBJECT, found["coverage"])
 
         masked = mask(data)

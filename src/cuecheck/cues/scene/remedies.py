@@ -1,6 +1,7 @@
 """Training with backgrounds and regions swapped: `background-swap`, `region-swap` and `cf-f`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
@@ -23,8 +24,9 @@ from cuecheck.edits.swap import Bank, box_around
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
+from cuecheck.probing.backbone import load_backbone
 from cuecheck.probing.masks import regions_of, usable, with_centres, with_masks
-from cuecheck.probing.object_masks import DEFAULT_MODEL, load_masker, with_automatic_masks
+from cuecheck.probing.object_masks import with_automatic_masks
 from cuecheck.results.record import AuditRecord
 from cuecheck.training.augmentation import (
     Augmentation,
@@ -52,6 +54,10 @@ class Scenes:
 
 def scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool) -> Scenes:
     """Loads the training images' masks once. With `objects`, every donor has an object mask."""
+    if kept := sorted(cue for cue in context.allowed if objects and cue.startswith("concepts:")):
+        raise UnmetNeedError(
+            f"It would remove {kept[0]}, which --allow keeps. Drop one of the two."
+        )
     if objects and masks == "given" and OBJECT not in context.train.mask_names:
         raise UnmetNeedError(
             f"It needs object masks, and {context.train.source} has none. Give a manifest with a "
@@ -71,10 +77,11 @@ def _scenes(model: Classifier, context: Context, masks: MaskKind, objects: bool)
         train = with_centres(train, _PROXY_CENTRE)
         notes.append("The centre of each image stood in for its object: a proxy.")
     elif masks == "automatic":
-        with run.progress.task("Finding objects", len(train)):
-            train, found = with_automatic_masks(load_masker(DEFAULT_MODEL, spec), train, run)
+        helper = context.of_probe("background", "mask_model")
+        backbone = load_backbone(helper, "--set background.mask_model", run)
+        train, found = with_automatic_masks(backbone, train)
         lending = usable(train, OBJECT, found["coverage"]).data
-        notes.append(f"Object masks were model-made, by {DEFAULT_MODEL}.")
+        notes.append(f"Object masks were model-made, by {helper}.")
     elif OBJECT in train.mask_names:
         if objects:
             masked = with_masks(train, OBJECT, spec, run)
@@ -268,7 +275,8 @@ class BackgroundRepair(_SwapRepair):
 
     def usual_targets(self, context: Context) -> list[str]:
         masked = OBJECT in context.train.mask_names or _mask_kind(context) != "given"
-        return [self.probe] if masked else []
+        kept = any(cue.startswith("concepts:") for cue in context.allowed)
+        return [self.probe] if masked and not kept else []
 
     def equaliser(
         self,
@@ -280,7 +288,8 @@ class BackgroundRepair(_SwapRepair):
     ) -> Augmentation | None:
         edit = super().equaliser(target, audit, earlier, model, context)
         if not (edit or earlier) and self.probe in audit.probes_with(["relies"]):
-            return background(model, context, "proxy")  # which is then what flagged it
+            with suppress(UnmetNeedError):
+                return background(model, context, "proxy")  # which is then what flagged it
         return edit
 
 

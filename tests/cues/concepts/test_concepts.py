@@ -1,0 +1,214 @@
+"""`concepts` on models that read a known place or companion, and on a twin that reads neither."""
+
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.nn import functional
+
+import cuecheck
+from cuecheck.cues.concepts import naming
+from cuecheck.cues.concepts.discovery import Concept
+from cuecheck.plugins import spelled
+
+import helpers
+import places
+
+pytestmark = pytest.mark.usefixtures("colour_helper")
+WATER = f"{Path(places.__file__).resolve()}:Reader", "--model-arg", "water=1", "--size", "84"
+FOLLOWED = ["border", "concepts"]
+
+
+def audit(data, model=None, probes=("concepts",), **options):
+    model = model or places.reader(water=1, ball=6)
+    return cuecheck.audit(model, data, probes=probes, quiet=True, **options)
+
+
+def concepts(found):
+    return {one["class_name"]: one for one in found.results["concepts"].details["concepts"]}
+
+
+@pytest.mark.parametrize(
+    ("weights", "flagged"), [({"water": 1}, {"a"}), ({"ball": 6}, {"b"}), ({}, set())]
+)
+def test_it_flags_what_the_model_reads_and_never_the_object(places_file, weights, flagged):
+    found = audit(places_file, places.reader(**weights))
+    assert {name: one["role"] for name, one in concepts(found).items()} == {
+        "a": "place",
+        "b": "companion",
+    }
+    assert concepts(found)["a"]["frequency"] == {"a": 0.94}
+    assert concepts(found)["b"]["frequency"] == {"b": 0.94}
+    assert {s.class_name for s in found.shortcuts if s.verdict == "relies"} == flagged
+    assert {s.class_name for s in found.shortcuts} == {"a", "b"}  # the others are offered
+    for name in {"a", "b"} - flagged:
+        assert concepts(found)[name]["estimates"]["excess"]["value"] == 0
+    spent = found.results["concepts"].cost.forward_images + sum(s.edited for s in found.shortcuts)
+    assert spent <= 4 * found.images.used
+
+
+def test_the_helper_sees_each_image_once_and_ids_outlast_model_and_seed(places_file):
+    first = audit(places_file)
+    assert places.ByColour.seen == 150
+    second = audit(places_file, places.reader(size=48, water=1), seed=3)
+    assert places.ByColour.seen == 150
+    assert {c["id"] for c in concepts(first).values()} == {
+        c["id"] for c in concepts(second).values()
+    }
+
+
+def test_the_images_that_have_it_are_listed_and_exported_for_other_probes(places_file):
+    found = audit(places_file, out="out")
+    water, ball = (concepts(found)[name]["id"] for name in "ab")
+    with (places_file.parent / "truth.txt").open() as file:
+        truth = {row["path"]: row for row in csv.DictReader(file)}
+    with Path("out/concepts/audited.csv").open() as file:
+        rows = {Path(row["path"]).name: row for row in csv.DictReader(file)}
+    wanted = {"TrueFalse": water, "FalseTrue": ball, "FalseFalse": "none"}
+    assert {p: r["concept"] for p, r in rows.items()} == {
+        p: wanted[r["place"] + r["ball"]] for p, r in truth.items()
+    }
+    mask = np.asarray(Image.open(Path("out/concepts", rows["b0.png"][f"mask_{ball}"])))
+    drawn = (np.abs(np.int64(Image.open(places_file.parent / "b0.png")) - places.BALL) < 9).all(2)
+    assert (mask & drawn).sum() / (mask | drawn).sum() > 0.7
+    assert found.to_pandas().filter(like=water).iloc[:, 0].sum() == 47
+
+    again = audit("out/concepts/audited.csv", probes=["region", "groups"]).results
+    assert water in again["region"].over_tolerance()
+    assert again["groups"].details["attributes"] == ["concept"]
+    page = Path("out/report.html").read_text("utf-8")
+    assert f"--allow concepts:{water}" in page
+    assert page.count('faded outside the concept">') == 12
+
+
+def test_by_default_it_names_what_border_flags_and_an_allowed_one_passes_the_gate(places_file):
+    words = "audit", *WATER, places_file, "--json", "--overwrite", "--allow", "colour,artefacts"
+    words += "--set", "frequency.steps=1", "--set", "frequency.other_images=10", "--fail-on"
+    done = helpers.command(*words, "shortcut")
+    record = json.loads(done.stdout)
+    first = record["shortcuts"][0]
+    assert (done.exit_code, first["probe"], first["class"]) == (1, "concepts", "a")
+    assert "border" in first["symptoms"]
+    assert record["results"]["concepts"]["details"]["searched"] == ["a"]
+    assert "more if concepts has a finding" in " ".join(done.stderr.split())
+
+    done = helpers.command(*words, "shortcut", "--allow", f"concepts:{first['kind']}")
+    record = json.loads(done.stdout)
+    assert done.exit_code == 0, record["shortcuts"]
+    assert record["results"]["border"]["verdict"] == "measured"
+
+
+def test_allowing_one_concept_leaves_the_other_flagged_in_other_images_too(places_file):
+    water = concepts(audit(places_file))["a"]["id"]
+    fewer = cuecheck.load_images(places_file).select(np.arange(150) % 6 > 0)
+    found = audit(fewer, allow=[f"concepts:{water}"])
+    assert [(s.class_name, s.verdict) for s in found.shortcuts] == [("b", "relies")]
+    assert concepts(found)["a"]["verdict"] == "measured"
+
+
+def test_an_allowed_concept_holds_in_mitigate(places_file):
+    allow = [f"concepts:{concepts(audit(places_file))['a']['id']}"]
+    options = {"test": places.write(Path("other"), 44), "allow": allow, "quiet": True}
+    for file in Path("other").glob("*.png"):  # so that they are no copies of the training images
+        Image.open(file).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(file)
+    settings = {"train.steps": 1, "train.learning_rate": 1e-6, "background.masks": "automatic"}
+    model, options = places.reader(water=1), options | {"settings": settings}
+    cuecheck.mitigate(
+        model, places_file, remedies=["erm"], probes=["concepts"], out="out", **options
+    )
+    assert concepts(cuecheck.load_audit("out/audits/erm"))["a"]["verdict"] == "measured"
+    with pytest.raises(cuecheck.InputError, match="would remove concepts:a-"):
+        cuecheck.mitigate(model, places_file, remedies=["background-swap"], **options)
+
+
+@given(st.integers(0, 2**31), st.text(max_size=30))
+def test_an_id_names_its_own_concept_and_near_ones_only(seed, name):
+    own, other = functional.normalize(
+        torch.randn(2, 384, generator=torch.Generator().manual_seed(seed)), dim=1
+    )
+    concept = Concept(0, name, "place", own[None], torch.ones(1, dtype=torch.bool), own)
+    typed = spelled(concept.id)
+    assert typed == concept.id
+    assert replace(concept, direction=own + 0.25 * other).is_named_by(typed)
+    assert not replace(concept, direction=other).is_named_by(typed)
+    assert not replace(concept, class_name="another").is_named_by(typed)
+
+
+def test_no_images_leaves_no_picture_mask_or_patch_feature(places_file):
+    found = audit(places_file, no_images=True, out="out")
+    assert found.verdict == "relies"
+    assert not Path("out/concepts").exists()
+    for file in Path("cache").rglob("*.npz"):
+        with np.load(file) as held:
+            assert "attention" not in held
+
+
+def test_a_missing_helper_is_an_error_only_if_the_probe_was_named(places_file, monkeypatch):
+    monkeypatch.undo()  # of the stand-in, and of the working folder
+    monkeypatch.setenv("CUECHECK_CACHE", str(places_file.parent.parent / "no-helper"))
+    with pytest.raises(cuecheck.InputError, match=r"dinov2-small cannot be loaded.*hf download"):
+        audit(places_file)
+    settings = {"frequency": {"steps": 1, "other_images": 10}, "artefacts.kinds": "repeats"}
+    found = audit(places_file, places.reader(water=1), None, settings=settings)
+    assert found.results["concepts"].status == "skipped"
+    assert "hf download facebook/dinov2-small" in found.results["concepts"].reason
+    assert found.verdict == "relies"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"allow": ["concepts:water"]}, "is not a concept's id"),
+        ({"settings": {"concepts.vocabulary": "one.txt"}}, "one.txt has fewer than two names"),
+    ],
+)
+def test_bad_input_is_named(places_file, options, message, monkeypatch):
+    monkeypatch.setattr(naming, "is_installed", lambda: True)
+    Path("one.txt").write_text("# places\nwater\n\n")
+    with pytest.raises(cuecheck.InputError, match=message):
+        audit(places_file, **options)
+
+
+def test_names_come_from_the_users_vocabulary_by_siglips_own_scores(places_file, monkeypatch):
+    transformers, pieces = (pytest.importorskip(n) for n in ("transformers", "sentencepiece"))
+    monkeypatch.setattr(naming, "is_installed", lambda: True)
+    words = ["water", "ball", "grass", "sky"]
+    Path("words.txt").write_text("\ufeff" + "\r\n".join(words), "utf-8", newline="")
+    texts = [f"a photo of {word}." for word in words]
+    pieces.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_prefix="pieces", model_type="char", minloglevel=2
+    )
+    tokeniser = transformers.SiglipTokenizer("pieces.model", model_max_length=24)
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    small["num_attention_heads"] = 1
+    config = transformers.SiglipConfig(
+        text_config={**small, "vocab_size": 40}, vision_config={**small, "patch_size": 112}
+    )
+    network = transformers.SiglipModel(config).eval()
+    for part in (network, tokeniser):
+        part.save_pretrained("siglip")
+    seen, name = [], naming.names_for
+    monkeypatch.setattr(
+        naming, "names_for", lambda views, *a: seen.extend(v for _, v in views) or name(views, *a)
+    )
+
+    found = audit(
+        places_file, settings={"concepts": {"vocabulary": "words.txt", "name_model": "siglip"}}
+    )
+    tokens = tokeniser(texts, padding="max_length", return_tensors="pt")["input_ids"]
+    own = [network(tokens, 2 * view - 1).logits_per_image.mean(0).argmax() for view in seen]
+    assert [one["name"] for one in concepts(found).values()] == [words[n] for n in own]
+    assert all(one.name in one.sentence for one in found.shortcuts)
+    water = seen[list(concepts(found)).index("a")]
+    assert (255 * water - torch.tensor(places.WATER)[:, None, None]).abs().mean() < 10
+
+    unnamed = audit(places_file, settings={"concepts.name_model": str(Path.cwd())})
+    assert "The concepts have no names" in unnamed.results["concepts"].notes[0]
+    assert unnamed.verdict == "relies"
