@@ -72,6 +72,8 @@ def next_step(audit: AuditRecord) -> NextStep:
 def _mitigation(audit: AuditRecord, flagged: Sequence[str]) -> NextStep:
     """Suggests `mitigate` with this audit's model, images and settings."""
     cue = audit.shortcuts[0].probe if audit.verdict == "relies" else flagged[0]
+    if audit.verdict == "relies" and "allowed" in audit.plan.probes[cue].settings:
+        cue = f"{cue}:{audit.shortcuts[0].kind}"  # that one finding, and not all of the probe's
     advice = "Retrain the model against it, and compare the result with plain retraining."
     allow = f"If the cue is a fair one for this task, audit with --allow {cue} instead."
     settings = {k: v for k, v in audit.environment.given_settings.items() if v is not None}

@@ -22,9 +22,10 @@ from cuecheck.data.splitting import scramble, split_by_unit
 from cuecheck.probing.backbone import Backbone
 from cuecheck.probing.object_masks import AT_EDGE, OFF_CENTRE, Objectness, fixed_sample, with_maps
 
-PRESENT = 0.02  # the share of an image that a concept must cover, for the image to have it
+PRESENT = 0.02  # the least share of an image that counts as having a concept
 
 _SEARCHED_SHARE, _MOST_SEARCHED = 0.4, 40  # of a class's images
+_OF_USUAL = 1 / 3  # of a concept's median extent in its class, for an image to have it
 _RIVALS = 80  # images of other classes that a concept is first set against
 _TELLING = 0.75  # the AUROC on those that earns a concept its test
 _A_CLASS = 2  # concepts that are tested
@@ -55,6 +56,7 @@ class Concept:
     own: Tensor  # [clusters]: true for those that make up this concept
     direction: Tensor  # [D]: the mean feature of its patches
     edge_share: float = 0.0  # of its patches, that lie along the edge of the image
+    least: float = PRESENT  # the share of an image below which it is taken for a stray likeness
 
     @property
     def id(self) -> str:
@@ -88,15 +90,19 @@ class Concept:
         rival = likeness.masked_fill(self.own, _MEMBER).amax(2)
         side = -objectness if self.role == "place" else objectness
         found = torch.minimum(likeness[..., self.own].amax(2) - rival, side)
-        if self.role != "companion":
-            return found
-        # The clusters catch only the typical parts, so the rest of the same thing is added.
-        thing, subject, ground = (
-            torch.einsum("npd,nd->np", features, _mean(features, weights))
-            for weights in (found > 0, _subject(found, objectness), objectness < 0)
-        )
-        grown = torch.minimum(thing - torch.maximum(subject, ground), side)
-        return torch.where(coverage(found)[:, None] >= PRESENT, grown, found)
+        if self.role == "companion":
+            found = _grown(found, features, objectness)
+        return torch.where(coverage(found)[:, None] >= self.least, found, -1.0)
+
+
+def _grown(found: Tensor, features: Tensor, objectness: Tensor) -> Tensor:
+    """Clusters catch only a companion's typical parts, so this adds the rest of the same thing."""
+    thing, subject, ground = (
+        torch.einsum("npd,nd->np", features, _mean(features, weights))
+        for weights in (found > 0, _subject(found, objectness), objectness < 0)
+    )
+    grown = torch.minimum(thing - torch.maximum(subject, ground), objectness)
+    return torch.where(coverage(found)[:, None] >= PRESENT, grown, found)
 
 
 def coverage(scores: Tensor) -> Tensor:
@@ -170,7 +176,11 @@ class Search:
                     break
             else:
                 best.append((concept, mask))
-        return [concept for concept, _ in best[:_A_CLASS]]
+        usual = [coverage(mask)[mask.any(1)].median().item() for _, mask in best]
+        return [
+            replace(concept, least=max(PRESENT, _OF_USUAL * share))
+            for (concept, _), share in zip(best, usual, strict=True)
+        ][:_A_CLASS]
 
 
 def _are_one(concept: Concept, mask: Tensor, other: Concept, its_mask: Tensor) -> bool:

@@ -28,10 +28,7 @@ def exported(name: str, export: Export, objects: Tensor, scores: Mapping[str, Te
     covered = torch.stack([coverage(own) for own in scores.values()], 1)
     largest = np.array([*scores])[covered.argmax(1)]
     columns = {"concept": np.where(covered.amax(1) >= PRESENT, largest, "none").tolist()}
-    masks = {
-        f"mask_{concept}": torch.where(coverage(own)[:, None] >= PRESENT, own, -1.0)
-        for concept, own in scores.items()
-    }
+    masks = {f"mask_{concept}": own for concept, own in scores.items()}
     for heading, grids in (
         masks if OBJECT in data.mask_names else {"mask": objects, **masks}
     ).items():

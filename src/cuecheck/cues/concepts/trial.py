@@ -126,7 +126,7 @@ class Trial:
             corners = (divmod(int(at), (side - part) // 8 + 1) for at in fullest)
             crops = [
                 resized_crop(image, 8 * top, 8 * left, part, part, [side, side])
-                for image, (top, left) in zip(whole, corners, strict=True)
+                for image, (top, left) in zip(images, corners, strict=True)
             ]
             return torch.cat([whole, torch.stack(crops)])
         crops = []
