@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cuecheck.cli.app import app
+from cuecheck.cli import app
 from cuecheck.core.files import read_arrays
 from cuecheck.core.hashing import fingerprint
 from cuecheck.engine import resuming

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cuecheck.cli.app import app
+from cuecheck.cli import app
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 _VARYING = {"created", "seconds", "command"}

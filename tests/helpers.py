@@ -9,7 +9,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import cuecheck
-from cuecheck.cli.app import app
+from cuecheck.cli import app
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.data.batch import Batch

@@ -258,7 +258,7 @@ def test_the_report_shows_training_and_users_text_stays_text(audits, capsys):
 
 def test_comparing_needs_no_torch(saved):
     script = (
-        "import sys; from cuecheck.cli.app import app\n"
+        "import sys; from cuecheck.cli import app\n"
         "app(['compare', *sys.argv[1:], '--out', 'out'], standalone_mode=False)\n"
         "app(['report', 'out'], standalone_mode=False)\n"
         "sys.exit('torch' in sys.modules)"

@@ -257,7 +257,7 @@ def test_users_text_stays_text(plain):
 
 def test_a_scan_never_imports_torch(leaky):
     code = (
-        "import sys; from cuecheck.cli.app import app; "
+        "import sys; from cuecheck.cli import app; "
         "app(['scan', sys.argv[1]], standalone_mode=False); sys.exit('torch' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code, leaky], capture_output=True, check=False)

@@ -164,7 +164,8 @@ Options = TypeVar("Options", bound=CommonOptions)
 def gather(kind: type[Options], given: Mapping[str, Any], config: Path | None) -> Options:
     """Merges the command line's options, None where absent, over those of `--config`."""
     options = read_plan(config, kind.model_fields) if config else {}
-    for name, value in given.items():
+    for name in (name for name in kind.model_fields if name in given):
+        value = given[name]
         if name in TABLES:
             options[name] = {**options.get(name, {}), **pairs(name, value or ())}
         elif value is not None and value is not False and value not in ([], ()):

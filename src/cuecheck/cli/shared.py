@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -17,6 +18,8 @@ from cuecheck.core.text import harmless
 from cuecheck.engine.processes import torchrun_place
 
 GATE_TRIPPED, BAD_INPUT, PROBE_FAILED, INTERRUPTED = 1, 2, 3, 130
+
+Command = Callable[..., None]
 
 Model = Annotated[
     str,
@@ -38,6 +41,110 @@ Overwrite = Annotated[bool, option("Results", "Replace other results in --out.",
 Quiet = Annotated[bool, option("Results", "Show no preflight or progress.", "--quiet")]
 Seed = Annotated[int | None, option("Running", "Seeds every draw. Default: 0.", metavar="N")]
 Device = Annotated[str | None, option("Running", "cpu, cuda, cuda:N or mps. Default: the best.")]
+NoImages = Annotated[bool, option("Results", "Show and save none of your images.", "--no-images")]
+KeepOrder = Annotated[
+    bool, option("Model", "Go on, though its answers fit another class order.", "--keep-order")
+]
+Columns = Annotated[
+    list[str] | None,
+    option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
+]
+MaskValues = Annotated[
+    str | None, option("Data", "The values that mark the object, as in 1,3.", metavar="LIST")
+]
+Root = Annotated[Path | None, option("Data", "Where a manifest's paths start. Default: beside it.")]
+Processes = Annotated[
+    int | None, option("Running", "To share the work: one a GPU. Default: 1.", metavar="N")
+]
+
+# Groups of options for `takes`, by their names in `options.py`.
+PROBING: dict[str, object] = {
+    "probe": Annotated[
+        list[str] | None,
+        option(
+            "Probes",
+            "Repeatable; also default or all. Default: the quick ones that can run.",
+            metavar="NAME",
+        ),
+    ],
+    "set": Annotated[
+        list[str] | None,
+        option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="OWNER.NAME=VALUE"),
+    ],
+    "allow": Annotated[
+        list[str] | None,
+        option("Probes", "Repeatable. A legitimate cue: measured, never flagged.", metavar="CUE"),
+    ],
+    "thorough": Annotated[bool, option("Probes", "Never stop early above 64 px.", "--thorough")],
+    "config": Annotated[Path | None, option("Probes", "These options in a TOML file.")],
+}
+MODEL: dict[str, object] = {
+    "weights": Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")],
+    "size": Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")],
+    "crop": Annotated[float | None, option("Model", "Central share kept; 1 is everything.")],
+    "resize": Annotated[
+        str | None, option("Model", "Scale to this short side or HxW, then crop.", metavar="PIXELS")
+    ],
+    "interpolation": Annotated[
+        str | None, option("Model", "nearest, bilinear, bicubic or lanczos.")
+    ],
+    "channels": Annotated[str | None, option("Model", "What the network takes: rgb, bgr or grey.")],
+    "mean": Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")],
+    "std": Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")],
+    "classes": Annotated[Path | None, option("Model", "Class names in output order.")],
+    "model_arg": Annotated[
+        list[str] | None, option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
+    ],
+    "ema": Annotated[bool, option("Model", "Use the checkpoint's EMA weights.", "--ema")],
+    "trust": Annotated[bool, option("Model", "Allow a file that can run code.", "--trust")],
+}
+DECODING: dict[str, object] = {
+    "value_range": Annotated[
+        str | None,
+        option("Data", "Of 12-bit or float images, as in 0,4095.", metavar="BLACK,WHITE"),
+    ],
+    "max_pixels": Annotated[
+        int | None, option("Data", "In one image. Default: 178956970.", metavar="N")
+    ],
+    "loader": Annotated[
+        str | None,
+        option("Data", "Your own decoder, from path to image.", metavar="FILE.py:FUNCTION"),
+    ],
+    "skip_unreadable": Annotated[
+        bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
+    ],
+}
+OUTPUT: dict[str, object] = {
+    "as_json": Json,
+    "overwrite": Overwrite,
+    "quiet": Quiet,
+}
+RUNNING: dict[str, object] = {
+    "device": Device,
+    "precision": Annotated[
+        str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")
+    ],
+    "batch_size": Annotated[
+        int | None,
+        option(
+            "Running", "Images scored at once; training has train.batch_size. Default: by device."
+        ),
+    ],
+}
+
+
+def takes(**options: object) -> Callable[[Command], Command]:
+    """Adds options to a command, which gets them in its `**given`: None or False where absent."""
+
+    def decorate(command: Command) -> Command:
+        *own, _given = signature(command).parameters.values()
+        for name, hint in options.items():
+            absent = False if get_args(hint)[0] is bool else None
+            own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=absent, annotation=hint))
+        vars(command)["__signature__"] = Signature(own)  # which is what Typer reads
+        return command
+
+    return decorate
 
 
 @contextlib.contextmanager
@@ -92,69 +199,3 @@ def _interruptible() -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-Probes = Annotated[
-    list[str] | None,
-    option(
-        "Probes",
-        "Repeatable; also default or all. Default: the quick ones that can run.",
-        metavar="NAME",
-    ),
-]
-Settings = Annotated[
-    list[str] | None,
-    option("Probes", "Repeatable. See: cuecheck list", "--set", metavar="OWNER.NAME=VALUE"),
-]
-Allow = Annotated[
-    list[str] | None,
-    option("Probes", "Repeatable. A legitimate cue: measured, never flagged.", metavar="CUE"),
-]
-Thorough = Annotated[bool, option("Probes", "Never stop early above 64 px.", "--thorough")]
-Config = Annotated[Path | None, option("Probes", "These options in a TOML file.")]
-Weights = Annotated[Path | None, option("Model", "A checkpoint or safetensors file.")]
-Size = Annotated[str | None, option("Model", "224, or HEIGHTxWIDTH.")]
-Crop = Annotated[float | None, option("Model", "Central share kept; 1 is everything.")]
-Resize = Annotated[
-    str | None, option("Model", "Scale to this short side or HxW, then crop.", metavar="PIXELS")
-]
-Interpolation = Annotated[str | None, option("Model", "nearest, bilinear, bicubic or lanczos.")]
-Channels = Annotated[str | None, option("Model", "What the network takes: rgb, bgr or grey.")]
-Mean = Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")]
-Std = Annotated[str | None, option("Model", "For pixels in 0-1.", metavar="R,G,B")]
-Classes = Annotated[Path | None, option("Model", "Class names in output order.")]
-ModelArgs = Annotated[
-    list[str] | None, option("Model", "Repeatable. For its constructor.", metavar="NAME=VALUE")
-]
-Ema = Annotated[bool, option("Model", "Use the checkpoint's EMA weights.", "--ema")]
-KeepOrder = Annotated[
-    bool, option("Model", "Go on, though its answers fit another class order.", "--keep-order")
-]
-Trust = Annotated[bool, option("Model", "Allow a file that can run code.", "--trust")]
-Columns = Annotated[
-    list[str] | None,
-    option("Data", "Repeatable. As in label=breed or unit=patient.", metavar="ROLE=NAME"),
-]
-MaskValues = Annotated[
-    str | None, option("Data", "The values that mark the object, as in 1,3.", metavar="LIST")
-]
-Root = Annotated[Path | None, option("Data", "Where a manifest's paths start. Default: beside it.")]
-ValueRange = Annotated[
-    str | None, option("Data", "Of 12-bit or float images, as in 0,4095.", metavar="BLACK,WHITE")
-]
-MaxPixels = Annotated[int | None, option("Data", "In one image. Default: 178956970.", metavar="N")]
-Loader = Annotated[
-    str | None, option("Data", "Your own decoder, from path to image.", metavar="FILE.py:FUNCTION")
-]
-SkipUnreadable = Annotated[
-    bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
-]
-Precision = Annotated[str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")]
-BatchSize = Annotated[
-    int | None,
-    option("Running", "Images scored at once; training has train.batch_size. Default: by device."),
-]
-Processes = Annotated[
-    int | None, option("Running", "To share the work: one a GPU. Default: 1.", metavar="N")
-]
-NoImages = Annotated[bool, option("Results", "Show and save none of your images.", "--no-images")]

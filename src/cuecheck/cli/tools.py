@@ -1,57 +1,27 @@
-"""The small commands: `export`, `make`, `cache`, `list` and `demo`."""
+"""The small commands: `export`, `compare`, `report`, `make`, `cache`, `list` and `demo`."""
 
 import json
 import math
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from cuecheck.cli.gate import finish_comparison
-from cuecheck.cli.shared import (
-    Channels,
-    Classes,
-    Crop,
-    Device,
-    Ema,
-    Interpolation,
-    Json,
-    Mean,
-    Model,
-    ModelArgs,
-    Overwrite,
-    Quiet,
-    Resize,
-    Seed,
-    Size,
-    Std,
-    Trust,
-    Weights,
-    option,
-    working,
-)
+from cuecheck.cli import gate, shared
+from cuecheck.cli.shared import Device, Json, Model, Overwrite, Quiet, Seed, option, takes, working
 from cuecheck.core.errors import InputError
 from cuecheck.core.text import counted, harmless
 
 
+@takes(
+    **shared.MODEL, overwrite=Annotated[bool, option("Results", "Replace the file.", "--overwrite")]
+)
 def export(
-    context: typer.Context,
     model: Model,
     file: Annotated[Path, typer.Argument(help="The FILE.onnx to write.")],
-    weights: Weights = None,
-    size: Size = None,
-    crop: Crop = None,
-    resize: Resize = None,
-    interpolation: Interpolation = None,
-    channels: Channels = None,
-    mean: Mean = None,
-    std: Std = None,
-    classes: Classes = None,
-    model_arg: ModelArgs = None,
-    ema: Ema = False,
-    trust: Trust = False,
-    overwrite: Annotated[bool, option("Results", "Replace the file.", "--overwrite")] = False,
+    **given: Any,
 ) -> None:
     """Write a model as one ONNX file, with its preprocessing and class names."""
     with working():
@@ -59,10 +29,9 @@ def export(
         from cuecheck.workflows.export import check_target
         from cuecheck.workflows.export import export as export_onnx
 
-        given = {k: v for k, v in context.params.items() if k in SharedOptions.model_fields}
-        check_target(file, overwrite)
+        check_target(file, given["overwrite"])
         classifier = gather(SharedOptions, given, None).classifier(model)
-        difference = export_onnx(classifier, file, overwrite=overwrite)
+        difference = export_onnx(classifier, file, overwrite=given["overwrite"])
     lines = [
         *classifier.notes,
         *([] if classifier.class_names else ["It has no class names; --classes gives them."]),
@@ -71,6 +40,91 @@ def export(
     ]
     for line in lines:
         print(harmless(line, sys.stdout.encoding))
+
+
+def compare(
+    baseline: Annotated[Path, typer.Argument(help="The audit that the others are set against.")],
+    others: Annotated[list[Path], typer.Argument(help="Audits of the same images.")],
+    out: Annotated[Path, option("Results", "Default: cuecheck-comparison.")] = Path(
+        "cuecheck-comparison"
+    ),
+    fail_on: gate.FailOnAmplified = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Set saved audits side by side: which gaps shrank, and which grew?"""
+    with working():
+        gated = gate.amplification_gate(fail_on or ())
+
+        from cuecheck.workflows.compare import compare as compare_audits
+
+        comparison = compare_audits(baseline, *others, out=out, overwrite=overwrite)
+    gate.finish_comparison(comparison, out, as_json, gated)
+
+
+def report(
+    folder: Annotated[
+        Path, typer.Argument(help="The --out folder of an audit, scan or comparison.")
+    ],
+    fail_on: Annotated[
+        list[str] | None,
+        option(
+            "Results",
+            "Exit with 1 on: shortcut, relies or inconclusive; amplified for a comparison.",
+            metavar="VERDICT",
+        ),
+    ] = None,
+    no_images: Annotated[
+        bool,
+        option(
+            "Results", "Delete your images from the results, and from linked audits.", "--no-images"
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Draw the report again from saved results."""
+    if _report_comparison(folder, fail_on or (), no_images, as_json):
+        return
+    with working():
+        from cuecheck.results.store import holds_scan
+        from cuecheck.workflows.saved import (
+            redraw,
+            remove_pictures,
+            results_folder,
+            with_companions,
+        )
+
+        stopping = gate.gate(fail_on or (), of_scan=holds_scan(results_folder(folder)))
+        for one in with_companions(results_folder(folder)) if no_images else ():
+            remove_pictures(one)
+        record, page = redraw(folder)
+    if stopping:
+        gate.finish_audit(record, page.parent, as_json, stopping)
+    else:  # drawing an old failure again is no new one
+        gate.show(record, page.parent, as_json)
+
+
+def _report_comparison(path: Path, fail_on: Iterable[str], no_images: bool, as_json: bool) -> bool:
+    """Does `report` for a comparison. Returns False if `path` holds none."""
+    with working():
+        from cuecheck.results.domains import DomainRecord
+        from cuecheck.workflows.compare import (
+            holds_comparison,
+            redraw_comparison,
+            remove_linked_pictures,
+        )
+
+        if not holds_comparison(path):
+            return False
+        comparison, folder = redraw_comparison(path)
+        gated = gate.amplification_gate(fail_on, isinstance(comparison, DomainRecord))
+        if no_images:
+            remove_linked_pictures(comparison, folder)
+    if gated:
+        gate.finish_comparison(comparison, folder, as_json, gated)
+    else:
+        gate.show(comparison, folder, as_json)
+    return True
 
 
 def make(
@@ -177,5 +231,5 @@ def demo(
 
         run = Run(seed=seed or 0, device=device or "auto", quiet=quiet)
         record, outcome = run_demo(out, run, overwrite)
-    finish_comparison(record, out, as_json, gated=False)
+    gate.finish_comparison(record, out, as_json, gated=False)
     print(outcome, file=sys.stderr if as_json else sys.stdout)
