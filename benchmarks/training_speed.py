@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 import cuecheck
-from cuecheck.cues.scene.edits import Recompose
+from cuecheck.cues.scene.remedies import Recompose
 from cuecheck.edits.swap import Bank
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.probing.masks import with_masks

@@ -11,11 +11,10 @@ from typer.testing import CliRunner
 import cuecheck
 from cuecheck.cli import app
 from cuecheck.core.spec import InputSpec
-from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import TensorImages
 from cuecheck.engine.run import Run
-from cuecheck.synthetic.planted import plant
+from cuecheck.synthetic.planted import AddGratings, plant
 
 TESTS = Path(__file__).resolve().parent
 REFERENCE_DATA = Path(os.environ.get("CUECHECK_DATA", TESTS.parents[1] / "shared" / "data"))

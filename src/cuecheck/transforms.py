@@ -15,11 +15,11 @@ from torch import Tensor
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.python_terms import advising_python
 from cuecheck.core.spec import InputSpec, SizeLike, parse_size
-from cuecheck.cues.colour import edits as redraw
+from cuecheck.cues.colour import remedies as redraw
 from cuecheck.cues.marks.overlay import read_stamp
 from cuecheck.cues.marks.remedies import RandomStamp
-from cuecheck.cues.scene.edits import Recompose
-from cuecheck.cues.watermark import edits
+from cuecheck.cues.scene.remedies import Recompose
+from cuecheck.cues.watermark import remedies as marks
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit, Together
@@ -90,7 +90,7 @@ class RandomWatermark(_Transform):
         self.font = None if font is None else Path(font)
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self._apply(images, lambda shape: edits.RandomWatermark.drawn(shape, self.font), {})
+        return self._apply(images, lambda shape: marks.RandomWatermark.drawn(shape, self.font), {})
 
 
 class RandomOverlay(_Transform):

@@ -12,11 +12,11 @@ import torch
 
 import cuecheck
 from cuecheck import plugins
-from cuecheck.cues.frequency.edits import AddGratings
 from cuecheck.plugins import Need
 from cuecheck.results.finding import Finding
 from cuecheck.stats.measures import Contrast, Share
 from cuecheck.stats.rules import Rule
+from cuecheck.synthetic.planted import AddGratings
 
 import helpers
 from helpers import audit_command, command

@@ -25,7 +25,7 @@ HOMONYMS = {
     "models/labels.py": {"background"},  # output 0 of ImageNet models from TensorFlow
     "models/sources.py": {"border"},  # a crop mode of timm
     "plugins.py": {"colour"},  # the spelling of every name
-    "remedies/group_labels.py": {"groups"},  # a buffer
+    "remedies/groups.py": {"groups"},  # a buffer
     "remedies/lle.py": {"shift"},  # the paper's word for an edit
     "scanning/copies.py": {"colour"},  # a part of an image's sketch
     "stats/dimensions.py": {"texture"},  # a value in a saved measure

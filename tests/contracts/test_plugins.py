@@ -13,23 +13,24 @@ from pydantic import BaseModel
 import cuecheck
 from cuecheck import plugins
 from cuecheck.core.table import Table
-from cuecheck.cues.border.edits import BorderOnly, SwapBorder
-from cuecheck.cues.capture.edits import DISTORTIONS, Recapture
-from cuecheck.cues.colour import edits as colour
-from cuecheck.cues.frequency.edits import AddGratings, KeepFrequencies
+from cuecheck.cues.border.probe import BorderOnly, SwapBorder
+from cuecheck.cues.capture.fitting import DISTORTIONS, Recapture
+from cuecheck.cues.colour import probe as colour
+from cuecheck.cues.frequency.outcomes import KeepFrequencies
 from cuecheck.cues.groups import slice_search
 from cuecheck.cues.marks import backdoor, overlay, repeating
 from cuecheck.cues.robustness import attacks
-from cuecheck.cues.scene import edits as swap
+from cuecheck.cues.scene import probes as swap
 from cuecheck.cues.simplicity.randomise import TakeRegion
 from cuecheck.cues.texture import edits as texture
-from cuecheck.cues.watermark import edits as watermark
+from cuecheck.cues.watermark import probe as watermark
 from cuecheck.engine.loading import check_images
 from cuecheck.models.builtin import BagNet9
 from cuecheck.probing import donors
 from cuecheck.probing.masks import with_masks
 from cuecheck.results.finding import Finding, Ruling, judge
 from cuecheck.stats.rules import overall
+from cuecheck.synthetic.planted import AddGratings, Tint
 from cuecheck.workflows import catalogue
 
 import helpers
@@ -203,7 +204,7 @@ def edits(data, model, run):
             for decoy in (False, True)
         ),
         *transplants(),
-        colour.Tint((0.1, 0, -0.1)),
+        Tint((0.1, 0, -0.1)),
         colour.Cast((0.1, 0, -0.1), 1.5),
         BorderOnly(),
         SwapBorder(lending),

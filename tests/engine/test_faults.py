@@ -8,7 +8,7 @@ import torch
 
 import cuecheck
 from cuecheck.cli.shared import working
-from cuecheck.cues.colour.edits import RandomColour
+from cuecheck.cues.colour.remedies import RandomColour
 from cuecheck.engine import resuming
 from cuecheck.engine.run import Run
 from cuecheck.training.fit import fit

@@ -11,7 +11,7 @@ from torch import nn
 
 import cuecheck
 from cuecheck.core import files
-from cuecheck.cues.colour.edits import Greyscale, TurnHue
+from cuecheck.cues.colour.probe import Greyscale, TurnHue
 from cuecheck.data.imageset import TensorImages
 from cuecheck.engine.engine import outcomes
 from cuecheck.engine.launch import launch

@@ -12,14 +12,13 @@ from torch import nn
 
 import cuecheck
 from cuecheck.core.errors import ProcessError
-from cuecheck.cues.colour import edits, probe
+from cuecheck.cues.colour import probe
 from cuecheck.engine import launch as launching
 from cuecheck.engine import resuming
 from cuecheck.engine.launch import launch
 from cuecheck.engine.run import Run
 from cuecheck.remedies.frr import ReconstructionLoss
-from cuecheck.remedies.group_labels import WorstGroupLoss
-from cuecheck.remedies.inferred_groups import DebianLoss, LffLoss
+from cuecheck.remedies.groups import DebianLoss, LffLoss, WorstGroupLoss
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
@@ -213,7 +212,7 @@ def test_a_fault_in_one_process_ends_all_with_one_message(
 
 
 # In its share of the work, and outside it.
-@pytest.mark.parametrize("place", [(edits, "tinted"), (probe, "_under_casts")])
+@pytest.mark.parametrize("place", [(probe, "tinted"), (probe, "_under_casts")])
 def test_a_probe_that_fails_in_one_process_fails_alone(place, striped_folder, monkeypatch):
     in_second(*place, raising(ValueError("odd")), monkeypatch)
     probes = ["colour", "watermark"]

@@ -14,8 +14,8 @@ from torch.nn import functional
 import cuecheck
 from cuecheck.cues.robustness import remedies
 from cuecheck.models.builtin import ResNet20, SmallCnn
-from cuecheck.remedies import augmix, mixing
-from cuecheck.remedies.augmix import escape_steps, fractals
+from cuecheck.remedies import mixing
+from cuecheck.remedies.mixing import escape_steps, fractals
 from cuecheck.training.adversarial import perturbed
 from cuecheck.training.feeds import PixelFeed
 from cuecheck.training.fit import fit
@@ -119,13 +119,13 @@ def test_mixstyle_acts_only_inside_its_own_pass(model, data, step):
 def test_pixmix_by_hand():
     image, other = torch.tensor([0.75, 0.0, 1.0]), torch.tensor([0.25, 0.0, 0.0])
     own, others = torch.tensor([0.8, 1.0, 1.5]), torch.tensor([0.4, 0.5, -0.5])
-    assert augmix.added(image, other, own, others).tolist() == pytest.approx([0.6, 0, 1])
+    assert mixing.added(image, other, own, others).tolist() == pytest.approx([0.6, 0, 1])
     expected = [1.5**0.8 * 0.5**0.4 / 2, 0, 1]
-    assert augmix.multiplied(image, other, own, others).tolist() == pytest.approx(expected)
+    assert mixing.multiplied(image, other, own, others).tolist() == pytest.approx(expected)
 
 
 def test_pixmix_weights_follow_their_beta_distributions():
-    own, other = augmix.mixing_weights(np.random.default_rng(0), 4000, 3).numpy()
+    own, other = mixing.mixing_weights(np.random.default_rng(0), 4000, 3).numpy()
     away = other < 0
     assert away.mean() == pytest.approx(0.5, abs=0.03)
     samples = own[~away], other[~away], own[away] - 1, -other[away]
@@ -137,7 +137,7 @@ def test_pixmix_weights_follow_their_beta_distributions():
 def test_pixmix_spares_a_fifth_of_the_images_and_its_input(count):
     images = torch.rand(count, 3, 9, 14)
     before = images.clone()
-    mixed = augmix.PixMixLoss((9, 14), 4, 3, 3).mixed(images, np.random.default_rng(0))
+    mixed = mixing.PixMixLoss((9, 14), 4, 3, 3).mixed(images, np.random.default_rng(0))
     assert torch.equal(images, before)
     assert 0 <= mixed.min() < mixed.max() <= 1
     spared = (mixed == images).flatten(1).all(1).sum().item()
@@ -159,23 +159,23 @@ def test_fractals_have_detail_and_depend_on_their_own_seed():
 def test_augmax_turns_to_the_chain_that_hurts():
     images, chains = torch.full((1, 3, 1, 1), 0.6), torch.tensor([0.9, 0.1]).view(2, 1, 1, 1, 1)
     start = torch.tensor([[0.25], [math.log(3)], [0.0]])
-    blend = augmix.blended(images, chains, start)
+    blend = mixing.blended(images, chains, start)
     assert blend.mean().item() == pytest.approx(0.25 * 0.6 + 0.75 * (0.75 * 0.9 + 0.25 * 0.1))
     student = linear_student(torch.ones(3))  # so class 0 suffers from brightness
-    found = augmix.hardened(student, images, chains, torch.tensor([0]), start, 3)
+    found = mixing.hardened(student, images, chains, torch.tensor([0]), start, 3)
     assert found.flatten().tolist() == pytest.approx([0, math.log(3) + 0.3, -0.3])
 
 
 def test_the_augmax_loss_is_clean_entropy_and_the_views_divergence(step, monkeypatch):
     step.labels, student = step.labels % 2, linear_student(torch.randn(3, 32, 32))
     # Every blend is then black, where this student is undecided.
-    monkeypatch.setattr(augmix, "blended", lambda images, chains, mix: 0 * mix.sum() * images)
+    monkeypatch.setattr(mixing, "blended", lambda images, chains, mix: 0 * mix.sum() * images)
     logits = student(step.inputs()).detach().double()
     chances, even = logits.softmax(1).numpy(), np.full((12, 2), 0.5)
     mixture = (chances + 2 * even) / 3
     divergence = stats.entropy(chances, mixture, axis=1) + 2 * stats.entropy(even, mixture, axis=1)
     expected = functional.cross_entropy(logits, step.labels).item() + 10 * divergence.mean() / 3
-    assert augmix.AugMaxLoss(3, 10, 1)(student, step).item() == pytest.approx(expected, rel=1e-4)
+    assert mixing.AugMaxLoss(3, 10, 1)(student, step).item() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(

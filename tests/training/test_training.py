@@ -12,12 +12,13 @@ from torch.nn import functional
 
 import cuecheck
 from cuecheck import InputError, plugins
-from cuecheck.cues.colour.edits import RandomColour, Tint
+from cuecheck.cues.colour.remedies import RandomColour
 from cuecheck.cues.scene import remedies
 from cuecheck.data.groups import equal_rows, equal_weights
 from cuecheck.models import heads
-from cuecheck.remedies import augmix, inferred_groups
-from cuecheck.remedies.group_labels import WorstGroupLoss
+from cuecheck.remedies import mixing
+from cuecheck.remedies.groups import LffLoss, WorstGroupLoss, scale_gradient, weights_and_loss
+from cuecheck.synthetic.planted import Tint
 from cuecheck.training import augmentation
 from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.augmentation import Edited
@@ -205,7 +206,7 @@ def test_group_dro_matches_a_hand_worked_step():
 def test_the_jensen_shannon_divergence_is_scipys():
     logits = torch.randn(2, 1, 5)
     expected = jensenshannon(*logits[:, 0].softmax(1)) ** 2
-    assert augmix.jensen_shannon(logits).item() == pytest.approx(expected, rel=1e-4)
+    assert mixing.jensen_shannon(logits).item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_counterfactual_of_two_classes_gets_the_other_label():
@@ -219,7 +220,7 @@ def test_eiils_split_is_where_its_optimiser_goes():
     logits, labels = 2 * torch.randn(40, 3), torch.randint(3, (40,))
     scale = torch.ones(40, 1, requires_grad=True)
     functional.cross_entropy(logits * scale, labels, reduction="sum").backward()
-    slopes = inferred_groups.scale_gradient(logits, labels)
+    slopes = scale_gradient(logits, labels)
     torch.testing.assert_close(slopes, scale.grad[:, 0])
     soft = torch.randn(40, requires_grad=True)
     optimiser = torch.optim.Adam([soft], 0.2, maximize=True)
@@ -231,7 +232,7 @@ def test_eiils_split_is_where_its_optimiser_goes():
 
 
 def test_lff_weights_match_hand_worked_ones():
-    objective, rows = inferred_groups.LffLoss(np.array([0, 0]), 0.7), torch.tensor([0, 1])
+    objective, rows = LffLoss(np.array([0, 0]), 0.7), torch.tensor([0, 1])
     first = objective.difficulty(torch.tensor([[4.0, 1.0], [1.0, 1.0]]), rows)
     assert first.tolist() == pytest.approx([1 / 2, 0.25 / 1.25])
     # The second image's biased average moves to 0.7 × 1 + 0.3 × 11 = 4.
@@ -242,7 +243,7 @@ def test_lff_weights_match_hand_worked_ones():
 
 def test_debian_stresses_the_worse_half():
     right, sides = torch.tensor([0.9, 0.9, 0.4, 0.4]), torch.tensor([1.0, 1.0, 0.0, 0.0])
-    weights, loss = inferred_groups.weights_and_loss(right, sides, torch.zeros(4, dtype=torch.long))
+    weights, loss = weights_and_loss(right, sides, torch.zeros(4, dtype=torch.long))
     assert weights.tolist() == [1, 1, 2, 2]
     assert loss.item() == pytest.approx(-np.log(0.5), abs=1e-4)
 

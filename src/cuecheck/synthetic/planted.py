@@ -18,17 +18,16 @@ from torch import Tensor
 
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.hashing import derive_seed, fingerprint
-from cuecheck.core.spec import InputSpec
+from cuecheck.core.spec import Colour, InputSpec
 from cuecheck.core.table import Table
-from cuecheck.cues.colour.edits import Tint
-from cuecheck.cues.frequency.edits import AddGratings
+from cuecheck.cues.colour.remedies import shifted
 from cuecheck.cues.marks.backdoor import OPACITIES, Trigger
 from cuecheck.cues.marks.overlay import Place, Stamp, fitted, read_stamp
 from cuecheck.cues.marks.view import TriggerKind
-from cuecheck.cues.watermark.edits import Watermark, watermark_ink
+from cuecheck.cues.watermark.probe import Watermark, watermark_ink
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet, TensorImages
-from cuecheck.edits.base import Edit
+from cuecheck.edits.base import Edit, uniform
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic import sources
@@ -272,6 +271,25 @@ class Planted(Recipe):
         return backdrops, {"hues": by_class([round(turn, 4) for turn in turns])}
 
 
+@dataclass(frozen=True)
+class AddGratings:
+    """Add stripes at `frequencies` (cycles down, cycles across), each at a random phase."""
+
+    cue: ClassVar[str] = "frequency"
+    frequencies: tuple[tuple[int, int], ...]
+    amplitude: float
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        height, width = batch.images.shape[2:]
+        down, across = torch.tensor(self.frequencies).T[..., None, None]
+        turns = down * torch.arange(height)[:, None] / height + across * torch.arange(width) / width
+        phases = uniform(seeds, len(turns))[..., None, None]
+        stripes = torch.cos(2 * math.pi * (turns + phases)).sum(1, keepdim=True)
+        return batch.with_images(
+            (batch.images + self.amplitude * stripes.to(batch.images.device)).clamp(0, 1)
+        )
+
+
 def plant(
     data: ImageSet, gratings: Mapping[int, AddGratings], spec: InputSpec, seed: int
 ) -> TensorImages:
@@ -472,3 +490,14 @@ class Poisoning(Planting):
 
     def _labelled(self, table: Table, edit: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.where(edit == NO_EDIT, table["label"], self.labels[0])
+
+
+@dataclass(frozen=True)
+class Tint:
+    """Adds the same colour to every pixel."""
+
+    cue: ClassVar[str] = "colour"
+    shift: Colour
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(shifted(batch.images, torch.tensor(self.shift)))

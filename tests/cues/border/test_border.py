@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from cuecheck.core.table import Table
-from cuecheck.cues.border.edits import PARTS, border
+from cuecheck.cues.border.probe import PARTS, border
 from cuecheck.probing import offers
 
 import photos

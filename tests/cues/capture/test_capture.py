@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from cuecheck.cues.capture.edits import DISTORTIONS, Recapture
-from cuecheck.cues.capture.fitting import describe
+from cuecheck.cues.capture.fitting import DISTORTIONS, Recapture, describe
 from cuecheck.cues.capture.view import WORDS
 from cuecheck.data.batch import Batch
 

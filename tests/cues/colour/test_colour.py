@@ -8,7 +8,7 @@ from skimage import data as pictures
 from torch import nn
 
 import cuecheck
-from cuecheck.cues.colour import edits as colour
+from cuecheck.cues.colour import probe as colour
 from cuecheck.data.imageset import TensorImages
 
 from helpers import edited

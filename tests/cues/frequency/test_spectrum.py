@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cuecheck.cues.frequency.edits import complement
 from cuecheck.cues.frequency.gradient import soft_top
+from cuecheck.cues.frequency.outcomes import complement
 from cuecheck.cues.frequency.scan import adcs
 from cuecheck.cues.frequency.task import FrequencyGrid, stage_grids
 from cuecheck.edits.spectrum import Fourier, gain_of

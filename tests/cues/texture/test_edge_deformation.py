@@ -8,9 +8,9 @@ from torch import nn
 
 import cuecheck
 from cuecheck.core.errors import InputError
-from cuecheck.cues.texture import edge_deformation, edge_generator
-from cuecheck.cues.texture.edge_deformation import EdgeDeformation
+from cuecheck.cues.texture import edge_generator, remedies
 from cuecheck.cues.texture.edge_generator import Deformation, EdgeExtractor
+from cuecheck.cues.texture.remedies import EdgeDeformation
 from cuecheck.results.record import TrainingRecord
 from cuecheck.training import fit as fitting
 from cuecheck.training.context import Context
@@ -95,7 +95,7 @@ def test_a_head_alone_can_be_trained(data, mode):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(edge_generator.EdgeGan, "forward"), (edge_deformation.Online, "drawn")]
+    ("owner", "name"), [(edge_generator.EdgeGan, "forward"), (remedies.Online, "drawn")]
 )
 def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
     whole, run = trained(data)[0], helpers.quiet_run()
@@ -118,11 +118,11 @@ def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
 def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypatch):
     step, settings = (
         first_step(data),
-        edge_deformation.BatchSettings(Deformation(0.1, 4), 0, 0, 0.1),
+        remedies.BatchSettings(Deformation(0.1, 4), 0, 0, 0.1),
     )
     generated = counting(monkeypatch, edge_generator.EdgeGan, "generate")
     with (tmp_path / "copies").open("w+b") as file:
-        offline = edge_deformation.Offline(new_gan(), settings, 2, 0, file)
+        offline = remedies.Offline(new_gan(), settings, 2, 0, file)
         seen = torch.stack(
             [offline.drawn(Step(step.feed, step.rows, seed), step.rows)[0] for seed in range(20)]
         )
@@ -136,8 +136,8 @@ def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypa
 def test_in_stage_two_the_generator_learns_at_its_own_rate(data):
     model, learner = classifier(), new_gan()
     before = copy.deepcopy(learner.generator.pixels.weight)
-    online = edge_deformation.Online(
-        learner, edge_deformation.BatchSettings(Deformation(0.1, 4), 0.25, 0, 0.1), 1, 1
+    online = remedies.Online(
+        learner, remedies.BatchSettings(Deformation(0.1, 4), 0.25, 0, 0.1), 1, 1
     )
     schedule = Schedule(1, 8, learning_rate=0.5, optimiser="sgd", shape="constant")
     fitting.fit(model, online, data, schedule, helpers.quiet_run())
@@ -213,7 +213,7 @@ def test_a_collapse_in_stage_two_is_caught(data, monkeypatch):
     def start(self, student):
         nn.init.constant_(self.gan.generator.pixels.bias, 50)
 
-    monkeypatch.setattr(edge_deformation.Online, "start", start)
+    monkeypatch.setattr(remedies.Online, "start", start)
     with pytest.raises(TrainingError, match="nearly constant"):
         trained(data)
 

@@ -1,4 +1,4 @@
-"""The `border` probe: whether the edge of an image gives its class away, and if that is used."""
+"""The `border` probe and its edits: whether an image's edge gives its class away, and is used."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,6 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.border import view
-from cuecheck.cues.border.edits import PARTS, THICK, THIN, BorderOnly, SwapBorder, border
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
@@ -37,6 +36,22 @@ from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.measures import MeanRise, Measure
 from cuecheck.stats.rules import Rule
 
+THIN, THICK = 1 / 16, 1 / 8  # of each side
+_FADE = 1 / 16
+
+# The third of the image, down and across, that each part of the border lies in.
+_THIRDS = {
+    "top left": (0, 0),
+    "top": (0, 1),
+    "top right": (0, 2),
+    "left": (1, 0),
+    "right": (1, 2),
+    "bottom left": (2, 0),
+    "bottom": (2, 1),
+    "bottom right": (2, 2),
+}
+PARTS = tuple(_THIRDS)
+
 _DEPTHS = 8
 _NEARLY = 0.1  # a frame explains the border's AUROC if its own comes this near
 _VISIBLE = 0.1  # the least that a frame adds to the score for straight edges
@@ -57,6 +72,48 @@ _MEASURES: dict[str, Measure] = {
     "margin_share": MeanRise(before="control_share", after="edited_share"),
 }
 _LOCATING_HOSTS = 6
+
+
+def border(shape: tuple[int, ...], width: float, part: str | None = None) -> Tensor:
+    """[H, W]: true in the outer `width` of each side, or only in one of `PARTS` of that."""
+    near, within = [], []
+    for side, third in zip(shape[-2:], _THIRDS.get(part or "", (None, None)), strict=True):
+        places = torch.arange(side)
+        near.append(torch.minimum(places, places.flip(0)) < max(round(width * side), 1))
+        within.append(places >= 0 if third is None else 3 * places // side == third)
+    return (near[0][:, None] | near[1]) & within[0][:, None] & within[1]
+
+
+@dataclass(frozen=True)
+class BorderOnly:
+    """Keeps the thin border of each image, and turns the rest plain grey."""
+
+    cue: ClassVar[str] = "border"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        kept = border(batch.images.shape, THIN).to(batch.images.device)
+        return batch.with_images(torch.where(kept, batch.images, 0.5))
+
+
+@dataclass(frozen=True)
+class SwapBorder:
+    """The outer `width`, or one `part` of it, comes from each image's donor.
+
+    It fades into the image, since a seam would look like a frame whoever the donor was.
+    """
+
+    cue: ClassVar[str] = "border"
+    donors: Donors
+    width: float = THICK
+    part: str | None = None
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        widths = torch.linspace(self.width, self.width + _FADE, 8).tolist()
+        lent = (
+            torch.stack([border(batch.images.shape, w, self.part) for w in widths]).float().mean(0)
+        )
+        donated = self.donors.lent_to(batch).images
+        return batch.with_images(batch.images.lerp(donated, lent.to(donated)))
 
 
 @dataclass(frozen=True)

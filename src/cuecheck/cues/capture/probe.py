@@ -13,8 +13,7 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.capture.edits import Recapture
-from cuecheck.cues.capture.fitting import Fit, Fitter, describe
+from cuecheck.cues.capture.fitting import Fit, Fitter, Recapture, describe
 from cuecheck.cues.capture.view import CaptureDetails, Trace
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet

@@ -1,11 +1,15 @@
-"""The `colour-aug` remedy, and the repair that `auto` and `lle` use."""
+"""The `colour-aug` remedy and its edit, and the repair that `auto` and `lle` use."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, ClassVar
 
+import torch
 from pydantic import Field
+from torch import Tensor
 
-from cuecheck.cues.colour.edits import RandomColour
+from cuecheck.cues.colour.probe import hue_turned
+from cuecheck.data.batch import Batch
+from cuecheck.edits.base import quick_uniform
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.results.record import AuditRecord
@@ -46,3 +50,25 @@ class ColourRepair(Repair):
 
     def accuracies(self, audit: AuditRecord) -> list[float]:
         return []
+
+
+@dataclass(frozen=True)
+class RandomColour:
+    """Takes away an image's own cast, turns its hue, and gives it a cast of up to `strength`."""
+
+    cue: ClassVar[str] = "colour"
+    strength: float = 0.4
+    hue: bool = True
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        turn, direction, size = quick_uniform(seeds, 3).T
+        phases = 2 * torch.pi * (direction[:, None] + torch.arange(3) / 3)
+        cast = self.strength * size[:, None] * phases.cos() * (2 / 3) ** 0.5
+        images = hue_turned(batch.images, 360 * turn[:, None]) if self.hue else batch.images
+        own = images.mean((2, 3))
+        return batch.with_images(shifted(images, cast.to(own) - own + own.mean(1, keepdim=True)))
+
+
+def shifted(images: Tensor, shifts: Tensor) -> Tensor:
+    """Adds one colour to all the images, or one of [N, 3] colours to each."""
+    return (images + shifts.to(images)[..., None, None]).clamp_(0, 1)

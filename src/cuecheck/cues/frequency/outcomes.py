@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cuecheck.core.files import Arrays
+from cuecheck.core.spec import Colour
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.frequency.task import SearchTask, foreign
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
-from cuecheck.edits.spectrum import gain_of
+from cuecheck.edits.spectrum import Fourier, gain_of
 from cuecheck.probing.paired import NOT_RUN
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
 
@@ -159,3 +162,24 @@ def class_rates(table: Table, column: str, classes: Sequence[int], own: bool = T
     target, size = table["target"][rows], max(classes) + 1
     hits = np.bincount(target, table[column][rows] == target, size)[list(classes)]
     return torch.from_numpy(hits / np.bincount(target, minlength=size)[list(classes)])
+
+
+def complement(mask: Tensor) -> Tensor:
+    """Every frequency but the mask's, and always the mean colour."""
+    rest = ~mask
+    rest[..., mask.shape[-2] // 2, mask.shape[-1] // 2] = True
+    return rest
+
+
+@dataclass(frozen=True)
+class KeepFrequencies:
+    """Keep only the frequencies in `mask`."""
+
+    cue: ClassVar[str] = "frequency"
+    mask: NDArray[np.bool_]
+    mean: Colour = (0.0, 0.0, 0.0)
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), self.mean)
+        gain = gain_of(torch.from_numpy(self.mask)).to(batch.images.device)
+        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gain))

@@ -12,9 +12,8 @@ from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
 from cuecheck.cues.frequency import outcomes
-from cuecheck.cues.frequency.edits import KeepFrequencies, complement
 from cuecheck.cues.frequency.hfss import stage_budgets
-from cuecheck.cues.frequency.outcomes import Filter, class_rates
+from cuecheck.cues.frequency.outcomes import Filter, KeepFrequencies, class_rates, complement
 from cuecheck.cues.frequency.searching import (
     OTHER_IMAGES,
     FrequencySettings,

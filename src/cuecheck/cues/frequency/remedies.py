@@ -1,4 +1,4 @@
-"""DFM-X (Wang et al., 2023), and the repair that `auto` uses."""
+"""DFM-X (Wang et al., 2023), the repair that `auto` uses, and the edits that they train with."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Annotated, ClassVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from cuecheck.cues.frequency.edits import OtherClassFilter, RedrawFrequencies
+from cuecheck.core.spec import Colour
 from cuecheck.cues.frequency.gradient import gradient_images, gradient_search
 from cuecheck.cues.frequency.task import Goal, SearchTask
-from cuecheck.edits.spectrum import read_masks
+from cuecheck.data.batch import Batch
+from cuecheck.edits.base import picks, quick_uniform
+from cuecheck.edits.spectrum import Fourier, gain_of, read_masks
 from cuecheck.edits.swap import Bank
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -25,6 +29,42 @@ from cuecheck.training.context import Context
 from cuecheck.training.repair import Repair
 
 _SEARCH_IMAGES = 100  # of each class
+
+
+@dataclass(frozen=True)
+class RedrawFrequencies:
+    """Takes the frequencies in `mask` from a donor of a random class."""
+
+    cue: ClassVar[str] = "frequency"
+    bank: Bank
+    mask: NDArray[np.bool_]
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        rows = self.bank.drawn(batch.labels, quick_uniform(seeds, 2), other_class=False)
+        lent = self.bank.donors.images[rows].to(batch.images)
+        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), (0.0, 0.0, 0.0))
+        gain = gain_of(torch.from_numpy(self.mask)).to(lent.device)
+        change = fourier.filtered(fourier.spectra(lent - batch.images), gain)
+        return batch.with_images((batch.images + change).clamp_(0, 1))
+
+
+@dataclass(frozen=True)
+class OtherClassFilter:
+    """DFM-X's edit: keep only the frequencies of another class's mask, and the mean colour."""
+
+    cue: ClassVar[str] = "frequency"
+    classes: tuple[int, ...]
+    masks: NDArray[np.bool_]
+    mean: Colour
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        drawn = picks(quick_uniform(seeds, 1)[:, 0], len(self.classes))
+        masks = torch.from_numpy(self.masks)[drawn]
+        masks[:, masks.shape[1] // 2, masks.shape[2] // 2] = True
+        masks[torch.tensor(self.classes)[drawn] == batch.labels.cpu()] = True
+        fourier = Fourier((masks.shape[1], masks.shape[2]), self.mean)
+        gains = gain_of(masks).to(batch.images.device)
+        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gains))
 
 
 @register("dfm-x", revision=1)

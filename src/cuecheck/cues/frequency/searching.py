@@ -13,7 +13,6 @@ from torch import Tensor
 
 from cuecheck.core.errors import InputError
 from cuecheck.cues.frequency import outcomes
-from cuecheck.cues.frequency.edits import complement
 from cuecheck.cues.frequency.gradient import (
     classes_together,
     gradient_images,
@@ -22,7 +21,7 @@ from cuecheck.cues.frequency.gradient import (
     surrogate_search,
 )
 from cuecheck.cues.frequency.hfss import hfss_search, removal_patches, single_search, stage_budgets
-from cuecheck.cues.frequency.outcomes import Filter
+from cuecheck.cues.frequency.outcomes import Filter, complement
 from cuecheck.cues.frequency.task import FrequencyGrid, Goal, SearchResult, SearchTask
 from cuecheck.edits.spectrum import read_masks
 from cuecheck.models.classifier import Classifier

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks import hotspots, searching
+from cuecheck.cues.marks import searching
 from cuecheck.cues.marks.overlay import found_stamp
 from cuecheck.cues.marks.repeating import Erase, Transplant
 from cuecheck.cues.marks.searching import (
@@ -23,6 +23,7 @@ from cuecheck.cues.marks.searching import (
     MEASURES,
     ClassSplit,
     TestedRegion,
+    cost_of,
     edits_of,
     evaluate_region,
     excess_of,
@@ -136,7 +137,7 @@ class ArtefactsProbe(Planned):
             data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
         )
         probe = replace(self, thorough=is_thorough(self.thorough, model))
-        cost = _workload(samples, hotspots.cost_of(run, by_gradient), bool(probe.thorough))
+        cost = _workload(samples, cost_of(run, by_gradient), bool(probe.thorough))
         inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
         find = partial(probe._find, search, data, samples, needed, cost)
         return Job(probe, cost, find, inputs, notes)

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks import hotspots
 from cuecheck.cues.marks.repeating import (
     Erase,
     Group,
@@ -24,10 +24,12 @@ from cuecheck.cues.marks.view import RegionKind
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, split_by_unit
-from cuecheck.edits.matching import Matcher
+from cuecheck.edits.matching import Matcher, detail, peaks
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import attribution, effort, paired
+from cuecheck.probing.attribution import IntegratedGradients, Occlusion, attribution_for
+from cuecheck.results.record import Cost
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule
 
@@ -54,6 +56,9 @@ MEASURES: dict[str, Measure] = {
     "recall_lost": paired.gap("clean", "removed", {"own": 1}),
     **paired.recalls(("clean", "removed")),
 }
+
+_SIZES = (0.11, 0.2, 0.33)  # of the shorter side
+_SMALLEST = 5  # pixels
 
 
 @dataclass(frozen=True)
@@ -143,17 +148,15 @@ class Search:
         self, sample: ClassSplit, own: Tensor, others: Tensor, named: Tensor | None
     ) -> dict[str, list[Window]]:
         """The windows of each size with the highest attribution: anywhere, and outside `named`."""
-        sides = hotspots.window_sides(self.model.spec.shape)
+        sides = window_sides(self.model.spec.shape)
 
         def located() -> Arrays:
-            heat = hotspots.heat_of(
-                self.model, self.run, own, others, sample.label, self.by_gradient
-            )
+            heat = heat_of(self.model, self.run, own, others, sample.label, self.by_gradient)
             found = {}
             for name, barred in (("anywhere", None), ("unclaimed", named)):
                 rows = []
                 for side in sides:
-                    values, places = hotspots.hottest(heat, side, barred)
+                    values, places = hottest(heat, side, barred)
                     order = values.argsort(descending=True, stable=True)[:_HOTTEST].tolist()
                     rows += [[r, *places[r].tolist(), side] for r in order if values[r] > 0]
                 found[name] = np.array(rows, np.int64).reshape(-1, 4)
@@ -295,3 +298,38 @@ def unedited(clean: Table, rows: Index, label: int) -> Table:
     return Table(
         {**known, **same, "target": np.full(len(rows), label), "own": known["label"] == label}
     )
+
+
+def window_sides(shape: tuple[int, int]) -> list[int]:
+    return sorted({max(round(share * min(shape)), _SMALLEST) for share in _SIZES})
+
+
+def heat_of(
+    model: Classifier, run: Run, images: Tensor, others: Tensor, label: int, by_gradient: bool
+) -> Tensor:
+    """[N, H, W]: how much each pixel speaks for `label`, beside the images of `others`."""
+    targets = torch.full((len(images),), label)
+    if by_gradient:
+        return attribution_for(model, run, others)(model, images, targets)
+    # Occlusion's cells are coarse, and within one a mark is where the edges are.
+    return Occlusion(run, others)(model, images, targets) * detail(images).abs().mean(1)
+
+
+def cost_of(run: Run, by_gradient: bool) -> Cost:
+    """The passes that `heat_of` takes for one image."""
+    return IntegratedGradients.cost if by_gradient else Occlusion(run).cost
+
+
+def hottest(heat: Tensor, side: int, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The heat and place of each image's hottest window; -inf if all touch `barred`."""
+    means = _box_means(heat, side)
+    if barred is not None:
+        means = means.masked_fill(_box_means(barred.float(), side) > 0, -torch.inf)
+    return peaks(means)
+
+
+def _box_means(maps: Tensor, side: int) -> Tensor:
+    """From running sums, whose cost does not grow with the side."""
+    sums = functional.pad(maps.double().cumsum(1).cumsum(2), (1, 0, 1, 0))
+    rows = sums[:, side:] - sums[:, :-side]
+    return ((rows[:, :, side:] - rows[:, :, :-side]) / side**2).to(maps.dtype)

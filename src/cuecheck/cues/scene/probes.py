@@ -1,22 +1,24 @@
-"""The `background` and `region` probes."""
+"""The `background` and `region` probes, and the swaps that they make."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.scene.edits import BackgroundOnly, RegionOnly, SwapBackground, SwapRegion
 from cuecheck.cues.scene.view import BackgroundDetails, MaskKind, RegionDetails
-from cuecheck.data.batch import OBJECT
+from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import MASK, ImageSet
 from cuecheck.edits.base import Edit
+from cuecheck.edits.swap import Donors, erased, union
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
@@ -43,6 +45,62 @@ _PROXY = (
 
 _CONDITIONS = ("same", "random", "removed", "region_only")
 _MANY_FLIPS = 0.2  # a share of changed answers that a gap near zero does not explain
+
+
+@dataclass(frozen=True)
+class SwapBackground:
+    """Everything outside the masks comes from the donor, whose own masked parts are erased.
+
+    With `same_masks`, as for a fixed centre, the donor has nothing to hide.
+    """
+
+    cue: ClassVar[str] = "background"
+    donors: Donors
+    same_masks: bool = False
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        lent = self.donors.lent_to(batch)
+        behind = lent.images if self.same_masks else erased(lent.images, list(lent.masks.values()))
+        return batch.with_images(torch.where(union(batch.masks.values()), batch.images, behind))
+
+
+@dataclass(frozen=True)
+class BackgroundOnly:
+    """Tiles over every masked part of an image with the rest of it."""
+
+    cue: ClassVar[str] = "background"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(erased(batch.images, list(batch.masks.values())))
+
+
+@dataclass(frozen=True)
+class RegionOnly:
+    """Keeps the pixels of the mask `name`, on black."""
+
+    cue: ClassVar[str] = "region"
+    name: str
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        return batch.with_images(batch.images * batch.masks[self.name])
+
+
+@dataclass(frozen=True)
+class SwapRegion:
+    """Erases the region `name`. If there are donors, it pastes theirs behind the object."""
+
+    cue: ClassVar[str] = "region"
+    name: str
+    donors: Donors | None
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        region = batch.masks[self.name]
+        whole = batch.masks.get(OBJECT, torch.zeros_like(region))
+        images = erased(batch.images, [region], [whole])
+        if self.donors:
+            lent = self.donors.lent_to(batch)
+            images = torch.where(lent.masks[self.name], lent.images, images)
+        return batch.with_images(torch.where(whole & ~region, batch.images, images))
 
 
 @register("background", revision=3)

@@ -14,13 +14,12 @@ from torch.nn import functional
 
 from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.text import FILES
-from cuecheck.cues.scene.edits import Recompose
 from cuecheck.cues.scene.view import MaskKind
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import chunks
-from cuecheck.edits.base import generators
-from cuecheck.edits.swap import Bank, box_around
+from cuecheck.edits.base import generators, quick_uniform
+from cuecheck.edits.swap import Bank, box_around, erased, union
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
@@ -305,3 +304,46 @@ class RegionRepair(_SwapRepair):
     def faults(self, audit: AuditRecord) -> list[str]:
         result = audit.results[self.probe]
         return result.over_tolerance() if result.verdict == "relies" else []
+
+
+@dataclass(frozen=True)
+class Recompose:
+    """Keeps the object, and takes the background and each of `regions` from a donor of its own.
+
+    An image without an object mask keeps its background.
+    """
+
+    cue: ClassVar[str] = "scene"
+    bank: Bank
+    background: bool
+    regions: tuple[str, ...] = ()
+    other_class: bool = False
+
+    def joined(self, other: "Recompose") -> "Recompose":
+        """One edit that swaps all that this one and `other` do."""
+        first = other if other.background and not self.background else self
+        return replace(first, regions=(*self.regions, *other.regions))
+
+    def from_other_classes(self) -> "Recompose":
+        return replace(self, other_class=True)
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        images, device = batch.images, batch.images.device
+        draws = quick_uniform(seeds, 2 + 2 * len(self.regions)).split(2, 1)
+        rows = [self.bank.drawn(batch.labels, pair, self.other_class) for pair in draws]
+        nothing = torch.zeros_like(images[:, :1], dtype=torch.bool)
+        going = [batch.masks[name] for name in self.regions]
+        staying = [mask for name, mask in batch.masks.items() if name not in self.regions]
+        kept = union([nothing, *staying]) & ~union([nothing, *going])
+        if self.background:
+            masked = batch.masks[OBJECT].flatten(1).any(1)
+            behind = self.bank.backgrounds.movedim(1, -1)[rows[0]].movedim(-1, 1).to(device)
+            if not masked.all():
+                own = erased(images, going) if going else images
+                behind = torch.where(masked[:, None, None, None], behind, own)
+        else:
+            behind = erased(images, going, staying)
+        for name, donors in zip(self.regions, rows[1:], strict=True):
+            lent = self.bank.donors.select(donors.numpy()).to(device)
+            behind = torch.where(lent.masks[name], lent.images, behind)
+        return batch.with_images(torch.where(kept, images, behind))

@@ -18,7 +18,7 @@ register_cue(
             "shape-dimensions": ShapeDimensionsView(),
         },
         probes=["probes"],
-        remedies=["remedies", "edge_deformation"],
+        remedies=["remedies"],
         repairs=["remedies:TextureRepair"],
     )
 )

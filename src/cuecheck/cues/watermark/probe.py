@@ -1,17 +1,24 @@
-"""The `watermark` probe."""
+"""The `watermark` probe, and ImageNet-W's watermark (Li et al., 2023) at any size."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 from pydantic import Field
+from torch import Tensor
 
+from cuecheck.core.errors import InputError, brief
 from cuecheck.core.hashing import fingerprint
-from cuecheck.cues.watermark.edits import Ink, Watermark, watermark_ink
 from cuecheck.cues.watermark.view import WatermarkDetails
+from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
+from cuecheck.edits.base import generators
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import first_imagenet_output
@@ -25,8 +32,95 @@ from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost
 from cuecheck.stats.measures import MeanRise
 
+Ink = NDArray[np.float32]  # [H, W] opacity of white
+
+TEXT = "捷径捷径捷径"
+# The package brings its own font, so that every machine draws the same ink.
+FONT = Path(__file__).with_name("font") / "watermark.otf"
+
+_ADVICE = "Name a font with Chinese glyphs, or leave the setting out to use Cuecheck's own."
+_TEXTS_A_SIZE = 32
+_OPACITY = 128 / 255
+_FONT_SIZES = {224: 36, 384: 62, 512: 82, 518: 84}
+
 _MARGIN = 0.2
 _CARTON = 478
+
+
+def watermark_ink(shape: tuple[int, int], font: Path | None = None) -> tuple[Ink, str]:
+    """Draws ImageNet-W's text. Returns its opacity at each pixel, and the font's name."""
+    height, width = shape
+    side = min(height, width)
+    face = _face(font or FONT, _FONT_SIZES.get(side, int(side / 6.22)))
+    layer = Image.new("L", (width, height))
+    ImageDraw.Draw(layer).text((0.01 * width, 0.4 * height), TEXT, fill=255, font=face)
+    name = " ".join(filter(None, face.getname()))
+    return np.asarray(layer, dtype=np.float32) * np.float32(_OPACITY / 255), name
+
+
+def random_texts(shape: tuple[int, int], font: Path | None = None) -> NDArray[np.uint8]:
+    """[texts, h, W]: lines of eight random characters, at sizes of 32 to 52 for 224 px."""
+    draw = np.random.default_rng(0)
+    characters = list(FONT.with_name("characters.txt").read_text("utf-8").strip())
+    sizes = [max(round(size * min(shape) / 224), 1) for size in range(32, 53, 4)]
+    face = _face(font or FONT, sizes[0])
+    texts = []
+    for size in sizes:
+        sized = face.font_variant(size=size)
+        for _ in range(_TEXTS_A_SIZE):
+            layer = Image.new("L", (shape[1], round(1.5 * max(sizes))))
+            text = "".join(draw.choice(characters, 8))
+            ImageDraw.Draw(layer).text((0, 0), text, fill=255, font=sized)
+            texts.append(np.asarray(layer))
+    return np.stack(texts)
+
+
+def _face(file: Path, size: int) -> ImageFont.FreeTypeFont:
+    """Loads the font, or a collection's Simplified Chinese face, and checks its glyphs."""
+    try:
+        faces = list(_faces(file, size))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be read as a font ({brief(error)}). {_ADVICE}") from error
+    chinese = [face for face in faces if (face.getname()[0] or "").endswith(" SC")]
+    face = min(chinese or faces, key=lambda face: face.getname()[1] != "Regular")
+    large = face.font_variant(size=32)
+    # A font draws every character that it lacks alike.
+    if len({_drawn(large, character) for character in "捷径\uffff"}) < 3:
+        raise InputError(f"{file} has no glyphs for {TEXT[:2]}. {_ADVICE}")
+    return face
+
+
+def _faces(file: Path, size: int) -> Iterator[ImageFont.FreeTypeFont]:
+    with file.open("rb") as opened:  # Pillow would look for a missing file's name elsewhere
+        header = opened.read(12)
+    count = int.from_bytes(header[8:]) if header.startswith(b"ttcf") else 1
+    for index in range(min(max(count, 1), 64)):
+        yield ImageFont.FreeTypeFont(file, size, index)
+
+
+def _drawn(face: ImageFont.FreeTypeFont, character: str) -> bytes:
+    sheet = Image.new("L", (64, 64))
+    ImageDraw.Draw(sheet).text((0, 0), character, fill=255, font=face)
+    return sheet.tobytes()
+
+
+@dataclass(frozen=True)
+class Watermark:
+    """Writes the ink in white. The control is `shuffled`: its ink is scattered within each row."""
+
+    cue: ClassVar[str] = "watermark"
+    ink: Ink
+    shuffled: bool = False
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        rows = np.flatnonzero(self.ink.any(1))
+        band = slice(rows[0], rows[-1] + 1)
+        ink = self.ink[None, band]
+        if self.shuffled:
+            ink = np.stack([draw.permuted(ink[0], axis=1) for draw in generators(seeds)])
+        images = batch.images.clone()
+        images[:, :, band].lerp_(images.new_ones(()), torch.from_numpy(ink)[:, None].to(images))
+        return batch.with_images(images)
 
 
 def carton_output(model: Classifier) -> int | None:

@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from pydantic import Field
+from torch import Tensor
 
-from cuecheck.cues.watermark.edits import RandomWatermark
+from cuecheck.cues.watermark.probe import random_texts
+from cuecheck.data.batch import Batch
+from cuecheck.edits.base import picks, quick_uniform
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
@@ -64,3 +70,26 @@ class WatermarkRepair(Repair):
 
     def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
         return watermark(model, context)
+
+
+@dataclass(frozen=True)
+class RandomWatermark:
+    """Writes random characters at a random size, opacity and height (Li et al., 2023)."""
+
+    cue: ClassVar[str] = "watermark"
+    texts: NDArray[np.uint8]  # [texts, h, W]
+
+    @classmethod
+    def drawn(cls, shape: tuple[int, int], font: Path | None = None) -> "RandomWatermark":
+        return cls(random_texts(shape, font))
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        which, strength, place = quick_uniform(seeds, 3).T
+        height, tall = batch.images.shape[2], self.texts.shape[1]
+        texts = torch.from_numpy(self.texts)[picks(which, len(self.texts))]
+        opacity = (0.1 + 0.8 * strength)[:, None, None] / 255
+        rows = picks(0.1 + 0.8 * place, height)[:, None] + torch.arange(tall)
+        ink = torch.zeros(len(seeds), height + tall, batch.images.shape[3])
+        ink[torch.arange(len(seeds))[:, None], rows] = texts * opacity
+        white = batch.images.new_ones(())
+        return batch.with_images(batch.images.lerp(white, ink[:, None, :height].to(batch.images)))
