@@ -28,7 +28,7 @@ HOMONYMS = {
     "remedies/groups.py": {"groups"},  # a buffer
     "remedies/lle.py": {"shift"},  # the paper's word for an edit
     "scanning/copies.py": {"colour"},  # a part of an image's sketch
-    "stats/dimensions.py": {"texture"},  # a value in a saved measure
+    "stats/measures.py": {"texture"},  # a value in a saved measure
     "training/adversarial.py": {"adversarial"},  # an attribute of a probe, not the remedy
 }
 

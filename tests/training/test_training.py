@@ -22,10 +22,10 @@ from cuecheck.synthetic.planted import Tint
 from cuecheck.training import augmentation
 from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.augmentation import Edited
+from cuecheck.training.feeds import Sampling
 from cuecheck.training.fit import fit, fit_head
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Objective
-from cuecheck.training.sampling import Sampling
 from cuecheck.training.schedule import Schedule
 
 import helpers

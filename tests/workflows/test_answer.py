@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import cuecheck
 from cuecheck.data.imageset import ImageSet, TensorImages
-from cuecheck.probing.causes import Cause
+from cuecheck.probing.probe import Cause
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 from cuecheck.workflows import answering

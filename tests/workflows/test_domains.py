@@ -15,8 +15,8 @@ from cuecheck import plugins
 from cuecheck.data.domains import Domains, load_domains
 from cuecheck.data.imageset import TensorImages
 from cuecheck.training.context import Unconditional
+from cuecheck.training.feeds import Sampling, by_domain
 from cuecheck.training.objective import Objective
-from cuecheck.training.sampling import Sampling, by_domain
 from cuecheck.training.schedule import Schedule
 from cuecheck.workflows.mitigation import held_out_domains
 from cuecheck.workflows.mitigation.plan import MitigationPlan

@@ -13,8 +13,8 @@ import pytest
 
 import cuecheck
 from cuecheck.core.locks import LOCK_FILE
-from cuecheck.core.paths import shareable
 from cuecheck.core.table import Table
+from cuecheck.core.text import shareable
 from cuecheck.data import loading
 from cuecheck.workflows.preflight import plain_moves
 

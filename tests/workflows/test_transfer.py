@@ -15,7 +15,7 @@ from cuecheck.data.imageset import TensorImages
 from cuecheck.report.comparison.recommending import recommend
 from cuecheck.results.record import TrainingRecord
 from cuecheck.stats.changes import over_images, read_auroc
-from cuecheck.training.sampling import Sampling, by_class
+from cuecheck.training.feeds import Sampling, by_class
 
 import helpers
 import scenes

@@ -25,9 +25,9 @@ from cuecheck.data.files import (
     is_image,
     names_under,
 )
+from cuecheck.data.groups import label_in_name
 from cuecheck.data.imageset import FileImages
 from cuecheck.data.request import DOMAIN, SPLIT_NAMES, find_split, split_role
-from cuecheck.data.second_labels import label_in_name
 from cuecheck.data.tables import is_table
 
 _ENDING = re.compile(rf"[ _.-]{MASK_WORDS}([ _-]\d+)?\Z", re.IGNORECASE)

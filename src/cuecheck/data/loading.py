@@ -1,4 +1,4 @@
-"""`load_images`: chooses the reader for whatever the user gives as DATA."""
+"""Chooses the reader for whatever the user gives: DATA for `load_images`, or single images."""
 
 import contextlib
 import copy
@@ -6,17 +6,19 @@ import dataclasses
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.core.table import Table
 from cuecheck.data import dicom, layouts, published
 from cuecheck.data.columns import patients_in_paths
 from cuecheck.data.datasets import list_dataset
-from cuecheck.data.decoder import Decoder, Loader
+from cuecheck.data.decoder import DecodedImage, Decoder, Loader
+from cuecheck.data.files import names_under
 from cuecheck.data.folders import read_domain_folders, read_folders
 from cuecheck.data.imageset import (
     SPLIT,
@@ -238,3 +240,47 @@ def with_patients(images: FileImages, request: Request) -> FileImages:
     images.table = table.with_columns(**columns)
     images.notes += (note,)
     return images
+
+
+class UnlabelledImages(ListedImages):
+    """Whatever images were given, in order. A folder stands for all in it but those `ignored`."""
+
+    def __init__(self, given: object, decoder: Decoder, ignored: Collection[Path] = ()) -> None:
+        several = isinstance(given, Iterable) and getattr(given, "ndim", 4) == 4
+        items = list(given) if several and not isinstance(given, str | bytes) else [given]  # type: ignore[call-overload]
+        self._items: dict[str, object] = {}
+        for number, item in enumerate(items, 1):
+            if isinstance(item, str | os.PathLike):
+                files = _files(Path(item).expanduser(), decoder, ignored)
+                self._items |= {str(file): file for file in files}
+            else:
+                self._items[f"image {number}"] = item
+        if not self._items:
+            raise InputError("No image was given. Give at least one file, folder or array.")
+        ids = np.arange(len(self._items), dtype=np.int64)
+        paths = np.array(list(self._items), dtype=object)
+        table = Table({"id": ids, "label": np.zeros_like(ids), "unit": ids, "path": paths})
+        super().__init__("the list", [""], table)
+        self.decoder, self.notes = decoder, decoder.notes()
+
+    def place(self, path: str) -> str:
+        return path
+
+    def _picture(self, path: str, draft: bool) -> DecodedImage:
+        if isinstance(item := self._items[path], Path):
+            return self.decoder.read(item, draft)
+        return self.decoder.take(item, draft)
+
+
+def _files(path: Path, decoder: Decoder, ignored: Collection[Path]) -> Iterator[Path]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give image files, or folders of them.")
+    if not path.is_dir():
+        if is_table(path):
+            raise InputError(f"{path} is a table. Give image files, or folders of them.")
+        yield path
+        return
+    found = (path / name for name in names_under(path, decoder.loader is not None, strict=True))
+    if not (files := [file for file in found if file.resolve() not in ignored]):
+        raise InputError(f"{path} holds no images. Give image files, or folders of them.")
+    yield from files

@@ -13,9 +13,9 @@ from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.files import printable
 from cuecheck.data import columns
 from cuecheck.data.files import Locator, posix
+from cuecheck.data.groups import TEXTURE_LABEL
 from cuecheck.data.imageset import SPLIT, UNIT_NAME, FileImages
 from cuecheck.data.request import DOMAIN, ROLES, Request, find_split
-from cuecheck.data.second_labels import TEXTURE_LABEL
 from cuecheck.data.tables import NESTED, Sheet, read_sheet, tidy
 
 _EXCEL_DAMAGE = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!)|\d[.,]\d+E\+\d\d")

@@ -27,7 +27,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.inference_only import InferenceOnly
+from cuecheck.models.outputs import InferenceOnly
 
 _AT_ONCE = 4
 _SAMPLED = 8

@@ -18,7 +18,7 @@ from cuecheck.core.errors import InputError, brief
 from cuecheck.engine.devices import ran_out
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import RoutedHeads
-from cuecheck.models.inference_only import InferenceOnly
+from cuecheck.models.outputs import InferenceOnly
 from cuecheck.plugins import Need
 
 Autocast = Callable[[], AbstractContextManager[Any]]

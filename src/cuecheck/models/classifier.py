@@ -15,10 +15,15 @@ from torch.nn import functional
 from cuecheck.core.errors import InputError, brief, listing
 from cuecheck.core.python_terms import advising_python
 from cuecheck.core.spec import ColourLike, InputSpec, SizeLike
-from cuecheck.models.inference_only import WrappedFunction
 from cuecheck.models.inspection import ModuleInfo, Squashing, find_stages, inspect_module, to_logits
 from cuecheck.models.labels import Vocabulary, vocabulary_of
-from cuecheck.models.outputs import class_scores, evaluating, index_of_logits, score_candidates
+from cuecheck.models.outputs import (
+    WrappedFunction,
+    class_scores,
+    evaluating,
+    index_of_logits,
+    score_candidates,
+)
 from cuecheck.models.preprocessing import network_input, override_spec
 from cuecheck.plugins import Need
 from cuecheck.results.record import TrainingRecord

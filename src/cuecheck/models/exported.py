@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from cuecheck.core.errors import InputError, brief, choices, listing
 from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
-from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.models.labels import Vocabulary
 from cuecheck.models.model_files import FileType, file_digest, file_type
-from cuecheck.models.outputs import class_scores, score_candidates
+from cuecheck.models.outputs import InferenceOnly, class_scores, score_candidates
 from cuecheck.models.sources import Arguments, LoadedNetwork, import_library, silenced
 from cuecheck.results.record import TrainingRecord
 

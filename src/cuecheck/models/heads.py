@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from cuecheck.core.errors import InputError
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.models.labels import Vocabulary
+from cuecheck.models.outputs import InferenceOnly
 
 
 def as_logits(scores: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec, parse_colour, parse_size
 from cuecheck.models.builtin import BUILTIN
 from cuecheck.models.checkpoints import Checkpoint
-from cuecheck.models.inference_only import WrappedFunction
 from cuecheck.models.labels import Vocabulary, imagenet_vocabulary
+from cuecheck.models.outputs import WrappedFunction
 from cuecheck.models.preprocessing import match_transform
 from cuecheck.results.record import TrainingRecord
 

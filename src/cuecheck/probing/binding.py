@@ -12,8 +12,8 @@ import torch
 from scipy.special import bdtrc
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.data.groups import second_labels
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.second_labels import second_labels
 from cuecheck.data.splitting import Index, balanced_sample, chunks
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.models import imagenet

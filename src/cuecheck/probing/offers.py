@@ -19,7 +19,7 @@ from cuecheck.edits.matching import Matcher, detail, dilated, edge_width
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
+from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import ProbeResult
 from cuecheck.stats.intervals import Estimate, auroc

@@ -35,9 +35,8 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.training.augmentation import refuse_allowed
 from cuecheck.training.context import Context, Unconditional
-from cuecheck.training.feeds import full_precision
+from cuecheck.training.feeds import Sampling, full_precision
 from cuecheck.training.objective import NewHead, Objective, Step, TrainableModel
-from cuecheck.training.sampling import Sampling
 
 _DECAY = 0.7
 

@@ -9,11 +9,10 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from cuecheck.core.paths import shareable
-from cuecheck.core.text import FILES, counted, duration
+from cuecheck.core.text import FILES, counted, duration, shareable
 from cuecheck.plugins import template_of, view_of
 from cuecheck.report import answer, heat_maps, numbers, pictures
-from cuecheck.report.advice import next_step
+from cuecheck.report.answer import next_step
 from cuecheck.report.numbers import Titles
 from cuecheck.report.pictures import example_cells, numbered
 from cuecheck.results.explanation import ExplanationRecord

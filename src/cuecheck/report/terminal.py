@@ -11,10 +11,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from cuecheck.core.paths import shareable
-from cuecheck.core.text import FILES, counted, harmless
+from cuecheck.core.text import FILES, counted, harmless, shareable
 from cuecheck.report import answer
-from cuecheck.report.advice import next_step
+from cuecheck.report.answer import next_step
 from cuecheck.results.record import AuditRecord
 from cuecheck.results.views import Headline
 

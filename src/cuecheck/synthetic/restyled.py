@@ -22,8 +22,8 @@ from cuecheck.cues.texture.probes import same_generator_warnings
 from cuecheck.cues.texture.styles import Styles, check_sizes, styles_from
 from cuecheck.cues.texture.transfer import OutsideStyles, Pending, StyleSettings
 from cuecheck.data.batch import OBJECT
+from cuecheck.data.groups import TEXTURE_LABEL, second_labels
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.second_labels import TEXTURE_LABEL, second_labels
 from cuecheck.data.splitting import Index
 from cuecheck.engine.progress import Progress
 from cuecheck.engine.run import Run

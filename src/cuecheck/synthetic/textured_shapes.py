@@ -13,7 +13,7 @@ from torch import Tensor
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.table import Table
 from cuecheck.data.batch import OBJECT
-from cuecheck.data.second_labels import TEXTURE_LABEL
+from cuecheck.data.groups import TEXTURE_LABEL
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic.benchmark import (

@@ -19,8 +19,8 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import as_logits
 from cuecheck.plugins import Need
 from cuecheck.training.context import Context
+from cuecheck.training.feeds import Sampling
 from cuecheck.training.objective import Objective, Step, TrainableModel
-from cuecheck.training.sampling import Sampling
 
 
 @dataclass(frozen=True)

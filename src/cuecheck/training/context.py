@@ -16,10 +16,9 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need
 from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
-from cuecheck.training.auxiliary import Network, fit_auxiliary
-from cuecheck.training.fit import fit
+from cuecheck.training.feeds import Sampling, by_class, by_domain
+from cuecheck.training.fit import Network, fit, fit_auxiliary
 from cuecheck.training.objective import Objective
-from cuecheck.training.sampling import Sampling, by_class, by_domain
 from cuecheck.training.schedule import Schedule
 
 Made = TypeVar("Made")

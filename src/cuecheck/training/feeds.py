@@ -1,7 +1,9 @@
-"""Where a step's inputs come from: pixels edited as they are needed, or cached features."""
+"""What each step trains on: which rows, as pixels edited when needed or as cached features."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import Batch, concatenated
-from cuecheck.data.imageset import ImageSet
+from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.edits.base import Edit, seeds_from
 from cuecheck.engine import loading
@@ -21,6 +23,67 @@ from cuecheck.models.classifier import Classifier
 
 _HELD_PIXELS = 40_000_000  # half a gigabyte
 _LOADED_TOGETHER = 8
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Epochs over `rows`, which may repeat; or with `weights`, draws with replacement."""
+
+    rows: Index | None = None
+    weights: np.ndarray | None = None
+
+    def batches(self, count: int, size: int, seed: int) -> Iterator[Index]:
+        generator = torch.Generator().manual_seed(derive_seed(seed, "fit"))
+        rows = np.arange(count) if self.rows is None else self.rows
+        size = min(size, len(rows))
+        while True:
+            if self.weights is None:
+                order = torch.randperm(len(rows), generator=generator)
+            else:
+                order = torch.multinomial(
+                    torch.from_numpy(self.weights), count, True, generator=generator
+                )
+            yield from rows[order[: len(order) // size * size].numpy()].reshape(-1, size)
+
+
+def by_class(data: ImageSet, sampling: Sampling | None) -> Sampling:
+    """Draw each class equally often, unless `sampling` has weights of its own."""
+    if sampling and sampling.weights is not None:
+        return sampling
+    rows = sampling.rows if sampling else None
+    labels = data.table["label"] if rows is None else data.table["label"][rows]
+    return Sampling(rows, 1 / np.bincount(labels)[labels])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EqualDraws(Sampling):
+    """Draws from each domain in turn. Its `rows` and `weights` only name it in the cache."""
+
+    parts: tuple[Sampling, ...]  # one for each domain, with its `rows`
+
+    def batches(self, count: int, size: int, seed: int) -> Iterator[Index]:
+        streams = [
+            itertools.chain.from_iterable(part.batches(count, 1, derive_seed(seed, number)))
+            for number, part in enumerate(self.parts)
+        ]
+        # In turn, so that a batch's odd images fall to each domain as often.
+        drawn = (next(stream) for stream in itertools.cycle(streams))
+        shuffler = np.random.default_rng(derive_seed(seed, "order"))
+        while True:
+            yield shuffler.permutation(np.fromiter(drawn, np.int64, min(size, count)))
+
+
+def by_domain(data: ImageSet, attribute: str, sampling: Sampling | None) -> Sampling:
+    """Draw each domain equally often. A remedy's own rows and weights hold within each."""
+    own = sampling or Sampling()
+    if ATTRIBUTE + attribute not in data.table:  # images of a remedy's own making
+        return own
+    rows = np.arange(len(data)) if own.rows is None else own.rows
+    weights = np.ones(len(rows)) if own.weights is None else own.weights
+    domains = data.table[ATTRIBUTE + attribute][rows]
+    members = [domains == domain for domain in np.unique(domains[weights > 0])]
+    parts = (Sampling(rows[m], None if own.weights is None else weights[m]) for m in members)
+    return _EqualDraws(rows=np.stack([rows, domains]), weights=own.weights, parts=tuple(parts))
 
 
 def full_precision(device: torch.device) -> torch.autocast:

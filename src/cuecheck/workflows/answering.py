@@ -13,8 +13,8 @@ from cuecheck.edits.base import Edit
 from cuecheck.engine.run import Run
 from cuecheck.probing import paired
 from cuecheck.probing.binding import Bound
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, flagged
 from cuecheck.probing.paired import as_bytes
+from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, flagged
 from cuecheck.report.answer import headlines
 from cuecheck.report.numbers import Titles, quoted
 from cuecheck.results import answer

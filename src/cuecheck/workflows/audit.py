@@ -28,9 +28,8 @@ from cuecheck.models.labels import check_class_count
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import description
 from cuecheck.probing.binding import Bound, bind
-from cuecheck.probing.causes import Cause, flagged
 from cuecheck.probing.paired import present
-from cuecheck.probing.probe import FollowUp, Job, Planned, Probe
+from cuecheck.probing.probe import Cause, FollowUp, Job, Planned, Probe, flagged
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult

@@ -9,7 +9,7 @@ from pathlib import Path
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import all_or_nothing, printable, write_text
 from cuecheck.core.locks import locked
-from cuecheck.core.paths import names_user
+from cuecheck.core.text import names_user
 from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison.building import Entry, build
 from cuecheck.report.comparison.output import headlines, render

@@ -21,7 +21,7 @@ from cuecheck.core.locks import locked
 from cuecheck.core.text import counted
 from cuecheck.data.decoder import Decoder, Loader
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.unlabelled import UnlabelledImages
+from cuecheck.data.loading import UnlabelledImages
 from cuecheck.engine.engine import NotFiniteError
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.engine.loading import check_images

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from cuecheck.core.errors import InputError, brief
-from cuecheck.core.paths import shareable
+from cuecheck.core.text import shareable
 from cuecheck.core.version import __version__
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.exported import (

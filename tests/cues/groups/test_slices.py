@@ -15,7 +15,7 @@ from cuecheck.core.table import Table
 from cuecheck.cues.groups import slice_search
 from cuecheck.cues.groups.slice_search import boundaries, fit_mixture
 from cuecheck.data.imageset import ATTRIBUTE, TensorImages
-from cuecheck.report.advice import next_step
+from cuecheck.report.answer import next_step
 from cuecheck.stats.intervals import Estimate
 
 import helpers

@@ -11,8 +11,7 @@ import cuecheck
 from cuecheck.cues.simplicity import replication
 from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
-from cuecheck.report.advice import next_step
-from cuecheck.report.answer import headlines
+from cuecheck.report.answer import headlines, next_step
 from cuecheck.synthetic.coloured import Coloured
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective

@@ -24,7 +24,7 @@ from cuecheck.cues.texture.transfer import (
 )
 from cuecheck.data.imageset import TensorImages
 from cuecheck.engine.run import Run
-from cuecheck.stats import dimensions
+from cuecheck.stats.measures import FACTORS, Dimensions, covariances
 from cuecheck.synthetic.textured_shapes import TexturedShapes
 from cuecheck.training.loop import TrainingError
 
@@ -229,7 +229,7 @@ def test_bad_styles_and_images_are_refused_by_name(tmp_path, striped_folder):
 
 
 def table_of(features, labels):
-    return Table({"unit": np.arange(len(labels)), **dimensions.covariances(features, labels)})
+    return Table({"unit": np.arange(len(labels)), **covariances(features, labels)})
 
 
 def test_dimension_scores_are_the_means_over_all_pairs():
@@ -243,9 +243,12 @@ def test_dimension_scores_are_the_means_over_all_pairs():
     scores = np.array([np.mean(shape) / variance, np.mean(grain) / variance, 1])
     table = table_of(features, labels)
     for share, expected in ((False, scores), (True, np.exp(scores) / np.exp(scores).sum())):
-        found = [dimensions.estimate(table, f, share, 0.95).value for f in dimensions.FACTORS]
+        found = [Dimensions(factor=f, share=share).estimate(table).value for f in FACTORS]
         assert found == pytest.approx(expected)
-    assert dimensions.estimate(table_of(features * 0, labels), "shape", True, 0.95).value is None
+    assert (
+        Dimensions(factor="shape", share=True).estimate(table_of(features * 0, labels)).value
+        is None
+    )
 
 
 def test_dimension_intervals_cover_the_truth():
@@ -254,6 +257,6 @@ def test_dimension_intervals_cover_the_truth():
     for _ in range(300):  # each cue and the noise have a third of the variance
         features = draw.normal(size=(150, 1, 8)) + grain + draw.normal(size=(150, 5, 8))
         table = table_of(features, labels)
-        found = [dimensions.estimate(table, f, False, 0.95) for f in ("shape", "texture")]
+        found = [Dimensions(factor=f).estimate(table) for f in ("shape", "texture")]
         covered.append([estimate.low < 1 / 3 < estimate.high for estimate in found])
     assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.04)

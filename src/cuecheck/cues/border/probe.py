@@ -25,11 +25,19 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import donors, effort, features, offers, paired
 from cuecheck.probing.attribution import margins
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
 from cuecheck.probing.effort import Thorough
 from cuecheck.probing.masks import Masked
 from cuecheck.probing.paired import as_bytes, examples
-from cuecheck.probing.probe import Job, Planned, require_two_classes
+from cuecheck.probing.probe import (
+    CLASSES,
+    CausalFinding,
+    Cause,
+    Equaliser,
+    Job,
+    Planned,
+    flagged,
+    require_two_classes,
+)
 from cuecheck.results.finding import EXAMPLES, Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.intervals import Estimate

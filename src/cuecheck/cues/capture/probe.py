@@ -22,10 +22,17 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import effort, offers, paired
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.effort import Thorough
 from cuecheck.probing.paired import examples
-from cuecheck.probing.probe import Job, Planned, require_two_classes
+from cuecheck.probing.probe import (
+    CLASSES,
+    CausalFinding,
+    Cause,
+    Equaliser,
+    Job,
+    Planned,
+    require_two_classes,
+)
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Contrast, Measure, Share

@@ -26,10 +26,17 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import effort, offers, paired
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.effort import Margin, Subsample, Thorough, rule_with_margin
 from cuecheck.probing.paired import examples
-from cuecheck.probing.probe import Job, Planned, require_two_classes
+from cuecheck.probing.probe import (
+    CLASSES,
+    CausalFinding,
+    Cause,
+    Equaliser,
+    Job,
+    Planned,
+    require_two_classes,
+)
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.intervals import Estimate

@@ -23,9 +23,8 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import offers, paired
 from cuecheck.probing.backbone import DEFAULT_MODEL, load_backbone, seconds_an_image
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.manifests import Export, exports_of
-from cuecheck.probing.probe import FollowUp, Job, Labels
+from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, Equaliser, FollowUp, Job, Labels
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling
 from cuecheck.results.record import Cost
 from cuecheck.stats.intervals import Estimate

@@ -31,10 +31,9 @@ from cuecheck.data.splitting import Index, split_by_unit
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser, flagged
 from cuecheck.probing.effort import rule_with_margin
 from cuecheck.probing.paired import as_bytes
-from cuecheck.probing.probe import Job, Planned
+from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, Equaliser, Job, Planned, flagged
 from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import Cost, ProbeResult
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted
-from cuecheck.report.advice import audit_again
+from cuecheck.report.answer import audit_again
 from cuecheck.report.numbers import percent, quoted, worst_first
 from cuecheck.report.pictures import Chart, line_chart, mask_picture, picture, signed_picture
 from cuecheck.report.scan import ranked_classes

@@ -26,10 +26,9 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import paired
-from cuecheck.probing.causes import CausalFinding, Cause
 from cuecheck.probing.donors import by_name, training_set
 from cuecheck.probing.effort import Margin, rule_with_margin
-from cuecheck.probing.probe import Job, Planned
+from cuecheck.probing.probe import CausalFinding, Cause, Job, Planned
 from cuecheck.results.finding import Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Measure, Share, Spread, Weighted, Worst

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.text import counted
-from cuecheck.report.advice import audit_again
+from cuecheck.report.answer import audit_again
 from cuecheck.report.numbers import Titles, cost, effect, percent, quoted, rate
 from cuecheck.report.pictures import picture
 from cuecheck.results.finding import EXAMPLES

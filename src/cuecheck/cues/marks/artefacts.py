@@ -40,11 +40,18 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.probing import offers, paired
-from cuecheck.probing.causes import CLASSES, CausalFinding, Cause, Equaliser
 from cuecheck.probing.effort import Thorough, is_thorough, verdict_of
 from cuecheck.probing.masks import masks_fingerprint, with_masks
 from cuecheck.probing.paired import as_bytes, examples
-from cuecheck.probing.probe import Job, Planned, require_two_classes
+from cuecheck.probing.probe import (
+    CLASSES,
+    CausalFinding,
+    Cause,
+    Equaliser,
+    Job,
+    Planned,
+    require_two_classes,
+)
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling, as_file
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.rules import Rule, Verdict

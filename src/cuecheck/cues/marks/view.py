@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.core.text import counted
-from cuecheck.report.advice import audit_again
+from cuecheck.report.answer import audit_again
 from cuecheck.report.numbers import (
     Titles,
     cost,

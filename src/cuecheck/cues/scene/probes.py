@@ -24,13 +24,12 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import donors, paired
 from cuecheck.probing.backbone import DEFAULT_MODEL, Backbone, load_backbone, seconds_an_image
-from cuecheck.probing.causes import CausalFinding, Cause, Equaliser
 from cuecheck.probing.donors import DonorPool, Pairing
 from cuecheck.probing.effort import Margin, Subsample, Thorough, is_thorough, rule_with_margin
 from cuecheck.probing.masks import Masked, regions_of, usable, with_centres, with_masks
 from cuecheck.probing.object_masks import with_automatic_masks
 from cuecheck.probing.paired import examples, side_by_side
-from cuecheck.probing.probe import Job, Planned
+from cuecheck.probing.probe import CausalFinding, Cause, Equaliser, Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding
 from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Measure

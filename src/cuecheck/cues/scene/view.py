@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from cuecheck.core.text import counted
-from cuecheck.report.advice import audit_again
+from cuecheck.report.answer import audit_again
 from cuecheck.report.numbers import cost, on_sample, percent, quoted
 from cuecheck.results import answer
 from cuecheck.results.record import AuditRecord, ProbeResult

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from cuecheck.core.text import counted
-from cuecheck.report.advice import audit_again
+from cuecheck.report.answer import audit_again
 from cuecheck.report.numbers import effect, percent, quoted
 from cuecheck.results.record import AuditRecord, ProbeResult
 from cuecheck.results.views import Compared, CueView, NextStep, Sentences

@@ -14,8 +14,8 @@ from torch.nn.utils.parametrizations import spectral_norm
 from cuecheck.cues.texture.edits import blurred, edge_map, sobel
 from cuecheck.data.splitting import Index
 from cuecheck.edits.base import grey, quick_uniform
-from cuecheck.training.auxiliary import Auxiliary
 from cuecheck.training.feeds import full_precision
+from cuecheck.training.fit import Auxiliary
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Step
 from cuecheck.training.schedule import AdamSchedule

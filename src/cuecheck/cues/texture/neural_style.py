@@ -24,7 +24,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.checkpoints import read_checkpoint
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
-from cuecheck.training.auxiliary import Auxiliary, fit_auxiliary
+from cuecheck.training.fit import Auxiliary, fit_auxiliary
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Step
 from cuecheck.training.schedule import AdamSchedule

@@ -27,9 +27,9 @@ from cuecheck.cues.texture.view import (
     TextureDetails,
 )
 from cuecheck.data.batch import OBJECT, Batch
+from cuecheck.data.groups import TEXTURE_LABEL, SecondLabels, second_labels
 from cuecheck.data.imageset import MASK, FileImages, ImageSet
 from cuecheck.data.loading import load_like
-from cuecheck.data.second_labels import TEXTURE_LABEL, SecondLabels, second_labels
 from cuecheck.data.splitting import Index
 from cuecheck.edits.base import Edit, quick_uniform, seeds_from
 from cuecheck.engine.engine import outcomes
@@ -46,8 +46,7 @@ from cuecheck.probing.masks import Masked, with_masks
 from cuecheck.probing.probe import Job, Planned
 from cuecheck.results.finding import EXAMPLES, Finding
 from cuecheck.results.record import Cost
-from cuecheck.stats import dimensions
-from cuecheck.stats.measures import Dimensions, Measure, Ratio, Share
+from cuecheck.stats.measures import Dimensions, Measure, Ratio, Share, covariances
 from cuecheck.training.context import digests_of
 
 _GRIDS = (2, 4, 8)
@@ -382,7 +381,7 @@ class ShapeDimensionsProbe(OutsideStyles, Planned):
         with run.progress.task("Shape dimensions", len(data) * self.textures):
             features = np.stack(list(run.features(body, data, edits).values()), 1)
         columns = {name: data.table[name] for name in ("id", "unit", "label")}
-        table = Table({**columns, **dimensions.covariances(features, data.table["label"])})
+        table = Table({**columns, **covariances(features, data.table["label"])})
         measures: dict[str, Measure] = {
             "shape_score": Dimensions(factor="shape", worse="lower"),
             "texture_score": Dimensions(factor="texture"),

@@ -10,8 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cuecheck.core.paths import names_user
-from cuecheck.core.text import counted
+from cuecheck.core.text import counted, names_user
 from cuecheck.plugins import view_of
 from cuecheck.report.numbers import decimal, percent, points, quoted
 from cuecheck.report.page import template

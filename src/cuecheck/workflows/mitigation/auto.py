@@ -23,6 +23,7 @@ from cuecheck.training.augmentation import (
     training_images,
 )
 from cuecheck.training.context import Context
+from cuecheck.training.feeds import Sampling
 from cuecheck.training.repair import (
     Repair,
     augmentation_for,
@@ -30,7 +31,6 @@ from cuecheck.training.repair import (
     repairs_by_target,
     usual_targets,
 )
-from cuecheck.training.sampling import Sampling
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.inference_only import InferenceOnly
 from cuecheck.models.labels import Vocabulary
-from cuecheck.models.outputs import ScoresOnly
+from cuecheck.models.outputs import InferenceOnly, ScoresOnly
 from cuecheck.plugins import Need
 from cuecheck.probing import paired
 from cuecheck.probing.binding import Bound, bind, common_size
