@@ -8,7 +8,8 @@ from PIL import Image
 from scipy import stats
 
 import cuecheck
-from cuecheck.synthetic.benchmark import read, values_of
+from cuecheck.data.pooling import values_of
+from cuecheck.synthetic.benchmark import read
 from cuecheck.synthetic.coloured import Coloured
 from cuecheck.workflows.make import run_make
 

@@ -13,7 +13,8 @@ from PIL import Image
 from cuecheck.core.errors import InputError
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.loading import load_images
-from cuecheck.synthetic.benchmark import read, values_of
+from cuecheck.data.pooling import values_of
+from cuecheck.synthetic.benchmark import read
 from cuecheck.synthetic.dominoes import Dominoes, paired
 from cuecheck.workflows.make import run_make, save_benchmark
 

@@ -15,9 +15,10 @@ from cuecheck.cli.tools import make
 from cuecheck.core.errors import InputError
 from cuecheck.cues.marks.overlay import fitted, read_stamp
 from cuecheck.data.loading import load_images
+from cuecheck.data.pooling import values_of
 from cuecheck.synthetic import writing
 from cuecheck.synthetic.bands import Bands
-from cuecheck.synthetic.benchmark import read, read_record, values_of
+from cuecheck.synthetic.benchmark import read, read_record
 from cuecheck.synthetic.drawing import draw_shapes
 from cuecheck.synthetic.planted import Planted
 from cuecheck.synthetic.two_cues import TwoCues, group_counts

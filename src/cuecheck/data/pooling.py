@@ -14,7 +14,15 @@ from cuecheck.core.files import printable
 from cuecheck.data import layouts
 from cuecheck.data.columns import is_categorical, unify_spelling
 from cuecheck.data.files import contents
-from cuecheck.data.imageset import ATTRIBUTE, SPLIT, UNIT_NAME, FileImages, ListedImages, Origin
+from cuecheck.data.imageset import (
+    ATTRIBUTE,
+    SPLIT,
+    UNIT_NAME,
+    FileImages,
+    ImageSet,
+    ListedImages,
+    Origin,
+)
 from cuecheck.data.loading import as_files, list_source, request_of
 from cuecheck.data.manifest import has_labels
 from cuecheck.data.request import SPLIT_NAMES, Request, find_split, split_role
@@ -157,7 +165,7 @@ def _joined(source: Path, parts: Mapping[str, ListedImages], request: Request) -
     return images
 
 
-def values_of(images: ListedImages, attribute: str) -> list[str]:
+def values_of(images: ImageSet, attribute: str) -> list[str]:
     """Returns each image's value of an attribute as text, or an empty string if it has none."""
     if attribute not in images.attribute_values:
         return [""] * len(images)

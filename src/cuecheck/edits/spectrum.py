@@ -51,6 +51,12 @@ class Fourier:
         return like.new_tensor(self.mean)[:, None, None]
 
 
+def filtered(images: Tensor, masks: Tensor, mean: Colour = (0.0, 0.0, 0.0)) -> Tensor:
+    """Keeps only the frequencies of a centred mask: one for all the images, or one for each."""
+    fourier = Fourier((masks.shape[-2], masks.shape[-1]), mean)
+    return fourier.filtered(fourier.spectra(images), gain_of(masks).to(images.device))
+
+
 def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -> Tensor:
     """Reads a mask for each of `classes`, as [C, H, W], from an audit or the papers' pickle.
 

@@ -36,6 +36,10 @@ Margin = Annotated[
     ),
 ]
 
+PullTolerance = Annotated[
+    float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
+]
+
 SMALL_IMAGE = 64 * 64
 
 

@@ -98,6 +98,15 @@ def pull(before: str, after: str) -> Contrast:
     return Contrast(plus=(plus,), minus=(minus,))
 
 
+def pulls(edited: str = "edited") -> dict[str, Measure]:
+    """The pull of an edit, that of its `control`, and how far the first exceeds the second."""
+    return {
+        "pull": pull("clean", edited),
+        "control_pull": pull("clean", "control"),
+        "excess": pull("control", edited),
+    }
+
+
 def scores(table: Table, conditions: Iterable[str], among: Among = None) -> dict[str, Measure]:
     """Each condition's accuracy and, for a model with two outputs, its AUROC."""
     found: dict[str, Measure] = {}
@@ -143,12 +152,7 @@ def marked_pulls(table: Table, outputs: int, rule: Rule) -> PerClass:
     # A class that is alone in the data has no other images to pull.
     own = present(table) if len(present(table)) > 1 else []
     return PerClass(
-        measures={
-            "pull": pull("clean", "edited"),
-            "control_pull": pull("clean", "control"),
-            "excess": pull("control", "edited"),
-            **recalls(("clean", "edited")),
-        },
+        measures=pulls() | recalls(("clean", "edited")),
         rule=rule,
         outputs=sorted({*own, *drawn.tolist()} - (set(present(table)) - set(own))),
         tested=outputs,

@@ -77,10 +77,8 @@ class LogitPenalty(Objective):
 
     def forward(self, student: TrainableModel, step: Step) -> Tensor:
         logits = student(step.inputs())
-        loss: Tensor = (
-            functional.cross_entropy(logits, step.labels) + self.penalty * logits.square().mean()
-        )
-        return loss
+        penalty: Tensor = self.penalty * logits.square().mean()
+        return functional.cross_entropy(logits, step.labels) + penalty
 
 
 @register("spectral-decoupling", revision=1)

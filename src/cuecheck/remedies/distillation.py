@@ -52,7 +52,7 @@ class Distilling:
     teacher_weights: Annotated[Path | None, Field(description="A checkpoint for it.")] = None
     temperature: Annotated[float, Field(gt=0, description="Softens both sides' logits.")] = 4.0
 
-    def check_teacher(self, model: Classifier, context: Context) -> None:
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
         if self.teacher_weights and not self.teacher:
             raise InputError(f"teacher_weights names {self.teacher_weights}. Set teacher too.")
         if self.teacher:
@@ -122,9 +122,10 @@ def right_or_standard(robust: Tensor, standard: Tensor, labels: Tensor) -> Tenso
     return torch.where((robust.argmax(1) == labels)[:, None], robust, standard)
 
 
+@register("daft", revision=1)
 @dataclass(frozen=True)
 class Daft(RobustHead, Distilling):
-    """The settings of every remedy that distils from a teacher with a robust head."""
+    """Distils from a teacher whose head was fine-tuned under attack, where that head is right."""
 
     smoothing: Annotated[
         float, Field(ge=0, description="The weight of KL(clean ‖ attacked) in the teacher's loss.")
@@ -133,11 +134,11 @@ class Daft(RobustHead, Distilling):
         float, Field(gt=0, le=10, description="The robust head's steps, over the shared budget.")
     ] = 0.25
 
-    def check_daft(self, model: Classifier, context: Context) -> None:
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
         self.check_attack(context)
-        self.check_teacher(model, context)
+        Distilling.check(self, model, context, run)
 
-    def daft_student(self, model: Classifier, context: Context) -> Classifier:
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         key = "daft", *(getattr(self, field.name) for field in dataclasses.fields(Daft))
         return context.reusing(key, lambda: self._taught(model, context))
 
@@ -161,22 +162,7 @@ class Daft(RobustHead, Distilling):
 class Distil(Distilling):
     """Trains on a teacher's softened answers in place of the labels."""
 
-    def check(self, model: Classifier, context: Context, run: Run) -> None:
-        self.check_teacher(model, context)
-
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         teacher, own = self.trained_teacher(model, context)
         (logits,) = logits_of_heads([teacher], own)
         return self.distilled(model, context, logits, own)
-
-
-@register("daft", revision=1)
-@dataclass(frozen=True)
-class DistilRobustTeacher(Daft):
-    """Distils from a teacher whose head was fine-tuned under attack, where that head is right."""
-
-    def check(self, model: Classifier, context: Context, run: Run) -> None:
-        self.check_daft(model, context)
-
-    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return self.daft_student(model, context)

@@ -37,8 +37,6 @@ class ReconstructionLoss(Objective):
     def __init__(self, strength: float, norm: float, outputs: Outputs, steps: int) -> None:
         super().__init__()
         self.strength, self.norm, self.outputs, self.steps = strength, norm, outputs, steps
-        self.centre: Tensor
-        self.spread: Tensor
 
     def start(self, student: TrainableModel) -> None:
         outputs, features = student.head.get_parameter("weight").shape
@@ -47,8 +45,8 @@ class ReconstructionLoss(Objective):
         # and half the time backwards.
         nn.init.zeros_(self.decoder.weight)
         nn.init.zeros_(self.decoder.bias)
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("spread", torch.zeros(()))
+        self.centre: Tensor = nn.Buffer(torch.zeros(features))
+        self.spread: Tensor = nn.Buffer(torch.zeros(()))
 
     def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
         return [(self.decoder, AdamSchedule(_DECODER_RATE, cut=self.steps * 3 // 4))]
@@ -95,9 +93,13 @@ class BodyReconstructionLoss(ReconstructionLoss):
         return head.requires_grad_(True)
 
 
+@register("frr", revision=1)
 @dataclass(frozen=True)
-class Reconstruction:
-    """The settings of every remedy that ends in FRR."""
+class FeatureReconstruction:
+    """Asks that the control's features can be decoded from its outputs.
+
+    It fits a new head, and then fine-tunes the features under that head.
+    """
 
     needs: ClassVar[frozenset[Need]] = frozenset({Need.FEATURES})
 
@@ -123,12 +125,15 @@ class Reconstruction:
         float, Field(gt=0, description="The second stage's learning rate, over the shared one.")
     ] = 0.4
 
-    def check_stages(self, context: Context) -> None:
+    def check(self, model: Classifier, context: Context, run: Run) -> None:
         if self.finetune and context.schedule.layers == "head":
             raise UnmetNeedError(
                 "Its second stage trains the whole network, but the control would train only the "
                 "head. Add --set train.layers=all, which holds for both."
             )
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        return self.reconstructed(context.control(), context)
 
     def reconstructed(self, model: Classifier, context: Context) -> Classifier:
         schedule, norm = context.schedule, _NORMS[self.p]
@@ -156,32 +161,17 @@ class Reconstruction:
         )
 
 
-@register("frr", revision=1)
-@dataclass(frozen=True)
-class FeatureReconstruction(Reconstruction):
-    """Asks that the control's features can be decoded from its outputs.
-
-    It fits a new head, and then fine-tunes the features under that head.
-    """
-
-    def check(self, model: Classifier, context: Context, run: Run) -> None:
-        self.check_stages(context)
-
-    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        return self.reconstructed(context.control(), context)
-
-
 @register("frr-daft", revision=1)
 @dataclass(frozen=True)
-class FrrDaft(Reconstruction, Daft):
+class FrrDaft(FeatureReconstruction, Daft):
     """Distils a student as daft does, and then treats it as frr treats the control."""
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
-        self.check_daft(model, context)
-        self.check_stages(context)
+        Daft.check(self, model, context, run)
+        FeatureReconstruction.check(self, model, context, run)
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        student = self.daft_student(model, context)
+        student = Daft.apply(self, model, context, run)
         last = context.record.stages[-1]
         last.name, last.extra = "student", True
         return self.reconstructed(student, context)

@@ -38,6 +38,8 @@ from cuecheck.training.context import Context, Unconditional
 from cuecheck.training.feeds import Sampling, full_precision
 from cuecheck.training.objective import NewHead, Objective, Step, TrainableModel
 
+StepSize = Annotated[float, Field(ge=0, description="How fast the groups' weights move.")]
+
 _DECAY = 0.7
 
 _TINY = 1e-6
@@ -81,14 +83,12 @@ class WorstGroupLoss(Objective):
     """GroupDRO (Sagawa et al., 2020): each group's weight grows with its loss."""
 
     state_is_shared = True
-    groups: Tensor
-    weights: Tensor
 
     def __init__(self, groups: Index, step_size: float) -> None:
         super().__init__()
         count, self.step_size = int(groups.max()) + 1, step_size
-        self.register_buffer("groups", torch.from_numpy(groups), persistent=False)
-        self.register_buffer("weights", torch.full((count,), 1 / count))
+        self.groups: Tensor = nn.Buffer(torch.from_numpy(groups), persistent=False)
+        self.weights: Tensor = nn.Buffer(torch.full((count,), 1 / count))
 
     def forward(self, student: TrainableModel, step: Step) -> Tensor:
         losses = functional.cross_entropy(student(step.inputs()), step.labels, reduction="none")
@@ -113,9 +113,7 @@ def fit_worst_group(
 class GroupDro(GroupRemedy):
     """Draws groups equally, and weights each by how badly it is doing."""
 
-    step_size: Annotated[float, Field(ge=0, description="How fast the groups' weights move.")] = (
-        0.01
-    )
+    step_size: StepSize = 0.01
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         return fit_worst_group(model, *self.groups(context), self.step_size, context)
@@ -167,11 +165,9 @@ class DeepFeatureReweighting(GroupRemedy):
 
 
 class HeadForEachDomain(Objective):
-    domains: Tensor
-
     def __init__(self, domains: Index) -> None:
         super().__init__()
-        self.register_buffer("domains", torch.from_numpy(domains), persistent=False)
+        self.domains: Tensor = nn.Buffer(torch.from_numpy(domains), persistent=False)
 
     def start(self, student: TrainableModel) -> None:
         assert isinstance(student.head, nn.Linear)
@@ -231,9 +227,7 @@ class Eiil(Unconditional):
     """Trains briefly, infers two environments from that model, then runs GroupDRO on them."""
 
     epochs: Annotated[float, Field(gt=0, description="Of the first stage.")] = 1.0
-    step_size: Annotated[float, Field(ge=0, description="How fast the groups' weights move.")] = (
-        0.01
-    )
+    step_size: StepSize = 0.01
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         first = fit_briefly(model, context, self.epochs)
@@ -331,9 +325,8 @@ class DebianLoss(Objective):
         losses = functional.cross_entropy(student(inputs), step.labels, reduction="none")
         # A single logit is padded with a constant, which could split nothing.
         scores = self.discoverer.head(self.discoverer.body(inputs)).float()
-        sides = scores.gather(1, step.labels[:, None].clamp(max=scores.shape[1] - 1))[
-            :, 0
-        ].sigmoid()
+        own = step.labels[:, None].clamp(max=scores.shape[1] - 1)
+        sides = scores.gather(1, own)[:, 0].sigmoid()
         with full_precision(losses.device):
             given = (-losses.detach()).exp(), sides, step.labels
             weights, discovery = weights_and_loss(*map(step.whole, given))

@@ -48,9 +48,8 @@ class HeadForEachShift(Objective):
         shift = torch.from_numpy(which).to(features.device)
         own = student.head.each(features)[torch.arange(len(shift)), shift]
         routes = student.head.router(features.detach() if self.stop_gradient else features)
-        return functional.cross_entropy(as_logits(own), step.labels) + functional.cross_entropy(
-            routes, shift
-        )
+        loss = functional.cross_entropy(as_logits(own), step.labels)
+        return loss + functional.cross_entropy(routes, shift)
 
 
 def fit_ensemble(

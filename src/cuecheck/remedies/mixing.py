@@ -23,7 +23,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.outputs import evaluating
 from cuecheck.plugins import register
 from cuecheck.training.adversarial import log_odds_against
-from cuecheck.training.augmentation import Augmentation, AugmentingRemedy
+from cuecheck.training.augmentation import Augmentation, AugmentingRemedy, Chance
 from cuecheck.training.context import Context, Unconditional, WholeNetwork
 from cuecheck.training.objective import Objective, Step, TrainableModel
 
@@ -92,9 +92,7 @@ class CutMix(Unconditional):
 class CutoutRemedy(AugmentingRemedy):
     """Fills a random box with the mean colour."""
 
-    chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 0.1
+    chance: Chance = 0.1
 
     def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
         return [Augmentation("occlusion", RandomBox(model.spec.mean), self.chance)]
@@ -199,6 +197,11 @@ def jensen_shannon(logits: Tensor) -> Tensor:
     return (each.exp() * (each - mixture)).sum(2).mean()
 
 
+def consistent_loss(logits: Tensor, labels: Tensor, weight: float) -> Tensor:
+    """The first view's cross-entropy, plus `weight` times the divergence between all views."""
+    return functional.cross_entropy(logits[0], labels) + weight * jensen_shannon(logits)
+
+
 def in_groups(edit: Callable[[Tensor], Tensor], images: Tensor, copies: int = 1) -> Tensor:
     """Applies `edit` to `copies` of the images as bytes, with fresh draws for each small group."""
     levels = (images * 255).round().byte().contiguous().repeat(copies, 1, 1, 1)
@@ -249,9 +252,7 @@ class AugMixLoss(Objective):
         images = step.batch.images
         blends = in_groups(self.augment, images, copies=2)
         logits = student(step.encoded(torch.cat([images, blends]))).unflatten(0, (3, -1))
-        return functional.cross_entropy(logits[0], step.labels) + self.weight * jensen_shannon(
-            logits
-        )
+        return consistent_loss(logits, step.labels, self.weight)
 
 
 @register("augmix", revision=1)
@@ -303,8 +304,7 @@ class AugMaxLoss(Objective):
         hardest = hardened(student, images, chains, step.labels, start, self.steps)
         views = torch.cat([images, *(blended(images, chains, mix) for mix in (start, hardest))])
         scores = student(step.encoded(views)).unflatten(0, (3, -1))
-        clean = functional.cross_entropy(scores[0], step.labels)
-        return clean + self.weight * jensen_shannon(scores)
+        return consistent_loss(scores, step.labels, self.weight)
 
 
 @register("augmax", revision=1)

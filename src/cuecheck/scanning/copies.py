@@ -11,10 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuecheck.core.files import Arrays
-from cuecheck.data.splitting import chunks
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.scanning import SIDE, Floats
-
-Index = NDArray[np.int64]
 
 _KEPT = 16  # frequencies each way
 _HASHED = 8

@@ -12,11 +12,10 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.table import Table
 from cuecheck.core.text import counted
-from cuecheck.data.splitting import chunks
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import Judgement, PerClass, PredictionDetails, ProbeResult
 from cuecheck.scanning import Floats
-from cuecheck.scanning.copies import Index
 from cuecheck.scanning.survey import ScanFinding, Survey
 from cuecheck.stats.intervals import Estimate, linear_combination
 from cuecheck.stats.measures import Share, Weighted

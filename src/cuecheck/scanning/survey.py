@@ -19,11 +19,10 @@ from cuecheck.data.decoder import DecodedImage
 from cuecheck.data.image_files import UnreadableError
 from cuecheck.data.imageset import ListedImages
 from cuecheck.data.pooling import Pool
-from cuecheck.data.splitting import chunks
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.engine.progress import Progress
 from cuecheck.results.record import ProbeResult, SkippedImage
 from cuecheck.scanning import SIDE, Floats, copies
-from cuecheck.scanning.copies import Index, sketch
 
 PLANES = ("brightness", "blueness", "redness")
 _YCBCR = np.array(
@@ -94,7 +93,8 @@ class Views:
 
     def sketches(self) -> Arrays:
         """The perceptual hashes by which copies are found."""
-        return sketch(self.thumbnails, np.array([min(view.header[:2]) for view in self.each]))
+        sides = np.array([min(view.header[:2]) for view in self.each])
+        return copies.sketch(self.thumbnails, sides)
 
     def mean_of_patches(self, values: Floats) -> Floats:
         """Averages values of [patches, D] over each image's patches, to [N, D]."""

@@ -20,8 +20,10 @@ from cuecheck.core.files import read_text
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
-from cuecheck.data.imageset import ATTRIBUTE, ImageSet, TensorImages
+from cuecheck.data.imageset import ImageSet, TensorImages
+from cuecheck.data.pooling import values_of
 from cuecheck.data.splitting import Index, scramble
+from cuecheck.edits.base import seeds_from
 
 # Prefixes of columns: the user's file behind a row, and whether a row lacks a mask.
 SOURCE, BLANK = "source:", "blank:"
@@ -42,7 +44,7 @@ BACKDOOR_SETTINGS = ("trigger", "target", "poisoned")
 def numbered(labels: NDArray[Any], seed: int) -> Table:
     """Starts a table for `RenderedImages`, in which every image has its own unit and seed."""
     ids = np.arange(len(labels), dtype=np.int64)
-    seeds = (scramble(ids, seed) >> np.uint64(1)).astype(np.int64)
+    seeds = seeds_from(ids, seed).numpy()
     return Table({"id": ids, "label": labels.astype(np.int64), "unit": ids, "seed": seeds})
 
 
@@ -55,11 +57,6 @@ def blocks(count: int, shape: tuple[int, int]) -> Iterator[Index]:
     step = max(_BLOCK_PIXELS // (shape[0] * shape[1]), 1)
     for start in range(0, count, step):
         yield np.arange(start, min(start + step, count))
-
-
-def values_of(data: ImageSet, attribute: str) -> list[str]:
-    values = (*data.attribute_values[attribute], "")  # a missing value's code is -1
-    return [values[code] for code in data.table[ATTRIBUTE + attribute]]
 
 
 class RenderedImages(ImageSet):

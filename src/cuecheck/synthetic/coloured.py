@@ -42,7 +42,7 @@ _CHANNELS = ("red", "green")
 Count = Annotated[int, Field(ge=12, le=1_000_000)]
 
 _NAME = "coloured"
-_ONLY_FOR = {"overlap": "frr", "label_noise": "domainbed"}
+_ONLY_FOR = {"overlap": ["frr"], "label_noise": ["domainbed"]}
 
 
 @dataclass(frozen=True)
@@ -158,12 +158,7 @@ class Coloured(Recipe):
     test: Annotated[Count, Field(description="Shapes drawn for the test.")] = 1200
 
     def __post_init__(self) -> None:
-        for name, meant in _ONLY_FOR.items():
-            if self.variant != meant and self._given(name):
-                raise InputError(
-                    f"coloured.{name} has no effect on the variant '{self.variant}'. "
-                    f"Leave it out, or add --set coloured.variant={meant}."
-                )
+        self._refuse_idle(_NAME, "variant", _ONLY_FOR)
         for name in filter(self._given, SPLITS if self.data else ()):
             raise InputError(
                 f"coloured.{name} counts drawn shapes, and {self.data} is used in their place. "

@@ -27,6 +27,7 @@ from cuecheck.cues.marks.view import TriggerKind
 from cuecheck.cues.watermark.probe import Watermark, watermark_ink
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet, TensorImages
+from cuecheck.data.pooling import values_of
 from cuecheck.edits.base import Edit, uniform
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
@@ -43,7 +44,6 @@ from cuecheck.synthetic.benchmark import (
     numbered,
     read,
     seeds_for,
-    values_of,
 )
 from cuecheck.synthetic.drawing import (
     OUTLINES,
@@ -130,13 +130,7 @@ class Planted(Recipe):
     ] = field(default=0.05, repr=False)
 
     def __post_init__(self) -> None:
-        """Refuses a setting that would have no effect."""
-        for name, meant in _ONLY_FOR.items():
-            if self.cue not in meant and self._given(name):
-                raise InputError(
-                    f"planted.{name} has no effect on the cue '{self.cue}'. "
-                    f"Leave it out, or add --set planted.cue={meant[0]}."
-                )
+        self._refuse_idle("planted", "cue", _ONLY_FOR)
         for name in filter(self._given, _BACKDOOR_TAKES if self.cue == "backdoor" else ()):
             raise InputError(
                 f"planted.{name} has no effect on a backdoor. Use planted.{_BACKDOOR_TAKES[name]}."
@@ -387,9 +381,8 @@ class CoObject:
         alpha = cover(
             outline, axis, axis[:, None], streams.uniform(1, 1.1), streams.uniform(-1, 1), side
         )
-        layers = rgba(
-            0.5 + 0.8 * hue(self.kind / self.kinds) + streams.uniform(-0.1, 0.1, 3), alpha
-        )
+        colour = 0.5 + 0.8 * hue(self.kind / self.kinds) + streams.uniform(-0.1, 0.1, 3)
+        layers = rgba(colour, alpha)
         placed = [
             pasted(image[None], layer[None], low * (height - side), right * (width - side))
             for image, layer, (low, right) in zip(batch.images, layers, corners, strict=True)

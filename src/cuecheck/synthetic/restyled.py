@@ -1,10 +1,11 @@
 """The user's images with other textures: `stylized`, and `cue-conflict` (Geirhos et al., 2019)."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from cuecheck.cues.texture.transfer import OutsideStyles, Pending, StyleSettings
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.groups import TEXTURE_LABEL, second_labels
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.pooling import values_of
 from cuecheck.data.splitting import Index
 from cuecheck.engine.progress import Progress
 from cuecheck.engine.run import Run
@@ -44,13 +46,14 @@ from cuecheck.synthetic.benchmark import (
     kept_columns,
     numbered,
     read,
-    values_of,
 )
 from cuecheck.synthetic.sources import Columns, MaskValues, Side
 from cuecheck.training.context import digests_of
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
+
+Splits = Mapping[Split, ImageSet]
 
 _STYLIZED = "stylized"
 
@@ -63,16 +66,27 @@ _CONFLICT = "cue-conflict"
 
 
 @dataclass(frozen=True)
-class OwnData:
+class OwnData(ABC):
+    name: ClassVar[str]
+
     data: Annotated[Path | None, Field(description="Class folders or a manifest.")] = None
     columns: Columns = ()
     mask_values: MaskValues = ""
     size: Side = None
 
-    def splits(self, owner: str) -> dict[Split, ImageSet]:
+    def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
+        name = self.name
         if self.data is None:
-            raise InputError(f"{owner} is made from your own images. Add --set {owner}.data=DATA.")
-        return sources.read_splits(Path(self.data), self.columns, self.mask_values)
+            raise InputError(f"{name} is made from your own images. Add --set {name}.data=DATA.")
+        with sources.reworded_errors(name):
+            given = sources.read_splits(Path(self.data), self.columns, self.mask_values)
+            return self.make_from(given, seed, progress)
+
+    @abstractmethod
+    def make_from(
+        self, given: Splits, seed: int = 0, progress: Progress | None = None
+    ) -> Benchmark:
+        """Makes the benchmark from images that are already loaded."""
 
 
 def run_for(seed: int, progress: Progress | None) -> Run:
@@ -88,7 +102,6 @@ def restyled(
     transfer: Pending,
     shape: tuple[int, int],
     run: Run,
-    *,
     seed: int,
     identity: object,
     textures: Mapping[str, list[str]] | None = None,
@@ -122,14 +135,12 @@ class Stylized(OutsideStyles, OwnData):
     No style appears in two splits.
     """
 
+    name: ClassVar[str] = _STYLIZED
+
     copies: Annotated[int, Field(ge=1, le=100, description="Of each training image.")] = 1
 
-    def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
-        with sources.reworded_errors(_STYLIZED):
-            return self.make_from(self.splits(_STYLIZED), seed, progress)
-
     def make_from(
-        self, given: Mapping[Split, ImageSet], seed: int = 0, progress: Progress | None = None
+        self, given: Splits, seed: int = 0, progress: Progress | None = None
     ) -> Benchmark:
         run = run_for(seed, progress)
         splits, shape, digest = sources.checked(given, self.size, run.progress)
@@ -151,16 +162,8 @@ class Stylized(OutsideStyles, OwnData):
                 return styles(pool[rows["seed"] % len(pool)].tolist())
 
             rows = np.repeat(np.arange(len(data)), self.copies if split == "train" else 1)
-            made[split] = restyled(
-                data,
-                rows,
-                lent,
-                transfer,
-                shape,
-                run,
-                seed=derive_seed(seed, split),
-                identity=inputs,
-            )
+            own = derive_seed(seed, split)
+            made[split] = restyled(data, rows, lent, transfer, shape, run, own, inputs)
         reads = [Path(path) for path in (self.data, self.styles) if path]
         return Benchmark(self, seed, shape, made, [], inputs=inputs, reads=reads)
 
@@ -304,6 +307,8 @@ class CueConflict(StyleSettings, OwnData):
     Every ordered pair of classes appears equally often, each class with itself too as a control.
     """
 
+    name: ClassVar[str] = _CONFLICT
+
     images: Annotated[
         int, Field(ge=4, le=1_000_000, description="About how many to make in each split.")
     ] = 1000
@@ -315,12 +320,8 @@ class CueConflict(StyleSettings, OwnData):
         bool, Field(description="Keep only shapes and textures that the model knows alone.")
     ] = True
 
-    def make(self, seed: int = 0, progress: Progress | None = None) -> Benchmark:
-        with sources.reworded_errors(_CONFLICT):
-            return self.make_from(self.splits(_CONFLICT), seed, progress)
-
     def make_from(
-        self, given: Mapping[Split, ImageSet], seed: int = 0, progress: Progress | None = None
+        self, given: Splits, seed: int = 0, progress: Progress | None = None
     ) -> Benchmark:
         if self.model and not self.checks:
             raise InputError(
@@ -379,17 +380,7 @@ class CueConflict(StyleSettings, OwnData):
             return swatches(data, lender[rows["id"]], shape)[0]
 
         textures = {TEXTURE_LABEL: [data.class_names[n] for n in data.table["label"][lender]]}
-        made = restyled(
-            data,
-            content,
-            lent,
-            transfer,
-            shape,
-            run,
-            seed=seed,
-            identity=identity,
-            textures=textures,
-        )
+        made = restyled(data, content, lent, transfer, shape, run, seed, identity, textures)
         if SOURCE + "image" not in data.table:
             return made
         files = {SOURCE + "texture": data.table[SOURCE + "image"][lender]}

@@ -15,6 +15,7 @@ from cuecheck.data.splitting import Index
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import register
 from cuecheck.synthetic.benchmark import SPLITS, PlantedCue, Split
+from cuecheck.synthetic.sources import Recipe
 
 CLASSES = ("0", "1")
 # For each count of slabs and each class: the chance of lying so many slabs from the middle.
@@ -39,7 +40,7 @@ class SlabSets:
 
 @register("slabs", revision=1)
 @dataclass(frozen=True)
-class Slabs:
+class Slabs(Recipe):
     """Vectors in which one simple coordinate, and each of many complex ones, tells the class.
 
     Along a complex coordinate the two classes alternate in slabs. One random rotation hides the
@@ -69,12 +70,7 @@ class Slabs:
             raise InputError(f"slabs.k cannot be {self.k}. Choose 3, 5 or 7.")
         if self.kind == "ms-5-7" and self.k == 3:
             raise InputError("slabs.k has no effect on ms-5-7, which has 5 and 7. Leave it out.")
-        for name in () if self.kind == "noisy-lms" else ("noise", "noise_kind"):
-            if getattr(self, name) != getattr(Slabs, name):
-                raise InputError(
-                    f"slabs.{name} has no effect on the kind '{self.kind}'. "
-                    "Leave it out, or add --set slabs.kind=noisy-lms."
-                )
+        self._refuse_idle("slabs", "kind", dict.fromkeys(("noise", "noise_kind"), ("noisy-lms",)))
         if self.margin >= 1 / (self._slabs - 1):
             raise InputError(
                 f"slabs.margin={self.margin:g} leaves no room for {self._slabs} slabs. "

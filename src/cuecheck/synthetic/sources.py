@@ -14,13 +14,14 @@ from cuecheck.core.spec import SMALLEST_SIDE, InputSpec
 from cuecheck.data.files import contents
 from cuecheck.data.imageset import ATTRIBUTE, FileImages, ImageSet
 from cuecheck.data.loading import load_images
+from cuecheck.data.pooling import values_of
 from cuecheck.data.request import SPLIT_NAMES
 from cuecheck.data.splitting import split_by_unit
 from cuecheck.engine.cache import Cache
 from cuecheck.engine.loading import check_images
 from cuecheck.engine.progress import Progress
 from cuecheck.scanning.copies import linked
-from cuecheck.synthetic.benchmark import BLANK, SOURCE, SPLITS, Split, blocks, values_of
+from cuecheck.synthetic.benchmark import BLANK, SOURCE, SPLITS, Split, blocks
 
 DataOrShapes = Annotated[
     Path | None, Field(description="Class folders or a manifest. Default: drawn shapes.")
@@ -48,9 +49,20 @@ _OUR_TERMS = {
 
 
 class Recipe:
+    """Refuses the settings of a benchmark that would have no effect."""
+
     def _given(self, name: str) -> bool:
         """Whether the setting differs from its default."""
         return bool(getattr(self, name) != getattr(type(self), name))
+
+    def _refuse_idle(self, owner: str, switch: str, only_for: Mapping[str, Sequence[str]]) -> None:
+        """`only_for` gives the values of the setting `switch` under which each setting is used."""
+        for name, meant in only_for.items():
+            if (value := getattr(self, switch)) not in meant and self._given(name):
+                raise InputError(
+                    f"{owner}.{name} has no effect on the {switch} '{value}'. "
+                    f"Leave it out, or add --set {owner}.{switch}={meant[0]}."
+                )
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from cuecheck.core.text import escape_formula
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.npz import Vectors
+from cuecheck.data.pooling import values_of
 from cuecheck.engine.progress import Progress
 from cuecheck.synthetic.benchmark import (
     BLANK,
@@ -29,7 +30,6 @@ from cuecheck.synthetic.benchmark import (
     blocks,
     read,
     read_record,
-    values_of,
 )
 
 CLEAN, UNFINISHED = "clean", "unfinished.json"
@@ -51,7 +51,7 @@ def paths_of(split: str, row: int, masks: Sequence[str]) -> list[str]:
 
 def files_of(record: BenchmarkRecord) -> Iterator[str]:
     """Every file that a record may own besides itself, with the manifests first."""
-    roots = ("", f"{CLEAN}/") if record.clean else ("",)
+    roots = () if record.holds_vectors else ("", f"{CLEAN}/") if record.clean else ("",)
     yield from (f"{root}{split}.csv" for root in roots for split in record.splits)
     yield from record.files
     for root in roots:
@@ -103,10 +103,6 @@ def _check_labels(data: ImageSet) -> None:
             )
 
 
-def _files(record: BenchmarkRecord) -> Iterable[str]:
-    return record.files if record.holds_vectors else files_of(record)
-
-
 def _claim(made: Benchmark | None, record: BenchmarkRecord, folder: Path, overwrite: bool) -> None:
     """Clears the folder for `record` and marks it unfinished, or refuses and changes nothing."""
     if folder.exists() and not folder.is_dir():
@@ -129,10 +125,10 @@ def _claim(made: Benchmark | None, record: BenchmarkRecord, folder: Path, overwr
         )
     if not overwrite and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} is not empty. Choose another folder, or add --overwrite.")
-    ours = dict.fromkeys(_files(earlier) if earlier else ())
+    ours = dict.fromkeys(files_of(earlier) if earlier else ())
     if made:
         _spare_inputs(made, folder, ours)
-    for name in _files(record):
+    for name in files_of(record):
         if name not in ours and os.path.lexists(folder / name):
             raise InputError(
                 f"{folder / name} is in the way, and Cuecheck did not write it. "

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import ClassVar, Protocol, Self, runtime_checkable
+from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -21,6 +22,8 @@ from cuecheck.plugins import Need
 from cuecheck.training.context import Context
 from cuecheck.training.feeds import Sampling
 from cuecheck.training.objective import Objective, Step, TrainableModel
+
+Chance = Annotated[float, Field(gt=0, le=1, description="The share of images that are edited.")]
 
 
 @dataclass(frozen=True)

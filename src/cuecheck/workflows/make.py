@@ -10,9 +10,10 @@ from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import printable
 from cuecheck.core.locks import locked
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.pooling import values_of
 from cuecheck.engine.progress import Progress
 from cuecheck.plugins import plugins
-from cuecheck.synthetic.benchmark import Benchmark, BenchmarkRecord, Group, SplitRecord, values_of
+from cuecheck.synthetic.benchmark import Benchmark, BenchmarkRecord, Group, SplitRecord
 from cuecheck.synthetic.slabs import CLASSES, SlabSets
 from cuecheck.synthetic.writing import has_sources, write_benchmark, write_vectors
 from cuecheck.workflows.settings import build, group_settings, plan_of

@@ -14,9 +14,9 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.cues.marks.backdoor import OPACITIES, Trigger
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import TensorImages
+from cuecheck.data.pooling import values_of
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.models.saved import save_model
-from cuecheck.synthetic.benchmark import values_of
 from cuecheck.synthetic.planted import Planted
 from cuecheck.workflows.make import run_make
 

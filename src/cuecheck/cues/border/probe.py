@@ -25,7 +25,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import donors, effort, features, offers, paired
 from cuecheck.probing.attribution import margins
-from cuecheck.probing.effort import Thorough
+from cuecheck.probing.effort import PullTolerance, Thorough
 from cuecheck.probing.masks import Masked
 from cuecheck.probing.paired import as_bytes, examples
 from cuecheck.probing.probe import (
@@ -73,9 +73,7 @@ _PLAIN = 0.95  # the AUROC that sound data seldom passes, though its objects rea
 _COLUMNS = ("id", "label", "unit", "clean", "edited", "control", "target", "own")
 
 _MEASURES: dict[str, Measure] = {
-    "pull": paired.pull("clean", "edited"),
-    "control_pull": paired.pull("clean", "control"),
-    "excess": paired.pull("control", "edited"),
+    **paired.pulls(),
     # It still moves when the model is so sure that no answer changes.
     "margin_share": MeanRise(before="control_share", after="edited_share"),
 }
@@ -342,9 +340,7 @@ class BorderProbe(Planned):
 
     allowed_by: ClassVar[tuple[str, ...]] = ("background",)
 
-    tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
-    ] = 0.1
+    tolerance: PullTolerance = 0.1
     offered: Annotated[
         float, Field(ge=0.5, lt=1, description="The AUROC above which a border gives a class away.")
     ] = 0.9

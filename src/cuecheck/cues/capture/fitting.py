@@ -269,20 +269,15 @@ class Fitter:
         for _ in range(_CLASSES_TRIED):
             if len(found) == _MOST_FITS or len(np.unique(labels[remaining])) < 2:
                 break
-            candidates = [
-                g for g in self._candidates(remaining, classes, rows, shifts) if g.is_convincing
-            ]
-            if not (candidates := sorted(candidates, key=lambda candidate: -candidate.merit)):
+            candidates = self._candidates(remaining, classes, rows, shifts)
+            convincing = (one for one in candidates if one.is_convincing)
+            if not (ranked := sorted(convincing, key=lambda one: -one.merit)):
                 break
-            best = candidates[0]
-            sort = DISTORTIONS[best.dial].fine
-            other = [
-                g for g in candidates if g.label == best.label and DISTORTIONS[g.dial].fine != sort
-            ]
-            tested = len(DISTORTIONS) * len(classes)
-            if fits := [
-                f for g in (best, *other[:1]) if (f := self._refined(g, remaining, tested))
-            ]:
+            best, tested = ranked[0], len(DISTORTIONS) * len(classes)
+            own, fine = [c for c in ranked if c.label == best.label], DISTORTIONS[best.dial].fine
+            other = [c for c in own if DISTORTIONS[c.dial].fine != fine]
+            refined = (self._refined(one, remaining, tested) for one in (best, *other[:1]))
+            if fits := [fit for fit in refined if fit]:
                 found.append(fits)
             remaining &= labels != best.label
         return found
@@ -314,18 +309,9 @@ class Fitter:
                     weights, towards = np.linalg.solve(spread, np.stack([shift, gap], 1)).T
                     if (size := weights @ shift) > 1e-2 and (along := weights @ gap) > 0:
                         apart = along / np.sqrt(size)
-                        strength_weights = shift / np.diag(spread)
+                        label, blunt = int(present[n]), shift / np.diag(spread)
                         closed = apart**2 / (towards @ gap)
-                        yield _Candidate(
-                            int(present[n]),
-                            name,
-                            reverse,
-                            hosts,
-                            weights,
-                            strength_weights,
-                            closed,
-                            apart,
-                        )
+                        yield _Candidate(label, name, reverse, hosts, weights, blunt, closed, apart)
 
     def _refined(self, candidate: _Candidate, remaining: Floats, tested: int) -> Fit | None:
         """Fits the level at which the edited images match a usual image that has the trace.
@@ -334,17 +320,12 @@ class Fitter:
         their objects do.
         """
         hosts, having = np.flatnonzero(candidate.hosts), remaining & ~candidate.hosts
-        traces, strengths = (
-            self.descriptors @ candidate.weights,
-            self.descriptors @ candidate.strength_weights,
-        )
+        traces = self.descriptors @ candidate.weights
+        strengths = self.descriptors @ candidate.strength_weights
         rows = self._sample(hosts, _EDITED // 2)
         levels = DISTORTIONS[candidate.dial].levels
         edited = self._edited(rows, [(candidate.dial, level) for level in levels])
-        rises = [
-            np.median(descriptors @ candidate.strength_weights - strengths[rows])
-            for descriptors in edited
-        ]
+        rises = [np.median(each @ candidate.strength_weights - strengths[rows]) for each in edited]
         # A little above the median, since some images of the class may lack the trace.
         wanted = np.quantile(strengths[having], _USUAL) - np.median(strengths[hosts])
         if wanted < _SLIGHT * rises[0]:

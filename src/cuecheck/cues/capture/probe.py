@@ -1,10 +1,10 @@
 """The `capture` probe."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -38,7 +38,7 @@ from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Contrast, Measure, Share
 from cuecheck.stats.rules import Rule
 
-_FIRST_LOOK = 48
+_LOOKS = (48, 120)  # the numbers of images after which a test may stop early
 _SMALLEST = 16  # pixels a side
 _MOST_SCALE = 3  # resizing by more leaves nothing of a file's noise or JPEG blocks
 
@@ -50,6 +50,14 @@ _MEASURES: dict[str, Measure] = {
     "excess": Contrast(plus=(_RATES["edited"],), minus=(_RATES["control"],)),
     **{f"{name}_rate": rate for name, rate in _RATES.items()},
 }
+
+
+class _Trial(NamedTuple):
+    """One fitted edit, its control, and the model's answers under both."""
+
+    fit: Fit
+    control: Recapture
+    table: Table
 
 
 @register("capture", revision=1)
@@ -75,7 +83,7 @@ class CaptureProbe(Planned):
         if min(model.spec.shape) < _SMALLEST:
             raise UnmetNeedError(f"It needs images of at least {_SMALLEST} pixels a side.")
         probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
-        cost = Cost(forward_images=len(data) // 3 + 2 * min(_FIRST_LOOK, len(data)))
+        cost = Cost(forward_images=len(data) // 3 + 2 * min(_LOOKS[0], len(data)))
         return Job(probe, cost, partial(probe._find, model, data, run))
 
     def _find(self, model: Classifier, data: ImageSet, run: Run) -> Finding:
@@ -95,89 +103,71 @@ class CaptureProbe(Planned):
         trials = []
         for own in tried:
             if sure := [fit for fit in own if offers.surely_above(fit.auroc, offers.PRESENT)]:
-                test = partial(self._tested, model, data, run, clean, rule=rule, level=level)
-                trials.append(_first_relied_on(sure, fitter, test, rule, level))
+                trials.append(self._first_relied_on(model, fitter, clean, sure, rule, level))
             elif more := offers.images_to_settle(
                 own[0].auroc, offers.PRESENT, int(sizes[own[0].label])
             ):
                 short[own[0].label] = more
         fits, tables = [trial.fit for trial in trials], [trial.table for trial in trials]
-        edits = [trial.edits for trial in trials]
         traces = [
             Trace(
                 class_name=data.class_names[fit.label],
                 dial=fit.edit.dial,
                 level=fit.edit.level,
-                control=own["control"].dial,
+                control=control.dial,
                 reverse=fit.reverse,
                 closed=round(fit.closed, 3),
                 offer=fit.auroc,
             )
-            for fit, own in zip(fits, edits, strict=True)
+            for fit, control, _ in trials
         ]
         untested = set(classes) - {fit.label for fit in fits}
-        hosts = data.select(fits[0].hosts) if fits else data
+        exhibits = {}
+        for fit, control, _ in trials[:1]:
+            edits = {"clean": None, "edited": fit.edit, "control": control}
+            exhibits = examples(model, data.select(fit.hosts), run, edits)
         return CausalFinding(
             cue="capture",
-            table=Table(joined(tables))
-            if tables
-            else _outcome_table(clean.select([]), {}, 0, False),
+            table=Table(joined(tables or [_outcome_table(clean.select([]), {}, 0, False)])),
             measures=_MEASURES,
             rule=rule,
             class_column="target",
             judged_on_others=True,
             rulings=offers.untested_rulings(data.table, sorted(untested), short),
-            exhibits=examples(model, hosts, run, {"clean": None, **edits[0]}) if fits else {},
+            exhibits=exhibits,
             details=CaptureDetails(traces=traces, too_small=len(short)).model_dump(),
             causes=lambda result: list(_causes(result, data, fits, traces)),
         )
 
-    def _tested(
+    def _first_relied_on(
         self,
         model: Classifier,
-        data: ImageSet,
-        run: Run,
+        fitter: Fitter,
         clean: Table,
-        fit: Fit,
-        edits: paired.Edits,
+        fits: list[Fit],
         rule: Rule,
         level: float,
-    ) -> Table:
-        def outcomes(rows: Index) -> Table:
+    ) -> _Trial:
+        """Tests a class's fits in turn. Returns the first that the model relies on, or the best."""
+        data, run, trials = fitter.data, fitter.run, []
+
+        def outcomes(fit: Fit, control: Recapture, rows: Index) -> Table:
+            edits = {"edited": fit.edit, "control": control}
             with run.progress.task("Capture", 2 * len(rows)):
                 found = run.evaluate(model, data.select(rows), edits)
             answers = {name: own["prediction"] for name, own in found.items()}
             return _outcome_table(clean.select(rows), answers, fit.label, fit.reverse)
 
-        hosts = balanced_sample(data.table, fit.hosts, self.other_images, run.seed_for("capture"))
-        looks = [hosts] if self.thorough else np.split(hosts, [_FIRST_LOOK, 5 * _FIRST_LOOK // 2])
-        return effort.until_settled(looks, outcomes, _MEASURES, rule, level)
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """One fitted edit, its control, and the model's answers under both."""
-
-    fit: Fit
-    edits: dict[str, Recapture]
-    table: Table
-
-
-def _first_relied_on(
-    fits: Sequence[Fit],
-    fitter: Fitter,
-    test: Callable[[Fit, paired.Edits], Table],
-    rule: Rule,
-    level: float,
-) -> _Trial:
-    """Tests a class's fits in turn. Returns the first that the model relies on, or the best."""
-    trials = []
-    for fit in fits:
-        edits = {"edited": fit.edit, "control": fitter.control(fit)}
-        trials.append(_Trial(fit, edits, table := test(fit, edits)))
-        if effort.verdict_of(table, _MEASURES, rule, level) == "relies":
-            return trials[-1]
-    return trials[0]
+        for fit in fits:
+            control = fitter.control(fit)
+            hosts = balanced_sample(data.table, fit.hosts, self.other_images, fitter.seed)
+            looks = [hosts] if self.thorough else np.split(hosts, _LOOKS)
+            tested = partial(outcomes, fit, control)
+            table = effort.until_settled(looks, tested, _MEASURES, rule, level)
+            trials.append(_Trial(fit, control, table))
+            if effort.verdict_of(table, _MEASURES, rule, level) == "relies":
+                return trials[-1]
+        return trials[0]
 
 
 def _file_scale(data: ImageSet, spec: InputSpec) -> float:

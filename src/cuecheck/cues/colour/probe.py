@@ -26,7 +26,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import effort, offers, paired
-from cuecheck.probing.effort import Margin, Subsample, Thorough, rule_with_margin
+from cuecheck.probing.effort import Margin, PullTolerance, Subsample, Thorough, rule_with_margin
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import (
     CLASSES,
@@ -43,11 +43,7 @@ from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 
 _MARGIN = 0.25
-_PULLS = {
-    "pull": paired.pull("clean", "cast"),
-    "control_pull": paired.pull("clean", "control"),
-    "excess": paired.pull("control", "cast"),
-}
+_PULLS = paired.pulls("cast")
 _PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and size from which an unused cast is reported
 
 
@@ -137,9 +133,7 @@ class ColourProbe(Planned):
     the object.
     """
 
-    tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
-    ] = 0.1
+    tolerance: PullTolerance = 0.1
     margin: Margin = None
     other_images: Annotated[
         int, Field(ge=1, description="Most images of other classes that get each cast.")
@@ -304,26 +298,24 @@ def _causes(
     for label, auroc in offered.items():
         judgement, cast = result.classes[data.class_names[label]], casts[label]
         relies, tint = judgement.verdict == "relies", _tint(cast)
-        if relies or np.linalg.norm(cast) > _VISIBLE:
-            others = data.select(data.table["label"] != label)
-            words = "the other images get that tint too"
-            found.append(
-                Cause(
-                    "relies" if relies else "offered",
-                    f"Images with {tint} tint are taken for {CLASSES}."
-                    if relies
-                    else f"Images of {CLASSES} have {tint} tint that a model could learn to go by.",
-                    [label],
-                    evidence=f"The tint alone tells {CLASSES} from the other classes "
-                    f"{offers.in_words(auroc)}.",
-                    pull=judgement.estimates["excess"],
-                    equaliser=Equaliser(
-                        Cast(tuple(cast.tolist()), float(slopes[label])), others, words
-                    ),
-                    breadth=0,
-                    faint=not relies and not offers.surely_above(auroc, _PLAIN),
-                )
-            )
+        if not relies and np.linalg.norm(cast) <= _VISIBLE:
+            continue
+        others = data.select(data.table["label"] != label)
+        edit = Cast(tuple(cast.tolist()), float(slopes[label]))
+        cause = Cause(
+            "relies" if relies else "offered",
+            f"Images with {tint} tint are taken for {CLASSES}."
+            if relies
+            else f"Images of {CLASSES} have {tint} tint that a model could learn to go by.",
+            [label],
+            evidence=f"The tint alone tells {CLASSES} from the other classes "
+            f"{offers.in_words(auroc)}.",
+            pull=judgement.estimates["excess"],
+            equaliser=Equaliser(edit, others, "the other images get that tint too"),
+            breadth=0,
+            faint=not relies and not offers.surely_above(auroc, _PLAIN),
+        )
+        found.append(cause)
     return found
 
 

@@ -13,7 +13,7 @@ from cuecheck.edits.base import quick_uniform
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.results.record import AuditRecord
-from cuecheck.training.augmentation import Augmentation, AugmentingRemedy
+from cuecheck.training.augmentation import Augmentation, AugmentingRemedy, Chance
 from cuecheck.training.context import Context
 from cuecheck.training.repair import Repair
 
@@ -27,9 +27,7 @@ def colour(strength: float = 0.4, hue: bool = True) -> Augmentation:
 class ColourAug(AugmentingRemedy):
     """Takes away each image's colour cast, turns its hue, and gives it a random cast."""
 
-    chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 1.0
+    chance: Chance = 1.0
     strength: Annotated[
         float, Field(ge=0, le=1, description="The longest cast, as a shift in RGB.")
     ] = 0.4

@@ -78,10 +78,8 @@ def random_views(images: Tensor, generator: torch.Generator) -> Tensor:
     side, stretch = (0.45 + 0.55 * area).sqrt(), (4 / 3) ** (aspect - 0.5)
     width, height = (side * stretch).clamp_max(1), (side / stretch).clamp_max(1)
     affine = torch.zeros(len(images), 2, 3)
-    affine[:, 0, 0], affine[:, 0, 2] = (
-        torch.where(mirror < 0.5, -width, width),
-        (2 * across - 1) * (1 - width),
-    )
+    affine[:, 0, 0] = torch.where(mirror < 0.5, -width, width)
+    affine[:, 0, 2] = (2 * across - 1) * (1 - width)
     affine[:, 1, 1], affine[:, 1, 2] = height, (2 * down - 1) * (1 - height)
     places = functional.affine_grid(
         affine.to(images.device), list(images.shape), align_corners=False
@@ -147,6 +145,10 @@ class ClassProblem:
         return 2 * (peaks - self.task.grid.radius)
 
 
+# It returns the classes' scores [C, P] and their loss curves [C, steps].
+Optimiser = Callable[[Sequence[ClassProblem], LoopCheckpoints], tuple[Tensor, Tensor]]
+
+
 def draws_of(problems: Sequence[ClassProblem]) -> Arrays:
     """Saves the state of each class's generator, for a checkpoint."""
     return {"draws": np.stack([problem.generator.get_state().numpy() for problem in problems])}
@@ -179,17 +181,9 @@ def losses(task: SearchTask, goal: Goal, logits: Tensor, targets: Tensor, roles:
 
 
 def search_in_groups(
-    task: SearchTask,
-    goal: Goal,
-    trial: int,
-    group_size: int,
-    optimise: Callable[[Sequence[ClassProblem], LoopCheckpoints], tuple[Tensor, Tensor]],
-    key: object,
+    task: SearchTask, goal: Goal, trial: int, group_size: int, optimise: Optimiser, key: object
 ) -> SearchResult:
-    """Searches `group_size` classes at a time, and caches each group as it ends.
-
-    `optimise` returns their scores [C, P] and their loss curves [C, steps].
-    """
+    """Searches `group_size` classes at a time, and caches each group as it ends."""
     if goal.spare_others:
         _ = task.typical_margin  # cached on its own, so that no group's cost includes it
 
@@ -240,9 +234,7 @@ def _optimise(
     roles = roles_of(task, goal)
     picks = [problem.draw(roles.repeat(steps)).view(steps, -1) for problem in problems]
     all_roles = roles.repeat(len(problems)).to(device)
-    targets = torch.tensor([p.target for p in problems], device=device).repeat_interleave(
-        len(roles)
-    )
+    targets = torch.tensor([p.target for p in problems for _ in roles], device=device)
 
     def loss(logits: Tensor, rows: slice) -> Tensor:
         return losses(task, goal, logits, targets[rows], all_roles[rows])
@@ -309,10 +301,8 @@ def soft_top(grid: FrequencyGrid, scores: Tensor, coverage: float, temperature: 
         for _ in range(18):
             threshold = (low + high) / 2
             too_many = ((scaled - threshold).sigmoid() @ bins)[:, None] > coverage
-            low, high = (
-                torch.where(too_many, threshold, low),
-                torch.where(too_many, high, threshold),
-            )
+            low = torch.where(too_many, threshold, low)
+            high = torch.where(too_many, high, threshold)
         kept = (scaled - threshold).sigmoid()
         sway = kept * (1 - kept) * bins + 1e-20
     # θ's own derivative: raising one score lowers the rest.

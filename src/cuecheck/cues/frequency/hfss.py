@@ -152,12 +152,7 @@ def single_search(task: SearchTask, coverage: float, side: int) -> SearchResult:
     grid = task.grid
     patch = removal_patches(grid, side)
     count = int(patch.max()) + 1
-    losses = torch.cat(
-        [
-            class_losses(task, task.rows_of(label), count, patch.ne, ("single", side))
-            for label in task.classes
-        ],
-        dim=1,
-    ).T
+    own = (task.rows_of(label) for label in task.classes)
+    losses = torch.cat([class_losses(task, r, count, patch.ne, ("single", side)) for r in own], 1).T
     scores = losses[:, patch] - 1e-12 * grid.radius.double()
     return SearchResult(grid.nested(scores, coverage), losses.sort(descending=True).values.float())

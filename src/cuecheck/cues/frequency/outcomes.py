@@ -16,7 +16,7 @@ from cuecheck.cues.frequency.task import SearchTask, foreign
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
-from cuecheck.edits.spectrum import Fourier, gain_of
+from cuecheck.edits.spectrum import filtered, gain_of
 from cuecheck.probing.paired import NOT_RUN
 from cuecheck.stats.measures import Contrast, Measure, RelativeDrop, Share
 
@@ -100,8 +100,8 @@ def predict_filtered(
         logits = []
         for start in range(0, len(queue), size):
             gains = gain_of(torch.stack(masks[start : start + size]).to(run.device))
-            filtered = task.fourier.filtered(spectra[queue[start : start + size]], gains)
-            logits.append(run.logits(model, filtered))
+            pixels = task.fourier.filtered(spectra[queue[start : start + size]], gains)
+            logits.append(run.logits(model, pixels))
         chances = torch.cat(logits).softmax(1).cpu().numpy()
 
         found: Arrays = {}
@@ -180,6 +180,4 @@ class KeepFrequencies:
     mean: Colour = (0.0, 0.0, 0.0)
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), self.mean)
-        gain = gain_of(torch.from_numpy(self.mask)).to(batch.images.device)
-        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gain))
+        return batch.with_images(filtered(batch.images, torch.from_numpy(self.mask), self.mean))

@@ -263,37 +263,32 @@ def causes(data: ImageSet, cores: Mapping[int, Tensor], result: ProbeResult) -> 
         return []
     kept = complement(torch.stack([cores[label] for label in labels]).any(0))
     found = result.classes[data.class_names[labels[0]]].estimates
-    return [
-        Cause(
-            "relies",
-            f"The model recognises {CLASSES} by a pattern of stripes or grain.",
-            labels,
-            evidence="A few spatial frequencies are enough for the model to give that answer, and "
-            "without them it misses most of the class.",
-            pull=found["core_j"],
-            equaliser=Equaliser(
-                KeepFrequencies(kept.numpy()), data, "that pattern is filtered out"
-            ),
-        )
-    ]
+    cause = Cause(
+        "relies",
+        f"The model recognises {CLASSES} by a pattern of stripes or grain.",
+        labels,
+        evidence="A few spatial frequencies are enough for the model to give that answer, and "
+        "without them it misses most of the class.",
+        pull=found["core_j"],
+        equaliser=Equaliser(KeepFrequencies(kept.numpy()), data, "that pattern is filtered out"),
+    )
+    return [cause]
 
 
 def shortcut_counts(
     task: SearchTask, table: Table, filters: Mapping[str, Filter], stages: Mapping[int, str]
 ) -> list[ShortcutCounts]:
     """Counts, as the paper does, the classes with a TPR above each threshold at each stage."""
-    rows = []
-    for stage, column in stages.items():
-        tpr = class_rates(table, column, task.classes)
-        rows.append(
-            ShortcutCounts(
-                stage=stage,
-                coverage=coverage_of(filters[column].masks),
-                mean_tpr=float(tpr.mean()),
-                counts=[int((tpr > threshold).sum()) for threshold in THRESHOLDS],
-            )
+    tprs = {stage: class_rates(table, column, task.classes) for stage, column in stages.items()}
+    return [
+        ShortcutCounts(
+            stage=stage,
+            coverage=coverage_of(filters[stages[stage]].masks),
+            mean_tpr=float(tpr.mean()),
+            counts=[int((tpr > threshold).sum()) for threshold in THRESHOLDS],
         )
-    return rows
+        for stage, tpr in tprs.items()
+    ]
 
 
 def coverage_of(masks: Tensor) -> float:

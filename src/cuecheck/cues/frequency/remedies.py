@@ -16,7 +16,7 @@ from cuecheck.cues.frequency.gradient import gradient_images, gradient_search
 from cuecheck.cues.frequency.task import Goal, SearchTask
 from cuecheck.data.batch import Batch
 from cuecheck.edits.base import picks, quick_uniform
-from cuecheck.edits.spectrum import Fourier, gain_of, read_masks
+from cuecheck.edits.spectrum import filtered, read_masks
 from cuecheck.edits.swap import Bank
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -42,9 +42,7 @@ class RedrawFrequencies:
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         rows = self.bank.drawn(batch.labels, quick_uniform(seeds, 2), other_class=False)
         lent = self.bank.donors.images[rows].to(batch.images)
-        fourier = Fourier((self.mask.shape[0], self.mask.shape[1]), (0.0, 0.0, 0.0))
-        gain = gain_of(torch.from_numpy(self.mask)).to(lent.device)
-        change = fourier.filtered(fourier.spectra(lent - batch.images), gain)
+        change = filtered(lent - batch.images, torch.from_numpy(self.mask))
         return batch.with_images((batch.images + change).clamp_(0, 1))
 
 
@@ -62,9 +60,7 @@ class OtherClassFilter:
         masks = torch.from_numpy(self.masks)[drawn]
         masks[:, masks.shape[1] // 2, masks.shape[2] // 2] = True
         masks[torch.tensor(self.classes)[drawn] == batch.labels.cpu()] = True
-        fourier = Fourier((masks.shape[1], masks.shape[2]), self.mean)
-        gains = gain_of(masks).to(batch.images.device)
-        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gains))
+        return batch.with_images(filtered(batch.images, masks, self.mean))
 
 
 @register("dfm-x", revision=1)

@@ -300,14 +300,8 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
         )
 
     def accuracy(pattern: int) -> Share:
-        return Share(
-            column="clean",
-            equals="label",
-            among={"pattern": pattern},
-            balance="label",
-            balance_count=len(classes),
-            worse="lower",
-        )
+        share = paired.accuracy("clean", {"pattern": pattern})
+        return share.model_copy(update={"balance_count": len(classes)})
 
     def weighted(factors: dict[int, float], **options: Any) -> Weighted:
         return Weighted(
@@ -322,21 +316,16 @@ def read_training(train: ImageSet, test: ImageSet, names: tuple[str, ...]) -> Tr
         dict.fromkeys([0, *(1 << bit for bit in range(len(names))), 2 ** len(names) - 1])
     )
     for pattern in shown_patterns:
-        measures[f"accuracy:{title(pattern)}" if pattern else "matching_accuracy"] = accuracy(
-            pattern
-        )
+        name = title(pattern)
+        measures[f"accuracy:{name}" if pattern else "matching_accuracy"] = accuracy(pattern)
         if pattern:
-            measures[f"gap:{title(pattern)}"] = weighted(
-                {**usable, pattern: usable.get(pattern, 0) - 1}
-            )
+            measures[f"gap:{name}"] = weighted({**usable, pattern: usable.get(pattern, 0) - 1})
 
     weights, unseen = _group_weights(train, seen, test, shown)
     if unseen:
         notes.append(f"{unseen:.1%} of the training images are in groups that have no test image.")
     else:
-        measures["weighted_accuracy"] = Share(
-            column="clean", equals="label", weight="weight", worse="lower"
-        )
+        measures["weighted_accuracy"] = _RIGHT.model_copy(update={"weight": "weight"})
     return TrainingMix(
         images=len(train),
         columns={"pattern": tested, "weight": weights},
@@ -380,13 +369,8 @@ def _group_weights(
 
     Also returns the share of training images whose group has no test image.
     """
-    trained, tested = (
-        [
-            (label, *row)
-            for label, row in zip(data.table["label"].tolist(), values.tolist(), strict=True)
-        ]
-        for data, values in ((train, seen), (test, shown))
-    )
+    trained = list(zip(train.table["label"].tolist(), *seen.T.tolist(), strict=True))
+    tested = list(zip(test.table["label"].tolist(), *shown.T.tolist(), strict=True))
     sizes, held = Counter(trained), Counter(tested)
     unseen = sum(size for group, size in sizes.items() if group not in held) / len(trained)
     return np.array([sizes[group] / held[group] for group in tested]), unseen
@@ -403,9 +387,8 @@ def mantel_haenszel_weights(table: Table, name: str, names: Sequence[str]) -> ND
         return weights
     for rows in table.with_columns(row=np.arange(table.row_count)).split("label").values():
         value = rows.codes(ATTRIBUTE + name)
-        stratum = np.unique([rows[other] for other in others], axis=1, return_inverse=True)[
-            1
-        ].ravel()
+        strata = [rows[other] for other in others]
+        stratum = np.unique(strata, axis=1, return_inverse=True)[1].ravel()
         counts = np.zeros((stratum.max() + 1, value.max() + 1))
         np.add.at(counts, (stratum, value), 1)
         whole = np.asarray(counts.all(1))

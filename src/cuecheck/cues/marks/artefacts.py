@@ -22,10 +22,10 @@ from cuecheck.cues.marks.searching import (
     GLANCE_HOSTS,
     MEASURES,
     ClassSplit,
+    MarkTest,
     TestedRegion,
     cost_of,
     edits_of,
-    evaluate_region,
     excess_of,
     unedited,
 )
@@ -157,21 +157,13 @@ class ArtefactsProbe(Planned):
             return Rule(above={"excess": _MARK_TOLERANCE}, clear_below=2 * _MARK_TOLERANCE)
         return Rule(above={"excess": _WIDE_TOLERANCE})
 
-    def _searched(
-        self,
-        search: searching.Search,
-        data: ImageSet,
-        clean: Table,
-        sample: ClassSplit,
-        level: float,
-    ) -> _ClassResult:
+    def _searched(self, search: searching.Search, test: MarkTest) -> _ClassResult:
         """Searches one class, tests what it finds, and picks the region that gives the verdict."""
-        model, run, regions = search.model, search.run, list[tuple[TestedRegion, Verdict]]()
+        model, sample, level = test.model, test.sample, test.level
+        regions: list[tuple[TestedRegion, Verdict]] = []
         for candidate in search.candidates(sample):
             rule = self._rule(model, candidate.kind == "repeats" and candidate.share >= _COMMON)
-            tested = evaluate_region(
-                model, data, run, clean, sample, candidate, rule, level, bool(self.thorough)
-            )
+            tested = test.region(candidate, rule, bool(self.thorough))
             regions.append((tested, verdict_of(tested.table, MEASURES, rule, level)))
         # Of two, the stronger is judged. Each tail's half of the 5% pays for that choice.
         counting = [(tested, verdict) for tested, verdict in regions if tested.candidate.artefact]
@@ -183,9 +175,9 @@ class ArtefactsProbe(Planned):
         share = max((tested.candidate.share for tested, _ in regions), default=0)
         rule = self._rule(model)
         sought = "drawn" in self.kinds and share < _MOST
-        mark = find_varying(model, search.data, run, sample) if sought else None
+        mark = find_varying(model, search.data, search.run, sample) if sought else None
         if mark and mark.shares[0] > share + _COMMON:
-            table = mark.tested(model, data, run, clean, rule, level)
+            table = mark.tested(test, rule)
             if (its := verdict_of(table, MEASURES, rule, level)) == "relies" or verdict != "relies":
                 return _ClassResult(regions, table, its, varying=mark)
         if top and verdict:
@@ -197,7 +189,7 @@ class ArtefactsProbe(Planned):
                     [(tested, "inconclusive")], tested.table, "inconclusive", doubted=True
                 )
         rows = np.concatenate([sample.held_others[:FIRST_HOSTS], sample.held_own])
-        return _ClassResult(regions, unedited(clean, rows, sample.label), "clear")
+        return _ClassResult(regions, unedited(test.clean, rows, sample.label), "clear")
 
     def _find(
         self,
@@ -211,7 +203,8 @@ class ArtefactsProbe(Planned):
         rule, sizes = self._rule(model), np.bincount(labels)
         level, clean = rule.level(len(samples) + len(needed)), paired.clean_table(model, data, run)
         with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
-            found = [self._searched(search, data, clean, sample, level) for sample in samples]
+            tests = (MarkTest(model, data, run, clean, sample, level) for sample in samples)
+            found = [self._searched(search, test) for test in tests]
         tables = [unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
         rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
         for sample, one in zip(samples, found, strict=True):
@@ -304,9 +297,7 @@ class _FoundMarks:
     model: Classifier
     data: ImageSet
     run: Run
-    exact: Sequence[
-        TestedRegion
-    ]  # each class's strongest artefact, of those that the first search found
+    exact: Sequence[TestedRegion]  # each class's strongest, of those that the first search found
     varying: Sequence[VaryingMark]
 
     def causes(self, result: ProbeResult) -> list[Cause]:

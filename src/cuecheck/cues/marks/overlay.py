@@ -23,6 +23,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import paired
+from cuecheck.probing.effort import PullTolerance
 from cuecheck.probing.offers import with_stamp_causes
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned, require_two_classes
@@ -132,23 +133,29 @@ class Stamp:
     area: Area = ANYWHERE
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        return _pasted(batch, seeds, [self.rgba], self.place, self.area)
+        images, draws = batch.images.clone(), uniform(seeds, 3)
+        top, left, bottom, right = self.area
+        layers = torch.from_numpy(np.stack(self._layers())).to(images)
+        for image, (down, across, pick) in zip(images, draws.tolist(), strict=True):
+            layer = layers[min(int(pick * len(layers)), len(layers) - 1)]
+            drawn = top + down * (bottom - top), left + across * (right - left)
+            pasted(image, layer, *_PLACES.get(self.place, drawn))
+        return batch.with_images(images)
+
+    def _layers(self) -> list[NDArray[np.float32]]:
+        """The pictures, all of one size, of which each image gets one."""
+        return [self.rgba]
 
 
 @dataclass(frozen=True)
-class NeutralPatch:
+class NeutralPatch(Stamp):
     """A plain rectangle that covers as much as the stamp, over the same extent.
 
     It is black or white at random, unless the stamp itself is. Grey would stand out less than
     most stamps do, and a model that any sharp mark upsets would then seem to know this one.
     """
 
-    cue: ClassVar[str] = "overlay"
-    rgba: NDArray[np.float32]
-    place: Place = "random"
-    area: Area = ANYWHERE
-
-    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+    def _layers(self) -> list[NDArray[np.float32]]:
         colours, alpha = self.rgba[:3], self.rgba[3]
         mean = (colours * alpha).sum((1, 2)) / alpha.sum()
         rows, columns = np.nonzero(alpha)
@@ -156,22 +163,7 @@ class NeutralPatch:
         extent = cover[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
         extent[:] = alpha.sum() / extent.size
         tones = [tone for tone in (0, 1) if np.abs(mean - tone).max() > _LOOKS_ALIKE]
-        patches = [np.stack([*np.full_like(colours, tone), cover]) for tone in tones]
-        return _pasted(batch, seeds, patches, self.place, self.area)
-
-
-def _pasted(
-    batch: Batch, seeds: Tensor, layers: list[NDArray[np.float32]], place: Place, area: Area
-) -> Batch:
-    """Pastes one of `layers`, which all have one size, on each image."""
-    images, draws = batch.images.clone(), uniform(seeds, 3)
-    top, left, bottom, right = area
-    choices = torch.from_numpy(np.stack(layers)).to(images)
-    for image, (down, across, pick) in zip(images, draws.tolist(), strict=True):
-        layer = choices[min(int(pick * len(layers)), len(layers) - 1)]
-        drawn = top + down * (bottom - top), left + across * (right - left)
-        pasted(image, layer, *_PLACES.get(place, drawn))
-    return batch.with_images(images)
+        return [np.stack([*np.full_like(colours, tone), cover]) for tone in tones]
 
 
 def pasted(image: Tensor, rgba: Tensor, down: float, across: float) -> None:
@@ -201,9 +193,7 @@ class OverlayProbe(Planned):
         Field(gt=0, le=1, description="Its longer side, as a share of the image's shorter side."),
     ] = 0.25
     place: Annotated[Place, Field(description="Where it goes.")] = "random"
-    tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
-    ] = 0.2
+    tolerance: PullTolerance = 0.2
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         if self.image is None:

@@ -22,7 +22,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord
-from cuecheck.training.augmentation import Augmentation, AugmentingRemedy
+from cuecheck.training.augmentation import Augmentation, AugmentingRemedy, Chance
 from cuecheck.training.context import Context
 from cuecheck.training.repair import Repair
 
@@ -66,9 +66,7 @@ def overlay(
 class OverlayAug(AugmentingRemedy):
     """Pastes your stamp on images of every class, at random sizes and places."""
 
-    chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 0.8
+    chance: Chance = 0.8
     image: Annotated[Path | None, Field(description="The stamp. Default: overlay.image.")] = None
     scale: Annotated[
         float | None, Field(gt=0, le=1, description="Its usual size. Default: overlay.scale.")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cuecheck.core.files import Arrays
 from cuecheck.data.batch import Batch
-from cuecheck.edits.base import quick_uniform
+from cuecheck.edits.base import picks, quick_uniform
 from cuecheck.edits.matching import Matcher, crops, dilated, edge_width, inpainted
 
 Floats = NDArray[np.float32]
@@ -75,9 +75,6 @@ class Mark:
             mask[:, top : top + height, left : left + width] = outline
         return masks
 
-    def drawn_places(self, draws: Tensor) -> Tensor:
-        return torch.from_numpy(self.places)[(draws.double() * len(self.places)).long()]
-
     def arrays(self, prefix: str) -> Arrays:
         return {prefix + f.name: np.asarray(getattr(self, f.name)) for f in fields(self)}
 
@@ -101,8 +98,8 @@ class Transplant:
         where, which = quick_uniform(seeds, 2).T
         donors = None
         if self.donors is not None:
-            donors = torch.from_numpy(self.donors)[(which.double() * len(self.donors)).long()]
-        places = self.mark.drawn_places(where)
+            donors = torch.from_numpy(self.donors)[picks(which, len(self.donors))]
+        places = torch.from_numpy(self.mark.places)[picks(where, len(self.mark.places))]
         return batch.with_images(_pasted(batch.images, self.mark, places, donors))
 
 
@@ -132,17 +129,17 @@ class RedrawMarks:
         images, draws = batch.images, quick_uniform(seeds, 3 * len(self.marks)).split(3, 1)
         for mark, own in zip(self.marks, draws, strict=True):
             held, found = mark.find(Matcher(images))
-            places = torch.where(held[:, None], found, _roaming(mark, own[:, :2], images.shape))
+            places = torch.where(held[:, None], found, _roaming(mark, own[:, :2]))
             images = _erased(images, mark, places, torch.ones_like(held))
             chosen = own[:, 2] < 0.5
             images[chosen] = _pasted(images[chosen], mark, places[chosen])
         return batch.with_images(images)
 
 
-def _roaming(mark: Mark, draws: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _roaming(mark: Mark, draws: Tensor) -> Tensor:
     """Draws places anywhere within the bounds of those where the mark was seen."""
     first, last = (torch.from_numpy(x) for x in (mark.places.min(0), mark.places.max(0)))
-    return first + (draws.double() * (last - first + 1)).long()
+    return first + picks(draws, last - first + 1)
 
 
 def _pasted(images: Tensor, mark: Mark, places: Tensor, donors: Tensor | None = None) -> Tensor:
@@ -157,10 +154,8 @@ def _pasted(images: Tensor, mark: Mark, places: Tensor, donors: Tensor | None = 
 def _erased(images: Tensor, mark: Mark, places: Tensor, chosen: Tensor) -> Tensor:
     images = images.clone()
     if chosen.any():
-        holes = dilated(mark.cover(places[chosen], images.shape), edge_width(images.shape)).to(
-            images
-        )
-        images[chosen] = inpainted(images[chosen], 1 - holes)
+        holes = dilated(mark.cover(places[chosen], images.shape), edge_width(images.shape))
+        images[chosen] = inpainted(images[chosen], 1 - holes.to(images))
     return images
 
 

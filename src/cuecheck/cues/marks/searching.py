@@ -50,9 +50,7 @@ _DONORS = 8
 _CONDITIONS = ("edited", "control", "removed")
 
 MEASURES: dict[str, Measure] = {
-    "pull": paired.pull("clean", "edited"),
-    "control_pull": paired.pull("clean", "control"),
-    "excess": paired.pull("control", "edited"),
+    **paired.pulls(),
     "recall_lost": paired.gap("clean", "removed", {"own": 1}),
     **paired.recalls(("clean", "removed")),
 }
@@ -240,55 +238,54 @@ def edits_of(
     return {"edited": Transplant(candidate.mark), "control": Transplant(candidate.mark, donors)}
 
 
-def evaluate_region(
-    model: Classifier,
-    data: ImageSet,
-    run: Run,
-    clean: Table,
-    sample: ClassSplit,
-    candidate: Candidate,
-    rule: Rule,
-    level: float,
-    thorough: bool,
-) -> TestedRegion:
-    """Erases a region from its class's held-out images, and pastes it on other classes'.
+@dataclass(frozen=True)
+class MarkTest:
+    """Tests one class's marks on its held-out images, with intervals at `level`."""
 
-    An artefact is pasted until its verdict is settled. Any other region is only measured: unless
-    `thorough`, on a few images at first, and on more if it pulls beyond the tolerance there.
-    """
-    outcomes = partial(edited_outcomes, model, data, run, clean, sample.label)
-    pasted_on = partial(outcomes, edits_of(model, data, sample, candidate))
-    # What does not repeat has no copies, so each image loses its best match.
-    mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
-    parts, hosts = [outcomes({"removed": Erase(mark)}, sample.held_own)], sample.held_others
-    if candidate.artefact:
-        looks = np.split(hosts, FIRST_HOSTS * 4 ** np.arange(4))
-        parts.append(effort.until_settled(looks, pasted_on, MEASURES, rule, level))
-    else:
-        first = FIRST_HOSTS if thorough else GLANCE_HOSTS
-        parts.append(pasted_on(hosts[:first]))
-        if len(rest := hosts[first:FIRST_HOSTS]) and excess_of(parts[-1]) > rule.above["excess"]:
-            parts.append(pasted_on(rest))
-    return TestedRegion(sample, candidate, Table(joined(parts)))
+    model: Classifier
+    data: ImageSet
+    run: Run
+    clean: Table
+    sample: ClassSplit
+    level: float
+
+    def region(self, candidate: Candidate, rule: Rule, thorough: bool) -> TestedRegion:
+        """Erases a region from its class's held-out images, and pastes it on other classes'.
+
+        An artefact is pasted until its verdict is settled. Any other region is only measured:
+        unless `thorough`, on a few images at first, and on more if it pulls beyond the tolerance.
+        """
+        edits, hosts = (
+            edits_of(self.model, self.data, self.sample, candidate),
+            self.sample.held_others,
+        )
+        # What does not repeat has no copies, so each image loses its best match.
+        mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
+        parts = [self.outcomes({"removed": Erase(mark)}, self.sample.held_own)]
+        if candidate.artefact:
+            parts.append(self.until_settled(edits, rule, early_looks=4))
+        else:
+            hosts, first = self.sample.held_others, FIRST_HOSTS if thorough else GLANCE_HOSTS
+            parts.append(self.outcomes(edits, hosts[:first]))
+            rest = hosts[first:FIRST_HOSTS]
+            if len(rest) and excess_of(parts[-1]) > rule.above["excess"]:
+                parts.append(self.outcomes(edits, rest))
+        return TestedRegion(self.sample, candidate, Table(joined(parts)))
+
+    def until_settled(self, edits: paired.Edits, rule: Rule, early_looks: int) -> Table:
+        """Gives the `edits` to ever more images of other classes, until the verdict is settled."""
+        looks = np.split(self.sample.held_others, FIRST_HOSTS * 4 ** np.arange(early_looks))
+        outcomes = partial(self.outcomes, edits)
+        return effort.until_settled(looks, outcomes, MEASURES, rule, self.level)
+
+    def outcomes(self, edits: paired.Edits, rows: Index) -> Table:
+        found = self.run.evaluate(self.model, self.data.select(rows), edits)
+        answers = {name: outcome["prediction"] for name, outcome in found.items()}
+        return unedited(self.clean, rows, self.sample.label).with_columns(**answers)
 
 
 def excess_of(table: Table) -> float:
     return MEASURES["excess"].estimate(table).value or 0.0
-
-
-def edited_outcomes(
-    model: Classifier,
-    data: ImageSet,
-    run: Run,
-    clean: Table,
-    label: int,
-    edits: paired.Edits,
-    rows: Index,
-) -> Table:
-    """The model's answers for `rows` under `edits`, in the test of the class `label`."""
-    found = run.evaluate(model, data.select(rows), edits)
-    answers = {name: outcome["prediction"] for name, outcome in found.items()}
-    return unedited(clean, rows, label).with_columns(**answers)
 
 
 def unedited(clean: Table, rows: Index, label: int) -> Table:

@@ -1,7 +1,6 @@
 """Marks that differ in every image, such as rulers, lettering and ink: finding and testing them."""
 
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -14,19 +13,17 @@ from torch.nn import functional
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.marks.searching import (
-    FIRST_HOSTS,
-    MEASURES,
     ClassSplit,
-    edited_outcomes,
+    MarkTest,
 )
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
-from cuecheck.edits.base import grey, quick_uniform
+from cuecheck.edits.base import grey, picks, quick_uniform
 from cuecheck.edits.matching import inpainted
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.probing import effort, offers
+from cuecheck.probing import offers
 from cuecheck.probing.paired import as_bytes, examples
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.stats.intervals import Estimate
@@ -143,14 +140,16 @@ class Detector:
         layers = [torch.from_numpy(array) for array in self.arrays().values()]
         return _network(cells.features, layers)
 
+    def _maps(self, cells: Cells) -> Tensor:
+        return self._raw(cells) + _BARRED * ~cells.visible
+
     def scores(self, cells: Cells) -> NDArray[np.float32]:
         """Each image's mean score on its best cells. Above zero, it seems to hold the mark."""
-        maps = self._raw(cells) + _BARRED * ~cells.visible
-        return maps.flatten(1).topk(_BEST).values.mean(1).numpy()
+        return self._maps(cells).flatten(1).topk(_BEST).values.mean(1).numpy()
 
     def crispness(self, cells: Cells) -> NDArray[np.float32]:
         """For each image, the largest step between two pixels in its best cells."""
-        best = (self._raw(cells) + _BARRED * ~cells.visible).flatten(1).topk(_BEST).indices
+        best = self._maps(cells).flatten(1).topk(_BEST).indices
         return cells.features[..., _STEEPEST].flatten(1).gather(1, best).mean(1).numpy()
 
     def elsewhere(self, cells: Cells) -> NDArray[np.float32]:
@@ -161,7 +160,7 @@ class Detector:
     def masks(self, cells: Cells, shape: tuple[int, ...]) -> Tensor:
         """Boolean [N, 1, H, W]: the pieces that hold each image's best cells, a little widened."""
         masks = []
-        for scores in (self._raw(cells) + _BARRED * ~cells.visible).numpy():
+        for scores in self._maps(cells).numpy():
             # Each cell was described together with the next one down and across.
             near = np.pad(scores > min(0.25 * scores.max(), 0.5), ((1, 0), (1, 0)))
             near = near[1:, 1:] | near[:-1, 1:] | near[1:, :-1] | near[:-1, :-1]
@@ -266,7 +265,7 @@ class PasteCopy:
     layers: NDArray[np.float32]
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        chosen = (quick_uniform(seeds, 1)[:, 0].double() * len(self.layers)).long()
+        chosen = picks(quick_uniform(seeds, 1)[:, 0], len(self.layers))
         layers = torch.from_numpy(self.layers)[chosen].to(batch.images)
         return batch.with_images(batch.images.lerp(layers[:, :3], layers[:, 3:]))
 
@@ -294,15 +293,11 @@ class VaryingMark:
     paste: PasteCopy
     control: PasteCopy  # the same outlines, filled with what lay beside each copy
 
-    def tested(
-        self, model: Classifier, data: ImageSet, run: Run, clean: Table, rule: Rule, level: float
-    ) -> Table:
+    def tested(self, test: MarkTest, rule: Rule) -> Table:
         """Pastes it on other classes until the verdict is settled, and erases it from its own."""
-        outcomes = partial(edited_outcomes, model, data, run, clean, self.sample.label)
-        pasted_on = partial(outcomes, {"edited": self.paste, "control": self.control})
-        looks = np.split(self.sample.held_others, FIRST_HOSTS * 4 ** np.arange(3))
-        pasted = effort.until_settled(looks, pasted_on, MEASURES, rule, level)
-        erased = outcomes({"removed": EraseFound(self.detector)}, self.sample.held_own)
+        edits = {"edited": self.paste, "control": self.control}
+        pasted = test.until_settled(edits, rule, early_looks=3)
+        erased = test.outcomes({"removed": EraseFound(self.detector)}, self.sample.held_own)
         return Table(joined([erased, pasted]))
 
     def holders(self, model: Classifier, data: ImageSet, run: Run) -> NDArray[np.bool_]:
@@ -345,12 +340,8 @@ def find_varying(
         judged = {"scores": detector.scores(cells), "elsewhere": detector.elsewhere(cells)}
         return {**detector.arrays(), **judged}
 
-    key = (
-        "detector",
-        sample.label,
-        run.seed,
-        [data.select(r).fingerprint() for r in (training, held)],
-    )
+    images = [data.select(rows).fingerprint() for rows in (training, held)]
+    key = "detector", sample.label, run.seed, images
     arrays, table = dict(run.remember(model, key, learned)), data.table.select(held)
     scores, elsewhere = arrays.pop("scores"), arrays.pop("elsewhere")
     auroc, broad = (

@@ -167,13 +167,12 @@ class CorruptionsProbe(Planned):
                 f"It uses {len(part):,} of {len(data):,} images, as set by corruptions.images."
             )
         baseline = self._baseline(model, part, names, notes)
+        given = baseline if self.baseline else None
         return Job(
             replace(self, names=names),
             Cost(forward_images=len(part) * len(names) * len(_SEVERITIES)),
             partial(_find, model, data, part, run, names, baseline),
-            inputs={"baseline": fingerprint(baseline.model_dump())}
-            if self.baseline and baseline
-            else {},
+            inputs={"baseline": fingerprint(given.model_dump())} if given else {},
             notes=notes,
         )
 

@@ -19,7 +19,7 @@ from cuecheck.cues.robustness.view import Curve, CurvePoint, MeanRecall
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit, generators
-from cuecheck.edits.spectrum import Fourier, covered_classes, gain_of, read_masks
+from cuecheck.edits.spectrum import covered_classes, filtered, read_masks
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
@@ -42,9 +42,7 @@ class OwnMask:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         masks = torch.from_numpy(self.masks[np.searchsorted(self.classes, batch.labels.tolist())])
-        fourier = Fourier((masks.shape[1], masks.shape[2]), self.mean)
-        gains = gain_of(masks).to(batch.images.device)
-        return batch.with_images(fourier.filtered(fourier.spectra(batch.images), gains))
+        return batch.with_images(filtered(batch.images, masks, self.mean))
 
 
 @dataclass(frozen=True)
@@ -123,8 +121,8 @@ def outcomes(model: Classifier, condition: Condition, run: Run) -> Table:
     """Predicts each image under each pair of edits, as the columns `unfiltered` and `filtered`."""
     known = {name: condition.data.table[name] for name in ("id", "label", "unit")}
     parts = []
-    for unfiltered, filtered in condition.pairs:
-        edits = {"unfiltered": unfiltered, "filtered": filtered}
+    for pair in condition.pairs:
+        edits = dict(zip(("unfiltered", "filtered"), pair, strict=True))
         found = run.evaluate(model, condition.data, edits, among=condition.among)
         parts.append({**known, **{name: found[name]["prediction"] for name in edits}})
     return Table(joined(parts))

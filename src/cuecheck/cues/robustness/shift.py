@@ -100,9 +100,8 @@ class ShiftProbe(Planned):
         if self.masks:
             own, held_out = curves.own_masks(self.masks, model, data)
             attack = Need.GRADIENTS in model.offers
-            notes += (
-                [] if attack else ["There is no FGSM curve, since the model gives no gradients."]
-            )
+            if not attack:
+                notes.append("There is no FGSM curve, since the model gives no gradients.")
             plain = [
                 Condition(s.name, s.data, [(None, own)], s.among) for s in sets if not s.coarse
             ]
@@ -247,10 +246,8 @@ def named_paths(entries: tuple[str, ...]) -> dict[str, Path]:
         if not named or Path(entry).exists():
             whole = Path(entry).expanduser().absolute()
             parts = [*whole.parent.parts, whole.stem if whole.is_file() else whole.name]
-            name, rest = (
-                next(p for p in reversed(parts) if p.casefold() not in _GENERIC_NAMES),
-                entry,
-            )
+            name = next(p for p in reversed(parts) if p.casefold() not in _GENERIC_NAMES)
+            rest = entry
         if (name := printable(name.strip())) in paths or not name:
             raise InputError(f"shift.sets needs a name of its own for {rest}. Write NAME={rest}.")
         paths[name] = Path(rest.strip()).expanduser()

@@ -35,6 +35,13 @@ from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule
 
+GapTolerance = Annotated[
+    float, Field(ge=0, lt=1, description="The gap above which a model relies.")
+]
+RegionNames = Annotated[
+    tuple[str, ...], Field(description="The NAME of each mask_NAME column. Default: all.")
+]
+
 _MARGIN = 0.15
 _PROXY = (
     "With no masks, the border stands in for the background and the centre for the object. This "
@@ -125,9 +132,7 @@ class BackgroundProbe(Planned):
         tuple[str, ...],
         Field(description="Named regions that are background. The others stay with the object."),
     ] = ()
-    tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="The gap above which a model relies.")
-    ] = 0.05
+    tolerance: GapTolerance = 0.05
     margin: Margin = None
     centre: Annotated[
         float, Field(ge=0.1, le=0.95, description="For proxy: the share of each side that is kept.")
@@ -276,9 +281,14 @@ def _with_given_masks(data: ImageSet, staying: list[str], spec: InputSpec, run: 
     masked = with_masks(data, OBJECT, spec, run)
     for name in staying:
         if name in data.mask_names:
-            both = with_masks(masked.data, name, spec, run, optional=True)
-            masked = Masked(both.data, masked.notes + both.notes, masked.doubts)
+            masked = _also_with(masked, name, spec, run)
     return masked
+
+
+def _also_with(masked: Masked, name: str, spec: InputSpec, run: Run) -> Masked:
+    """Adds the masks `name`, which an image may lack."""
+    both = with_masks(masked.data, name, spec, run, optional=True)
+    return Masked(both.data, masked.notes + both.notes, masked.doubts)
 
 
 @register("region", revision=2)
@@ -290,16 +300,12 @@ class RegionProbe(Planned):
     on the region if it is less accurate when the region comes from a random class instead.
     """
 
-    names: Annotated[
-        tuple[str, ...], Field(description="The NAME of each mask_NAME column. Default: all.")
-    ] = ()
+    names: RegionNames = ()
     donors: Annotated[
         Path | None,
         Field(description="Images to borrow regions from. Default: training images, if known."),
     ] = None
-    tolerance: Annotated[
-        float, Field(ge=0, lt=1, description="The gap above which a model relies.")
-    ] = 0.05
+    tolerance: GapTolerance = 0.05
     margin: Margin = None
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
@@ -402,10 +408,7 @@ def _with_region(data: ImageSet, name: str, model: Classifier, run: Run) -> Mask
     if name not in data.mask_names:
         raise InputError(f"{data.source} has no column mask_{name}. Give donors with that mask.")
     masked = with_masks(data, name, model.spec, run)
-    if OBJECT not in data.mask_names:
-        return masked
-    both = with_masks(masked.data, OBJECT, model.spec, run, optional=True)
-    return Masked(both.data, masked.notes + both.notes, masked.doubts)
+    return _also_with(masked, OBJECT, model.spec, run) if OBJECT in data.mask_names else masked
 
 
 def _swap_measures(

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from cuecheck.core.errors import InputError, UnmetNeedError, choices
 from cuecheck.core.text import FILES
+from cuecheck.cues.scene.probes import RegionNames
 from cuecheck.cues.scene.view import MaskKind
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
@@ -30,12 +31,18 @@ from cuecheck.results.record import AuditRecord
 from cuecheck.training.augmentation import (
     Augmentation,
     AugmentingRemedy,
+    Chance,
     refuse_allowed,
     training_images,
 )
 from cuecheck.training.context import Context
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import Repair
+
+Masks = Annotated[
+    MaskKind | None,
+    Field(description="Tells object from background. Default: background.masks, else given."),
+]
 
 _PROXY_CENTRE = 0.75
 
@@ -110,9 +117,8 @@ def has_object(train: ImageSet, model: Classifier) -> NDArray[np.bool_]:
 
 def background(model: Classifier, context: Context, masks: MaskKind | None = None) -> Augmentation:
     found = scenes(model, context, masks or _mask_kind(context), objects=True)
-    return Augmentation(
-        "background", Recompose(found.bank, True), 1.0, "background", found.train, order=-20
-    )
+    edit = Recompose(found.bank, background=True)
+    return Augmentation("background", edit, 1.0, "background", found.train, order=-20)
 
 
 def region_names(context: Context, named: Sequence[str] = ()) -> list[str]:
@@ -138,9 +144,8 @@ def region_names(context: Context, named: Sequence[str] = ()) -> list[str]:
 def region(model: Classifier, context: Context, name: str) -> Augmentation:
     context.once(("region", name), lambda: with_masks(context.train, name, model.spec, context.run))
     found = scenes(model, context, _mask_kind(context), objects=False)
-    return Augmentation(
-        name, Recompose(found.bank, False, (name,)), 1.0, "region", found.train, order=-10
-    )
+    edit = Recompose(found.bank, background=False, regions=(name,))
+    return Augmentation(name, edit, 1.0, "region", found.train, order=-10)
 
 
 @register("background-swap", revision=1)
@@ -148,13 +153,8 @@ def region(model: Classifier, context: Context, name: str) -> Augmentation:
 class BackgroundSwap(AugmentingRemedy):
     """Puts each object on the background of a random training image."""
 
-    chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 1.0
-    masks: Annotated[
-        MaskKind | None,
-        Field(description="Tells object from background. Default: background.masks, else given."),
-    ] = None
+    chance: Chance = 1.0
+    masks: Masks = None
 
     def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
         return [replace(background(model, context, self.masks), chance=self.chance)]
@@ -165,12 +165,8 @@ class BackgroundSwap(AugmentingRemedy):
 class RegionSwap(AugmentingRemedy):
     """Takes a named region, such as a co-occurring object, from a random training image."""
 
-    chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 1.0
-    names: Annotated[
-        tuple[str, ...], Field(description="The NAME of each mask_NAME column. Default: all.")
-    ] = ()
+    chance: Chance = 1.0
+    names: RegionNames = ()
 
     def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
         names = region_names(context, self.names)
@@ -242,10 +238,7 @@ class CounterfactualAndFactual:
 
     needs: ClassVar[frozenset[Need]] = frozenset()
 
-    masks: Annotated[
-        MaskKind | None,
-        Field(description="Tells object from background. Default: background.masks, else given."),
-    ] = None
+    masks: Masks = None
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
         regions = regions_of(context.train)  # which its noise would cover too

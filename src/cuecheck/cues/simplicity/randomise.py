@@ -180,12 +180,13 @@ class Shuffles:
                 f"AUROC and the logits cover {len(self.scored)} of {classes:,} classes, drawn at "
                 "random. Accuracy covers all."
             )
+        recalls = {f"{name}_recall": _accuracy(name, {"own": 1}) for name in CONDITIONS}
         return Finding(
             cue=region,
             table=table,
             measures=self._measures(),
             rule=rule,
-            per_class=paired.per_present_class(table, _recalls()),
+            per_class=paired.per_present_class(table, recalls),
             details=RandomiseDetails(
                 region=region, logits=self._histograms(table, class_names), coordinates=coordinates
             ).model_dump(exclude_none=True),
@@ -247,17 +248,12 @@ class Shuffles:
             }
             # Symmetric, so that zero is an edge. The outer bins take the few that lie beyond.
             reach = float(f"{np.quantile(np.abs(list(odds.values())), 0.995):.2g}") or 1.0
-            shares = {
-                name: np.histogram(
-                    values.astype(np.float64).clip(-reach, reach), _BINS, (-reach, reach)
-                )[0]
-                / len(values)
-                for name, values in odds.items()
-            }
-            rounded = {name: values.round(4).tolist() for name, values in shares.items()}
-            charts.append(
-                LogitHistogram(class_name=class_names[label], reach=reach, shares=rounded)
-            )
+            shares = {}
+            for name, values in odds.items():
+                clipped = values.astype(np.float64).clip(-reach, reach)
+                counts = np.histogram(clipped, _BINS, (-reach, reach))[0]
+                shares[name] = (counts / len(values)).round(4).tolist()
+            charts.append(LogitHistogram(class_name=class_names[label], reach=reach, shares=shares))
         return charts
 
 
@@ -403,7 +399,3 @@ def _partner(condition: str) -> str:
 def _accuracy(name: str, among: paired.Among = None) -> Measure:
     share = paired.accuracy(name, among)
     return MixedSum(shares=(share,), factors=(1,), partners=(_partner(name),), worse="lower")
-
-
-def _recalls() -> dict[str, Measure]:
-    return {f"{name}_recall": _accuracy(name, {"own": 1}) for name in CONDITIONS}

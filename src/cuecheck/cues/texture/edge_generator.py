@@ -317,10 +317,8 @@ class EdgeGan(Auxiliary):
     ) -> None:
         super().__init__()
         self.extractor, self.pixel_weight, self.steps = extractor, pixel_weight, steps
-        self.generator, self.discriminator = (
-            Generator(width, textured),
-            Discriminator(width, classes),
-        )
+        self.generator = Generator(width, textured)
+        self.discriminator = Discriminator(width, classes)
         self.to(memory_format=torch.channels_last)
 
     def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:

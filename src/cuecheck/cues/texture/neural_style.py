@@ -19,6 +19,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.cues.texture.styles import Styles
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import balanced_sample
+from cuecheck.edits.matching import crops
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.engine.run import Run
 from cuecheck.models.checkpoints import read_checkpoint
@@ -186,12 +187,8 @@ class Gatys:
 
         def loss() -> Tensor:
             maps = self.encoder(image)
-            styles = torch.stack(
-                [
-                    functional.mse_loss(gram(features), target) / start
-                    for features, target, start in zip(maps, wanted, first, strict=True)
-                ]
-            )
+            terms = zip(maps, wanted, first, strict=True)
+            styles = torch.stack([functional.mse_loss(gram(f), g) / start for f, g, start in terms])
             total: Tensor = functional.mse_loss(maps[held], own[held]) / size
             total = total + _GATYS_STYLE_WEIGHT * self.strength * styles.mean()
             # Clipping afterwards would undo what was gained outside the range.
@@ -323,12 +320,7 @@ def trained_decoder(
 def _crops(images: Tensor, draw: np.random.Generator) -> Tensor:
     images = resized(images, working_shape(images.shape[2:]))
     corners = draw.integers(np.subtract(images.shape[2:], _CROP - 1), size=(len(images), 2))
-    return torch.stack(
-        [
-            image[:, y : y + _CROP, x : x + _CROP]
-            for image, (y, x) in zip(images, corners, strict=True)
-        ]
-    )
+    return crops(images, torch.from_numpy(corners), (_CROP, _CROP))
 
 
 def _loss(decoder: nn.Module, encoder: Encoder, content: Tensor, style: Tensor) -> Tensor:

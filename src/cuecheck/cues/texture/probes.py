@@ -114,13 +114,11 @@ class TextureProbe(Planned):
             answers[paired.rows_of(part, masked.data)] = found["silhouette"]
             table = table.with_columns(silhouette=answers, masked=answers != paired.NOT_RUN)
             tested["silhouette"], edits = {"masked": 1}, {**edits, **outline}
-        measures = paired.scores(table, ["clean"])
+        measures, recalls = paired.scores(table, ["clean"]), paired.recalls(["clean"])
         for name, among in tested.items():
             before, after = (paired.accuracy(column, among) for column in ("clean", name))
             measures |= paired.scores(table, [name], among)
             measures[f"{name}_kept"] = Ratio(before=before, after=after)
-        recalls = paired.recalls(["clean"])
-        for name, among in tested.items():
             recalls |= paired.recalls([name], among)
         return Finding(
             cue="texture",

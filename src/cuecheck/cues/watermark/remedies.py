@@ -19,6 +19,7 @@ from cuecheck.plugins import register
 from cuecheck.training.augmentation import (
     Augmentation,
     AugmentingRemedy,
+    Chance,
     SelfDistillation,
     training_images,
 )
@@ -39,9 +40,7 @@ def watermark(model: Classifier, context: Context, font: Path | None = None) -> 
 class WatermarkAug(AugmentingRemedy):
     """Writes random characters on images, at a random size, opacity and height."""
 
-    chance: Annotated[
-        float, Field(gt=0, le=1, description="The share of images that are edited.")
-    ] = 0.5
+    chance: Chance = 0.5
     font: Annotated[
         Path | None, Field(description="Default: watermark.font, else the one built in.")
     ] = None
