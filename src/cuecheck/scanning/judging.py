@@ -34,8 +34,7 @@ _RIDGE = 0.02
 _BLOCK = 4096
 
 Tolerance = Annotated[
-    float,
-    Field(ge=0, lt=0.5, description="The balanced accuracy above chance that flags the cue."),
+    float, Field(ge=0, lt=0.5, description="The balanced accuracy above chance that flags the cue.")
 ]
 
 ACCURACY, EXCESS = "balanced_accuracy", "excess"

@@ -88,11 +88,7 @@ def draw_co_objects(urban: Tensor, streams: RandomStreams, side: int) -> Tensor:
     return rgba(colour, torch.where(urban, cross, triangle))
 
 
-_DRAW = {
-    OBJECT: draw_objects,
-    BACKGROUND: draw_backgrounds,
-    CO_OBJECT: draw_co_objects,
-}
+_DRAW = {OBJECT: draw_objects, BACKGROUND: draw_backgrounds, CO_OBJECT: draw_co_objects}
 _KIND, _ITEM = "kind:", "item:"  # prefixes of a layer's columns
 
 Agreement = Annotated[float, Field(ge=0, le=1)]

@@ -3,10 +3,4 @@
 from cuecheck.cues.duplicates.view import DuplicatesView
 from cuecheck.plugins import Cue, register_cue
 
-register_cue(
-    Cue(
-        __name__,
-        scan_views={"duplicates": DuplicatesView("copies")},
-        scans=["scan"],
-    )
-)
+register_cue(Cue(__name__, scan_views={"duplicates": DuplicatesView("copies")}, scans=["scan"]))

@@ -42,10 +42,7 @@ class DuplicatesView(ScanView[DuplicatesDetails]):
             "relies": "The same images or subjects appear in more than one split, or under two "
             "labels.",
             "measured": "Duplicates are allowed, so they are only counted.",
-        }.get(
-            outcome(result),
-            "No leak through copied images or shared subjects was found.",
-        )
+        }.get(outcome(result), "No leak through copied images or shared subjects was found.")
         if result.verdict == "clear" and any(counts[name] for name in result.judged):
             text = "Some images are shared across splits or labels, but no more than the tolerance."
         detail = " ".join(

@@ -35,11 +35,7 @@ BUDGETS = {
 
 
 def class_losses(
-    task: SearchTask,
-    rows: Index,
-    count: int,
-    candidate: Callable[[int], Tensor],
-    key: object,
+    task: SearchTask, rows: Index, count: int, candidate: Callable[[int], Tensor], key: object
 ) -> Tensor:
     """[count, classes in `rows`]: each class's mean cross-entropy under each [P] candidate.
 

@@ -74,8 +74,7 @@ class FrequencySettings:
         int, Field(ge=1, description="Most images of other classes behind each FPR.")
     ] = 200
     skip_small_classes: Annotated[
-        bool,
-        Field(description="Whether classes too small to test are left out of the verdict."),
+        bool, Field(description="Whether classes too small to test are left out of the verdict.")
     ] = False
     trials: Annotated[
         int, Field(ge=1, description="Independent mask searches. The first is reported.")

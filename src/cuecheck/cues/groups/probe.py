@@ -164,9 +164,7 @@ class GroupsProbe(Planned):
             measures=measures,
             rule=rule,
             per_class=paired.per_present_class(
-                table,
-                {"recall": own, **spreads},
-                rule_with_margin(self, _MARGIN, spreads, "any"),
+                table, {"recall": own, **spreads}, rule_with_margin(self, _MARGIN, spreads, "any")
             ),
             exhibits=paired.examples(
                 model, data.select(pictured), run, {"clean": None}, len(pictured)

@@ -255,10 +255,7 @@ class MarkTest:
         An artefact is pasted until its verdict is settled. Any other region is only measured:
         unless `thorough`, on a few images at first, and on more if it pulls beyond the tolerance.
         """
-        edits, hosts = (
-            edits_of(self.model, self.data, self.sample, candidate),
-            self.sample.held_others,
-        )
+        edits = edits_of(self.model, self.data, self.sample, candidate)
         # What does not repeat has no copies, so each image loses its best match.
         mark = candidate.mark if candidate.exactness else replace(candidate.mark, threshold=-1)
         parts = [self.outcomes({"removed": Erase(mark)}, self.sample.held_own)]

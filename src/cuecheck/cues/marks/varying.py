@@ -12,10 +12,7 @@ from torch.nn import functional
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
-from cuecheck.cues.marks.searching import (
-    ClassSplit,
-    MarkTest,
-)
+from cuecheck.cues.marks.searching import ClassSplit, MarkTest
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index

@@ -178,7 +178,7 @@ class ArtefactsView(CueView[ArtefactsDetails]):
             "The share of other images that a class's own artefact pulls to it, beyond a patch "
             "from another class. Each model has its own search.",
             worst_class=True,
-        ),
+        )
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
@@ -254,7 +254,7 @@ class OverlayView(CueView[OverlayDetails]):
             "stamp",
             "The share of other images that the stamp pulls to a class, beyond a plain patch.",
             worst_class=True,
-        ),
+        )
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
@@ -274,7 +274,7 @@ class BackdoorView(CueView[BackdoorDetails]):
             "backdoor success",
             "The share of other classes' images that the trigger sends to its target.",
             worst_class=True,
-        ),
+        )
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:

@@ -80,7 +80,7 @@ VALIDATION: tuple[str, ...] = tuple(name for name in EDITS if name not in BENCHM
 
 STAND_INS: Mapping[str, str] = {
     "frost": "Frost is a synthetic stand-in: drawn ice crystals replace the benchmark's "
-    "photographs, so its error can differ from published figures.",
+    "photographs, so its error can differ from published figures."
 }
 
 # Most edits pass over their images many times, so a CPU takes as many as stay in its cache.

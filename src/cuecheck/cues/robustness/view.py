@@ -110,7 +110,7 @@ class CorruptionsView(CueView[CorruptionsDetails]):
     details = CorruptionsDetails
     position = 12
     compared: ClassVar = {
-        "mean_error": Compared("corruptions", "The mean error on corrupted images.", judged=False),
+        "mean_error": Compared("corruptions", "The mean error on corrupted images.", judged=False)
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
@@ -133,9 +133,7 @@ class CorruptionsView(CueView[CorruptionsDetails]):
 class AttacksView(CueView[AttacksDetails]):
     details = AttacksDetails
     position = 13
-    compared: ClassVar = {
-        "pgd_gap": Compared("PGD attack", "Accuracy lost to PGD.", judged=False),
-    }
+    compared: ClassVar = {"pgd_gap": Compared("PGD attack", "Accuracy lost to PGD.", judged=False)}
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
         found, levels = result.estimates, f"{255 * self.read(result).epsilon:.3g}"

@@ -138,12 +138,7 @@ class BackgroundProbe(Planned):
         float, Field(ge=0.1, le=0.95, description="For proxy: the share of each side that is kept.")
     ] = 0.75
     proxy_tolerance: Annotated[
-        float,
-        Field(
-            ge=0,
-            lt=1,
-            description="For proxy: the gap above which a model relies.",
-        ),
+        float, Field(ge=0, lt=1, description="For proxy: the gap above which a model relies.")
     ] = 0.25
     mask_model: Annotated[
         str, Field(description="For automatic: a DINOv2 model's name or folder.")
@@ -183,11 +178,7 @@ class BackgroundProbe(Planned):
             workload,
             partial(probe._find, model, data, run, pairing, masked),
             inputs={"masks": masked.data.fingerprint(), "donors": pairing.same.fingerprint()},
-            notes=[
-                *([_PROXY] if kind == "proxy" else masked.notes),
-                *pool.notes,
-                *pairing.notes,
-            ],
+            notes=[*([_PROXY] if kind == "proxy" else masked.notes), *pool.notes, *pairing.notes],
         )
 
     def _rule(self) -> Rule:

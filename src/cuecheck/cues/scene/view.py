@@ -31,9 +31,7 @@ class BackgroundView(CueView[BackgroundDetails]):
     details = BackgroundDetails
     position = 2
     compared: ClassVar = {
-        "gap": Compared(
-            "background swap", "Accuracy lost when the background is a random class's."
-        ),
+        "gap": Compared("background swap", "Accuracy lost when the background is a random class's.")
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:

@@ -6,11 +6,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from cuecheck.core.text import counted
-from cuecheck.report.numbers import (
-    Titles,
-    percent,
-    rate,
-)
+from cuecheck.report.numbers import Titles, percent, rate
 from cuecheck.report.pictures import heat_picture, picture
 from cuecheck.results.finding import EXAMPLES
 from cuecheck.results.record import AuditRecord, ProbeResult
@@ -97,7 +93,7 @@ class CueConflictView(CueView[CueConflictDetails]):
                 trained_on_edit="That model trained on images restyled like the test's, which "
                 "flatters it.",
             ),
-        ),
+        )
     }
 
     def sentences(self, audit: AuditRecord, result: ProbeResult) -> Sentences:
