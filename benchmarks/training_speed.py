@@ -18,7 +18,7 @@ from cuecheck.probing.masks import with_masks
 from cuecheck.remedies.baselines import LogitPenalty
 from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.training.augmentation import Edited
-from cuecheck.training.fit import fit, fit_head
+from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
 
@@ -45,9 +45,9 @@ def heads():
     """Two remedies on ResNet-18's head, of which the first computes the features."""
     model = cuecheck.load_model("timm:resnet18.a1_in1k", crop=1)
     model, data = common.bound(model, common.unpacked("imagenet_sample") / "images")
-    schedule, run = Schedule(steps=300, learning_rate=1e-3), common.fresh_run()
+    schedule, run = Schedule(steps=300, learning_rate=1e-3, layers="head"), common.fresh_run()
     first, second = (
-        timed(fit_head, model, objective, data, schedule, run)
+        timed(fit, model, objective, data, schedule, run)
         for objective in (Objective(), LogitPenalty(1e-4))
     )
     print(f"head only: {first:.1f} s, then {second:.1f} s: {second / first:.3f} of the first")

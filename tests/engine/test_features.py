@@ -17,7 +17,7 @@ from cuecheck.engine.engine import outcomes
 from cuecheck.engine.launch import launch
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
-from cuecheck.training.fit import fit_head
+from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
 
@@ -188,7 +188,7 @@ def test_training_a_head_and_scoring_it_use_an_audits_features(passed):
     run, model = helpers.quiet_run(cache=True), classifier(1)
     run.predict(model, DATA)
     passed.clear()
-    trained = fit_head(model, Objective(), DATA, Schedule(5, 10), run).model
+    trained = fit(model, Objective(), DATA, Schedule(5, 10, layers="head"), run).model
     routed = heads.with_head(trained, "head", heads.RoutedHeads(trained.module.head, 2))
     assert not passed
     for other in (trained, routed):

@@ -21,7 +21,7 @@ from cuecheck.models.saved import save_model
 from cuecheck.remedies import baselines, distillation, frr
 from cuecheck.training import loop as fitting
 from cuecheck.training.adversarial import HeadUnderAttack, attacked
-from cuecheck.training.fit import fit, fit_head
+from cuecheck.training.fit import fit
 from cuecheck.training.objective import NewHead, Objective, TrainableModel
 from cuecheck.training.schedule import Schedule
 
@@ -72,7 +72,7 @@ def test_frr_weighs_a_copied_feature_like_a_single_one():
 
 def test_frr_without_its_penalty_is_plain_head_retraining(data):
     def head(objective):
-        fitted = fit_head(model, objective, data, Schedule(20, 8), helpers.quiet_run())
+        fitted = fit(model, objective, data, Schedule(20, 8, layers="head"), helpers.quiet_run())
         return fitted.model.module.head.weight
 
     model = small()
@@ -128,10 +128,10 @@ def test_a_head_under_attack_gives_up_the_fragile_feature(tmp_path):
             Image.new("RGB", (32, 32), (*colour, blue)).save(tmp_path / str(label) / f"{blue}.png")
     model, data = cuecheck.Classifier(TwoLevels(), size=32), cuecheck.load_images(tmp_path)
     data, _ = check_images(data, False, (run := helpers.quiet_run()).cache, run.progress)
-    schedule = Schedule(60, 4, 0.1)
+    schedule = Schedule(60, 4, 0.1, layers="head")
 
     def fragile_over_sturdy(objective):
-        weight = fit_head(model, objective, data, schedule, helpers.quiet_run()).model.module.head
+        weight = fit(model, objective, data, schedule, helpers.quiet_run()).model.module.head
         fragile, sturdy = (weight.weight[1] - weight.weight[0]).tolist()
         return fragile / sturdy
 

@@ -23,7 +23,7 @@ from cuecheck.training import augmentation
 from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.augmentation import Edited
 from cuecheck.training.feeds import Sampling
-from cuecheck.training.fit import fit, fit_head
+from cuecheck.training.fit import fit
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
@@ -95,9 +95,9 @@ def test_selection_keeps_the_best_check(model, data):
             self.calls += 1
             return super().forward(student, step) * (1 if self.calls <= 40 else -1)
 
-    schedule = Schedule(80, 30, 0.02, shape="constant", select="accuracy")
+    schedule = Schedule(80, 30, 0.02, shape="constant", layers="head", select="accuracy")
     best, last = (
-        fit_head(model, Relapsing(), data, s, run := helpers.quiet_run(), val=data)
+        fit(model, Relapsing(), data, s, run := helpers.quiet_run(), val=data)
         for s in (schedule, dataclasses.replace(schedule, select="last"))
     )
     right = [
@@ -112,15 +112,15 @@ def test_a_second_head_runs_no_image_through_the_body(model, data):
     run, costs = helpers.quiet_run(cache=True), []
     for objective in (Edited(RandomColour(), 0.5), Objective(), Edited(RandomColour(), 0.9)):
         before = run.seconds_in_model
-        fit_head(model, objective, data, SHORT, run, seed=len(costs))
+        fit(model, objective, data, dataclasses.replace(SHORT, layers="head"), run, seed=len(costs))
         costs.append(run.seconds_in_model > before)
     assert costs == [True, False, False]
 
 
 def test_matching_the_starting_model_moves_edited_logits_towards_its_own(model, data):
     run, edit, batch = helpers.quiet_run(), Tint((0.3, 0, -0.3)), data.load(range(30), model.spec)
-    trained = fit_head(
-        model, augmentation.SelfDistillation(edit), data, Schedule(150, 30), run
+    trained = fit(
+        model, augmentation.SelfDistillation(edit), data, Schedule(150, 30, layers="head"), run
     ).model
     before, after = (
         (one(run.edited(batch, edit).images) - model(batch.images)).var(1).mean()

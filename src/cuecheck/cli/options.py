@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cuecheck.core.errors import InputError, choices
 from cuecheck.core.files import read_text
+from cuecheck.workflows.settings import flattened
 
 if TYPE_CHECKING:
     from cuecheck.engine.run import Run
@@ -187,7 +188,7 @@ def read_plan(path: Path, known: Collection[str]) -> dict[str, Any]:
         if name in TABLES and not isinstance(value, dict):
             value = pairs(name, value if isinstance(value, list) else [value])
         if name == "set" or (name not in known and isinstance(value, dict)):
-            settings |= _dotted(value if name == "set" else {key: value})
+            settings |= flattened(value if name == "set" else {key: value})
         elif name not in known:
             raise InputError(f"{path} has no option '{key}'. {choices(name, known)}")
         elif name in options:
@@ -252,11 +253,3 @@ def _literal(text: str) -> Any:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text
-
-
-def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        inner = _dotted(value) if isinstance(value, dict) else {"": value}
-        flat |= {f"{key}.{name}" if name else key: item for name, item in inner.items()}
-    return flat

@@ -114,11 +114,7 @@ DECODING: dict[str, object] = {
         bool, option("Data", "Leave out and list unreadable images.", "--skip-unreadable")
     ],
 }
-OUTPUT: dict[str, object] = {
-    "as_json": Json,
-    "overwrite": Overwrite,
-    "quiet": Quiet,
-}
+OUTPUT: dict[str, object] = {"as_json": Json, "overwrite": Overwrite, "quiet": Quiet}
 RUNNING: dict[str, object] = {
     "device": Device,
     "precision": Annotated[

@@ -1,8 +1,8 @@
 """A model's last linear layer: finding it, stopping before it, replacing it and averaging it."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -102,24 +102,26 @@ class Body(nn.Module):
         return features
 
 
+def _hooked_logits(
+    model: Classifier, images: Tensor, hook: Callable[[str, Tensor], Tensor | None]
+) -> Tensor:
+    """Runs the model with `hook(path, output)` on every layer that could be its head."""
+    with torch.no_grad(), ExitStack() as hooks:
+        for path, layer in model.module.named_modules():
+            if path and isinstance(layer, nn.Linear | RoutedHeads):
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, __, out, path=path: hook(path, out))
+                )
+        logits: Tensor = model(images)
+    return logits
+
+
 def find_head(model: Classifier) -> str | None:
     """The path of the linear layer whose outputs are the model's logits, if there is one."""
     with torch.no_grad():  # before the hooks, since a first call runs the module many times
         expected = model(model.fixed_input()).log_softmax(1)
     called: list[tuple[str, Tensor]] = []
-    hooks = [
-        layer.register_forward_hook(
-            lambda _, __, out, path=path: called.append((path, out.clone()))
-        )
-        for path, layer in model.module.named_modules()
-        if path and isinstance(layer, nn.Linear | RoutedHeads)
-    ]
-    try:
-        with torch.no_grad():
-            model(model.fixed_input())
-    finally:
-        for hook in hooks:
-            hook.remove()
+    _hooked_logits(model, model.fixed_input(), lambda path, out: called.append((path, out.clone())))
     paths = [path for path, _ in called]
     for path, output in reversed(called):
         if output.ndim == 2 and paths.count(path) == 1:
@@ -157,22 +159,13 @@ def separable_head(model: Classifier, images: Tensor) -> str | None:
         called.append((path, made_up.clone()))
         return made_up
 
-    hooks = [
-        layer.register_forward_hook(lambda _, __, output, path=path: replaced(path, output))
-        for path, layer in model.module.named_modules()
-        if path and isinstance(layer, nn.Linear | RoutedHeads)
-    ]
     try:
-        with torch.no_grad():
-            logits = model(images)
+        logits = _hooked_logits(model, images, replaced)
         path, output = called[-1]
         once = [name for name, _ in called].count(path) == 1
         return path if once and logits.equal(model.logits_from(output.float())) else None
     except Exception:  # it has no linear layer, or refuses such outputs
         return None
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @contextmanager
@@ -184,12 +177,8 @@ def recording(head: nn.Module | None) -> Iterator[list[tuple[Tensor, Tensor]]]:
         if inputs:  # not if it is called by keyword
             calls.append((inputs[0].float().clone(), output.float().clone()))
 
-    hook = None if head is None else head.register_forward_hook(record)
-    try:
+    with nullcontext() if head is None else head.register_forward_hook(record):
         yield calls
-    finally:
-        if hook:
-            hook.remove()
 
 
 def body_of(model: Classifier, path: str) -> Classifier:

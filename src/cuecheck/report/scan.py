@@ -113,7 +113,6 @@ def _images_wanted(result: ProbeResult, classes: list[tuple[str, Judgement]]) ->
 
 
 def render_scan(scan: ScanRecord) -> str:
-    pictured = scan.pictured
     ran = {name: scan.results[name] for name in scan.ranking}
     return template("scan.html").render(
         scan=scan,
@@ -124,10 +123,10 @@ def render_scan(scan: ScanRecord) -> str:
         ranked_classes=ranked_classes,
         caveat=CAVEAT,
         headlines=headlines(scan),
-        pictured=pictured,
+        pictured=scan.pictured,
         files=FILES,
         most_classes=_MOST_CLASSES,
-        galleries={name: _gallery(scan, result) for name, result in ran.items() if pictured},
+        galleries={name: _gallery(scan, result) for name, result in ran.items() if scan.pictured},
         part_names={name: scan_view_of(name).part for name in ran},
         sections={name: _section(name, scan, result) for name, result in ran.items()},
     )
@@ -158,8 +157,7 @@ def print_scan(scan: ScanRecord, report: Path) -> None:
         out.line(f"Warning: {warning}", "yellow")
     out.line()
     for headline in headlines(scan):
-        style = STYLES.get(headline.verdict, "dim" if headline.verdict == "skipped" else "")
-        out.line(f"{shown(headline.verdict):<13}{headline.text}", style)
+        out.line(f"{shown(headline.verdict):<13}{headline.text}", STYLES.get(headline.verdict, ""))
         if headline.detail and headline.verdict != "clear":
             out.line(indent + headline.detail)
         if headline.verdict == "relies":

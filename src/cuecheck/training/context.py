@@ -99,14 +99,15 @@ class Context:
     ) -> Classifier:
         """Train a copy on the shared budget, or as an extra `stage`, with schedule `changes`."""
         record, schedule = self.record, replace(self.schedule, **changes)
+        train = self.train if train is None else train
         if schedule.balance:
-            sampling = by_class(self.train if train is None else train, sampling)
+            sampling = by_class(train, sampling)
         if self.domain:
-            sampling = by_domain(self.train if train is None else train, self.domain, sampling)
+            sampling = by_domain(train, self.domain, sampling)
         fitted = fit(
             model,
             objective,
-            self.train if train is None else train,
+            train,
             schedule,
             self.run,
             val=self.val,

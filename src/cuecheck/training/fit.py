@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -201,20 +201,6 @@ def fit(
         setup.student.load_state_dict(unpacked("best", saved))
         step, notes = int(saved["best step"]), saved["best notes"].tolist()
         return Fitted(setup.finished(), step, float(saved["seconds"]), notes)
-
-
-def fit_head(
-    model: Classifier,
-    objective: Objective,
-    train: ImageSet,
-    schedule: Schedule,
-    run: Run,
-    **options: Any,
-) -> Fitted:
-    """`fit` for the last layer alone, on cached features."""
-    return fit(
-        model, objective, train, dataclasses.replace(schedule, layers="head"), run, **options
-    )
 
 
 def _task(setup: TrainingSetup, train: ImageSet, val: ImageSet | None) -> TrainingTask:

@@ -122,9 +122,10 @@ def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
     return classifier
 
 
-def check_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> None:
-    """Raises what `run_audit` would before it computes anything."""
-    _jobs(bind(model, data, request.only_present_classes), request, run)
+def workloads(model: Classifier, data: ImageSet, request: Request, run: Run) -> dict[str, Cost]:
+    """Each probe's planned work. Raises what `run_audit` would before it computes anything."""
+    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run)
+    return {name: job.workload for name, job in jobs.items()}
 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
@@ -142,7 +143,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
     sample = data
     if budget:
-        sample, warnings = budget.fit(data, lambda part: _workloads(model, part, request, run))
+        sample, warnings = budget.fit(data, lambda part: workloads(model, part, request, run))
         left_out += warnings
     bound = bind(model, sample, request.only_present_classes)
     jobs, results = _jobs(bound, request, run)
@@ -213,11 +214,6 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
     return record
-
-
-def _workloads(model: Classifier, data: ImageSet, request: Request, run: Run) -> dict[str, Cost]:
-    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run)
-    return {name: job.workload for name, job in jobs.items()}
 
 
 def _jobs(

@@ -58,14 +58,12 @@ class Budget:
                 whole = sample is data and len(self.worth_reading) == self.sizes.sum()
                 return sample, [] if whole else self._warnings(sample)
         least = min(costs, key=costs.__getitem__)
+        seconds = costs[least] * self.pace / _PLANNED_SHARE
         raise InputError(
             f"{self.flag} is too short: {listing(sorted(every), 12) or 'accuracy'} on "
-            f"{counted(least, 'image')} would take about {self._time(costs[least])}. "
+            f"{counted(least, 'image')} would take about {duration(seconds)}. "
             "Raise it, or name fewer probes with --probe."
         )
-
-    def _time(self, cost: float) -> str:
-        return duration(cost * self.pace / _PLANNED_SHARE)
 
     def _sample(self, data: ImageSet, count: int) -> ImageSet:
         """Takes the same share of every class, with a floor that keeps rare ones testable."""

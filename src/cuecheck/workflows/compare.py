@@ -17,7 +17,7 @@ from cuecheck.results import domains, store
 from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
 from cuecheck.workflows import saved
-from cuecheck.workflows.saved import REPORT_FILE, audits_under, remove_pictures, with_companions
+from cuecheck.workflows.saved import MEND, REPORT_FILE, remove_pictures
 
 COMPARISON_FILE = "comparison.json"
 DOMAINS_FILE = "domains.json"
@@ -131,9 +131,9 @@ def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Pa
     """Deletes the pictures of every audit that a comparison holds or links to."""
     rows = comparison.rows.values() if isinstance(comparison, Comparison) else ()
     homes = [(folder / row.link).parent for row in rows if row.link]
-    linked = [one for home in homes for one in with_companions(home)]
+    linked = [one for home in homes for one in saved.with_companions(home)]
     with locked(folder):
-        for audit in (*audits_under(folder / "audits"), *linked):
+        for audit in (*saved.audits_under(folder / "audits"), *linked):
             remove_pictures(audit)
 
 
@@ -144,12 +144,9 @@ def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
-    try:
-        with all_or_nothing():
-            for name, text in files.items():
-                write_text(folder / name, text)
-    except OSError as error:
-        raise saved.unwritable(folder, error) from error
+    with saved.writing(folder), all_or_nothing():
+        for name, text in files.items():
+            write_text(folder / name, text)
 
 
 def _folder(path: Folder) -> Path:
@@ -226,15 +223,14 @@ def _check_unclaimed(folder: Path, comparison: Comparison, overwrite: bool) -> N
         raise InputError(f"{folder} holds an audit and its report. Choose another --out.")
     if overwrite:
         return
-    mend = "Choose another --out, or add --overwrite to replace it."
     if not any((folder / name).exists() for name in _RECORDS):
         if (folder / REPORT_FILE).exists():
-            raise InputError(f"{folder} holds a {REPORT_FILE} that is not a comparison's. {mend}")
+            raise InputError(f"{folder} holds a {REPORT_FILE} that is not a comparison's. {MEND}")
         return
     try:
         earlier = load_comparison(folder)
     except InputError as error:
-        raise InputError(f"{folder} holds a comparison that cannot be read. {mend}") from error
+        raise InputError(f"{folder} holds a comparison that cannot be read. {MEND}") from error
     ignored = {"created"}
     if earlier.model_dump(exclude=ignored) != comparison.model_dump(exclude=ignored):
-        raise InputError(f"{folder} already holds another comparison. {mend}")
+        raise InputError(f"{folder} already holds another comparison. {MEND}")

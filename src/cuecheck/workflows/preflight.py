@@ -32,8 +32,8 @@ _SHOWN = 4
 _FEWEST_IMAGES, _IMAGES_PER_CLASS = 128, 16
 
 
-def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run, heat_map_passes: float) -> list[str]:
-    """Tunes the model and prints what the audit will do. Returns the warnings it printed."""
+def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run, heat_map_passes: float) -> None:
+    """Tunes the model and prints what the audit will do."""
     model, data, subject = bound.model, bound.data, bound.subject
     say = run.progress.say
     say(f"Model      {subject.model.source}, {counted(subject.model.outputs, 'output')}")
@@ -78,10 +78,8 @@ def preflight(bound: Bound, jobs: Mapping[str, Job], run: Run, heat_map_passes: 
     for name in (name for name, job in jobs.items() if job.conditional):
         more = duration(seconds(jobs[name].workload))
         say(f"           and {more} more if {name} has a finding to follow up")
-    warnings = warnings_for(table, bound)
-    for warning in warnings:
+    for warning in warnings_for(table, bound):
         run.progress.warn(warning)
-    return warnings
 
 
 def passes(cost: Cost) -> float:
@@ -91,13 +89,10 @@ def passes(cost: Cost) -> float:
 
 def warnings_for(table: Table, bound: Bound, guessing: bool = False) -> list[str]:
     """Warns of low accuracy. `table` holds each image's `label`, `prediction` and `unit`."""
-    # Most models answer a cue conflict by its texture, so low accuracy there is no fault.
-    return [] if bound.conflicting else _accuracy_warnings(table, bound.model.outputs, guessing)
-
-
-def _accuracy_warnings(table: Table, outputs: int, guessing: bool = False) -> list[str]:
+    if bound.conflicting:  # most models answer a cue conflict by its texture, which is no fault
+        return []
     accuracy = answer.BALANCED_ACCURACY.estimate(table).value or 0.0
-    chance = answer.chance(table, outputs)
+    chance = answer.chance(table, bound.model.outputs)
     reordered = _best_reordered_accuracy(table["label"], table["prediction"])
     misordered = (
         "The outputs seem to be in another order than the classes: "

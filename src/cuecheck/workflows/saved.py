@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 REPORT_FILE = "report.html"
 SUMMARY_FILE, IMAGES_FILE = "summary.md", "images.csv"
-_MEND = "Choose another --out, or add --overwrite to replace it."
+MEND = "Choose another --out, or add --overwrite to replace it."
 
 
 class Audit(AuditRecord):
@@ -111,11 +111,8 @@ def redraw(folder: Path) -> tuple[Audit | Scan, Path]:
     """Writes the pages of a saved audit or scan again. Returns it, and its report's path."""
     home = results_folder(folder)
     without_arrays(home)  # a wrong folder is refused before it is locked
-    try:
-        with locked(home):
-            write_pages(audit := load_audit(home), home)
-    except OSError as error:
-        raise unwritable(home, error) from error
+    with writing(home), locked(home):
+        write_pages(audit := load_audit(home), home)
     return audit, home / REPORT_FILE
 
 
@@ -129,13 +126,11 @@ def save(audit: Audit | Scan, folder: Path, overwrite: bool) -> bool:
     if not overwrite and any(r.status == "ok" and n in failed for n, r in earlier.results.items()):
         return False
     _check_clear(folder, own_files(audit), overwrite)
-    try:
+    with writing(folder):
         with all_or_nothing():
             store.save(audit, folder)
             write_pages(audit, folder)
         remove(folder, [folder / name for name in own_files(earlier) - own_files(audit)])
-    except OSError as error:
-        raise unwritable(folder, error) from error
     return True
 
 
@@ -171,7 +166,7 @@ def _check_clear(folder: Path, names: Iterable[str], overwrite: bool = False) ->
         if path.is_dir() or (name in (SUMMARY_FILE, IMAGES_FILE) and not _has_summary(folder)):
             raise in_the_way(path)
         if not overwrite:
-            raise in_the_way(path, _MEND)
+            raise in_the_way(path, MEND)
 
 
 def _recorded_files(folder: Path) -> set[str]:
@@ -199,11 +194,8 @@ def _expected_files(probes: Collection[str]) -> list[str]:
 def check_writable(folder: Path) -> None:
     """Checks without making the folder, so that a run that stops leaves nothing behind."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        with tempfile.TemporaryFile(dir=nearest) as file:
-            file.write(bytes(4096))  # a full disk still takes an empty file
-    except OSError as error:
-        raise unwritable(folder, error) from error
+    with writing(folder), tempfile.TemporaryFile(dir=nearest) as file:
+        file.write(bytes(4096))  # a full disk still takes an empty file
 
 
 def writable_by_first(folder: Path | None, is_first: bool) -> Path | None:
@@ -217,12 +209,12 @@ def writable_by_first(folder: Path | None, is_first: bool) -> Path | None:
 def _earlier_record(folder: Path) -> Audit | Scan | None:
     if not (folder / store.RECORD_FILE).exists():
         if (folder / REPORT_FILE).exists():
-            raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {_MEND}")
+            raise InputError(f"{folder} holds a {REPORT_FILE} that is not an audit's. {MEND}")
         return None
     try:
         return without_arrays(folder)
     except InputError as error:
-        raise InputError(f"{folder} holds an audit.json that cannot be read. {_MEND}") from error
+        raise InputError(f"{folder} holds an audit.json that cannot be read. {MEND}") from error
 
 
 def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | None = None) -> None:
@@ -232,11 +224,11 @@ def check_scan_unclaimed(folder: Path, plan: ScanPlan, subject: ScanSubject | No
     if earlier is None:
         return
     if isinstance(earlier, Audit):
-        raise InputError(f"{folder} already holds a model's audit. {_MEND}")
+        raise InputError(f"{folder} already holds a model's audit. {MEND}")
     if earlier.plan != plan:
-        raise InputError(f"{folder} already holds a scan with other settings or seed. {_MEND}")
+        raise InputError(f"{folder} already holds a scan with other settings or seed. {MEND}")
     if subject and earlier.subject.data.fingerprint != subject.data.fingerprint:
-        raise InputError(f"{folder} already holds a scan of other images. {_MEND}")
+        raise InputError(f"{folder} already holds a scan of other images. {MEND}")
 
 
 def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
@@ -246,7 +238,7 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     if earlier is None:
         return
     if isinstance(earlier, Scan):
-        raise InputError(f"{folder} already holds a scan. {_MEND}")
+        raise InputError(f"{folder} already holds a scan. {MEND}")
     old, new = earlier.subject, subject
     same = {
         "another model": old.model.fingerprint == new.model.fingerprint,
@@ -264,7 +256,7 @@ def check_unclaimed(folder: Path, subject: Subject, plan: Plan) -> None:
     }
     for difference, agrees in same.items():
         if not agrees:
-            raise InputError(f"{folder} already holds an audit with {difference}. {_MEND}")
+            raise InputError(f"{folder} already holds an audit with {difference}. {MEND}")
 
 
 def results_folder(path: str | os.PathLike[str]) -> Path:
@@ -272,11 +264,16 @@ def results_folder(path: str | os.PathLike[str]) -> Path:
     return folder.parent if folder.name in (store.RECORD_FILE, REPORT_FILE) else folder
 
 
-def unwritable(folder: Path, error: OSError) -> InputError:
-    return InputError(
-        f"{folder} cannot be written: {error.strerror}. "
-        "Make room there or choose another --out; finished work stays in the cache."
-    )
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turns a failure to write to `folder` into advice."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be written: {error.strerror}. "
+            "Make room there or choose another --out; finished work stays in the cache."
+        ) from error
 
 
 def remove_pictures(folder: Path) -> None:
@@ -291,14 +288,11 @@ def remove_pictures(folder: Path) -> None:
     if isinstance(record, Audit):
         record.shortcut_examples = record.heat_maps = None
     record.arrays.update({n: store.read_versioned(folder / n) for n in record.array_files()})
-    try:
-        with locked(folder), all_or_nothing():
-            write_text(folder / store.RECORD_FILE, store.to_json(record))
-            write_pages(record, folder)
-            # Before the record is replaced, so that a kill leaves no picture that none names.
-            remove(folder, [folder / name for name in before - set(record.files())])
-    except OSError as error:
-        raise unwritable(folder, error) from error
+    with writing(folder), locked(folder), all_or_nothing():
+        write_text(folder / store.RECORD_FILE, store.to_json(record))
+        write_pages(record, folder)
+        # Before the record is replaced, so that a kill leaves no picture that none names.
+        remove(folder, [folder / name for name in before - set(record.files())])
 
 
 def with_companions(folder: Path) -> list[Path]:

@@ -84,3 +84,12 @@ def plan_of(plugin: Plugin, instance: Any, inputs: Mapping[str, str] | None = No
             value = printable(value)
         settings[field.name] = list(value) if isinstance(value, tuple) else value
     return ProbePlan(revision=plugin.revision, settings=settings, files=files)
+
+
+def flattened(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens nested tables into dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = flattened(value) if isinstance(value, Mapping) else {"": value}
+        flat |= {f"{key}.{name}" if name else key: item for name, item in inner.items()}
+    return flat

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from cuecheck.core.errors import InputError, brief, choices
 from cuecheck.core.locks import locks_out_folder
@@ -19,6 +18,7 @@ from cuecheck.data.npz import Vectors, read_vectors
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.heads import as_logits
 from cuecheck.models.loading import load_model
 from cuecheck.models.outputs import class_scores
 from cuecheck.plugins import description, plugins
@@ -58,7 +58,7 @@ class _Network:
             ) from error
         if not (logits := torch.cat(scores).float()).isfinite().all():
             raise InputError(f"{self.source} gives NaN or infinite scores. Check its weights.")
-        return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+        return as_logits(logits)
 
 
 @locks_out_folder("request")

@@ -13,14 +13,13 @@ from cuecheck.models.saved import CONSTANTS, DESCRIPTION, WEIGHTS
 from cuecheck.results.store import RECORD_FILE
 from cuecheck.workflows import compare, saved
 from cuecheck.workflows.mitigation.plan import MitigationPlan
-from cuecheck.workflows.mitigation.search import flattened
-from cuecheck.workflows.saved import audits_under
+from cuecheck.workflows.saved import MEND, audits_under
+from cuecheck.workflows.settings import flattened
 
 _MODEL_FILES = (WEIGHTS, CONSTANTS, DESCRIPTION)
 
 _CLAIM = "mitigation.json"
 _CLAIM_VERSION = 2
-_MEND = "Choose another --out, or add --overwrite to replace it."
 
 
 def claim(
@@ -54,11 +53,9 @@ def claim(
     _check_clear(out, [name for name in plan.plugins if f"{name} settings" not in earlier], own)
     kept = {} if plan.overwrite else earlier
     content = {"schema_version": _CLAIM_VERSION, "inputs": {**kept, **ours}}
-    try:
+    with saved.writing(out):
         saved.remove(out, doomed)
         write_text(out / _CLAIM, json.dumps(content, indent=1) + "\n")
-    except OSError as error:
-        raise saved.unwritable(out, error) from error
     if plan.no_images:  # also from the remedies that this run leaves as they are
         for home, _ in _own_audits(out):
             saved.remove_pictures(home)
@@ -81,17 +78,17 @@ def _check_repeat(
         records = compare.COMPARISON_FILE, compare.DOMAINS_FILE, RECORD_FILE, saved.REPORT_FILE
         for name in ("models", "audits", *records):
             if (out / name).exists():
-                raise InputError(f"{out} already holds {name}. {_MEND}")
+                raise InputError(f"{out} already holds {name}. {MEND}")
     elif version is None:
-        raise InputError(f"{out / _CLAIM} cannot be read. {_MEND}")
+        raise InputError(f"{out / _CLAIM} cannot be read. {MEND}")
     elif version != _CLAIM_VERSION:
         raise InputError(
             f"{out} holds the results of another release of Cuecheck, which this one can open but "
-            f"not add to. {_MEND}"
+            f"not add to. {MEND}"
         )
     for what, value in ours.items():
         if earlier.get(what, value) != value:
-            raise InputError(f"{out} already holds results with other {what}. {_MEND}")
+            raise InputError(f"{out} already holds results with other {what}. {MEND}")
 
 
 def _own_audits(out: Path) -> Iterator[tuple[Path, saved.Audit]]:

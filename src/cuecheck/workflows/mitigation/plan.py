@@ -11,9 +11,9 @@ from cuecheck.plugins import plugins, spelled
 from cuecheck.training.context import Remedy
 from cuecheck.training.repair import repairs
 from cuecheck.training.schedule import TRAIN, TrainSettings
-from cuecheck.workflows.mitigation.search import DOMAINS, DomainSettings, Search, flattened
+from cuecheck.workflows.mitigation.search import DOMAINS, DomainSettings, Search
 from cuecheck.workflows.request import ALL, Request
-from cuecheck.workflows.settings import build, group_settings, plan_of
+from cuecheck.workflows.settings import build, flattened, group_settings, plan_of
 
 CONTROL, DEFAULT_REMEDY = "erm", "auto"
 

@@ -15,7 +15,7 @@ from cuecheck.core.hashing import derive_seed
 from cuecheck.plugins import Plugin, spelled
 from cuecheck.results.domains import Selection
 from cuecheck.training.schedule import TRAIN, Schedule
-from cuecheck.workflows.settings import build, plan_of
+from cuecheck.workflows.settings import build, flattened, plan_of
 
 _DECAY = 1e-4  # the middle of DomainBed's range, for a schedule that has none to scale
 
@@ -188,15 +188,6 @@ class Search:
     def identities(self) -> dict[str, dict[str, str]]:
         """Returns each owner's ranges, unrounded, to tell a repeated command from another."""
         return {o: {n: repr(s) for n, s in spaces.items()} for o, spaces in self._spaces.items()}
-
-
-def flattened(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Flattens nested tables into dotted names."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        inner = flattened(value) if isinstance(value, Mapping) else {"": value}
-        flat |= {f"{key}.{name}" if name else key: item for name, item in inner.items()}
-    return flat
 
 
 def _space(given: Any, whole: bool) -> Range | Options:

@@ -1,7 +1,7 @@
 """Training, validation and test images, and what they have in common."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,19 +35,11 @@ class Splits:
     notes: tuple[str, ...] = ()
 
 
-def find_splits(
-    train: Source,
-    test: Source | None,
-    val: Source | None,
-    columns: Mapping[str, str] | None = None,
-    mask_values: str | Sequence[int] | None = None,
-    **reading: Any,
-) -> Splits:
+def find_splits(train: Source, test: Source | None, val: Source | None, **reading: Any) -> Splits:
     """Lists the three sets. A source with splits of its own supplies those that are not given.
 
-    `reading` holds further options of `load_images`.
+    `reading` holds options of `load_images`.
     """
-    reading |= {"columns": columns, "mask_values": mask_values}
     given = {name: other for name, other in {"val": val, "test": test}.items() if other is not None}
     own = {"train": train} if isinstance(train, ImageSet) else _own_splits(train, reading, given)
     train = own["train"]

@@ -104,7 +104,10 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     small = math.prod(model.spec.shape) <= SMALL_IMAGE
     layers = settings.layers or ("all" if untrained or small or not path else "head")
     if layers == "head" and not path:
-        raise _headless(model, "Set train.layers=all.")
+        raise InputError(
+            f"{model.source} does not end in an nn.Linear, so it has no head to fit. "
+            "Set train.layers=all."
+        )
     if layers == "head":
         rate = 1e-2 if new_head else 1e-3
     else:
@@ -184,12 +187,6 @@ def _with_new_head(
     fitted.vocabulary = stated or Vocabulary(tuple(names))
     where = "" if path else f", on top of the model's {inputs:,} outputs"
     return bind(fitted, train, False), [f"A new head is fitted for {listing(names)}{where}. {why}"]
-
-
-def _headless(model: Classifier, mend: str) -> InputError:
-    return InputError(
-        f"{model.source} does not end in an nn.Linear, so it has no head to fit. {mend}"
-    )
 
 
 def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:

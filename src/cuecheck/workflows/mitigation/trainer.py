@@ -24,7 +24,7 @@ from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.training.context import Context, Remedy, digests_of
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.repair import repairs
-from cuecheck.workflows.audit import check_audit, run_audit
+from cuecheck.workflows.audit import run_audit, workloads
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import Start, start_from
@@ -61,7 +61,7 @@ class Trainer:
         return known
 
     def check_audit(self) -> None:
-        check_audit(self.start.model, self.test, self.plan.request, self.run)
+        workloads(self.start.model, self.test, self.plan.request, self.run)
 
     def runnable(self, names: Sequence[str], warnings: list[str]) -> list[str]:
         """Returns the remedies that can run. Another is refused if named, and else warned of."""
