@@ -124,9 +124,9 @@ class Cause:
     mixed: bool = False
     faint: bool = False  # it is offered too weakly to name, unless it explains another cause
     name: str | None = None  # of its kind, for people
-    # The probes whose finding for its class it makes specific, as "rock" does a border's.
-    specifies: Sequence[str] = ()
-    allowed: bool = False  # the user accepts it, so it is no shortcut, and nor is what it explains
+    vague: bool = False  # it says only where the cue lies, as a border or a background does
+    specific: bool = False  # it says what lies there, as "rock" does
+    allowed: bool = False  # the user accepts it, so it is no shortcut
 
     def overlaps(self, other: Cause) -> bool:
         shared = not (self.labels and other.labels) or np.isin(self.labels, other.labels).any()

@@ -1,6 +1,7 @@
 """From the probes' findings to one answer: each cause once, with its symptoms and its cost."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -60,16 +61,14 @@ def give_answer(
 ) -> None:
     """Fills in the audit's `shortcuts` and `verdict`, and the arrays that go with them."""
     candidates = [_Candidate(probe, cause) for probe, own in causes.items() for cause in own]
-    candidates.sort(
-        key=lambda s: (not s.cause.allowed, s.cause.breadth, -(s.cause.pull.value or 0))
-    )
+    candidates.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
+    allowed = [s.cause for s in candidates if s.cause.allowed]
+    candidates = [s for s in candidates if not s.cause.allowed]
     with run.progress.within("Telling causes from symptoms"):
+        _excuse(candidates, allowed, audit, bound, run, remeasure)
         _fold_symptoms(candidates, audit, bound, run, remeasure)
-    _fold_specified(candidates, audit, bound.data)
-    _excuse_symptoms(candidates, audit)
-    candidates = [
-        s for s in candidates if (s.symptoms or not s.cause.faint) and not s.cause.allowed
-    ]
+    _fold_vague(candidates, audit, bound.data)
+    candidates = [s for s in candidates if s.symptoms or not s.cause.faint]
     candidates.sort(key=lambda s: (s.cause.verdict != "relies", -(s.cause.pull.value or 0)))
     described = []
     for number, candidate in enumerate(candidates):
@@ -82,9 +81,8 @@ def give_answer(
                 f"The accuracy without a shortcut could not be measured ({reason})."
             )
             described.append(_described(candidate, audit, bound, run, equalise=False))
-    vaguer = {
-        probe for s in candidates if s.cause.verdict == "relies" for probe in s.cause.specifies
-    }
+    named = any(s.cause.specific and s.cause.verdict == "relies" for s in candidates)
+    vaguer = {s.probe for s in candidates if s.cause.vague and named}
     described.sort(key=lambda one: _severity(one[0], vaguer))
     audit.shortcuts = [shortcut for shortcut, _, _ in described]
     flags: Arrays = {}
@@ -105,16 +103,40 @@ def _severity(shortcut: Shortcut, vaguer: Collection[str]) -> tuple[bool, bool, 
     return shortcut.verdict != "relies", shortcut.probe in vaguer, 1 if left is None else left
 
 
-def _fold_specified(candidates: list[_Candidate], audit: AuditRecord, data: ImageSet) -> None:
+def _excuse(
+    candidates: list[_Candidate],
+    allowed: Sequence[Cause],
+    audit: AuditRecord,
+    bound: Bound,
+    run: Run,
+    remeasure: Remeasure,
+) -> None:
+    """Makes a vague finding `measured` if it goes once all the allowed causes are equalised.
+
+    A narrower finding always stands, since equalising a place also wipes out any mark in it.
+    """
+    images = bound.data
+    for equaliser in filter(None, (cause.equaliser for cause in allowed if cause.specific)):
+        images = equaliser.applied_to(images, bound.model.spec, run)
+    for vague in [s for s in candidates if s.cause.vague and images.is_edited]:
+        with suppress(Exception), run.world.agreeing():  # unexplained, the finding stands
+            if remeasure(vague.probe, images)[1].verdict != "relies":
+                candidates.remove(vague)
+                result = audit.results[vague.probe]
+                result.verdict, result.allowed = "measured", True
+                for judgement in result.classes.values():
+                    judgement.verdict, judgement.images_needed = "measured", None
+
+
+def _fold_vague(candidates: list[_Candidate], audit: AuditRecord, data: ImageSet) -> None:
     """Takes from a vague finding, such as a border's, each class for which a cause is named."""
-    for vague in [s for s in candidates if s.cause.verdict == "relies"]:
-        named = [s for s in candidates if vague.probe in s.cause.specifies]
-        if not (named := [s for s in named if s.cause.verdict == "relies"]):
-            continue
-        told = {label for s in named for label in s.cause.labels}
-        left = [c for c in flagged(audit.results[vague.probe], data) if c not in told]
+    named = [s for s in candidates if s.cause.specific and s.cause.verdict == "relies"]
+    told = {label for s in named for label in s.cause.labels}
+    for vague in [s for s in candidates if s.cause.vague and s.cause.verdict == "relies" and named]:
+        classes = flagged(audit.results[vague.probe], data)
+        left = [label for label in classes if label not in told]
         # Of two classes, whatever gives one away gives the other away too.
-        if not left or len(paired.present(data.table)) == 2:
+        if (classes and not left) or len(paired.present(data.table)) == 2:
             candidates.remove(vague)
             for one in named:
                 one.symptoms += [vague.probe, *vague.symptoms]
@@ -122,31 +144,14 @@ def _fold_specified(candidates: list[_Candidate], audit: AuditRecord, data: Imag
             vague.cause = replace(vague.cause, labels=left)
 
 
-def _excuse_symptoms(candidates: Sequence[_Candidate], audit: AuditRecord) -> None:
-    """A probe whose whole finding comes from causes that the user allows is only measured."""
-    excused, blamed = (
-        {
-            p
-            for s in candidates
-            if s.cause.allowed == side
-            for p in (*s.symptoms, *[s.probe] * (not side))
-        }
-        for side in (True, False)
-    )
-    for result in (audit.results[probe] for probe in excused - blamed):
-        result.verdict, result.allowed = "measured", True
-        for judgement in result.classes.values():
-            judgement.verdict, judgement.images_needed = "measured", None
-
-
 def _fold_symptoms(
     candidates: list[_Candidate], audit: AuditRecord, bound: Bound, run: Run, remeasure: Remeasure
 ) -> None:
     """Takes out each candidate whose effect goes once another is equalised, narrowest first."""
     sensitive = answer.sensitivities(audit)
-    # The finding that a cause makes specific is equalised in its place, for all classes at once.
-    vague = {s.probe for s in candidates if s.cause.verdict == "relies"}
-    leaders = [s for s in candidates if s.cause.allowed or not vague & {*s.cause.specifies}]
+    # A vague finding is equalised in the place of the specific ones, for all classes at once.
+    vague = any(s.cause.vague and s.cause.verdict == "relies" for s in candidates)
+    leaders = [s for s in candidates if not (vague and s.cause.specific)]
     for leader in [s for s in leaders if s.cause.equaliser][:_MOST_EXPLAINING]:
         if leader not in candidates or not leader.cause.equaliser:
             continue
@@ -173,9 +178,9 @@ def _may_explain(leader: _Candidate, other: _Candidate) -> bool:
     """Whether `other` is worth testing as a symptom of `leader`."""
     if other is leader or (other.cause.faint and not other.symptoms):
         return False
-    if other.cause.allowed or leader.probe in other.cause.specifies:
-        return False
-    if other.probe in leader.cause.specifies:
+    if (leader.cause.vague and other.cause.specific) or (
+        leader.cause.specific and other.cause.vague
+    ):
         return False  # that is settled class by class
     if other.probe == leader.probe and (leader.cause.kind or other.cause.kind):
         return False  # without kinds they may be one, as a tint and its opposite are

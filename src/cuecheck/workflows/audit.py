@@ -202,7 +202,7 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         record.subject.data.training = train.source
 
     def remeasure(name: str, images: ImageSet) -> tuple[Finding, ProbeResult]:
-        earlier = results if request.by_default(name) else None
+        earlier = None if request.names(name) else results
         job = _job(name, jobs[name].probe, replace(bound, data=images), run, earlier)
         return _judged(name, job, bound, allowed)
 
@@ -231,13 +231,14 @@ def _jobs(
     }
     for name, probe in request.built.items():
         unfit = getattr(probe, "not_by_default", lambda _: None)(bound.data)
-        if unfit and request.by_default(name):
+        unasked = (
+            not request.names(name) if isinstance(probe, FollowUp) else request.by_default(name)
+        )
+        if unfit and unasked:
             reasons[name] = unfit
             continue
         try:
-            jobs[name] = _job(
-                name, probe, bound, run, results if request.by_default(name) else None
-            )
+            jobs[name] = _job(name, probe, bound, run, None if request.names(name) else results)
         except UnmetNeedError as error:
             if name in request.asked:
                 raise InputError(f"The {name} probe cannot run. {error}") from error

@@ -88,6 +88,10 @@ class Request:
             if self.thorough and getattr(probe, "thorough", False) is None:  # its own setting wins
                 self.built[name] = replace(probe, thorough=True)  # type: ignore[type-var]
 
+    def names(self, name: str) -> bool:
+        """Whether the probe itself was named, which a setting for it does not do."""
+        return bool({name, ALL} & {spelled(probe) for probe in self.probes})
+
     def by_default(self, name: str) -> bool:
         """Whether the probe is here only because the default audit has it."""
         return not {name, ALL} & {*self.asked, *(probe for probe, _ in self.given)}

@@ -284,7 +284,8 @@ def remove_pictures(folder: Path) -> None:
     before, record.pictured = set(record.files()), False
     for result in record.results.values():
         result.exhibits.pop(EXAMPLES, None)
-        result.files = [name for name in result.files if not name.endswith(".png")]
+        masked = any("/masks/" in name for name in result.files)  # its manifests need those
+        result.files = [name for name in result.files if not (masked or name.endswith(".png"))]
     if isinstance(record, Audit):
         record.shortcut_examples = record.heat_maps = None
     record.arrays.update({n: store.read_versioned(folder / n) for n in record.array_files()})

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch.nn import functional
 
 import cuecheck
@@ -86,10 +86,13 @@ def test_the_images_that_have_it_are_listed_and_exported_for_other_probes(places
     page = Path("out/report.html").read_text("utf-8")
     assert f"--allow concepts:{water}" in page
     assert page.count('faded outside the concept">') == 12
+    assert helpers.command("report", "out", "--no-images").exit_code == 0
+    assert not Path("out/concepts").exists()
 
 
 def test_by_default_it_names_what_border_flags_and_an_allowed_one_passes_the_gate(places_file):
     words = "audit", *WATER, places_file, "--json", "--overwrite", "--allow", "colour,artefacts"
+    words += "--set", "concepts.names=false"  # which does not make it search every class
     words += "--set", "frequency.steps=1", "--set", "frequency.other_images=10", "--fail-on"
     done = helpers.command(*words, "shortcut")
     record = json.loads(done.stdout)
@@ -111,6 +114,74 @@ def test_allowing_one_concept_leaves_the_other_flagged_in_other_images_too(place
     found = audit(fewer, allow=[f"concepts:{water}"])
     assert [(s.class_name, s.verdict) for s in found.shortcuts] == [("b", "relies")]
     assert concepts(found)["a"]["verdict"] == "measured"
+
+
+class ReadsCyan(places.Reader):
+    """It also takes any cyan for the class `target`."""
+
+    def __init__(self, target, classes=3, **weights):
+        super().__init__(**weights)
+        self.raised, self.classes = 1500 * torch.eye(3)[target], classes
+
+    def forward(self, images):
+        cyan = (images - torch.tensor([0, 1.0, 1])[:, None, None]).norm(dim=1) < 0.2
+        logits = super().forward(images) + cyan.float().mean((1, 2))[:, None] * self.raised
+        return logits[:, : self.classes]
+
+
+def painted(places_file, name, paint, classes="abc"):
+    for file in places_file.parent.glob(f"[{classes}]*.png"):
+        image = Image.open(file)
+        if file.name[0] == name:
+            paint(ImageDraw.Draw(image))
+        Path("painted", file.name[0]).mkdir(parents=True, exist_ok=True)
+        image.save(Path("painted", file.name[0], file.name))
+    return "painted"
+
+
+def test_allowing_a_place_excuses_no_mark_that_lies_in_it(places_file):
+    stamp = Image.new("RGBA", (12, 12))
+    ImageDraw.Draw(stamp).line((0, 0, 11, 11, 0, 11, 11, 0), "cyan", 2)
+    stamp.save("stamp.png")
+    data = painted(places_file, "a", lambda pen: pen.bitmap((3, 3), stamp.getchannel("A"), "cyan"))
+    model = cuecheck.Classifier(ReadsCyan(0), places.CLASSES, size=places.SIDE)
+    options = {"settings": {"overlay": {"image": "stamp.png", "scale": 12 / places.SIDE}}}
+    options["allow"] = [f"concepts:{concepts(audit(data, model))['a']['id']}"]
+    found = audit(data, model, ["overlay", *FOLLOWED], **options)
+    assert (found.verdict, found.shortcuts[0].probe) == ("relies", "overlay")
+
+
+def test_of_two_classes_an_ignored_place_is_not_blamed_for_the_others_frame(places_file):
+    data = painted(places_file, "b", lambda pen: pen.rectangle((0, 0, 83, 83), None, "cyan"), "ab")
+    model = cuecheck.Classifier(ReadsCyan(1, classes=2), ["a", "b"], size=places.SIDE)
+    water = concepts(audit(data, model))["a"]
+    assert water["verdict"] != "relies"
+    found = audit(data, model, FOLLOWED, allow=[f"concepts:{water['id']}"])
+    assert (found.verdict, found.shortcuts[0].probe) == ("relies", "border")
+
+
+def test_a_place_on_under_half_of_its_class_is_found():
+    found = audit(places.write(Path("few"), 60, share=0.45), places.reader(water=1))
+    assert concepts(found)["a"]["verdict"] == "relies"
+
+
+def test_a_place_that_every_other_image_has_some_of_is_tested(places_file):
+    data = painted(places_file, "c", lambda pen: pen.rectangle((0, 0, 84, 23), places.WATER), "ac")
+    assert concepts(audit(data, places.reader(water=1)))["a"]["frequency"]["c"] > 0.9
+
+
+def test_many_classes_take_no_more_images_than_asked(places_file):
+    data = cuecheck.load_images(places.write(Path("many"), 100))
+    labels = np.where(np.arange(300) < 100, 0, np.arange(300) % 4 + 1)
+    data = data.with_table(data.table.with_columns(label=labels), list("abcde"))
+    model = cuecheck.Classifier(
+        torch.nn.Sequential(places.Reader(water=1), torch.nn.ZeroPad1d((0, 2))),
+        list("abcde"),
+        size=places.SIDE,
+    )
+    result = audit(data, model, settings={"concepts.images": 200}).results["concepts"]
+    assert (places.ByColour.seen, result.details["searched"]) == (200, ["a", "b", "c"])
+    assert [result.classes[name].verdict for name in "ae"] == ["relies", "inconclusive"]
 
 
 def test_an_allowed_concept_holds_in_mitigate(places_file):
@@ -138,7 +209,7 @@ def test_an_id_names_its_own_concept_and_near_ones_only(seed, name):
     assert typed == concept.id
     assert replace(concept, direction=own + 0.25 * other).is_named_by(typed)
     assert not replace(concept, direction=other).is_named_by(typed)
-    assert not replace(concept, class_name="another").is_named_by(typed)
+    assert not replace(concept, class_name=f"{name}山").is_named_by(typed)
 
 
 def test_no_images_leaves_no_picture_mask_or_patch_feature(places_file):

@@ -518,6 +518,7 @@ def _causes(
             equaliser=Equaliser(*swaps.equaliser(), "each image gets another image's edge"),
             breadth=3,
             mixed=not framed,
+            vague=not framed,
             faint=not used and not offers.surely_above(aurocs[-1], bar),
         )
     ]

@@ -15,19 +15,21 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from torch import Tensor
 from torch.nn import functional
 
+from cuecheck.core.hashing import fingerprint
 from cuecheck.cues.concepts.view import Role
 from cuecheck.data.batch import OBJECT
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import scramble, split_by_unit
-from cuecheck.probing.backbone import Backbone
+from cuecheck.probing.backbone import GRID, Backbone
 from cuecheck.probing.object_masks import AT_EDGE, OFF_CENTRE, Objectness, fixed_sample, with_maps
 
 PRESENT = 0.02  # the least share of an image that counts as having a concept
 
 _SEARCHED_SHARE, _MOST_SEARCHED = 0.4, 40  # of a class's images
 _OF_USUAL = 1 / 3  # of a concept's median extent in its class, for an image to have it
+_A_SEARCH = 50  # images that a class should have, of those that are looked at
 _RIVALS = 80  # images of other classes that a concept is first set against
-_TELLING = 0.75  # the AUROC on those that earns a concept its test
+_TELLING = 0.65  # the AUROC on those that earns a concept its test
 _A_CLASS = 2  # concepts that are tested
 _SHARED = 0.5  # the overlap from which a concept is a part of another
 _CLUSTERS, _ROUNDS = 16, 15
@@ -41,6 +43,7 @@ _PART_OF_SUBJECT = {"place": 0.6, "companion": 0.38}
 _COMPANION_SHARE = 0.45  # of the centre-weighted area of all objects in the image
 
 _DIGITS, _CODE_LENGTH = "0123456789abcdefghjkmnpqrstvwxyz", 12  # Crockford's base 32
+_LONGEST_SLUG = 24
 _SAME_ID = 0.78  # about the cosine between two concepts
 ID_FORM = re.compile(rf"(.+)-([{_DIGITS}]{{{_CODE_LENGTH}}})")
 
@@ -67,7 +70,7 @@ class Concept:
     def is_named_by(self, given: str) -> bool:
         """Whether `given` is its id, or that of the same concept as found in other images."""
         parts = ID_FORM.fullmatch(given)
-        if not parts or _slug(parts[1]) != _slug(self.class_name):
+        if not parts or parts[1] != _slug(self.class_name):
             return False
         digits = np.array([_DIGITS.index(digit) for digit in parts[2]])
         signs, own = 2 * (digits[:, None] >> np.arange(5) & 1).ravel() - 1, self._projections()
@@ -120,14 +123,24 @@ class Search:
     searched: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, backbone: Backbone, data: ImageSet, most: int) -> "Search":
-        data = fixed_sample(data.without_masks(), most)
+    def of(
+        cls, backbone: Backbone, data: ImageSet, most: int, labels: Sequence[int]
+    ) -> tuple["Search", Sequence[int]]:
+        """A search of at most that many images, and those of the classes that it has room for."""
+        data, classes = data.without_masks(), np.unique(data.table["label"])
+        if len(data) > most < _A_SEARCH * len(classes):
+            labels = labels[: most * 3 // 4 // _A_SEARCH]
+            wanted = np.isin(data.table["label"], labels)
+            own = fixed_sample(data.select(wanted), _A_SEARCH * len(labels))
+            others = fixed_sample(data.select(~wanted), most - len(own))
+            data = data.select(np.isin(data.table["id"], [*own.table["id"], *others.table["id"]]))
+        data = fixed_sample(data, most)
         for _ in backbone.blocks(data):  # all at once, under one progress bar
             pass
         sizes = np.bincount(data.table["label"]).tolist()
         quotas = {c: min(round(_SEARCHED_SHARE * n), _MOST_SEARCHED) for c, n in enumerate(sizes)}
         searched = np.isin(np.arange(len(data)), split_by_unit(data.table, quotas, 0)[0])
-        return cls(backbone, Objectness.of(backbone, data), data, searched)
+        return cls(backbone, Objectness.of(backbone, data), data, searched), labels
 
     def telling(self, labels: Sequence[int]) -> Iterator[tuple[Concept, ImageSet, Tensor]]:
         """The context that best gives each of those classes away in the searched images.
@@ -167,15 +180,14 @@ class Search:
                 ranked.append((auroc * float(coverage(mine).mean()) ** 0.5, concept, mine > 0))
         best: list[tuple[Concept, Tensor]] = []
         for _, concept, mask in sorted(ranked, key=lambda one: -one[0]):
-            for place, (kept, its_mask) in enumerate(best):
-                if _are_one(concept, mask, kept, its_mask):
-                    best[place] = (
-                        kept.joined(concept, float(mask.sum() / its_mask.sum())),
-                        its_mask | mask,
-                    )
-                    break
-            else:
+            at = next((n for n, one in enumerate(best) if _is_part(concept, mask, *one)), None)
+            if at is None:
                 best.append((concept, mask))
+            elif (whole := best[at])[0].role == concept.role:
+                best[at] = (
+                    whole[0].joined(concept, float(mask.sum() / whole[1].sum())),
+                    whole[1] | mask,
+                )
         usual = [coverage(mask)[mask.any(1)].median().item() for _, mask in best]
         return [
             replace(concept, least=max(PRESENT, _OF_USUAL * share))
@@ -183,11 +195,14 @@ class Search:
         ][:_A_CLASS]
 
 
-def _are_one(concept: Concept, mask: Tensor, other: Concept, its_mask: Tensor) -> bool:
-    """Parts of one companion share patches; and parts of one place, as track and kerb, images."""
-    if concept.role == "place":
+def _is_part(concept: Concept, mask: Tensor, whole: Concept, its_mask: Tensor) -> bool:
+    """A companion's parts lie on or around it. A place's, as track and kerb, share its images."""
+    if whole.role == "companion":
+        grids = its_mask.view(-1, GRID, GRID).float()
+        its_mask = functional.max_pool2d(grids, 3, 1, 1).flatten(1) > 0
+    elif concept.role == "place":
         mask, its_mask = (coverage(one) >= PRESENT for one in (mask, its_mask))
-    return concept.role == other.role and bool((mask & its_mask).sum() >= _SHARED * mask.sum())
+    return bool((mask & its_mask).sum() >= _SHARED * mask.sum())
 
 
 def concepts_of(label: int, name: str, features: Tensor, objectness: Tensor) -> list[Concept]:
@@ -248,6 +263,12 @@ def _spherical_k_means(points: Tensor) -> Tensor:
 
 
 def _slug(name: str) -> str:
-    """A class's name as it can stand in an option, a column's heading and a file's name."""
+    """A class's name as it can stand in an option, a column's heading and a file's name.
+
+    One that loses letters on the way gets a hash, so that no two classes share their ids.
+    """
     plain = unicodedata.normalize("NFKD", name).casefold().replace("color", "colour")
-    return "-".join(re.findall(r"[a-z0-9]+", plain))[:24].strip("-") or "class"
+    slug = "-".join(re.findall(r"[a-z0-9]+", plain))
+    if 0 < len(slug) <= _LONGEST_SLUG and re.fullmatch(r"[\w -]+", plain, re.ASCII):
+        return slug
+    return f"{slug[:_LONGEST_SLUG].strip('-') or 'class'}-{fingerprint(name)[:4]}"

@@ -32,7 +32,7 @@ from cuecheck.stats.rules import Rule, Verdict
 
 _SMALLEST_SIDE = 64  # up to which patches show too little for the default audit
 _PASSES, _FEWEST_EDITED, _MOST_EDITED = 3, 96, 600  # in all; and images for one concept
-_LOSS_TOLERANCE = 1.5  # times that of the pull
+_OFFERED = 0.6  # the held-out AUROC that earns a concept its test
 _MOST_EXPORTED = 8
 _NAMED_FROM = 3  # images, each of which gives up to two pictures
 _SIGLIP_COST = 8  # of two pictures, in images through the backbone
@@ -47,12 +47,13 @@ class _Tested:
     trial: Trial
     table: Table
     details: TestedConcept
+    used: bool  # whether the model relies on it, allowed or not
 
     @property
     def rank(self) -> tuple[int, float]:
         """Gravest first."""
         order = ("relies", "inconclusive", "clear", "measured")
-        return order.index(self.details.verdict), -(self.details.judged["excess"].value or 0)
+        return order.index(self.details.verdict), -(self.details.judged.value or 0)
 
 
 @register("concepts", revision=1)
@@ -70,7 +71,7 @@ class ConceptsProbe(FollowUp):
     tolerance: Annotated[
         float, Field(ge=0, lt=1, description="The excess pull above which a model relies.")
     ] = 0.1
-    images: Annotated[int, Field(ge=100, description="The most images to look at.")] = 2000
+    images: Annotated[int, Field(ge=200, description="The most images to look at.")] = 2000
     model: Annotated[str, Field(description="A DINOv2 model's name or folder.")] = DEFAULT_MODEL
     names: Annotated[
         bool | None,
@@ -120,7 +121,7 @@ class ConceptsProbe(FollowUp):
                 f"{data.source} has one class, and a concept is tested on others. Add a class."
             )
         words = self._words()
-        read = min(len(data), max(self.images, 2 * offers.FEWEST_UNITS * classes))
+        read = min(len(data), self.images)
         exports: dict[str, Export] = {}
         notes = [f"It looked at {read:,} of the images. For a manifest, raise concepts.images."]
         if not data.is_edited and (read == len(data) or self.train):
@@ -132,14 +133,19 @@ class ConceptsProbe(FollowUp):
 
         def find() -> Finding:
             wanted, backbone = labels(), load_backbone(self.model, "--set concepts.model", run)
-            search = Search.of(backbone, data, read)
-            small = offers.small_classes(search.data.table)
-            short = {label: small[label] for label in wanted if label in small}
-            searched = [label for label in wanted if label not in short]
+            small = offers.small_classes(data.table)
+            search, searched = Search.of(
+                backbone, data, read, [c for c in wanted if c not in small]
+            )
+            short = {label: small.get(label) for label in wanted if label not in searched}
             tested = self._tested(model, data, run, search, searched)
             # On edited images, only the verdicts are wanted.
             shown = [] if data.is_edited else tested[:PICTURED]
             remarks = self._name(shown, words, run) + self._unmatched(tested)
+            if short.keys() - small.keys():
+                remarks.append(
+                    f"It searched {len(searched)} classes. For all, raise concepts.images."
+                )
             files = _manifests(search, exports, tested)
             finding = self._finding(data, tested, searched, short)
             return replace(
@@ -159,17 +165,14 @@ class ConceptsProbe(FollowUp):
 
     @property
     def _rule(self) -> Rule:
-        above = {"excess": self.tolerance, "loss": _LOSS_TOLERANCE * self.tolerance}
-        return Rule(above=above, takes="any", clear_below=2.5 * self.tolerance)
+        return Rule(above={"excess": self.tolerance}, clear_below=2.5 * self.tolerance)
 
-    @property
-    def _by_insertion(self) -> Rule:
-        return self._rule.model_copy(update={"above": {"excess": self.tolerance}})
-
-    def _verdict(self, judged: Mapping[str, Estimate]) -> Verdict:
-        """Removal has only one class's images, so a slight loss does not keep the verdict open."""
-        slight = (judged["loss"].value or 0) < self._rule.above["loss"]
-        return (self._by_insertion if slight else self._rule).verdict(judged)
+    def _verdict(self, trial: Trial, excess: Estimate, loss: Estimate) -> Verdict:
+        """Removal brings in another class's own cues, so it can only keep a verdict open."""
+        verdict = self._rule.verdict({"excess": excess})
+        if verdict == "clear":
+            return "inconclusive" if (loss.low or 0) > self.tolerance else verdict
+        return verdict if offers.surely_above(trial.offer, 0.5) else "inconclusive"
 
     def _tested(
         self, model: Classifier, data: ImageSet, run: Run, search: Search, labels: Sequence[int]
@@ -180,26 +183,28 @@ class ConceptsProbe(FollowUp):
             Trial(model, run, concept, images, scores, ~search.searched, clean)
             for concept, images, scores in search.telling(labels)
         ]
-        if not (trials := [t for t in trials if offers.surely_above(t.offer, offers.PRESENT)]):
+        if not (trials := [t for t in trials if (t.offer.value or 0) >= _OFFERED]):
             return []
         each = min(max(_PASSES * len(search.data) // len(trials), _FEWEST_EDITED), _MOST_EDITED)
         level, tested = self._rule.level(len(trials)), []
         for trial in trials:
-            concept, table = trial.concept, trial.outcomes(each, self._by_insertion, level)
-            judged = {name: MEASURES[name].estimate(table, level) for name in self._rule.above}
+            concept, table = trial.concept, trial.outcomes(each, self._rule, level)
+            estimates = {name: measure.estimate(table) for name, measure in MEASURES.items()}
+            judged = MEASURES["excess"].estimate(table, level)
+            verdict = self._verdict(trial, judged, estimates["loss"])
             allowed = any(map(concept.is_named_by, self.allowed))
             details = TestedConcept(
                 id=concept.id,
                 name=None,
                 class_name=concept.class_name,
                 role=concept.role,
-                verdict="measured" if allowed else self._verdict(judged),
+                verdict="measured" if allowed else verdict,
                 frequency=trial.frequency,
                 offer=trial.offer,
-                estimates={name: measure.estimate(table) for name, measure in MEASURES.items()},
+                estimates=estimates,
                 judged=judged,
             )
-            tested.append(_Tested(trial, table, details))
+            tested.append(_Tested(trial, table, details, verdict == "relies"))
         return sorted(tested, key=lambda one: one.rank)
 
     def _name(
@@ -232,7 +237,7 @@ class ConceptsProbe(FollowUp):
         data: ImageSet,
         tested: Sequence[_Tested],
         searched: Sequence[int],
-        short: Mapping[int, int],
+        short: Mapping[int, int | None],
     ) -> Finding:
         """A class has the rows and the verdict of its gravest concept that is not allowed."""
         judged = [one for one in tested if one.details.verdict != "measured"]
@@ -241,14 +246,14 @@ class ConceptsProbe(FollowUp):
         rulings = {label: Ruling("clear", sizes[label]) for label in searched}
         rulings |= {label: Ruling("inconclusive", sizes[label], n) for label, n in short.items()}
         for label, one in gravest.items():
-            more = self._rule.images_needed(one.details.judged, len(data))
+            more = self._rule.images_needed({"excess": one.details.judged}, len(data))
             unsettled = one.details.verdict == "inconclusive"
             rulings[label] = Ruling(one.details.verdict, sizes[label], more if unsettled else None)
         rows = [one.table for one in gravest.values()]
         details = ConceptsDetails(
             concepts=[one.details for one in tested],
             searched=[data.class_names[label] for label in searched],
-            too_small=len(short),
+            too_small=sum(map(bool, short.values())),
         )
         return CausalFinding(
             cue="concepts",
@@ -263,7 +268,7 @@ class ConceptsProbe(FollowUp):
 
     def _causes(self, tested: _Tested, data: ImageSet) -> Iterator[Cause]:
         trial, details = tested.trial, tested.details
-        used = details.verdict in ("relies", "measured")
+        used = tested.used
         if not (used or offers.surely_above(details.offer, _PLAIN)):
             return
         whole = len(trial.data) == len(data)  # or else some images were not looked at
@@ -279,7 +284,7 @@ class ConceptsProbe(FollowUp):
             equaliser=Equaliser(*trial.equaliser(), words) if whole and used else None,
             holders=trial.data.table["id"][trial.having] if whole else None,
             breadth=2,
-            specifies=self.follows if trial.concept.edge_share >= _AT_THE_EDGE else (),
+            specific=trial.concept.edge_share >= _AT_THE_EDGE,
             allowed=details.verdict == "measured",
         )
 

@@ -87,8 +87,9 @@ class Trial:
 
     @cached_property
     def _strangers(self) -> Index:
-        """The rows of other classes that lack it."""
-        return np.flatnonzero(~self.having & (self.data.table["label"] != self.concept.label))
+        """The rows of other classes that lack it; or if most have it, that have the least of it."""
+        rows = np.flatnonzero(self.data.table["label"] != self.concept.label)
+        return rows[self.covered[rows] <= np.median(self.covered[rows])]
 
     def outcomes(self, images: int, rule: Rule, level: float) -> Table:
         """The answers with the concept inserted and removed, from about that many edited images."""

@@ -26,7 +26,7 @@ class TestedConcept(BaseModel):
     frequency: dict[str, float] = Field(description="The share of each class that has it, if any.")
     offer: Estimate = Field(description="The AUROC with which it gives the class away.")
     estimates: dict[str, Estimate] = Field(description="The probe's measures, for this concept.")
-    judged: dict[str, Estimate] = Field(description="`excess` and `loss`, at the verdict's level.")
+    judged: Estimate = Field(description="Its excess pull, at the level of the verdict.")
 
     @property
     def what(self) -> str:

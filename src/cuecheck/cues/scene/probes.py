@@ -235,7 +235,9 @@ class BackgroundProbe(Planned):
         equaliser = Equaliser(swaps["random"], pairing.data, "each object gets a random background")
 
         def causes(result: ProbeResult) -> list[Cause]:
-            found = Cause("relies", pull=result.estimates["gap"], equaliser=equaliser, breadth=2)
+            found = Cause(
+                "relies", pull=result.estimates["gap"], equaliser=equaliser, breadth=2, vague=True
+            )
             return [found] * (result.verdict == "relies")
 
         return CausalFinding(
