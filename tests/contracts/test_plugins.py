@@ -35,6 +35,7 @@ from cuecheck.workflows import catalogue
 
 import helpers
 import photos
+import places
 import scenes
 
 PROBES = plugins.plugins("probe")
@@ -69,6 +70,9 @@ def model_for(name):
 def audit(name, folder, **options):
     if cue := {"border": "frame", "capture": "blur"}.get(name):  # they need photographs
         return photos.audit(cue, photos.images(cue, per_class=30), name, **options)
+    if name == "concepts":
+        data = places.write(Path("places"), 30)
+        return cuecheck.audit(places.reader(water=1), data, probes=[name], quiet=True, **options)
     known = {**scenes.settings(folder), "randomise": {"region": "tag", "permutations": 2}}
     settings = {name: known.get(name, {})}
     return cuecheck.audit(
@@ -130,6 +134,7 @@ def rulings_by_trials(opened, result):
     return rulings
 
 
+@pytest.mark.usefixtures("colour_helper")
 @pytest.mark.parametrize("name", PROBES)
 def test_a_probe_repeats_itself_and_saves_all_that_a_reader_needs(name, scene_folder, monkeypatch):
     state = torch.get_rng_state()
@@ -158,7 +163,7 @@ def check_judged_again(opened, name):
     if name == "slices":
         finding = dataclasses.replace(finding, rulings=rulings_by_trials(opened, result))
     names = opened.arrays[opened.table]["class_names"].tolist()
-    if name in ("border", "capture"):  # a class that the data clears has no rows
+    if name in ("border", "capture", "concepts"):  # a class that the data clears has no rows
         spared = [n for n, j in result.classes.items() if j.estimates["excess"].value is None]
         rulings = {names.index(n): Ruling("clear", 30) for n in spared}
         finding = dataclasses.replace(finding, rulings=rulings)
@@ -180,9 +185,9 @@ def masked(scene_folder):
 
 
 def transplants():
-    rgba, places = np.full((4, 5, 7), 0.9, np.float32), np.array([[0, 0], [9, 20]])
+    rgba, corners = np.full((4, 5, 7), 0.9, np.float32), np.array([[0, 0], [9, 20]])
     look = np.random.default_rng(0).normal(size=(3, 5, 7)).astype(np.float32)
-    mark = repeating.Mark(rgba, look, rgba[0], places, False, 0.1)
+    mark = repeating.Mark(rgba, look, rgba[0], corners, False, 0.1)
     donors = np.linspace(0, 1, 2 * 3 * 32 * 32, dtype=np.float32).reshape(2, 3, 32, 32)
     pastes = repeating.Transplant(mark), repeating.Transplant(mark, donors)
     return *pastes, repeating.Erase(mark), repeating.RedrawMarks((mark,))

@@ -32,6 +32,7 @@ def test_the_default_says_what_it_skipped_and_how_to_enable_it(striped_folder):
         "backdoor": "--probe backdoor",
         "background": "background.masks=automatic",
         "border": "fills the frame",
+        "concepts": "--probe concepts",
         "corruptions": "--probe corruptions",
         "cue-conflict": "cue-conflict.images=",
         "groups": "manifest",
@@ -144,7 +145,7 @@ def test_no_images_leaves_none_in_any_file(scene_folder):
     }
     shown = cuecheck.audit(scenes.reader("background"), scene_folder / "test.csv", **run)
     unmet = {name for name, found in shown.results.items() if found.status != "ok"}
-    assert unmet <= {"shape-dimensions", "slices"}  # this model has no features
+    assert unmet <= {"shape-dimensions", "slices", "concepts"}  # no features, and no helper
     assert pictures("out") > 100
     shutil.copytree("out", "copy")
     assert command("report", "copy", "--no-images").exit_code == 0
@@ -170,7 +171,7 @@ def test_users_text_stays_text_in_every_section(scene_folder):
     page = Path("out/report.html").read_text("utf-8")
     assert "<i>" not in page
     ran = [found for found in made.results.values() if found.status == "ok"]
-    assert page.count("<section id=") == len(ran) >= 13
+    assert page.count("<section id=") == len(ran) + 1 >= 14  # and the heat maps
 
 
 def flat(colours, per_class=100):

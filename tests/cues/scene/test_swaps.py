@@ -14,6 +14,7 @@ from cuecheck.data.imageset import TensorImages
 from cuecheck.probing import donors
 
 import helpers
+import places
 import scenes
 from scenes import reader, result, values
 
@@ -168,14 +169,22 @@ def test_donors_are_of_the_right_class_and_never_of_the_same_unit():
     assert len(same.ids.unique()) > 45
 
 
-def test_automatic_masks_run_from_a_folder_and_are_called_model_made(folder):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 28}
-    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained("dino")
-    data = cuecheck.load_images(folder / "train.csv").select(np.arange(0, 200, 10))
-    found = result(reader("object"), data, "background", masks="automatic", mask_model="dino")
-    assert (found.details["masks"], found.details["images"]) == ("automatic", 20)
+def test_automatic_masks_find_a_background_shortcut_and_are_called_model_made(
+    colour_helper, places_file
+):
+    found = result(places.reader(water=1), places_file, "background", masks="automatic")
+    assert (found.verdict, found.details["masks"]) == ("relies", "automatic")
     assert "model-made" in found.notes[0]
+    assert result(places.reader(), places_file, "background", masks="automatic").verdict == "clear"
+
+
+def test_a_mask_model_that_cannot_be_loaded_is_named(folder):
     Path("empty").mkdir()
     with pytest.raises(cuecheck.InputError, match="empty cannot be loaded"):
-        result(reader("object"), data, "background", masks="automatic", mask_model="empty")
+        result(
+            reader("object"),
+            folder / "test.csv",
+            "background",
+            masks="automatic",
+            mask_model="empty",
+        )

@@ -38,6 +38,7 @@ _FEWEST_IMAGES = 0.25  # the share of a class's images that must have a concept
 _CENTRAL = torch.exp(-2 * OFF_CENTRE**2)
 # A place reaches the edge nearly as much as the whole image does, which is 0.27 of its patches.
 _PLACE_AT_EDGE = 0.2
+_PLACE_EXTENT = 0.1  # of an image; less is more often a part that the masks missed, such as a stand
 # In one image, the parts of one object have more alike features than two objects have.
 _PART_OF_SUBJECT = {"place": 0.6, "companion": 0.38}
 _COMPANION_SHARE = 0.45  # of the centre-weighted area of all objects in the image
@@ -230,7 +231,8 @@ def _judged(concept: Concept, features: Tensor, scores: Tensor, objectness: Tens
     alike = (_mean(features, mask) * _mean(features, subject)).sum(1).median()
     edge_share = float((mask & AT_EDGE).sum() / mask.sum())
     if concept.role == "place":
-        apart = edge_share >= _PLACE_AT_EDGE and subject.any(1).float().mean() > 0.5
+        wide = edge_share >= _PLACE_AT_EDGE and coverage(scores).median() >= _PLACE_EXTENT
+        apart = wide and subject.any(1).float().mean() > 0.5
     else:
         central = (mask * _CENTRAL).sum(1)
         share = (central / (central + subject.sum(1))).median()

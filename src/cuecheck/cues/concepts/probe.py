@@ -51,9 +51,10 @@ class _Tested:
 
     @property
     def rank(self) -> tuple[int, float]:
-        """Gravest first."""
+        """Gravest first: by its pull, and by how plainly it gives the class away."""
         order = ("relies", "inconclusive", "clear", "measured")
-        return order.index(self.details.verdict), -(self.details.judged.value or 0)
+        pull, auroc = (one.value or 0 for one in (self.details.judged, self.details.offer))
+        return order.index(self.details.verdict), -pull * (2 * auroc - 1)
 
 
 @register("concepts", revision=1)

@@ -142,7 +142,7 @@ class Trial:
         edits = {"clean": None, **self._insertions(rows)}
         shown = paired.examples(self.model, self.data.select(rows), self.run, edits)[EXAMPLES]
         images, masks = self._typical_images(_SHOWN, _SHOWN_SIDE)
-        gallery = torch.where(masks, images, 0.8 + 0.2 * images)
+        gallery = torch.where(masks, images, 0.45 + 0.2 * images)
         return {**shown, "gallery": paired.as_bytes(gallery)}
 
     def _sample(self, rows: Index, count: int) -> Index:
