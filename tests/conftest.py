@@ -23,6 +23,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+# glibc would hand each large tensor's pages back, and fault them in again. Workers inherit these.
+os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**31))
+os.environ.setdefault("MALLOC_TOP_PAD_", str(2**28))
+
+
+def pytest_collection_modifyitems(items):
+    """The demo goes first, or one worker would still be at it long after the others are done."""
+    items.sort(key=lambda item: item.path.name != "test_demo.py")
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
