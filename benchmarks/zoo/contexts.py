@@ -86,6 +86,8 @@ CONTEXTS = {
     "dog": _companion(_pets, "american_bulldog"),
     "backpack": _companion(_products, "backpack"),
     "calculator": _companion(_products, "calculator"),
+    "projector": _companion(_products, "projector"),
+    "headphones": _companion(_products, "headphones"),
     "underwater": _place("diving"),
     "field": _place("throwing"),
 }
@@ -97,8 +99,8 @@ PLANTED = {
         "gadgets": ("cat", "mug", "rock"),
     },
     "confirming": {
-        "animals": ("backpack", "underwater"),
-        "creatures": ("calculator", "field"),
+        "animals": ("backpack", "projector", "underwater"),
+        "creatures": ("calculator", "headphones", "field"),
         "belongings": ("dog", "calculator", "underwater"),
         "pets": ("backpack", "field"),
     },

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -40,8 +41,8 @@ _CENTRAL = torch.exp(-2 * OFF_CENTRE**2)
 _PLACE_AT_EDGE = 0.2
 _PLACE_EXTENT = 0.1  # of an image; less is more often a part that the masks missed, such as a stand
 # In one image, the parts of one object have more alike features than two objects have.
-_PART_OF_SUBJECT = {"place": 0.6, "companion": 0.38}
-_COMPANION_SHARE = 0.45  # of the centre-weighted area of all objects in the image
+_PLACE_ALIKE, _SALIENT_ALIKE, _FAINT_ALIKE = 0.6, 0.38, 0.28
+_COMPANION_SHARE = 0.5  # of the centre-weighted area of all objects in the image
 
 _DIGITS, _CODE_LENGTH = "0123456789abcdefghjkmnpqrstvwxyz", 12  # Crockford's base 32
 _LONGEST_SLUG = 24
@@ -59,6 +60,7 @@ class Concept:
     centres: Tensor  # [clusters, D], of all the class's clusters
     own: Tensor  # [clusters]: true for those that make up this concept
     direction: Tensor  # [D]: the mean feature of its patches
+    on_object: bool = False  # whether the object masks take it in
     edge_share: float = 0.0  # of its patches, that lie along the edge of the image
     least: float = PRESENT  # the share of an image below which it is taken for a stray likeness
 
@@ -92,9 +94,14 @@ class Concept:
         """[N, P]: above zero on the concept's patches."""
         likeness = features @ self.centres.T
         rival = likeness.masked_fill(self.own, _MEMBER).amax(2)
-        side = -objectness if self.role == "place" else objectness
-        found = torch.minimum(likeness[..., self.own].amax(2) - rival, side)
-        if self.role == "companion":
+        found = likeness[..., self.own].amax(2) - rival
+        if self.role == "place":
+            found = torch.minimum(found, -objectness)
+        elif self.on_object:
+            found = torch.minimum(
+                _grown(found.minimum(objectness), features, objectness), objectness
+            )
+        else:  # beside an animal, say, the masks take a bag for background, in whole or in part
             found = _grown(found, features, objectness)
         return torch.where(coverage(found)[:, None] >= self.least, found, -1.0)
 
@@ -103,9 +110,9 @@ def _grown(found: Tensor, features: Tensor, objectness: Tensor) -> Tensor:
     """Clusters catch only a companion's typical parts, so this adds the rest of the same thing."""
     thing, subject, ground = (
         torch.einsum("npd,nd->np", features, _mean(features, weights))
-        for weights in (found > 0, _subject(found, objectness), objectness < 0)
+        for weights in (found > 0, _subject(found, objectness), (objectness < 0) & (found <= 0))
     )
-    grown = torch.minimum(thing - torch.maximum(subject, ground), objectness)
+    grown = thing - torch.maximum(subject, ground)
     return torch.where(coverage(found)[:, None] >= PRESENT, grown, found)
 
 
@@ -169,8 +176,7 @@ class Search:
         own = self.data.select(self.searched & (table["label"] == label))
         features = self.backbone.patches(fixed_sample(own, len(own))).features
         name = self.data.class_names[label]
-        concepts = concepts_of(label, name, features, self.objectness(features))
-        if not (context := [concept for concept in concepts if concept.role != "object"]):
+        if not (context := concepts_of(label, name, features, self.objectness(features))):
             return []
         others = fixed_sample(self.data.select(self.searched & (table["label"] != label)), _RIVALS)
         ours, theirs = (self.scored(part, context)[1] for part in (own, others))
@@ -207,7 +213,7 @@ def _is_part(concept: Concept, mask: Tensor, whole: Concept, its_mask: Tensor) -
 
 
 def concepts_of(label: int, name: str, features: Tensor, objectness: Tensor) -> list[Concept]:
-    """From the [N, P, D] features of one class's images, and each patch's [N, P] objectness."""
+    """The places and companions in one class's [N, P, D] features, with [N, P] objectness."""
     centres = _spherical_k_means(features.flatten(0, 1))
     nearest = (features @ centres.T).argmax(2)
     on_object = np.array([objectness[nearest == k].sign().sum() > 0 for k in range(len(centres))])
@@ -215,31 +221,34 @@ def concepts_of(label: int, name: str, features: Tensor, objectness: Tensor) -> 
     tree = linkage(apart[np.triu_indices(len(centres), 1)], "average")
     groups, found = fcluster(tree, 1 - _SAME_CONCEPT, "distance"), []
     for own in (groups == group for group in np.unique(groups)):
-        role: Role = "companion" if on_object[own][0] else "place"
-        members = torch.from_numpy(own)
+        members, salient = torch.from_numpy(own), bool(on_object[own][0])
         direction = functional.normalize(features[members[nearest]].sum(0), dim=0)
-        concept = Concept(label, name, role, centres, members, direction)
-        scores = concept.scores(features, objectness)
-        if (having := coverage(scores) >= PRESENT).float().mean() >= _FEWEST_IMAGES:
-            found.append(_judged(concept, features[having], scores[having], objectness[having]))
+        roles: tuple[Role, ...] = ("companion",) if salient else ("place", "companion")
+        tried = (Concept(label, name, role, centres, members, direction, salient) for role in roles)
+        found += islice(filter(None, (_as_context(one, features, objectness) for one in tried)), 1)
     return found
 
 
-def _judged(concept: Concept, features: Tensor, scores: Tensor, objectness: Tensor) -> Concept:
-    """The concept with its role settled. It is the object unless it plainly stands apart."""
-    mask, subject = scores > 0, _subject(scores, objectness)
+def _as_context(concept: Concept, features: Tensor, objectness: Tensor) -> Concept | None:
+    """None if it is rare, or does not plainly stand apart from the class's own object."""
+    scores = concept.scores(features, objectness)
+    if (having := coverage(scores) >= PRESENT).float().mean() < _FEWEST_IMAGES:
+        return None
+    features, scores = features[having], scores[having]
+    mask, subject = scores > 0, _subject(scores, objectness[having])
     alike = (_mean(features, mask) * _mean(features, subject)).sum(1).median()
     edge_share = float((mask & AT_EDGE).sum() / mask.sum())
     if concept.role == "place":
         wide = edge_share >= _PLACE_AT_EDGE and coverage(scores).median() >= _PLACE_EXTENT
-        apart = wide and subject.any(1).float().mean() > 0.5
+        apart = wide and subject.any(1).float().mean() > 0.5 and alike < _PLACE_ALIKE
     else:
         central = (mask * _CENTRAL).sum(1)
         share = (central / (central + subject.sum(1))).median()
         own, rest = (OFF_CENTRE.expand_as(mask)[part].mean() for part in (mask, subject > 0))
-        apart = share < _COMPANION_SHARE and own > rest
-    is_context = apart and alike < _PART_OF_SUBJECT[concept.role]
-    return replace(concept, role=concept.role if is_context else "object", edge_share=edge_share)
+        bar = _SALIENT_ALIKE if concept.on_object else _FAINT_ALIKE
+        apart = share < _COMPANION_SHARE and own > rest and alike < bar
+        apart = apart and (concept.on_object or edge_share < _PLACE_AT_EDGE)
+    return replace(concept, edge_share=edge_share) if apart else None
 
 
 def _subject(scores: Tensor, objectness: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from cuecheck.results.views import Compared, CueView, Sentences
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Verdict
 
-Role = Literal["place", "companion", "object"]
+Role = Literal["place", "companion"]
 PICTURED = 12  # concepts
 _CLASSES_COUNTED = 8
 
