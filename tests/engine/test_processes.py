@@ -235,6 +235,7 @@ def test_an_error_further_out_is_not_swallowed_by_inner_blocks():
 
 def test_two_machines_agree_whatever_their_caches_hold(audit, monkeypatch):
     monkeypatch.setenv("CUECHECK_CACHE", "cache-1")  # which only the second machine sees
+    audit = (*audit, "--no-images")  # heat maps are pictures, and so are never cached
     expected = forked.numbers(helpers.command(*audit, "--out", "one").stdout)
     shares = []
     for _ in range(2):
