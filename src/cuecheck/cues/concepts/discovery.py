@@ -219,7 +219,8 @@ def concepts_of(label: int, name: str, features: Tensor, objectness: Tensor) -> 
     on_object = np.array([objectness[nearest == k].sign().sum() > 0 for k in range(len(centres))])
     apart = (1 - centres @ centres.T).clamp_min(0).numpy() + (on_object[:, None] != on_object)
     tree = linkage(apart[np.triu_indices(len(centres), 1)], "average")
-    groups, found = fcluster(tree, 1 - _SAME_CONCEPT, "distance"), []
+    groups = fcluster(tree, 1 - _SAME_CONCEPT, "distance")
+    found: list[Concept] = []
     for own in (groups == group for group in np.unique(groups)):
         members, salient = torch.from_numpy(own), bool(on_object[own][0])
         direction = functional.normalize(features[members[nearest]].sum(0), dim=0)
@@ -247,7 +248,7 @@ def _as_context(concept: Concept, features: Tensor, objectness: Tensor) -> Conce
         own, rest = (OFF_CENTRE.expand_as(mask)[part].mean() for part in (mask, subject > 0))
         bar = _SALIENT_ALIKE if concept.on_object else _FAINT_ALIKE
         apart = share < _COMPANION_SHARE and own > rest and alike < bar
-        apart = apart and (concept.on_object or edge_share < _PLACE_AT_EDGE)
+        apart &= concept.on_object or edge_share < _PLACE_AT_EDGE
     return replace(concept, edge_share=edge_share) if apart else None
 
 
