@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the file or setting, the cause and the mend."""
 
 
+class NothingToTreatError(Exception):
+    """A remedy found nothing to train against, and so made no model. The message says why."""
+
+
 class UnmetNeedError(InputError):
     """A probe lacks something. Unless it was asked for, that is a recorded skip."""
 

@@ -134,6 +134,22 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Found:
+    """A cause, with the probe that put it forward and the images that it was found in."""
+
+    probe: str
+    cause: Cause
+    data: ImageSet  # whose labels are the model's outputs
+
+    @property
+    def key(self) -> str:
+        """A name such as `capture.blur.melanoma`, which its shortcut has too."""
+        labels = self.cause.labels
+        class_name = self.data.class_names[labels[0]] if len(labels) == 1 else None
+        return ".".join(filter(None, (self.probe, self.cause.kind, class_name)))
+
+
+@dataclass(frozen=True)
 class CausalFinding(Finding):
     """A finding that names its causes once it is judged.
 

@@ -58,6 +58,7 @@ class TrainingRecord(BaseModel):
     notes: list[str] = Field(default_factory=list)
     earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
     unproven: bool = False  # it failed our own trials, so a comparison never recommends it
+    treated: list[str] = Field(default_factory=list)  # the keys of the shortcuts that it equalised
 
 
 class ModelRecord(BaseModel):

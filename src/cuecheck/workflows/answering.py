@@ -15,7 +15,7 @@ from cuecheck.engine.run import Run
 from cuecheck.probing import paired
 from cuecheck.probing.binding import Bound
 from cuecheck.probing.paired import as_bytes
-from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, flagged
+from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, Found, flagged
 from cuecheck.report.answer import headlines
 from cuecheck.report.numbers import Titles, quoted
 from cuecheck.results import answer
@@ -58,8 +58,8 @@ def give_answer(
     bound: Bound,
     run: Run,
     remeasure: Remeasure,
-) -> None:
-    """Fills in the audit's `shortcuts` and `verdict`, and the arrays that go with them."""
+) -> list[Found]:
+    """Fills in the audit's `shortcuts`, `verdict` and arrays. Returns each shortcut's cause."""
     candidates = [_Candidate(probe, cause) for probe, own in causes.items() for cause in own]
     candidates.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
     allowed = [s.cause for s in candidates if s.cause.allowed]
@@ -83,7 +83,8 @@ def give_answer(
             described.append(_described(candidate, audit, bound, run, equalise=False))
     named = any(s.cause.specific and s.cause.verdict == "relies" for s in candidates)
     vaguer = {s.probe for s in candidates if s.cause.vague and named}
-    described.sort(key=lambda one: _severity(one[0], vaguer))
+    order = sorted(range(len(described)), key=lambda n: _severity(described[n][0], vaguer))
+    described = [described[number] for number in order]
     audit.shortcuts = [shortcut for shortcut, _, _ in described]
     flags: Arrays = {}
     pictures: Arrays = {}
@@ -95,6 +96,7 @@ def give_answer(
     if pictures:
         audit.shortcut_examples, audit.arrays[_EXAMPLES] = _EXAMPLES, pictures
     audit.verdict = answer.verdict_of(audit)
+    return [Found(candidates[n].probe, candidates[n].cause, bound.data) for n in order]
 
 
 def _severity(shortcut: Shortcut, vaguer: Collection[str]) -> tuple[bool, bool, float]:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from cuecheck.models.loading import load_model
 from cuecheck.plugins import description
 from cuecheck.probing.binding import Bound, bind
 from cuecheck.probing.paired import present
-from cuecheck.probing.probe import Cause, FollowUp, Job, Planned, Probe, flagged
+from cuecheck.probing.probe import Cause, FollowUp, Found, Job, Planned, Probe, flagged
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
@@ -128,9 +128,24 @@ def workloads(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
     return {name: job.workload for name, job in jobs.items()}
 
 
+@dataclass(frozen=True)
+class Examination:
+    """An audit, with the edits behind its findings, which no saved record can hold."""
+
+    record: Audit
+    bound: Bound
+    shortcuts: Sequence[Found]  # in the order of the record's
+    causes: Sequence[Found]  # all that the probes put forward, with symptoms and faint ones
+
+
+def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
+    """The record of `examine`."""
+    return examine(model, data, request, run).record
+
+
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 @locks_out_folder("request")
-def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> Audit:
+def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Examination:
     """Checks the images, plans a job for each probe, runs the jobs, and saves the record.
 
     Each probe gets the model and the images from `bound`, in `_job`.
@@ -206,14 +221,14 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
         job = _job(name, jobs[name].probe, replace(bound, data=images), run, earlier)
         return _judged(name, job, bound, allowed)
 
-    if request.answered:
-        give_answer(record, causes, bound, run, remeasure)
+    shortcuts = give_answer(record, causes, bound, run, remeasure) if request.answered else []
     if for_maps:
         heat_maps.add_heat_maps(record, bound, clean, run, for_maps)
     run.world.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
-    return record
+    every = [Found(name, cause, bound.data) for name, own in causes.items() for cause in own]
+    return Examination(record, bound, shortcuts, every)
 
 
 def _jobs(
