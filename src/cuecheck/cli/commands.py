@@ -182,6 +182,12 @@ def explain(
     ],
     test=Annotated[Path | None, option("Data", "Default: TRAIN's test split.")],
     val=Annotated[Path | None, option("Data", "Default: TRAIN's own, or 15% of it.")],
+    unlabelled=Annotated[
+        Path | None, option("Data", "Images from production. Any labels are ignored.")
+    ],
+    labelled=Annotated[
+        Path | None, option("Data", "Some with labels, such as to_label.csv, filled in.")
+    ],
     leave_one_domain_out=Annotated[
         bool,
         option(
@@ -242,10 +248,11 @@ def _load_and_mitigate(
         leave_one_domain_out=options.leave_one_domain_out,
         thorough=options.thorough,
     )
+    others = options.test, options.val, options.unlabelled, options.labelled
     if options.leave_one_domain_out:
-        refuse_other_splits(options.test, options.val)
+        refuse_other_splits(*others)
         decoder = Decoder.of(options.value_range, options.max_pixels, options.loader)
         domains = load_domains(train, options.column, options.mask_values, options.root, decoder)
         return run_domains(options.classifier(model), domains, plan, run)
-    splits = find_splits(train, options.test, options.val, **options.reading())
+    splits = find_splits(train, *others, **options.reading())
     return run_mitigation(options.classifier(model), splits, plan, run)

@@ -35,7 +35,7 @@ TABLES = {"set": "--set", "column": "--column", "model_arg": "--model-arg"}
 
 _MOST_BYTES = 1_000_000
 _BACKSLASHES = "Put a path with backslashes in single quotes."
-_PATHS = ("out", "weights", "classes", "val", "test", "root")
+_PATHS = ("out", "weights", "classes", "val", "test", "unlabelled", "labelled", "root")
 _LISTS = ("probe", "scan", "remedy", "allow", "fail_on")
 _JOINED = {"size": "x", "mean": ",", "std": ",", "mask_values": ",", "value_range": ","}
 _PLURALS = {
@@ -132,6 +132,8 @@ class MitigateOptions(SharedOptions):
     remedy: list[str] = Field(default_factory=list)
     val: Path | None = None
     test: Path | None = None
+    unlabelled: Path | None = None
+    labelled: Path | None = None
     leave_one_domain_out: bool = False
 
     def keeps_pixels(self) -> bool:

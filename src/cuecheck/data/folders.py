@@ -210,6 +210,13 @@ def read_folders(
     return images
 
 
+def images_under(root: Path, any_file: bool = False) -> list[str]:
+    """Lists the images at any depth of a folder, without their masks."""
+    if not (files := list(names_under(root, any_file, strict=True))):
+        raise InputError(f"{root} holds no images. Give a folder of them, or a CSV of their paths.")
+    return _separate_masks(root, files).images
+
+
 def _split_folders(folders: list[Path]) -> dict[str, str]:
     """The folders that are splits, such as `seg_train` and `seg_test`, by role. Else none."""
     named = {SPLIT_NAMES[m[1].lower()]: f for f in folders if (m := _SPLIT.fullmatch(f.name))}

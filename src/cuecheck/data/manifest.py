@@ -40,7 +40,13 @@ def read_manifest(
 ) -> Manifest:
     """Reads a table, finds its files, and puts paths and labels under the headings of `request`."""
     sheet = read_sheet(path, columns.HEADINGS | request.headings())
-    cells, request = sheet.cells, request.within(sheet.cells)
+    return manifest_of(sheet, request, label_needed, in_class_folders)
+
+
+def manifest_of(
+    sheet: Sheet, request: Request, label_needed: bool = True, in_class_folders: bool = False
+) -> Manifest:
+    path, cells, request = sheet.path, sheet.cells, request.within(sheet.cells)
     if (key := columns.path_heading(cells, request)) is None:
         raise columns.no_column(sheet, "path", request.heading("path"))
     _check_single_values(sheet, key, "path")

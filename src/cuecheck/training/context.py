@@ -46,6 +46,8 @@ class Context:
     domain: str | None = None  # the attribute from whose values each step draws equally
     # Another model made ready for these images, with the context that trains it.
     starting: Callable[[Classifier], tuple[Classifier, Context]] | None = None
+    unlabelled: ImageSet | None = None  # from production; its labels are all 0, and mean nothing
+    labelled: ImageSet | None = None  # from production; `train` already ends with copies of these
 
     def control(self) -> Classifier:
         """The plainly trained model, whose training then counts among this remedy's stages."""

@@ -109,8 +109,9 @@ def fold_without(domains: Domains, code: int, small: np.ndarray) -> Fold:
     return Fold(Splits(train, val, test), oracle)
 
 
-def refuse_other_splits(test: object, val: object) -> None:
-    for flag, given in (("--test", test), ("--val", val)):
+def refuse_other_splits(test: object, val: object, unlabelled: object, labelled: object) -> None:
+    others = {"--test": test, "--val": val, "--unlabelled": unlabelled, "--labelled": labelled}
+    for flag, given in others.items():
         if given is not None:
             raise InputError(
                 f"{flag} has no meaning with --leave-one-domain-out, which splits each domain "

@@ -39,6 +39,8 @@ def mitigate(
     *,
     test: Source | None = None,
     val: Source | None = None,
+    unlabelled: Source | None = None,
+    labelled: Source | None = None,
     remedies: Sequence[str] | None = None,
     probes: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -63,6 +65,9 @@ def mitigate(
     it is. Bad input raises `InputError` before any training; a remedy that fails is recorded.
     `processes` share each batch of training, and each audit. `thorough` is that of `audit`.
 
+    `unlabelled` are images from production, and any labels in them are ignored. `labelled` are
+    some with labels, such as a `to_label.csv` that is partly filled in. Every row trains on those.
+
     With `leave_one_domain_out`, `train` holds every domain, and each is the test set in turn. The
     result then has the fields of `domains.json`, and only probes that are named are run.
     """
@@ -78,7 +83,7 @@ def mitigate(
         thorough=thorough,
     )
     return launch(
-        partial(_load_and_mitigate, model, train, test, val, plan),
+        partial(_load_and_mitigate, model, train, (test, val, unlabelled, labelled), plan),
         processes,
         keep_pixels=not no_images,
         seed=seed,
@@ -93,17 +98,16 @@ def mitigate(
 def _load_and_mitigate(
     model: Any,
     train: Source,
-    test: Source | None,
-    val: Source | None,
+    others: tuple[Source | None, Source | None, Source | None, Source | None],
     plan: MitigationPlan,
     run: Run,
 ) -> Comparison | DomainComparison:
     """What each process does for `mitigate`."""
     plan.out = writable_by_first(plan.out, run.world.leads)
     if plan.leave_one_domain_out:
-        refuse_other_splits(test, val)
+        refuse_other_splits(*others)
         return run_domains(as_classifier(model), load_domains(train), plan, run)
-    splits = find_splits(train, test, val)
+    splits = find_splits(train, *others)
     return run_mitigation(as_classifier(model), splits, plan, run)
 
 
@@ -117,7 +121,7 @@ def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run:
     trainer.check_audit()
     left_out: list[str] = []
     names = trainer.runnable(list(plan.built), left_out)
-    sets = [splits.train, splits.val, splits.test]
+    sets = splits.sets
     claim(plan, trainer.inputs(sets), model.files, [data.source for data in sets if data])
     sizes = (
         f"{len(splits.train):,} to train on, {len(splits.val or ()):,} to choose by, "

@@ -1,4 +1,4 @@
-"""Training, validation and test images, and what they have in common."""
+"""Training, validation, test and production images, and what they have in common."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import printable
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.datasets import splits_of
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.joining import JoinedImages
 from cuecheck.data.loading import Source, load_images, load_like
+from cuecheck.data.production import by_content, load_labelled, load_unlabelled
 from cuecheck.data.request import find_split
 from cuecheck.data.splitting import split_by_unit
 from cuecheck.data.tables import table_named
@@ -33,10 +36,26 @@ class Splits:
     test: ImageSet
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    unlabelled: ImageSet | None = None  # from production; every label is 0
+    labelled: ImageSet | None = None  # from production, in the classes of `train`
+    left_blank: ImageSet | None = None  # in the labelled file; `checked` makes them unlabelled
+
+    @property
+    def sets(self) -> list[ImageSet | None]:
+        """Every set that results depend on."""
+        production = [self.unlabelled, self.labelled]
+        return [self.train, self.val, self.test, *(production if any(production) else ())]
 
 
-def find_splits(train: Source, test: Source | None, val: Source | None, **reading: Any) -> Splits:
-    """Lists the three sets. A source with splits of its own supplies those that are not given.
+def find_splits(
+    train: Source,
+    test: Source | None,
+    val: Source | None,
+    unlabelled: Source | None = None,
+    labelled: Source | None = None,
+    **reading: Any,
+) -> Splits:
+    """Lists the sets. A source with splits of its own supplies those that are not given.
 
     `reading` holds options of `load_images`.
     """
@@ -48,7 +67,15 @@ def find_splits(train: Source, test: Source | None, val: Source | None, **readin
         raise InputError(
             f"{train.source} has no test split. Name the test images with --test DATA."
         )
-    return Splits(train, own.get("val"), own["test"])
+    known, blank = (None, None) if labelled is None else load_labelled(labelled, train)
+    return Splits(
+        train,
+        own.get("val"),
+        own["test"],
+        unlabelled=None if unlabelled is None else load_unlabelled(unlabelled, train),
+        labelled=known,
+        left_blank=blank,
+    )
 
 
 def _own_splits(
@@ -103,7 +130,59 @@ def checked(splits: Splits, run: Run) -> Splits:
                 notes.append("So few can seldom support a recommendation. Give more with --val.")
         else:
             notes.append("There are too few images to set any aside, so nothing is recommended.")
-    return Splits(train, val, test, tuple(warnings), tuple(notes))
+    return _with_production(Splits(train, val, test, tuple(warnings), tuple(notes)), splits, run)
+
+
+def _with_production(splits: Splits, given: Splits, run: Run) -> Splits:
+    """Adds the production images of `given`, each once, and none that is in another set."""
+    warnings, notes = list(splits.warnings), list(splits.notes)
+
+    def ready(data: ImageSet | None, kind: str, known: ImageSet | None) -> ImageSet | None:
+        if data is None:
+            return None
+        data, left_out = readable(data, f"{kind} ", run)
+        _refuse_overlap(data, splits.test)
+        warnings.extend(left_out)
+        if splits.val is not None:
+            data, removed = _apart(data, kind, splits.val, "validation")
+            warnings.extend(removed)
+        for other in filter(None, (splits.train, known)):
+            copies = np.isin(data.table["digest"], other.table["digest"])
+            if copies.any() and other is splits.train:
+                count = counted(int(copies.sum()), "image")
+                warnings.append(f"The {kind} set leaves out {count} that the training set has.")
+            data = data.select(~copies)
+        return by_content(data) if len(data) else None
+
+    labelled = ready(given.labelled, "labelled", None)
+    unlabelled = ready(given.unlabelled, "unlabelled", labelled)
+    if blank := ready(given.left_blank, "unlabelled", labelled):
+        unlabelled = _together(unlabelled, blank) if unlabelled else blank
+    if labelled or unlabelled:
+        counts = len(labelled or ()), len(unlabelled or ())
+        notes.append("From production, {:,} with labels and {:,} without.".format(*counts))
+    return Splits(
+        splits.train, splits.val, splits.test, tuple(warnings), tuple(notes), unlabelled, labelled
+    )
+
+
+def _together(one: ImageSet, other: ImageSet) -> ImageSet:
+    more = other.select(~np.isin(other.table["digest"], one.table["digest"]))
+    return by_content(JoinedImages(one, more)) if len(more) else one
+
+
+def _refuse_overlap(data: ImageSet, test: ImageSet) -> None:
+    copies, related = _shared(data, test)
+    if not (either := copies | related).any():
+        return
+    paths = data.table["path"][either] if "path" in data.table else ()
+    files = f": {listing(map(printable, paths), 3)}" if len(paths) else ""
+    what = "an image or a unit" if (related & ~copies).any() else "images"
+    raise InputError(
+        f"{data.source} shares {what} with the test set, {test.source}, in "
+        f"{int(either.sum()):,} of its {counted(len(data), 'image')}{files}. Learning from them "
+        "would flatter every figure. Take them out of one of the two."
+    )
 
 
 def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
@@ -114,14 +193,19 @@ def readable(data: ImageSet, kind: str, run: Run) -> tuple[ImageSet, list[str]]:
     return data, [f"Left out {count}.{FILES}{listing(files)}."] if skipped else []
 
 
-def _apart(one: ImageSet, first: str, other: ImageSet, second: str) -> tuple[ImageSet, list[str]]:
-    """Takes the images and the units of `other` out of `one`, with warnings that count them."""
-    copies = np.isin(one.table["digest"], other.table["digest"])
+def _shared(one: ImageSet, other: ImageSet) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Marks the images of `one` that `other` has too, and those whose unit it has."""
     # An image without a unit is its own, and may merely share a file name.
     units = np.intersect1d(
         *(d.table["unit"][d.table["unit"] != d.table["id"]] for d in (one, other))
     )
-    related = np.isin(one.table["unit"], units)
+    return np.isin(one.table["digest"], other.table["digest"]), np.isin(one.table["unit"], units)
+
+
+def _apart(one: ImageSet, first: str, other: ImageSet, second: str) -> tuple[ImageSet, list[str]]:
+    """Takes the images and the units of `other` out of `one`, with warnings that count them."""
+    copies, related = _shared(one, other)
+    units = np.unique(one.table["unit"][related])
     warnings, between = [], f"shared between the {first} and {second} sets"
     if copies.any():
         paths = one.table["path"][copies] if "path" in one.table else ()

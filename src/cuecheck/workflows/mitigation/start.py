@@ -12,6 +12,7 @@ from torch import nn
 from cuecheck.core.errors import InputError, listing
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.joining import JoinedImages
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
@@ -28,6 +29,7 @@ from cuecheck.workflows.preflight import check_order_before_training
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _SAMPLE = 64
+_LABELLED_WEIGHT = 10  # at most, and no more than makes them half of all images
 _UNEQUAL = 3  # times as many images in one class as in another
 
 
@@ -43,6 +45,7 @@ class Start:
     notes: list[str]
     knows_task: bool
     from_scratch: bool
+    labelled: ImageSet | None = None  # from production; `train` ends with copies of these
 
 
 def require_trainable(model: Classifier) -> None:
@@ -128,7 +131,16 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
     knows_task = not (untrained or new_head)
-    return Start(bound.model, bound.data, val, schedule, offers, notes, knows_task, untrained)
+    train, labelled = bound.data, splits.labelled and _labelled_like(splits.labelled, bound)
+    if labelled:
+        train = JoinedImages(train, _repeated(labelled, len(train)))
+    return Start(bound.model, train, val, schedule, offers, notes, knows_task, untrained, labelled)
+
+
+def _repeated(labelled: ImageSet, others: int) -> ImageSet:
+    """Repeats the few labelled production images, so that every remedy draws them more often."""
+    times = min(max(others // len(labelled), 1), _LABELLED_WEIGHT)
+    return labelled.select(np.tile(np.arange(len(labelled)), times))
 
 
 def _balances_classes(settings: TrainSettings, train: ImageSet) -> bool:

@@ -144,7 +144,7 @@ class Trainer:
                 self.plan.train, head=None, layers=None, learning_rate=None
             )
             own = start_from(other, self.splits, settings, self.run)
-            names = ("train", "val", "schedule", "knows_task", "from_scratch")
+            names = ("train", "val", "labelled", "schedule", "knows_task", "from_scratch")
             return own.model, dataclasses.replace(context, **{n: getattr(own, n) for n in names})
 
         context = Context(
@@ -159,10 +159,12 @@ class Trainer:
             starting=starting,
             probes={**self.plan.every_probe, **self.plan.borrowed},
             shared=self._shared,
-            digests=digests_of([self.splits.train, self.val, self.test]),
+            digests=digests_of(self.splits.sets),
             knows_task=start.knows_task,
             from_scratch=start.from_scratch,
             domain=self.domain,
+            unlabelled=self.splits.unlabelled,
+            labelled=start.labelled,
         )
         return context
 
