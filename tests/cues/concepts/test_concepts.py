@@ -278,7 +278,11 @@ def test_names_come_from_the_users_vocabulary_by_siglips_own_scores(places_file,
     assert [one["name"] for one in concepts(found).values()] == [words[n] for n in own]
     assert all(one.name in one.sentence for one in found.shortcuts)
     water = seen[list(concepts(found)).index("a")]
-    assert (255 * water - torch.tensor(places.WATER)[:, None, None]).abs().mean() < 10
+    filled, crops = (255 * water.movedim(1, -1) - torch.tensor(places.WATER)).abs().chunk(2)
+    assert filled.mean() < 10
+    # The crops are left unfilled, and keep off the disc, which would be over half of a middle one.
+    on_disc = (crops.amax(3) > 50).float().mean((1, 2))
+    assert all(0.05 < share < 0.25 for share in on_disc)
 
     unnamed = audit(places_file, settings={"concepts.name_model": str(Path.cwd())})
     assert "The concepts have no names" in unnamed.results["concepts"].notes[0]

@@ -119,12 +119,16 @@ class Trial:
         return whole_images(self.images.without_masks(), rows, side), masks
 
     def alone(self, count: int, side: int) -> Tensor:
-        """Pictures of the concept without the subject, by which to name it."""
+        """Pictures of the concept with little or nothing of the subject, by which to name it.
+
+        A place has its images with all else filled in, and then the crops that hold most of it.
+        """
         images, masks = self._typical_images(count, side)
         if self.concept.role == "place":
             whole, part = filled(images, masks), side * 5 // 9
             fullest = functional.avg_pool2d(masks.float(), part, 8).flatten(1).argmax(1)
             corners = (divmod(int(at), (side - part) // 8 + 1) for at in fullest)
+            # Left unfilled: if every picture has a smear, water is named sky and a pitch a border.
             crops = [
                 resized_crop(image, 8 * top, 8 * left, part, part, [side, side])
                 for image, (top, left) in zip(images, corners, strict=True)
