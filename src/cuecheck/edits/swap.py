@@ -38,6 +38,9 @@ class Donors:
     def units(self, ids: Index) -> Index:
         return np.asarray(self.data.table["unit"][[self._row_of[image] for image in ids.tolist()]])
 
+    def labels(self, ids: Index) -> Index:
+        return np.asarray(self.data.table["label"][[self._row_of[image] for image in ids.tolist()]])
+
     def lent_to(self, batch: Batch) -> Batch:
         """Loads the donor of each image of the batch."""
         rows = [self._row_of[image] for image in batch.ids.tolist()]

@@ -140,6 +140,7 @@ class Found:
     probe: str
     cause: Cause
     data: ImageSet  # whose labels are the model's outputs
+    spec: InputSpec | None = None  # of that model, if others may take images of another size
 
     @property
     def key(self) -> str:

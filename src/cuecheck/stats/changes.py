@@ -145,6 +145,16 @@ def _widened(estimate: Estimate, reach: float) -> Estimate:
     return Estimate(value=value, low=value - below, high=value + above)
 
 
+def with_seeds(estimate: Estimate, sides: Sequence[Sequence[float]], level: float) -> Estimate:
+    """Widens a difference of means by the spread between seeds. Each side has a value a seed."""
+    sides = [values for values in sides if values]
+    if not (freedom := sum(len(values) - 1 for values in sides)):
+        return estimate
+    variance = sum(len(values) * float(np.var(values)) for values in sides) / freedom
+    error = math.sqrt(variance * sum(1 / len(values) for values in sides))
+    return _widened(estimate, float(stdtrit(freedom, (1 + level) / 2)) * error)
+
+
 def mean_rate(estimates: Sequence[Estimate]) -> Estimate:
     """Averages an accuracy over seeds, with a 95% interval that includes their spread."""
     table = np.array([(e.value, e.low, e.high) for e in estimates], dtype=np.float64)

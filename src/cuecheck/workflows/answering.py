@@ -96,7 +96,8 @@ def give_answer(
     if pictures:
         audit.shortcut_examples, audit.arrays[_EXAMPLES] = _EXAMPLES, pictures
     audit.verdict = answer.verdict_of(audit)
-    return [Found(candidates[n].probe, candidates[n].cause, bound.data) for n in order]
+    ranked = (candidates[number] for number in order)
+    return [Found(one.probe, one.cause, bound.data, bound.model.spec) for one in ranked]
 
 
 def _severity(shortcut: Shortcut, vaguer: Collection[str]) -> tuple[bool, bool, float]:

@@ -227,7 +227,7 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
     run.world.each("audited", lambda: None)  # raises if one has failed outside the probes
     if request.out and not saved.save(record, request.out, request.overwrite):
         run.progress.warn(f"A probe failed, so {request.out} keeps its earlier, complete results.")
-    every = [Found(name, cause, bound.data) for name, own in causes.items() for cause in own]
+    every = [Found(name, c, bound.data, bound.model.spec) for name in causes for c in causes[name]]
     return Examination(record, bound, shortcuts, every)
 
 
