@@ -45,7 +45,8 @@ def remedied(made, remedies, probe, seed, folder):
     if failed := comparison.failed_rows():
         raise SystemExit(f"{failed[0]} failed: {comparison.rows[failed[0]].failure}")
     models = folder / remedies[0] / "models"
-    return {name: cuecheck.load_model(models / name) for name in comparison.rows}
+    trained = [name for name in comparison.rows if name != "original"]
+    return {name: cuecheck.load_model(models / name) for name in trained}
 
 
 def column(cue, seed):

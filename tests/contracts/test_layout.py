@@ -30,6 +30,7 @@ HOMONYMS = {
     "scanning/copies.py": {"colour"},  # a part of an image's sketch
     "stats/measures.py": {"texture"},  # a value in a saved measure
     "training/adversarial.py": {"adversarial"},  # an attribute of a probe, not the remedy
+    "workflows/mitigation/retest.py": {"shift"},  # a measure of log-odds, not the probe
 }
 
 

@@ -182,14 +182,15 @@ def test_auto_cures_a_cast_and_never_sees_a_test_image(monkeypatch):
     made = (
         Planted(cue="colour", classes=("disc",), train=600, val=300, test=300).make(5).in_memory()
     )
-    audited, audit = [], trainer.run_audit
-    monkeypatch.setattr(
-        trainer,
-        "run_audit",
-        lambda m, data, *rest: (
+    audited = []
+
+    def watched(audit):
+        return lambda m, data, *rest: (
             audited.append((m.remedied, data.fingerprint())) or audit(m, data, *rest)
-        ),
-    )
+        )
+
+    for name in ("run_audit", "examine"):
+        monkeypatch.setattr(trainer, name, watched(getattr(trainer, name)))
     model = cuecheck.load_model("builtin:small-cnn", arguments={"width": 8}, mean=0.5, std=0.25)
     comparison = cuecheck.mitigate(
         model,

@@ -247,6 +247,8 @@ def _load_and_mitigate(
         no_images=options.no_images,
         leave_one_domain_out=options.leave_one_domain_out,
         thorough=options.thorough,
+        command=options.command(model, train),
+        model_words=options.model_words(model),
     )
     others = options.test, options.val, options.unlabelled, options.labelled
     if options.leave_one_domain_out:

@@ -28,6 +28,8 @@ _OF_THE_RUN = {
     "fail_on",
     "processes",
 }
+_OF_THE_MODEL = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
+_OF_THE_MODEL |= {"resize", "interpolation", "channels", "keep_order"}
 
 Result = TypeVar("Result")
 
@@ -122,9 +124,7 @@ class SharedOptions(CommonOptions):
     def classifier(self, model: str) -> "Classifier":
         from cuecheck.models.loading import load_model
 
-        names = {"weights", "classes", "size", "crop", "mean", "std", "ema", "trust"}
-        names |= {"resize", "interpolation", "channels", "keep_order"}
-        return load_model(model, arguments=self.model_arg, **self.model_dump(include=names))
+        return load_model(model, arguments=self.model_arg, **self.model_dump(include=_OF_THE_MODEL))
 
 
 class MitigateOptions(SharedOptions):
@@ -139,6 +139,16 @@ class MitigateOptions(SharedOptions):
     def keeps_pixels(self) -> bool:
         return not self.no_images  # stylised copies are slow to draw, and too many for memory
 
+    def command(self, model: str, train: str) -> list[str]:
+        """The words of this run, less its folder and what changes no result."""
+        left_out = {"out", "overwrite", "quiet", "fail_on", "processes"}
+        given = self.model_dump(exclude_defaults=True, exclude=left_out)
+        return ["cuecheck", "mitigate", model, train, *_words(given)]
+
+    def model_words(self, model: str) -> list[str]:
+        given = self.model_dump(exclude_defaults=True, include={*_OF_THE_MODEL, "model_arg"})
+        return [model, *_words(given)]
+
 
 class AuditOptions(SharedOptions):
     out: Path = Path("cuecheck-audit")
@@ -148,17 +158,25 @@ class AuditOptions(SharedOptions):
 
     def command(self, model: str, data: str) -> list[str]:
         """The words that name this model and data, for the report to build on."""
-        words = ["cuecheck", "audit", model, data]
-        for name, value in self.model_dump(exclude_defaults=True, exclude=_OF_THE_RUN).items():
-            flag = f"--{name.replace('_', '-')}"
-            if isinstance(value, dict):
-                for key, item in value.items():
-                    words += [flag, f"{key}={item if isinstance(item, str) else json.dumps(item)}"]
-            elif isinstance(value, list):
-                words += [word for item in value for word in (flag, item)]
-            else:
-                words += [flag] if value is True else [flag, str(value)]
-        return words
+        given = self.model_dump(exclude_defaults=True, exclude=_OF_THE_RUN)
+        return ["cuecheck", "audit", model, data, *_words(given)]
+
+
+def _words(options: Mapping[str, Any]) -> list[str]:
+    """Spells options as the command line takes them."""
+    words = []
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, dict):
+            for key, item in value.items():
+                if name == "set" and isinstance(item, list):
+                    item = ",".join(map(str, item))
+                words += [flag, f"{key}={item if isinstance(item, str) else json.dumps(item)}"]
+        elif isinstance(value, list):
+            words += [word for item in value for word in (flag, item)]
+        else:
+            words += [flag] if value is True else [flag, str(value)]
+    return words
 
 
 Options = TypeVar("Options", bound=CommonOptions)

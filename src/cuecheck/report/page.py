@@ -32,6 +32,9 @@ _MARKS = {
     "clear": "✓",
     "better": "↑",
     "worse": "↓",
+    "ship": "✓",
+    "label": "!",
+    "collect": "▲",
 }
 
 

@@ -1,14 +1,17 @@
 """The schema of `comparison.json`. docs/comparing.md describes it for users."""
 
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
 from cuecheck.results.record import DataRecord, TrainingRecord
 from cuecheck.stats.changes import ChangeVerdict
 from cuecheck.stats.intervals import Estimate
 
 SCHEMA_VERSION = 1
+ORIGINAL = "original"  # the row of the model as it was given to `mitigate`
 
 
 class Column(BaseModel):
@@ -57,15 +60,57 @@ class Row(BaseModel):
     recall_change: dict[str, Estimate] = Field(default_factory=dict)
     measures: dict[str, Cell] = Field(default_factory=dict)
     training: TrainingRecord | None = None  # of the first seed
+    same_as: str | None = None  # an earlier row with the same weights
+    verdict: Literal["relies", "inconclusive", "clear"] | None = None  # of its audits, the gravest
+    shortcuts: list[str] = Field(default_factory=list)  # that its own audits found it to take
 
     def having(self, verdict: ChangeVerdict) -> list[str]:
         return [key for key, cell in self.measures.items() if cell.verdict == verdict]
+
+
+class RetestCell(BaseModel):
+    """What a retested cue does to one model. Each change is from the original's figure."""
+
+    pull: Estimate
+    shift: Estimate  # in the class's log-odds, as a share of the distance between classes
+    accuracy: Estimate  # balanced, with the cue equalised
+    recall: dict[str, Estimate]  # by class, with the cue equalised
+    pull_change: Estimate
+    shift_change: Estimate
+    accuracy_change: Estimate
+    verdict: ChangeVerdict
+
+
+class Example(BaseModel):
+    """One image, with each row's answers before and after the edit."""
+
+    label: str
+    answers: dict[str, list[str]]
+
+
+class RetestedCue(BaseModel):
+    """A cue that was found in the original, and tested again on every row."""
+
+    fingerprint: str
+    verdict: Literal["relies", "offered"]  # in the original
+    sentence: str
+    change: str  # the edit that equalises it, in words
+    classes: list[str]
+    images: int  # that gain or lose a class's cue by the edit
+    added: bool  # whether any gain it
+    removed: bool
+    rows: dict[str, RetestCell]
+    examples: list[Example]
 
 
 class ComparisonRecord(BaseModel):
     """All that a comparison's report reads."""
 
     schema_version: int = SCHEMA_VERSION
+    advice: Literal["ship", "label", "collect"] | None = None  # None unless `mitigate` can tell
+    advice_reason: str = ""
+    next_step: str = ""
+    next_command: str = ""  # one on each line
     baseline: str
     recommended: str | None
     reason: str  # for that choice, or for making none
@@ -80,11 +125,24 @@ class ComparisonRecord(BaseModel):
     created: str  # when the last audit was made
     warnings: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
+    original: str | None = None  # the row in which the retested cues were found
+    retests: dict[str, RetestedCue] = Field(default_factory=dict)  # by the shortcut's key
+    untreated: dict[str, str] = Field(default_factory=dict)  # remedies with no row, and why
+
+    _pictures: dict[str, NDArray[np.uint8]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def pictures(self) -> dict[str, NDArray[np.uint8]]:
+        """Each retested cue's examples, before and after. The original's audit stores them."""
+        return self._pictures
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ComparisonRecord) and self.model_dump() == other.model_dump()
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
-        if {self.baseline, self.recommended or self.baseline} - self.rows.keys():
-            raise ValueError("its baseline or recommended row is missing")
+        if {self.baseline, *filter(None, (self.recommended, self.original))} - self.rows.keys():
+            raise ValueError("its baseline, original or recommended row is missing")
         for name, row in self.rows.items():
             if row.failure is None and row.measures.keys() != self.columns.keys():
                 raise ValueError(f"the measures of '{name}' are not the columns")
@@ -101,5 +159,6 @@ class ComparisonRecord(BaseModel):
         return any(row.failure is not None or row.failed_probes for row in self.rows.values())
 
     def amplified(self) -> list[str]:
-        """The rows with any amplified measure."""
-        return [name for name, row in self.rows.items() if row.having("amplified")]
+        """The rows with any amplified measure. The original is no remedy, so it amplifies none."""
+        given = ORIGINAL if self.original == ORIGINAL else None
+        return [n for n, row in self.rows.items() if row.having("amplified") and n != given]

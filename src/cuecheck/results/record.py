@@ -59,6 +59,7 @@ class TrainingRecord(BaseModel):
     earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
     unproven: bool = False  # it failed our own trials, so a comparison never recommends it
     treated: list[str] = Field(default_factory=list)  # the keys of the shortcuts that it equalised
+    suggests: list[str] = Field(default_factory=list)  # remedies that mitigate should run too
 
 
 class ModelRecord(BaseModel):
@@ -245,6 +246,34 @@ class Shortcut(BaseModel):
         return ".".join(filter(None, (self.probe, self.kind, self.class_name)))
 
 
+class Retest(BaseModel):
+    """A cue that was found in the original, and tested again on this model as it was found."""
+
+    key: str
+    fingerprint: str  # of the edit and its images, which every row of one run shares
+    verdict: Literal["relies", "offered"]  # where it was found
+    sentence: str
+    change: str  # the edit that equalises it, in words
+    classes: list[str]  # those that it gives away; none if it concerns all
+    with_training_images: bool = False  # too few validation images could be given the edit
+    table: str
+    shown: list[int] = Field(default_factory=list)  # the table's rows that a comparison shows
+    examples: str | None = None  # their pictures, which only the original's audit holds
+
+
+class Mitigation(BaseModel):
+    """An audit's part in a run of `mitigate`, from which a comparison gives the advice."""
+
+    row: str = ""
+    is_original: bool = False  # or the control, where that stands for it
+    retests: list[Retest] = Field(default_factory=list)
+    set_aside: bool = False  # the validation images were taken from the training images
+    unlabelled: bool = False  # production images were given, and ranked for labelling
+    out: str | None = None
+    command: list[str] | None = None  # without --out; None from Python
+    model: list[str] = Field(default_factory=list)  # the command's words that name the original
+
+
 class Results(BaseModel):
     """What audits and scans share. `arrays` holds the .npz files that the record names."""
 
@@ -298,11 +327,14 @@ class AuditRecord(Results):
     shortcut_table: str | None = None  # which images have each shortcut, and turn on it
     shortcut_examples: str | None = None  # pictures of answers that changed
     heat_maps: str | None = None  # pictures of where the model looks
+    mitigation: Mitigation | None = None  # None unless `mitigate` made this audit
 
     def array_files(self) -> list[str]:
+        retests = self.mitigation.retests if self.mitigation else ()
         return [
             *super().array_files(),
             *filter(None, (self.shortcut_table, self.shortcut_examples, self.heat_maps)),
+            *(file for one in retests for file in (one.table, one.examples) if file),
         ]
 
     @property

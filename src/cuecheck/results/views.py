@@ -151,6 +151,10 @@ class CueView(_View[DetailsT]):
         """
         return None
 
+    def to_collect(self, audit: AuditRecord, result: ProbeResult) -> Sentences | None:
+        """Says why no edit can mend these images, and which to collect, if that is so."""
+        return None
+
     def setting_may_differ(
         self, name: str, values: Collection[Any], given: bool, same_file: bool
     ) -> bool:

@@ -2,17 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from cuecheck.core.errors import InputError
-from cuecheck.core.files import all_or_nothing, printable, write_text
+from cuecheck.core.files import Arrays, all_or_nothing, printable, write_text
 from cuecheck.core.locks import locked
 from cuecheck.core.text import names_user
 from cuecheck.report import domains as domain_report
 from cuecheck.report.comparison.building import Entry, build
 from cuecheck.report.comparison.output import headlines, render
+from cuecheck.report.comparison.retests import retests_in
 from cuecheck.results import domains, store
 from cuecheck.results.comparison import SCHEMA_VERSION, ComparisonRecord
 from cuecheck.results.record import AuditRecord
@@ -85,7 +86,21 @@ def compare_entries(
     entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str] = ()
 ) -> Comparison:
     """Compares audits in memory. Refuses if they do not match, or the baseline has none."""
-    return Comparison(**dict(build(entries, baseline, warnings)))
+    comparison = Comparison(**dict(build(entries, baseline, warnings)))
+    if comparison.original:
+        audit = entries[comparison.original].audits[0]
+        _add_pictures(comparison, audit, audit.arrays.__getitem__)
+    return comparison
+
+
+def _add_pictures(
+    comparison: Comparison, audit: AuditRecord, read: Callable[[str], Arrays]
+) -> None:
+    """Takes the retested cues' pictures from the original's audit, if that has them."""
+    for one in retests_in(audit):
+        cue = comparison.retests.get(one.key)
+        if cue and one.examples and one.fingerprint == cue.fingerprint:
+            comparison.pictures[one.key] = read(one.examples)["images"]
 
 
 def save_comparison(comparison: ComparisonRecord | domains.DomainRecord, folder: Path) -> None:
@@ -103,7 +118,13 @@ def load_comparison(folder: Folder) -> Comparison | DomainComparison:
     That of a leave-one-domain-out evaluation has the fields of `domains.json`.
     """
     first, second = (_folder(folder) / name for name in _RECORDS)
-    return _read(second if second.is_file() and not first.is_file() else first)
+    comparison = _read(second if second.is_file() and not first.is_file() else first)
+    if isinstance(comparison, Comparison) and comparison.original:
+        home = (first.parent / (comparison.rows[comparison.original].link or "")).parent
+        with suppress(InputError):  # the numbers stand without an audit that has been moved
+            audit = store.load_record(home, AuditRecord)
+            _add_pictures(comparison, audit, lambda name: store.read_versioned(home / name))
+    return comparison
 
 
 def _read(path: Path) -> Comparison | DomainComparison:
@@ -128,13 +149,16 @@ def redraw_comparison(path: Path) -> tuple[Comparison | DomainComparison, Path]:
 
 
 def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Path) -> None:
-    """Deletes the pictures of every audit that a comparison holds or links to."""
+    """Deletes the pictures of a comparison, and of every audit that it holds or links to."""
     rows = comparison.rows.values() if isinstance(comparison, Comparison) else ()
     homes = [(folder / row.link).parent for row in rows if row.link]
     linked = [one for home in homes for one in saved.with_companions(home)]
     with locked(folder):
         for audit in (*saved.audits_under(folder / "audits"), *linked):
             remove_pictures(audit)
+        if isinstance(comparison, Comparison) and comparison.retests:
+            comparison.pictures.clear()
+            _write(folder, {REPORT_FILE: _page(comparison)})
 
 
 def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:
@@ -198,8 +222,8 @@ def _names(sources: Sequence[AuditRecord | Path], entries: Sequence[Entry]) -> l
     """Names each row by the first of these that is unique: remedy, folder, a longer path."""
     offers = []
     for source, entry in zip(sources, entries, strict=True):
-        model = entry.audits[0].subject.model
-        remedy = [model.training.remedy] if model.training else []
+        model, part = entry.audits[0].subject.model, entry.audits[0].mitigation
+        remedy = [part.row] if part else [model.training.remedy] if model.training else []
         if isinstance(source, Path):
             parts = Path(printable(os.path.normpath(source.absolute()))).parts
             longer = ("/".join(parts[-depth:]) for depth in (2, 3))

@@ -288,6 +288,8 @@ def remove_pictures(folder: Path) -> None:
         result.files = [name for name in result.files if not (masked or name.endswith(".png"))]
     if isinstance(record, Audit):
         record.shortcut_examples = record.heat_maps = None
+        for retest in record.mitigation.retests if record.mitigation else ():
+            retest.examples = None
     record.arrays.update({n: store.read_versioned(folder / n) for n in record.array_files()})
     with writing(folder), locked(folder), all_or_nothing():
         write_text(folder / store.RECORD_FILE, store.to_json(record))

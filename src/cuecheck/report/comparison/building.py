@@ -7,8 +7,10 @@ from statistics import fmean
 
 from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.plugins import view_of
-from cuecheck.report.comparison.matrix import NO_CHANGE, Audits, Matrix, matrix_of
+from cuecheck.report.comparison.advice import advise
+from cuecheck.report.comparison.matrix import NO_CHANGE, Audits, Matrix, identical, matrix_of
 from cuecheck.report.comparison.recommending import recommend
+from cuecheck.report.comparison.retests import original_of, retested
 from cuecheck.results.answer import (
     ACCURACY,
     BALANCED_ACCURACY,
@@ -16,7 +18,7 @@ from cuecheck.results.answer import (
     class_names,
     clean_table,
 )
-from cuecheck.results.comparison import ComparisonRecord, Row
+from cuecheck.results.comparison import ORIGINAL, ComparisonRecord, Row
 from cuecheck.results.record import AuditRecord
 from cuecheck.stats.changes import (
     Reading,
@@ -73,8 +75,15 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
         rows[name] = matrix.rows.get(name, failed)
         rows[name].link = entries[name].link if name in tested else None
     _add_scores(rows, tested, baseline)
+    original = original_of(tested)
+    order = list(dict.fromkeys([original or baseline, baseline, *tested]))
+    for place, name in enumerate(order):
+        twins = (other for other in order[:place] if identical(tested[other], tested[name]))
+        rows[name].same_as = next(twins, None)
     recommended, reason = recommend(validated, baseline)
-    return ComparisonRecord(
+    comparison = ComparisonRecord(
+        original=original,
+        retests=retested(tested, original or baseline),
         baseline=baseline,
         recommended=recommended,
         reason=reason,
@@ -87,9 +96,11 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
         validation_images=validated[baseline][0].images.used if validated else None,
         data=first.subject.data,
         created=max(audit.environment.created for seeds in tested.values() for audit in seeds),
-        warnings=[*warnings, *_warnings(matrix, recommended, first, validated.get(baseline, ()))],
         notes=_notes(matrix, tested, validated, baseline),
     )
+    advise(comparison, tested)
+    comparison.warnings = [*warnings, *_warnings(comparison, first, validated.get(baseline, ()))]
+    return comparison
 
 
 def _consistency(audits: Mapping[str, Audits]) -> dict[str, dict[str, float | None]]:
@@ -107,20 +118,18 @@ def _consistency(audits: Mapping[str, Audits]) -> dict[str, dict[str, float | No
     return found
 
 
-def _warnings(
-    matrix: Matrix, recommended: str | None, first: AuditRecord, validation: Audits
-) -> list[str]:
-    warnings = []
-    if not any(column.judged for column in matrix.columns.values()):
+def _warnings(comparison: ComparisonRecord, first: AuditRecord, validation: Audits) -> list[str]:
+    warnings, columns, chosen = [], comparison.columns, comparison.recommended
+    if not any(column.judged for column in columns.values()):
         warnings.append("The audits share no judged measure, so nothing can be called amplified.")
     if validation and validation[0].subject.data.fingerprint == first.subject.data.fingerprint:
         warnings.append(
             "The validation images are the test images, which flatters the recommended row."
         )
-    if recommended and (keys := matrix.rows[recommended].having("amplified")):
+    if chosen and chosen in comparison.amplified():
         warnings.append(
-            f"'{recommended}' was chosen on validation images, but on the test images it amplifies "
-            f"{listing(matrix.columns[key].title for key in keys)}."
+            f"'{chosen}' was chosen on validation images, but on the test images it amplifies "
+            f"{listing(columns[key].title for key in comparison.rows[chosen].having('amplified'))}."
         )
     return warnings
 
@@ -137,10 +146,16 @@ def _notes(
         ran = [r for audit in everyone if (r := audit.results.get(probe)) and r.status == "ok"]
         if len(tested) > 1 and first.status == "ok":
             notes += filter(None, [view_of(probe).comparison_note(ran)])
-    if len(tested[baseline]) == 1 and (
-        single := [name for name, seeds in tested.items() if len(seeds) == 1 and name != baseline]
-    ):
-        which = "" if len(single) == len(tested) - 1 else f" for {listing(single)}"
+    original = original_of(tested)
+    if original and original != ORIGINAL:
+        notes.append(
+            "The model as it was given has no row, since it was untrained or needed a new head. "
+            f"'{original}' stands for it."
+        )
+    twins = [tested[baseline], tested[original or baseline]]
+    others = [n for n, seeds in tested.items() if not any(identical(seeds, one) for one in twins)]
+    if len(tested[baseline]) == 1 and (single := [n for n in others if len(tested[n]) == 1]):
+        which = "" if single == others else f" for {listing(single)}"
         notes.append(
             f"With one training seed{which}, intervals cover only the choice of images, and a "
             "retrained control might differ too. mitigate adds training variance with "
@@ -225,7 +240,7 @@ def _add_scores(rows: Mapping[str, Row], audits: Mapping[str, Audits], baseline:
     before = _readings(audits[baseline])
     for name, seeds in audits.items():
         row = rows[name]
-        if name == baseline:
+        if identical(seeds, audits[baseline]):
             after, moved = before, dict.fromkeys(before, NO_CHANGE)
         else:
             after = _readings(seeds)

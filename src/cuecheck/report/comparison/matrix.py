@@ -31,6 +31,18 @@ TOLERATED = "Both values are within the probe's tolerance, where sound models di
 NO_CHANGE = Estimate(value=0.0, low=0.0, high=0.0)
 
 
+def identical(one: Audits, other: Audits) -> bool:
+    """Whether two rows hold the same models, which no further image or seed could tell apart."""
+
+    def traits(audit: AuditRecord) -> object:
+        # A function has no weights to fingerprint, so its outputs count too.
+        model, clean = audit.subject.model, audit.arrays[audit.table]
+        outputs = (clean[name].tobytes() for name in ("prediction", "score") if name in clean)
+        return model.fingerprint, model.preprocessing, *model.signature, *outputs
+
+    return set(map(traits, one)) == set(map(traits, other))
+
+
 def columns_of(audit: AuditRecord) -> dict[str, Column]:
     """Returns a column for each cue that the audit measured, by `PROBE.MEASURE`."""
     found = {}
@@ -128,10 +140,11 @@ def matrix_of(audits: Mapping[str, Audits], baseline: str) -> Matrix:
                 readings[name, key] = [reading for reading, _ in found]
                 classes[name, key] = [worst for _, worst in found if worst is not None]
     columns = {key: column for key, column in columns.items() if (baseline, key) in readings}
+    same = {name for name, seeds in audits.items() if identical(seeds, audits[baseline])}
     pairs = {
         (name, key): (after, readings[baseline, key])
         for (name, key), after in readings.items()
-        if name != baseline and key in columns
+        if name not in same and key in columns
     }
     moved = changes(pairs, level)
 
@@ -237,8 +250,11 @@ def _left_out(audits: Mapping[str, Audits], baseline: str) -> dict[str, list[str
 
 
 def _row(seeds: Audits) -> Row:
-    model = seeds[0].subject.model
+    model, verdicts = seeds[0].subject.model, [audit.verdict for audit in seeds]
+    used = (one.sentence for audit in seeds for one in audit.shortcuts if one.verdict == "relies")
     return Row(
+        verdict=min(verdicts, key=("relies", None, "inconclusive", "clear").index),
+        shortcuts=list(dict.fromkeys(used)),
         failed_probes={
             probe: audit.results[probe].reason or ""
             for audit in seeds

@@ -12,9 +12,11 @@ from rich.text import Text
 
 from cuecheck.core.text import counted, names_user
 from cuecheck.plugins import view_of
+from cuecheck.report.comparison import ending
+from cuecheck.report.comparison.ending import in_order
 from cuecheck.report.numbers import decimal, percent, points, quoted
 from cuecheck.report.page import template
-from cuecheck.report.terminal import Printer
+from cuecheck.report.terminal import STYLES, Printer
 from cuecheck.results.answer import rare_classes
 from cuecheck.results.comparison import Cell, ComparisonRecord, Row
 from cuecheck.results.views import Headline, Preference
@@ -44,6 +46,9 @@ _STYLES = {
     "clear": "green",
     "better": "green",
     "worse": "bold red",
+    "ship": "bold green",
+    "label": "bold yellow",
+    "collect": "bold red",
 }
 _MARKS = {"amplified": "^", "reduced": "v", "unchanged": "=", "inconclusive": "?", "measured": " "}
 _NAME_WIDTH = 24
@@ -85,6 +90,9 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
     for key, words in _preferences(comparison).items():
         found += _preference_headlines(comparison, key, words)
     for name, row in comparison.rows.items():
+        if row.same_as:
+            text = f"{quoted([name])} has the same weights as {quoted([row.same_as])}."
+            found.append(Headline("unchanged", text))
         if row.failure is not None:
             found.append(Headline("failed", f"{quoted([name])} failed.", row.failure))
         found += [
@@ -92,11 +100,14 @@ def headlines(comparison: ComparisonRecord) -> list[Headline]:
             for probe, reason in row.failed_probes.items()
         ]
     if not amplified:
-        unsettled = sum(len(row.having("inconclusive")) for row in comparison.rows.values())
+        remedies = (row for name, row in comparison.rows.items() if name != comparison.original)
+        unsettled = sum(len(row.having("inconclusive")) for row in remedies)
         detail = f"For {counted(unsettled, 'result')} in the table, the evidence is inconclusive."
         verdict = "inconclusive" if unsettled else "clear"
-        text = f"No model is shown to be hurt more by any cue than {baseline} is."
-        found.insert(1, Headline(verdict, text, detail if unsettled else ""))
+        kind = "remedy" if comparison.original else "model"
+        text = f"No {kind} is shown to be hurt more by any cue than {baseline} is."
+        if comparison.rows.keys() - {comparison.original, comparison.baseline}:
+            found.insert(1, Headline(verdict, text, detail if unsettled else ""))
     return found
 
 
@@ -267,7 +278,7 @@ def _score(
     of: Callable[[Row], tuple[Estimate, Estimate]],
     fraction: bool = False,
 ) -> Score:
-    pairs = {name: of(row) for name, row in comparison.rows.items() if row.failure is None}
+    pairs = {name: of(row) for name, row in in_order(comparison).items() if row.failure is None}
     values = {name: value for name, (value, _) in pairs.items()}
     changes = {name: change for name, (_, change) in pairs.items()}
     return Score(title, subtitle, values, changes, fraction)
@@ -298,6 +309,11 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
     }
     return page.render(
         comparison=comparison,
+        rows=in_order(comparison),
+        opening=ending.opening(comparison),
+        untreated=ending.untreated(comparison),
+        cues=ending.cues(comparison, _CLASSES),
+        searches=ending.searches(comparison),
         preferences=_preferences(comparison),
         headlines=headlines(comparison),
         accuracies=accuracies,
@@ -320,6 +336,8 @@ def render(comparison: ComparisonRecord, linked: bool = True) -> str:
 def print_comparison(comparison: ComparisonRecord, report_path: Path) -> None:
     out = Printer()
     out.line()
+    _print_advice(out, comparison)
+    _print_retests(out, comparison)
     _print_scores(out, comparison)
     out.line(
         "What each cue costs each model, in percentage points on "
@@ -344,6 +362,46 @@ def print_comparison(comparison: ComparisonRecord, report_path: Path) -> None:
     for note in comparison.notes:
         out.line(note, "dim")
     out.line(f"Report: {report_path}", "bold")
+    if comparison.advice:
+        out.line(f"Advice: {ending.opening(comparison)}", _STYLES[comparison.advice])
+
+
+def _print_advice(out: Printer, comparison: ComparisonRecord) -> None:
+    if not comparison.advice:
+        return
+    out.line(f"{comparison.advice:<13}{ending.opening(comparison)}", _STYLES[comparison.advice])
+    for words in (comparison.advice_reason, *ending.untreated(comparison)):
+        out.line(f"{'':<13}{words}")
+    out.line(f"{'next':<13}{comparison.next_step}")
+    for command in comparison.next_command.splitlines():
+        out.line(f"{'':<13}{command}", "bold")
+    out.line()
+
+
+def _print_retests(out: Printer, comparison: ComparisonRecord) -> None:
+    for cue in ending.cues(comparison, _CLASSES_PRINTED):
+        out.line(f"{cue.origin} {cue.found.sentence}", "bold")
+        out.line(f"{cue.method} {cue.meaning}")
+        cells = cue.rows.values()
+        verdicts = ["" if n == cue.original else cell.verdict for n, cell in cue.rows.items()]
+        columns = [
+            (["pull"], [out.text(ending.with_range(cell.pull)) for cell in cells]),
+            ([""], [out.text(word, _STYLES.get(word, "")) for word in verdicts]),
+            (["balanced", "accuracy"], [out.text(ending.with_range(c.accuracy)) for c in cells]),
+            *(
+                (
+                    ["recall of", name],
+                    [out.text(f"{percent(c.recall[name].value):>4}") for c in cells],
+                )
+                for name in cue.classes
+            ),
+        ]
+        print_tables(out, [out.text(name) for name in cue.rows], columns)
+    if searches := ending.searches(comparison):
+        out.line("Each model was also searched afresh, in case it has taken up another shortcut.")
+        for line in searches:
+            out.line(f"{line.verdict:<13}{line.text} {line.detail}".rstrip(), STYLES[line.verdict])
+        out.line()
 
 
 def _print_scores(out: Printer, comparison: ComparisonRecord) -> None:
@@ -376,7 +434,7 @@ def _score_cell(out: Printer, score: Score, row: str, change: bool) -> Text:
 
 
 def _print_matrix(out: Printer, comparison: ComparisonRecord) -> None:
-    rows = {name: row for name, row in comparison.rows.items() if row.failure is None}
+    rows = {name: row for name, row in in_order(comparison).items() if row.failure is None}
     names = [out.text(name) for name in rows]
     columns = _accuracies(out, list(rows.values())) + [
         (

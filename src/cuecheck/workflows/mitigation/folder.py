@@ -10,6 +10,7 @@ from typing import Any
 from cuecheck.core.errors import InputError
 from cuecheck.core.files import read_text, write_text
 from cuecheck.models.saved import CONSTANTS, DESCRIPTION, WEIGHTS
+from cuecheck.results.comparison import ORIGINAL
 from cuecheck.results.store import RECORD_FILE
 from cuecheck.workflows import compare, saved
 from cuecheck.workflows.mitigation.plan import MitigationPlan
@@ -50,15 +51,42 @@ def claim(
     texts = (os.path.expanduser(one) for one in named if isinstance(one, str | Path))  # noqa: PTH111
     _check_spared(out, doomed, map(Path, filter(os.path.exists, texts)))
     # A killed run may have left the files of a remedy that it began without a record.
-    _check_clear(out, [name for name in plan.plugins if f"{name} settings" not in earlier], own)
+    begun = [name for name in plan.plugins if f"{name} settings" not in earlier]
+    _check_clear(out, [ORIGINAL, *begun], own)
     kept = {} if plan.overwrite else earlier
-    content = {"schema_version": _CLAIM_VERSION, "inputs": {**kept, **ours}}
     with saved.writing(out):
         saved.remove(out, doomed)
-        write_text(out / _CLAIM, json.dumps(content, indent=1) + "\n")
+        _write_claim(out, {**kept, **ours})
     if plan.no_images:  # also from the remedies that this run leaves as they are
         for home, _ in _own_audits(out):
             saved.remove_pictures(home)
+
+
+def claim_further(plan: MitigationPlan, remedy: str) -> None:
+    """Reserves the places of a remedy that was added to the plan after the folder was claimed."""
+    if (out := plan.out) is None:
+        return
+    key = f"{remedy} settings"
+    ours = {key: json.loads(json.dumps(plan.identity()[key]))}
+    version, earlier = _read_claim(out / _CLAIM)
+    _check_repeat(out, version, earlier, ours)
+    if key not in earlier:
+        _check_clear(out, [remedy], _own_files(out))
+        with saved.writing(out):
+            _write_claim(out, {**earlier, **ours})
+
+
+def discard(plan: MitigationPlan, row: Path) -> None:
+    """Deletes the model and the audits that an earlier run saved under that name."""
+    if (out := plan.out) is not None:
+        homes = out / "models" / row, out / "audits" / row
+        with saved.writing(out):
+            saved.remove(out, [f for f in _own_files(out) if any(map(f.is_relative_to, homes))])
+
+
+def _write_claim(out: Path, inputs: Mapping[str, object]) -> None:
+    content = {"schema_version": _CLAIM_VERSION, "inputs": inputs}
+    write_text(out / _CLAIM, json.dumps(content, indent=1) + "\n")
 
 
 def _read_claim(path: Path) -> tuple[int | None, dict[str, Any]]:
@@ -97,8 +125,9 @@ def _own_audits(out: Path) -> Iterator[tuple[Path, saved.Audit]]:
         with suppress(InputError):
             audit = saved.without_arrays(folder)
             if isinstance(audit, saved.Audit) and audit.environment.command is None:
-                training = audit.subject.model.training
-                if training and folder.is_relative_to(out / "audits" / training.remedy):
+                part, training = audit.mitigation, audit.subject.model.training
+                row = part.row if part else training and training.remedy
+                if row and folder.is_relative_to(out / "audits" / row):
                     yield folder, audit
 
 

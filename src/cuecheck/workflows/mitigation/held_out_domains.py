@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cuecheck.core.errors import InputError, choices, listing
+from cuecheck.core.errors import InputError, NothingToTreatError, choices, listing
 from cuecheck.core.locks import locks_out_folder
 from cuecheck.core.text import FILES, counted
 from cuecheck.data.domains import Domains
@@ -252,7 +252,7 @@ class _Evaluation:
                 settings = plan.search.values(name, draw, trainer.start.schedule)
                 try:
                     with self.run.progress.within(f"Training {title}"):
-                        model = trainer.trained(name, index)
+                        model = self._trained(trainer, name, index, title)
                         score = self._accuracy(model, fold.oracle if self.oracle else trainer.val)
                     tried.enter(settings, score, model)
                 except Exception as error:  # a search may well draw a rate that diverges
@@ -265,6 +265,14 @@ class _Evaluation:
             except Exception as error:  # one remedy's failure must not cost the others theirs
                 self._failures[name] = trainer.given_up(name, error, f"Holding out {domain}: ")
 
+    def _trained(self, trainer: Trainer, name: str, index: int, title: str) -> Classifier:
+        """A remedy that finds nothing to treat leaves plain training, and is scored as that."""
+        try:
+            return trainer.trained(name, index)
+        except NothingToTreatError as error:
+            self.warnings.append(f"{title} treated nothing, and scores as the control. {error}")
+            return trainer.trained(CONTROL, index)
+
     def _kept(self, tried: _BestTrial, trainer: Trainer, folder: Path, title: str) -> Chosen:
         """Saves and tests the best trial's model. Only now is the held-out domain's 80% read."""
         failures = [trial.failure for trial in tried.trials if trial.failure]
@@ -276,7 +284,8 @@ class _Evaluation:
             )
             self.run.progress.warn(self.warnings[-1])
         trial, model = tried.best
-        trainer.save(model, folder)
+        if own := bool(model.remedied and model.remedied.remedy == folder.parts[0]):
+            trainer.save(model, folder)
         with self.run.progress.within(f"Testing {title}"):
             chosen = Chosen(
                 accuracy=self._accuracy(model, trainer.test),
@@ -285,9 +294,9 @@ class _Evaluation:
                 trial=trial,
                 trials=tried.trials,
                 training=model.remedied,
-                model=f"models/{folder.as_posix()}" if self.plan.out else None,
+                model=f"models/{folder.as_posix()}" if self.plan.out and own else None,
             )
-            if self.plan.audited:
+            if self.plan.audited and own:
                 audit = trainer.audit(model, trainer.test, folder)
                 chosen.failed_probes = {
                     probe: audit.results[probe].reason or "" for probe in audit.failed_probes()

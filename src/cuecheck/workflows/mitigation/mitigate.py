@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cuecheck.core.files import printable
 from cuecheck.core.locks import locks_out_folder
 from cuecheck.core.text import FILES
 from cuecheck.data.domains import load_domains
@@ -15,7 +16,7 @@ from cuecheck.data.loading import Source
 from cuecheck.engine.launch import launch
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.report.comparison.building import Entry
+from cuecheck.results.record import Mitigation
 from cuecheck.workflows.audit import as_classifier
 from cuecheck.workflows.compare import (
     Comparison,
@@ -23,13 +24,15 @@ from cuecheck.workflows.compare import (
     compare_entries,
     save_comparison,
 )
+from cuecheck.workflows.mitigation.auditing import Auditor
 from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
+from cuecheck.workflows.mitigation.rows import Rows
 from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
 from cuecheck.workflows.mitigation.trainer import Trainer, announce
-from cuecheck.workflows.saved import REPORT_FILE, writable_by_first
+from cuecheck.workflows.saved import writable_by_first
 from cuecheck.workflows.settings import as_list
 
 
@@ -58,7 +61,7 @@ def mitigate(
     leave_one_domain_out: bool = False,
     thorough: bool = False,
 ) -> Comparison | DomainComparison:
-    """Train the control and each remedy from `model`, audit them alike, and compare them.
+    """Train the control and each remedy from `model`, compare them with it, and advise what next.
 
     `remedies` defaults to `auto`. `settings` are those of `--set`, as in `{"train.epochs": 5}`.
     `out` gets `comparison.json`, `report.html`, `models/NAME` and `audits/NAME`. `model` is left as
@@ -116,7 +119,7 @@ def _load_and_mitigate(
 def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run: Run) -> Comparison:
     """Checks the splits and the remedies, then trains, audits and compares them."""
     require_trainable(model)
-    splits = checked(splits, run)
+    set_aside, splits = splits.val is None, checked(splits, run)
     trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)
     trainer.check_audit()
     left_out: list[str] = []
@@ -128,28 +131,19 @@ def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run:
         f"{len(splits.test):,} to test on"
     )
     announce(trainer, [sizes, *splits.notes], names, [*splits.warnings, *left_out])
-    entries = {name: _entry(trainer, name) for name in names}
+    context = Mitigation(
+        set_aside=set_aside,
+        unlabelled=splits.unlabelled is not None,
+        out=None if plan.out is None else printable(plan.out),
+        command=None if plan.command is None else [printable(word) for word in plan.command],
+        model=[printable(word) for word in plan.model_words],
+    )
+    # Only the first process has the folder, and all must return the same advice.
+    rows = Rows(trainer, Auditor(trainer, run.world.lead("context", lambda: context)))
+    rows.make(names)
     warnings = [w.partition(FILES)[0] if plan.no_images else w for w in splits.warnings]
-    comparison = compare_entries(entries, CONTROL, [*warnings, *left_out])
+    comparison = compare_entries(rows.entries, CONTROL, [*warnings, *left_out, *rows.warnings])
+    comparison.untreated = rows.untreated
     if plan.out:
         save_comparison(comparison, plan.out)
     return comparison
-
-
-def _entry(trainer: Trainer, name: str) -> Entry:
-    """Trains, saves and audits one remedy for each seed, as a row of the comparison."""
-    plan, progress, tests, validations = trainer.plan, trainer.run.progress, [], []
-    for index in range(plan.train.seeds):
-        title = name + (f", seed {index + 1}" if plan.train.seeds > 1 else "")
-        folder = Path(name, *[f"seed-{index}"] * bool(index))
-        try:
-            with progress.within(f"Training {title}"):
-                model = trainer.trained(name, index)
-            trainer.save(model, folder)
-            with progress.within(f"Auditing {title}"):
-                tests.append(trainer.audit(model, trainer.test, folder))
-                if trainer.val is not None:
-                    validations.append(trainer.audit(model, trainer.val, folder / "validation"))
-        except Exception as error:  # one remedy's failure must not cost the others theirs
-            return Entry(failure=trainer.given_up(name, error))
-    return Entry(tests, validations, link=f"audits/{name}/{REPORT_FILE}" if plan.out else None)

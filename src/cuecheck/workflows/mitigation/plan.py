@@ -31,6 +31,8 @@ class MitigationPlan:
     no_images: bool = False
     leave_one_domain_out: bool = False
     thorough: bool = False
+    command: Sequence[str] | None = None  # without --out, for the advice to build on
+    model_words: Sequence[str] = ()  # those of them that name the model
 
     def __post_init__(self) -> None:
         known, probes = plugins("remedy"), plugins("probe")
@@ -68,6 +70,11 @@ class MitigationPlan:
         self.every_probe = {n: build(p, grouped.get(n, {})) for n, p in probes.items()}
         self.borrowed = {name: build(known[name], grouped[name]) for name in borrowed}
         self.request = self.request_for(self.probes, None)
+
+    def add(self, name: str) -> None:
+        """Adds a remedy that another has suggested, with its default settings."""
+        self.plugins[name] = plugins("remedy")[name]
+        self.built[name] = build(self.plugins[name], {})
 
     def _domain_settings(self, given: Mapping[str, Any]) -> DomainSettings:
         if given and not self.leave_one_domain_out:

@@ -20,11 +20,12 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.saved import save_model
 from cuecheck.plugins import description
 from cuecheck.probing.masks import masks_fingerprint
+from cuecheck.probing.probe import Found
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.training.context import Context, Remedy, digests_of
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.repair import repairs
-from cuecheck.workflows.audit import run_audit, workloads
+from cuecheck.workflows.audit import Examination, examine, run_audit, workloads
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import Start, start_from
@@ -52,6 +53,7 @@ class Trainer:
         self.remedies, self.domain = remedies or plan.built, domain
         self.test, self.val = self._held_out(splits.test), splits.val and self._held_out(splits.val)
         self.allowed = frozenset(plan.request.allowed(self.test))
+        self.found: list[Found] = []  # by a remedy's search of the training and validation images
         self._shared = {} if shared is None else shared
         self._controls: dict[int, Classifier] = {}
 
@@ -187,12 +189,14 @@ class Trainer:
         return audit
 
     def audit(self, model: Classifier, data: ImageSet, folder: Path) -> AuditRecord:
-        out = self.plan.out and self.plan.out / "audits" / folder
+        return self.examine(model, data, self.plan.out and self.plan.out / "audits" / folder).record
+
+    def examine(self, model: Classifier, data: ImageSet, out: Path | None) -> Examination:
         request = self.plan.request_for(self.plan.probes, out)
         if data is self.val:  # which may be too small for a probe that the test images allow
             request.asked = set()
         with self.run.world.agreeing():
-            return run_audit(model, data, request, self.run)
+            return examine(model, data, request, self.run)
 
 
 def failure_of(error: Exception, plan: MitigationPlan) -> str:

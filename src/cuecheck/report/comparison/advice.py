@@ -1,0 +1,177 @@
+"""How a run of `mitigate` ends: ship a model, label some images, or collect other ones.
+
+The test audits may hold a recommended row back, but they never choose among rows.
+"""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from cuecheck.core.text import counted
+from cuecheck.plugins import view_of
+from cuecheck.report.comparison.matrix import Audits
+from cuecheck.report.comparison.recommending import FEW
+from cuecheck.report.comparison.retests import TOLERANCE
+from cuecheck.report.numbers import percent, quoted
+from cuecheck.results import answer
+from cuecheck.results.comparison import ORIGINAL, ComparisonRecord
+from cuecheck.results.record import AuditRecord, Mitigation
+from cuecheck.results.views import Sentences
+
+_TO_LABEL = "to_label.csv"
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """A reason why a model cannot be shipped, and any mend for it other than labels."""
+
+    reason: str
+    mend: str = ""
+
+
+def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
+    """Fills in the advice, if the audits are from `mitigate` and include its original."""
+    if not (comparison.original and all(seeds[0].mitigation for seeds in tested.values())):
+        return
+    first = tested[comparison.original][0]
+    assert first.mitigation is not None
+    if wanted := _to_collect(first):
+        comparison.advice, comparison.recommended = "collect", None
+        comparison.reason = "No remedy can mend these training images."
+        comparison.advice_reason, comparison.next_step = wanted
+        comparison.next_command = _again(first.mitigation, "collected", {})
+        return
+    chosen = comparison.recommended
+    bars = _bars(comparison, chosen, tested[chosen]) if chosen else _no_choice(comparison, first)
+    if chosen and not bars:
+        _ship(comparison, chosen, tested[chosen][0])
+    else:
+        _label(comparison, bars, first.mitigation)
+
+
+def _to_collect(audit: AuditRecord) -> Sentences | None:
+    ran = ((name, result) for name, result in audit.results.items() if result.status == "ok")
+    return next(filter(None, (view_of(n).to_collect(audit, result) for n, result in ran)), None)
+
+
+def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:
+    """Lists what the test images hold against the row, gravest first."""
+    row, who, bars = comparison.rows[name], quoted([name]), []
+    if guessing := next((audit for audit in seeds if audit.guessing), None):
+        reason = f"The accuracy of {who} cannot be told from guessing."
+        bars.append(_Bar(reason, answer.guessing_advice(guessing)))
+    training = row.training if name != ORIGINAL else None
+    frozen = training and all(stage.layers != "all" for stage in training.stages)
+    deeper = "Only part of the network was trained, so also try --set train.layers=all."
+    mend = deeper if frozen else ""
+    if row.shortcuts:
+        still = "" if name == comparison.original else "still "
+        bars.append(_Bar(f"{who} {still}takes a shortcut. {row.shortcuts[0]}", mend))
+    for cue in (cue for cue in comparison.retests.values() if cue.verdict == "relies"):
+        if (cell := cue.rows.get(name)) is None:
+            bars.append(_Bar(f"{who} could not be tested again for this: {cue.sentence}"))
+        elif (cell.pull.low or 0) > TOLERANCE and not row.shortcuts:
+            swayed = f"When {cue.change}, that sways {percent(cell.pull.value)} of its answers."
+            bars.append(_Bar(f"{who} still leans on a cue. {cue.sentence} {swayed}", mend))
+    if failed := list(row.failed_probes):
+        reason = f"The {failed[0]} probe failed on {who}, so a shortcut cannot be ruled out."
+        bars.append(_Bar(reason, "First repeat this run with --precision fp32."))
+    elif not all(answer.judged(audit) for audit in seeds):
+        reason = f"No test that gives a verdict ran, so {who} was not judged."
+        bars.append(_Bar(reason, "First repeat this run with --probe default."))
+    return bars
+
+
+def _no_choice(comparison: ComparisonRecord, first: AuditRecord) -> list[_Bar]:
+    """Says why nothing was recommended, after any shortcut that is therefore left."""
+    name, count = comparison.original or "", comparison.validation_images or 0
+    left = comparison.rows[name].shortcuts
+    few = f"With {counted(count, 'validation image')}, only a large gain can show."
+    more = f"{few if count else 'There are no validation images.'} Give more with --val DATA."
+    bars = [_Bar(f"No model can be recommended. {comparison.reason}", more if count < FEW else "")]
+    if first.guessing or left:
+        bars.insert(0, _bars(comparison, name, [first])[0])
+    return bars
+
+
+def _ship(comparison: ComparisonRecord, name: str, audit: AuditRecord) -> None:
+    part, who = audit.mitigation, quoted([name])
+    assert part is not None
+    told = [f"On the test images, no shortcut was found in {who}."]
+    fixed = [cue for cue in comparison.retests.values() if cue.verdict == "relies"]
+    if fixed and comparison.original != name:
+        before, after = (fixed[0].rows[row] for row in (comparison.original or "", name))
+        told.append(
+            f"When {fixed[0].change}, it gets {percent(after.accuracy.value)} of the images right, "
+            f"where {quoted([comparison.original or ''])} gets {percent(before.accuracy.value)}."
+        )
+    if open_probes := answer.unsettled(audit):
+        told.append(f"More test images would settle what is still open: {', '.join(open_probes)}.")
+    place = str(PurePath(part.out, "models", name)) if part.out and name != ORIGINAL else None
+    comparison.advice, comparison.advice_reason = "ship", " ".join(told)
+    comparison.next_step = (
+        f"The model is saved in {place}. "
+        if place
+        else "Keep the model that you gave. "
+        if name == ORIGINAL
+        else "It was not saved, so repeat this run with out=FOLDER. "
+    ) + "Check it on labelled images from where it will be used, in place of NEW_IMAGES."
+    allowed = audit.plan.allowed
+    if part.command is None:
+        arguments = [repr(place) if place else "model", "NEW_IMAGES"]
+        arguments += [f"allow={allowed!r}"] * bool(allowed)
+        comparison.next_command = f"cuecheck.audit({', '.join(arguments)})"
+    else:
+        model, *options = [place] if place else part.model
+        options += [word for cue in allowed for word in ("--allow", cue)]
+        words = ["cuecheck", "audit", model, "NEW_IMAGES", *options, "--fail-on", "shortcut"]
+        comparison.next_command = shlex.join(words)
+
+
+def _label(comparison: ComparisonRecord, bars: Sequence[_Bar], part: Mitigation) -> None:
+    ranked = part.unlabelled and part.out
+    listed = str(PurePath(part.out or "") / _TO_LABEL if ranked else _first_list(part))
+    commands = [_again(part, "labelled", {"labelled": listed}, unlabelled=True)]
+    if ranked:
+        step = f"Fill in the labels of the first 30 or more images in {listed}, and hand it back."
+    else:
+        commands.insert(0, _again(part, "unlabelled", {}, unlabelled=True))
+        step = (
+            "Put images from where the model will be used in place of DATA. They need no labels. "
+            f"The first command learns from them, and ranks them in {_TO_LABEL}. Fill in the "
+            "labels of its first 30 or more, and hand it back with the second."
+        )
+    mends = dict.fromkeys(bar.mend for bar in bars if bar.mend)
+    comparison.advice, comparison.advice_reason = "label", " ".join(bar.reason for bar in bars)
+    comparison.next_step, comparison.next_command = " ".join([step, *mends]), "\n".join(commands)
+
+
+def _first_list(part: Mitigation) -> PurePath:
+    return PurePath(_folder(part, "unlabelled"), _TO_LABEL)
+
+
+def _folder(part: Mitigation, purpose: str) -> str:
+    """A folder for the next run, since this one's takes only the same inputs."""
+    own = PurePath(part.out or "")
+    return f"{own if own.name not in ('', '..') else own / 'cuecheck-fixes'}-{purpose}"
+
+
+def _again(
+    part: Mitigation, purpose: str, changes: Mapping[str, str], unlabelled: bool = False
+) -> str:
+    """Spells out this run with other options, into a folder of its own."""
+    options = {**changes, "out": _folder(part, purpose)}
+    if part.command is None:
+        arguments = [f"{name}={value!r}" for name, value in options.items()]
+        arguments = [*["unlabelled=DATA"] * unlabelled, *arguments]
+        return f"cuecheck.mitigate(model, train, ..., {', '.join(arguments)})"
+    words = list(part.command)
+    if unlabelled and "--unlabelled" not in words:
+        words += ["--unlabelled", "DATA"]
+    for name, value in options.items():
+        if f"--{name}" in words:
+            words[words.index(f"--{name}") + 1] = value
+        else:
+            words += [f"--{name}", value]
+    return shlex.join(words)

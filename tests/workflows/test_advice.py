@@ -1,0 +1,258 @@
+"""How `mitigate` ends: the original's row, retests, the recommendation and the advice."""
+
+import copy
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import cuecheck
+from cuecheck import plugins
+from cuecheck.cli.options import MitigateOptions
+from cuecheck.core.errors import NothingToTreatError
+from cuecheck.report.comparison.building import Entry
+from cuecheck.training.context import Unconditional
+from cuecheck.workflows.audit import examine
+from cuecheck.workflows.compare import compare_entries
+from cuecheck.workflows.mitigation.trainer import Trainer
+from cuecheck.workflows.request import Request
+
+import helpers
+import photos
+
+ROWS = ("erm", "original", "blind", "idle")
+
+
+class Network(nn.Module):
+    """Its head adds the blob's three scores and `weight` times the sign of a frame."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.blob, self.framed = photos.Reader(), photos.Reader("frame")
+        self.head = nn.Linear(4, 3, bias=False)
+        self.head.weight.data = torch.cat([torch.eye(3), torch.tensor([[0.0], [weight], [0]])], 1)
+
+    def forward(self, x):
+        blob = self.blob(x)
+        return self.head(torch.cat([blob, (self.framed(x) - blob)[:, 1:2]], 1))
+
+
+@dataclass(frozen=True)
+class Blind(Unconditional):
+    """Stops reading the frame."""
+
+    def apply(self, model, context, run):
+        module = copy.deepcopy(model.module)
+        module.head.weight.data[:, 3] = 0
+        return model.variant(module=module)
+
+
+@dataclass(frozen=True)
+class Idle(Unconditional):
+    """Changes nothing, and suggests remedies."""
+
+    def apply(self, model, context, run):
+        context.record.suggests = ["blind", "group-dro"]
+        return model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def remedies(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUECHECK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name, kind in (("blind", Blind), ("idle", Idle)):
+            patch.setitem(plugins.REGISTRY, name, plugins.Plugin(name, 1, kind))
+        yield
+
+
+def part(start, stop):
+    data = photos.images("frame")
+    return data.select(np.isin(np.arange(len(data)) % 60, range(start, stop)))
+
+
+def mitigate(weight, remedies, out, val=(10, 35), **options):
+    return cuecheck.mitigate(
+        cuecheck.Classifier(Network(weight), photos.CLASSES, size=photos.SIDE),
+        part(0, val[0]),
+        val=part(*val),
+        test=part(35, 60),
+        remedies=remedies,
+        probes="border",
+        settings={"train.steps": 1},
+        out=out,
+        quiet=True,
+        **options,
+    )
+
+
+@pytest.fixture(scope="module")
+def fixed(tmp_path_factory):
+    """A run on a model that goes by the frame. `idle` brings in `blind`."""
+    out, examined = tmp_path_factory.mktemp("fixed") / "fixes", []
+    with pytest.MonkeyPatch.context() as patch:
+        plain = Trainer.examine
+        patch.setattr(Trainer, "examine", lambda t, m, *a: examined.append(m) or plain(t, m, *a))
+        return mitigate(1.0, "idle", out), out, examined
+
+
+def entries(out, names=ROWS):
+    folders = {name: out / "audits" / name for name in names}
+    return {
+        name: Entry([cuecheck.load_audit(folder)], [cuecheck.load_audit(folder / "validation")])
+        for name, folder in folders.items()
+    }
+
+
+def test_a_fix_is_shipped_and_shown_beside_the_original(fixed):
+    found, out, _ = fixed
+    assert (found.advice, found.recommended, found.baseline) == ("ship", "blind", "erm")
+    assert list(found.rows) == ["erm", "original", "idle", "blind"]
+    assert sorted(folder.name for folder in (out / "models").iterdir()) == ["blind", "erm", "idle"]
+    assert "Left out group-dro" in found.warnings[0]
+    (cue,) = found.retests.values()
+    before, after = cue.rows["original"], cue.rows["blind"]
+    assert (before.pull.low > 0.1, abs(after.pull.value) < 0.1) == (True, True)
+    assert (after.verdict, cue.rows["erm"].verdict != "reduced") == ("reduced", True)
+    assert after.recall["benign"].value > before.recall["benign"].value
+    for example in cue.examples:
+        assert example.answers["original"][0] == example.label != example.answers["original"][1]
+        assert example.answers["blind"][1] == example.label
+    assert (found.rows["original"].verdict, found.rows["blind"].shortcuts) == ("relies", [])
+    assert str(out / "models" / "blind") in found.next_command
+
+
+def test_the_same_weights_are_unchanged_and_audited_once(fixed):
+    found, out, examined = fixed
+    assert len(examined) == 2 * 3
+    assert found.rows["idle"].same_as == "original"
+    assert [cue.rows["idle"].verdict for cue in found.retests.values()] == ["unchanged"]
+    alone = compare_entries(entries(out, ("original", "idle")), "original")
+    assert {cell.verdict for cell in alone.rows["idle"].measures.values()} == {"unchanged"}
+    assert alone.rows["idle"].balanced_accuracy_change.high == 0
+    assert "seed" not in " ".join([alone.reason, *alone.notes])
+
+
+def test_the_saved_audits_give_the_same_comparison_and_pictures_can_be_removed(fixed):
+    found, out, _ = fixed
+    again = cuecheck.compare(*(out / "audits" / name for name in found.rows), out="again")
+    own = {"warnings": True, "rows": {"__all__": {"link"}}}
+    assert again.model_dump(exclude=own) == found.model_dump(exclude=own)
+    assert cuecheck.compare(out / "audits/erm", out / "audits/blind").advice is None
+    folder = Path(shutil.copytree(out, "copy"))
+    page = (folder / "report.html").read_text("utf-8")
+    assert page.count("<img") == Path("again/report.html").read_text("utf-8").count("<img") == 6
+    done = helpers.command("report", folder, "--fail-on", "amplified")
+    assert (done.exit_code, done.stdout.split()[:3]) == (0, ["ship", "Ship", "“blind”."])
+    assert (folder / "report.html").read_text("utf-8").count("<img") == 6
+    assert re.search("<h2>(.*?)</h2>", page)[1] == "Ship “blind”."
+    assert helpers.command("report", folder, "--no-images").exit_code == 0
+    assert "<img" not in (folder / "report.html").read_text("utf-8")
+    assert not [*folder.rglob("*examples.npz")]
+    assert cuecheck.load_comparison(folder) == found
+
+
+def _fresh_shortcut(audit, original):
+    audit.shortcuts, audit.verdict = original.shortcuts, "relies"
+
+
+def _pull_remains(audit, original):
+    audit.arrays["retests/0.npz"] = original.arrays["retests/0.npz"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (_fresh_shortcut, "still takes a shortcut"),
+        (_pull_remains, "still leans on a cue"),
+        (lambda audit, _: setattr(audit, "guessing", True), "cannot be told from guessing"),
+        (lambda audit, _: setattr(audit.results["border"], "status", "failed"), "probe failed"),
+    ],
+)
+def test_the_test_audit_can_stop_shipping_but_never_chooses(fixed, spoil, reason):
+    rows = entries(fixed[1])
+    spoil(rows["blind"].audits[0], rows["original"].audits[0])
+    options = MitigateOptions(size="72", set={"train.steps": "1"}, out="fixes")
+    rows["original"].audits[0].mitigation.command = options.command("net.py:make", "images")
+    rows["original"].audits[0].mitigation.out = "fixes"
+    found = compare_entries(rows, "erm")
+    assert (found.advice, found.recommended) == ("label", "blind")
+    assert reason in found.advice_reason
+    same = "cuecheck mitigate net.py:make images --set train.steps=1 --size 72 --unlabelled DATA"
+    assert found.next_command.splitlines() == [
+        f"{same} --out fixes-unlabelled",
+        f"{same} --labelled fixes-unlabelled/to_label.csv --out fixes-labelled",
+    ]
+
+
+def test_a_cue_that_is_only_offered_is_no_bar(fixed):
+    rows = entries(fixed[1])
+    offered = rows["original"].audits[0].shortcuts[0].model_copy(update={"verdict": "offered"})
+    rows["blind"].audits[0].shortcuts = [offered]
+    assert compare_entries(rows, "erm").advice == "ship"
+
+
+def test_without_a_fix_a_reliant_original_is_not_recommended(fixed):
+    found = compare_entries(entries(fixed[1], ("erm", "original")), "erm")
+    assert (found.advice, found.recommended) == ("label", None)
+    assert "“original” takes a shortcut" in found.advice_reason
+
+
+def test_on_few_images_only_a_sure_loss_is_harm(fixed):
+    def recommended(wrong):
+        rows = entries(fixed[1])
+        theirs, ours = (rows[n].validation[0].arrays["retests/0.npz"] for n in ("erm", "blind"))
+        for name in ("erm", "original"):
+            rows[name].validation[0].arrays["retests/0.npz"]["edited"][:] = theirs["label"]
+            rows[name].validation[0].arrays["retests/0.npz"]["edited"][:6] = 2
+        ours["edited"][:] = ours["label"]
+        ours["edited"][-wrong:] = 0
+        return compare_entries(rows, "erm")
+
+    assert recommended(11).recommended == "blind"  # 6.7 points, on 75 images
+    assert "of balanced accuracy with the cue equalised" in recommended(22).reason
+
+
+def test_cues_that_a_remedy_found_are_retested_on_the_validation_images(monkeypatch):
+    """Twenty-one validation images are too few for their own audit to find the frame."""
+
+    def apply(self, model, context, run):
+        return Blind().apply(model, context, run)
+
+    def trained(trainer, name, index, plain=Trainer.trained):
+        if name == "auto":
+            searched = examine(trainer.start.model, part(0, 35), Request(["border"]), trainer.run)
+            trainer.found = list(searched.shortcuts)
+        return plain(trainer, name, index)
+
+    monkeypatch.setattr(plugins.plugins("remedy")["auto"].build, "apply", apply)
+    monkeypatch.setattr(Trainer, "trained", trained)
+    found = mitigate(1.0, "auto", "out", val=(28, 35), no_images=True)
+    validation = cuecheck.load_audit("out/audits/original/validation")
+    (retest,) = validation.mitigation.retests
+    assert (validation.shortcuts, retest.with_training_images) == ([], False)
+    assert validation.arrays[retest.table]["id"].tolist() == part(28, 35).table["id"].tolist()
+    assert (found.advice, found.recommended) == ("ship", "auto")
+    assert "<img" not in Path("out/report.html").read_text("utf-8")
+
+
+def test_a_sound_original_is_shipped_and_a_remedy_may_treat_nothing(monkeypatch):
+    assert mitigate(0.0, "idle", "out", val=(30, 35)).recommended == "original"
+    assert Path("out/models/idle").exists()
+
+    def nothing(self, model, context, run):
+        raise NothingToTreatError("No shortcut was found.")
+
+    monkeypatch.setattr(Blind, "apply", nothing)
+    found = mitigate(0.0, "idle", "out", val=(30, 35))
+    assert (found.advice, found.recommended) == ("ship", "original")
+    assert found.untreated == {"blind": "No shortcut was found."}
+    assert ("blind" in found.rows, [*Path("out").rglob("blind")]) == (False, [])
+    done = helpers.command("report", "out", "--fail-on", "amplified")
+    assert (done.exit_code, found.incomplete()) == (0, False)
+    for text in (done.stdout, Path("out/report.html").read_text("utf-8")):
+        assert "“blind” treated nothing, so no model is saved under its name. No shortcut" in text
