@@ -8,6 +8,7 @@ import pytest
 import cuecheck
 from cuecheck.core.errors import InputError
 from cuecheck.workflows import budget
+from cuecheck.workflows.request import Request
 
 from helpers import (
     CLASSES,
@@ -36,6 +37,32 @@ def test_texture_and_background_describe_on_a_sample():
     assert (table["random"] >= 0).all()
     assert ((table["object_only"] >= 0) == table["described"]).all()
     assert table["described"].sum() == 100
+
+
+@pytest.mark.parametrize(
+    ("options", "full"),
+    [
+        ({}, set()),
+        ({"probes": ["default", "frequency"]}, {"frequency"}),
+        ({"settings": {"watermark.tolerance": 0.1}}, {"watermark"}),
+        ({"probes": ["default", "frequency"], "sparing": True}, set()),
+        ({"thorough": True}, {"artefacts", "colour", "frequency", "texture", "watermark"}),
+    ],
+)
+def test_only_a_probe_that_was_not_asked_for_is_sparing(options, full):
+    built = Request(**options).built
+    assert {name for name in built if getattr(built[name], "sparing", None) is False} == full
+
+
+def test_a_sparing_watermark_stops_once_settled_unless_the_images_are_small():
+    def tested(side):
+        model, data = stripe_model(size=side), striped_images(70, (side, side))
+        options = {"probes": "watermark", "settings": {"watermark.sparing": True}, **QUICK}
+        audit = cuecheck.audit(model, data, **options)
+        assert audit.results["watermark"].verdict != "inconclusive"
+        return len(set(audit.arrays["tables/watermark.npz"]["id"]))
+
+    assert tested(LARGE) < tested(32) == 210
 
 
 @pytest.fixture

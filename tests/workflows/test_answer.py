@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -18,9 +19,11 @@ from cuecheck.probing.probe import Cause
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 from cuecheck.workflows import answering
+from cuecheck.workflows.request import Request
 
 import helpers
 import photos
+import places
 import scenes
 from helpers import command
 
@@ -137,6 +140,14 @@ def test_an_ignored_cue_explains_only_a_slight_pull_of_its_own_classs_border():
     assert [answering._may_explain(ignored, one) for one in others] == [True, False, False, False]
 
 
+@pytest.mark.parametrize("cue", ["vignette", "frame"])
+def test_a_border_that_is_explained_is_not_followed_up(cue, monkeypatch):
+    monkeypatch.setattr(Request, "names", lambda self, name: False)  # as in the default audit
+    found = photos.audit("frame", photos.images(cue, per_class=45), "border", "capture", "concepts")
+    assert found.results["border"].verdict == "relies"
+    assert "is known without it" in found.results["concepts"].reason
+
+
 def test_a_crash_in_the_follow_up_loses_no_finding(monkeypatch):
     monkeypatch.setattr(ImageSet, "edited", lambda self, edit, key: None)
     found = photos.audit("frame", photos.images("vignette"), "border", "capture")
@@ -227,3 +238,18 @@ def test_a_margin_settles_more_but_flags_the_same(value, half):
     assert (plain.verdict(found) == "relies") == (wide.verdict(found) == "relies")
     assert plain.verdict(found) != "clear" or wide.verdict(found) == "clear"
     assert half >= 0.05 or wide.verdict(found) != "inconclusive"
+
+
+@pytest.mark.usefixtures("colour_helper")
+def test_an_allowed_concept_clears_nothing_that_stays_unsettled_without_it(
+    places_file, monkeypatch
+):
+    audited = partial(cuecheck.audit, places.reader(water=1), places_file, quiet=True)
+    allow = [f"concepts:{one.kind}" for one in audited(probes="concepts").shortcuts]
+    # Neither probe can now clear what is left.
+    monkeypatch.setattr("cuecheck.probing.offers.images_to_settle", lambda *_: 10)
+    settings = {"background": {"masks": "automatic", "margin": 0}}
+    found = audited(probes=["border", "background", "concepts"], allow=allow, settings=settings)
+    assert found.verdict == "inconclusive"
+    for result in (found.results["border"], found.results["background"]):
+        assert (result.verdict, "not settled" in result.warnings[0]) == ("inconclusive", True)

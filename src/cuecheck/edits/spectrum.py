@@ -66,7 +66,8 @@ def read_masks(path: Path, classes: Mapping[int, str], shape: tuple[int, int]) -
     if missing := [name for index, name in classes.items() if index not in masks]:
         raise InputError(
             f"{path} has no mask for {listing(missing)}. "
-            "Choose the classes that it covers with frequency.classes."
+            "Choose the classes that it covers with frequency.classes, or make masks for all with "
+            "--probe frequency."
         )
     return torch.stack([_binary(path, name, masks[i], shape) for i, name in classes.items()])
 
@@ -79,7 +80,10 @@ def covered_classes(path: Path, classes: Mapping[int, str]) -> dict[int, str]:
 
 def _by_index(path: Path, classes: Mapping[int, str]) -> dict[int, Any]:
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the papers' pickle, or an audit's masks.npz.")
+        raise InputError(
+            f"{path} is not a file. Give the papers' pickle, or the masks.npz of an audit with "
+            "--probe frequency."
+        )
     return _ours(path, classes) if path.suffix.lower() == ".npz" else _authors(path)
 
 

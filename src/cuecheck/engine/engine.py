@@ -45,6 +45,7 @@ class Prepared:
     weights: str  # with the preprocessing: the part that is alike on every machine
     batch_size: int
     watched: Mapping[str, int]  # the outputs whose probabilities the cues want recorded
+    of_this_run: set[str]  # shards of features that any head on its backbone has written in it
     generation: str | None = None  # of its cache entries, once that has been looked up
     pictorial: bool | None = None  # whether its features show the image, once that is known
     trusted: set[str] = field(default_factory=set)  # shards of features: its own, or checked
@@ -82,6 +83,7 @@ class Engine:
         self.seconds_in_model = 0.0
         self._batch_size = batch_size
         self._prepared: WeakKeyDictionary[Classifier, Prepared] = WeakKeyDictionary()
+        self._written: dict[str, set[str]] = {}  # by backbone
 
     def prepare(self, model: Classifier, images: Tensor | None = None) -> tuning.Tuned:
         """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy."""
@@ -96,13 +98,15 @@ class Engine:
             weights = self.world.link and fingerprint(
                 weights_fingerprint(model), dataclasses.asdict(model.spec)
             )
+            identity = Identity(*(fingerprint(part, setup) for part in identity_of(model, path)))
             self._prepared[model] = Prepared(
                 tuned,
                 tuned.model.module.get_submodule(path) if path else None,
-                Identity(*(fingerprint(part, setup) for part in identity_of(model, path))),
+                identity,
                 weights or "",
                 self.batch_size(model.spec),
                 _watched_outputs(model),
+                self._written.setdefault(identity.backbone, set()),
             )
         return self._prepared[model].tuned
 

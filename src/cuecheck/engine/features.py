@@ -140,9 +140,11 @@ class ViewEncoder:
         try:
             yield from self._encoded(self.views, parts, stores)
         finally:
+            prepared = self.run.prepared(self.model)
             for store in stores.values():
                 store.save()
-                self.run.prepared(self.model).trusted.update(store.written)
+                prepared.trusted.update(store.written)
+                prepared.of_this_run.update(store.written)
 
     def _stores(self, spare: bool) -> dict[str, FeatureStore]:
         """A store for each view whose features may be cached."""
@@ -179,8 +181,11 @@ class ViewEncoder:
 
     def _still_holds(self, name: str, store: FeatureStore) -> bool:
         """Whether a sample of the features that other models left is what this one gives."""
-        trusted, edit = self.run.prepared(self.model).trusted, self.views[name]
-        doubted = store.rows_outside(trusted)
+        prepared, edit = self.run.prepared(self.model), self.views[name]
+        trusted = prepared.trusted
+        # Within one run no code has changed, so the unedited images vouch for a second head.
+        vouched = trusted and (edit or self.data.is_edited)
+        doubted = store.rows_outside(trusted | prepared.of_this_run if vouched else trusted)
         rows = doubted[checked_rows(len(doubted), edited=bool(edit))]
         if not (recalled := store.recall(rows)):
             return True

@@ -23,8 +23,13 @@ Thorough = Annotated[
     Field(description="Never stop early or describe on a sample. Default: up to 64 px."),
 ]
 
+Sparing = Annotated[
+    bool,
+    Field(description="Spare the model wherever the data allows. The default audit turns it on."),
+]
+
 _EARLY_STRICTNESS = 50  # so that looking early adds next to nothing to the error (Haybittle-Peto)
-_FEWEST_DESCRIBED, _SHARE_DESCRIBED = 100, 0.2
+_FEWEST_DESCRIBED, _SHARE_DESCRIBED = 100, 0.2  # a sparing probe takes half of each
 
 Margin = Annotated[
     float | None,
@@ -93,9 +98,10 @@ class Subsample:
     total: int
 
     @classmethod
-    def of(cls, data: ImageSet, run: Run, thorough: bool) -> "Subsample":
+    def of(cls, data: ImageSet, run: Run, thorough: bool, sparing: bool = False) -> "Subsample":
         classes = len(paired.present(data.table))
-        most = max(_FEWEST_DESCRIBED, int(_SHARE_DESCRIBED * len(data)), classes)
+        usual = max(_FEWEST_DESCRIBED, int(_SHARE_DESCRIBED * len(data)))
+        most = max(usual // 2 if sparing else usual, classes)
         rows = paired.sampled(data, len(data) if thorough else most, run, "described")
         return cls(rows, len(data))
 

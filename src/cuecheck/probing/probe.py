@@ -126,6 +126,7 @@ class Cause:
     name: str | None = None  # of its kind, for people
     vague: bool = False  # it says only where the cue lies, as a border or a background does
     specific: bool = False  # it says what lies there, as "rock" does
+    scenic: bool = False  # a place may be behind it, as water is behind a blue tint
     allowed: bool = False  # the user accepts it, so it is no shortcut
 
     def overlaps(self, other: Cause) -> bool:

@@ -84,7 +84,6 @@ def judge(
         notes=list(finding.notes),
         warnings=[*finding.doubts, *finding.warnings],
         cannot_clear=bool(finding.doubts),
-        allowed=excused,
     )
     verdicts: list[Verdict] = []
     rules = 2 if rule and class_rule else 1  # which share the 5% between them
@@ -108,7 +107,7 @@ def judge(
         if per_class:
             per_class.rule = class_rule
             per_class.level = class_rule.level(rules * per_class.tested) if class_rule else None
-            for index, rows in _seen_by_each(table, per_class.outputs):
+            for index, rows in seen_by_each(table, per_class.outputs):
                 result.classes[class_names[index]] = _judgement(
                     per_class.measures,
                     class_rule,
@@ -127,11 +126,9 @@ def judge(
         result.classes[class_names[index]] = measured.model_copy(update=asdict(ruling))
     if finding.doubts and rule:
         verdicts.append("inconclusive")
-    if excused:
-        verdicts, result.images_needed = ["measured"], None
-        for judgement in result.classes.values():
-            judgement.verdict, judgement.images_needed = "measured", None
     result.verdict = overall(verdicts + [j.verdict for j in result.classes.values()])
+    if excused:
+        result.excuse()
     if isinstance(finding.in_data, bool):
         result.in_data = finding.in_data
     else:
@@ -140,7 +137,8 @@ def judge(
     return result
 
 
-def _seen_by_each(table: Table, outputs: Sequence[int]) -> Iterator[tuple[int, Table]]:
+def seen_by_each(table: Table, outputs: Sequence[int]) -> Iterator[tuple[int, Table]]:
+    """Yields the table with each output in turn as its `target`."""
     for index in outputs:
         target = np.full(table.row_count, index)
         yield index, table.with_columns(target=target, own=table["label"] == index)

@@ -179,6 +179,12 @@ class ProbeResult(BaseModel):
     cannot_clear: bool = False  # a warning says why finding nothing would prove nothing
     in_data: bool = True  # False if the images lack the cue, so that using it is a sensitivity
 
+    def excuse(self) -> None:
+        """Keeps the estimates and drops every verdict, since the user has allowed the cue."""
+        self.verdict, self.allowed, self.images_needed = "measured", True, None
+        for judgement in self.classes.values():
+            judgement.verdict, judgement.images_needed = "measured", None
+
     def over_tolerance(self) -> list[str]:
         """The NAME of each measure `KIND:NAME` that is flagged, in the whole set or in a class."""
         judged = [

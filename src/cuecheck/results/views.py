@@ -162,7 +162,7 @@ class CueView(_View[DetailsT]):
 
         `given` is true if the user set it, and `same_file` if all values name the same content.
         """
-        return same_file or (name == "thorough" and not given)
+        return same_file or (name in ("thorough", "sparing") and not given)
 
     def input_may_differ(self, name: str, redrawn: bool) -> bool:
         """Whether audits that differ in this one of a job's `inputs` can still be compared.

@@ -29,6 +29,10 @@ _SLIGHT = 0.35
 _PICTURED = 4
 _UNKNOWN = -1
 _OPEN = ("relies", "inconclusive")
+_STILL_OPEN = (
+    "These figures include the concepts that were allowed. With those covered, it is not settled "
+    "whether any reliance is left."
+)
 
 # Runs the named probe again on other images.
 Remeasure = Callable[[str, ImageSet], tuple[Finding, ProbeResult]]
@@ -52,6 +56,43 @@ class _Candidate:
     symptoms: list[str] = field(default_factory=list)
 
 
+def _narrowest_first(causes: Mapping[str, Sequence[Cause]]) -> list[_Candidate]:
+    candidates = [_Candidate(probe, cause) for probe, own in causes.items() for cause in own]
+    return sorted(candidates, key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
+
+
+def unexplained(
+    probe: str,
+    result: ProbeResult,
+    causes: Mapping[str, Sequence[Cause]],
+    bound: Bound,
+    run: Run,
+    remeasure: Remeasure,
+) -> set[int]:
+    """The classes that `probe` flags, less those for which one of the `causes` says what it is.
+
+    A verdict on the whole set flags them all.
+    """
+    data, candidates = bound.data, _narrowest_first(causes)
+    found = next((s for s in candidates if s.probe == probe and s.cause.vague), None)
+    if found is None:  # it names its own cause, such as a frame
+        return set()
+    labels = set(flagged(result, data) or paired.present(data.table))
+    for leader in [s for s in candidates if s.cause.equaliser][:_MOST_EXPLAINING]:
+        cause = leader.cause
+        if cause.vague or cause.scenic or not (cause.equaliser and _may_explain(leader, found)):
+            continue
+        equalised = cause.equaliser.applied_to(data, bound.model.spec, run)
+        with suppress(Exception), run.world.agreeing():
+            finding, again = remeasure(probe, equalised)
+            used = cause.verdict == "relies"
+            if _gone(found.cause, [c for c in causes_of(finding, again) if not c.faint], used):
+                return set()
+            if used and (still := flagged(again, data)):
+                labels -= {*cause.labels} - {*still}
+    return labels
+
+
 def give_answer(
     audit: AuditRecord,
     causes: Mapping[str, Sequence[Cause]],
@@ -60,8 +101,7 @@ def give_answer(
     remeasure: Remeasure,
 ) -> list[Found]:
     """Fills in the audit's `shortcuts`, `verdict` and arrays. Returns each shortcut's cause."""
-    candidates = [_Candidate(probe, cause) for probe, own in causes.items() for cause in own]
-    candidates.sort(key=lambda s: (s.cause.breadth, -(s.cause.pull.value or 0)))
+    candidates = _narrowest_first(causes)
     allowed = [s.cause for s in candidates if s.cause.allowed]
     candidates = [s for s in candidates if not s.cause.allowed]
     with run.progress.within("Telling causes from symptoms"):
@@ -116,19 +156,32 @@ def _excuse(
 ) -> None:
     """Makes a vague finding `measured` if it goes once all the allowed causes are equalised.
 
-    A narrower finding always stands, since equalising a place also wipes out any mark in it.
+    If that is not settled, it becomes `inconclusive`. A narrower finding always stands, since
+    equalising a place also wipes out any mark in it.
     """
     images = bound.data
     for equaliser in filter(None, (cause.equaliser for cause in allowed if cause.specific)):
         images = equaliser.applied_to(images, bound.model.spec, run)
-    for vague in [s for s in candidates if s.cause.vague and images.is_edited]:
+    for vague in [s for s in candidates if s.cause.vague and images is not bound.data]:
         with suppress(Exception), run.world.agreeing():  # unexplained, the finding stands
-            if remeasure(vague.probe, images)[1].verdict != "relies":
-                candidates.remove(vague)
-                result = audit.results[vague.probe]
-                result.verdict, result.allowed = "measured", True
-                for judgement in result.classes.values():
-                    judgement.verdict, judgement.images_needed = "measured", None
+            finding, again = remeasure(vague.probe, images)
+            left = [cause for cause in causes_of(finding, again) if not cause.faint]
+            if not _gone(vague.cause, left, leader_is_used=True):
+                continue
+            candidates.remove(vague)
+            if again.verdict == "clear":
+                audit.results[vague.probe].excuse()
+            else:
+                _leave_open(audit.results[vague.probe], again)
+
+
+def _leave_open(result: ProbeResult, again: ProbeResult) -> None:
+    """Gives `result` the verdicts that it gets `again` without the allowed cues."""
+    result.verdict, result.images_needed = "inconclusive", again.images_needed
+    for name in result.classes.keys() & again.classes.keys():
+        own, theirs = result.classes[name], again.classes[name]
+        own.verdict, own.images_needed = theirs.verdict, theirs.images_needed
+    result.warnings += [_STILL_OPEN, *(w for w in again.warnings if w not in result.warnings)]
 
 
 def _fold_vague(candidates: list[_Candidate], audit: AuditRecord, data: ImageSet) -> None:

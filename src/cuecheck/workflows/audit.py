@@ -28,18 +28,20 @@ from cuecheck.models.labels import check_class_count
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import description
 from cuecheck.probing.binding import Bound, bind
-from cuecheck.probing.paired import present
-from cuecheck.probing.probe import Cause, FollowUp, Found, Job, Planned, Probe, flagged
+from cuecheck.probing.probe import Cause, FollowUp, Found, Job, Planned, Probe
 from cuecheck.results import answer
 from cuecheck.results.finding import EXAMPLES, FILE, Finding, judge
 from cuecheck.results.record import Cost, Images, Plan, ProbeResult
 from cuecheck.workflows import heat_maps, preflight, saved
-from cuecheck.workflows.answering import causes_of, give_answer
+from cuecheck.workflows.answering import Remeasure, causes_of, give_answer, unexplained
 from cuecheck.workflows.budget import Budget
 from cuecheck.workflows.request import Request, environment
 from cuecheck.workflows.saved import Audit
 from cuecheck.workflows.settings import as_list, plan_of
 from cuecheck.workflows.vector_audit import audit_vectors
+
+# For each probe that flags the model and is followed up, the classes whose cause is unknown.
+Followed = Mapping[str, set[int]]
 
 
 def audit(
@@ -124,7 +126,7 @@ def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
 
 def workloads(model: Classifier, data: ImageSet, request: Request, run: Run) -> dict[str, Cost]:
     """Each probe's planned work. Raises what `run_audit` would before it computes anything."""
-    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run)
+    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run, {})
     return {name: job.workload for name, job in jobs.items()}
 
 
@@ -161,7 +163,8 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
         sample, warnings = budget.fit(data, lambda part: workloads(model, part, request, run))
         left_out += warnings
     bound = bind(model, sample, request.only_present_classes)
-    jobs, results = _jobs(bound, request, run)
+    followed: dict[str, set[int]] = {}
+    jobs, results = _jobs(bound, request, run, followed)
     plans = {
         name: plan_of(request.plugins[name], job.probe, job.inputs) for name, job in jobs.items()
     }
@@ -188,7 +191,12 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
     arrays: dict[str, Arrays] = {}
     causes: dict[str, Sequence[Cause]] = {}
     guessing = not bound.conflicting and answer.is_guessing(clean, bound.model.outputs)
+    remeasure = _remeasuring(jobs, bound, request, run, followed, allowed)
     for name, job in jobs.items():
+        for one in job.probe.follows if job.conditional and isinstance(job.probe, FollowUp) else ():
+            if one in results and results[one].verdict == "relies":
+                with run.progress.within("Telling causes from symptoms"):
+                    followed[one] = unexplained(one, results[one], causes, bound, run, remeasure)
         results[name], causes[name] = _measure(
             name, job, bound, run, allowed, arrays, request.no_images
         )
@@ -216,11 +224,6 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
     if record.probes_with(["relies"]) and request.command and (train := training_images(data)):
         record.subject.data.training = train.source
 
-    def remeasure(name: str, images: ImageSet) -> tuple[Finding, ProbeResult]:
-        earlier = None if request.names(name) else results
-        job = _job(name, jobs[name].probe, replace(bound, data=images), run, earlier)
-        return _judged(name, job, bound, allowed)
-
     shortcuts = give_answer(record, causes, bound, run, remeasure) if request.answered else []
     if for_maps:
         heat_maps.add_heat_maps(record, bound, clean, run, for_maps)
@@ -232,7 +235,7 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
 
 
 def _jobs(
-    bound: Bound, request: Request, run: Run
+    bound: Bound, request: Request, run: Run, followed: Followed
 ) -> tuple[dict[str, Job], dict[str, ProbeResult]]:
     """Returns a job for each probe that can run, and a skipped result for each other.
 
@@ -253,7 +256,7 @@ def _jobs(
             reasons[name] = unfit
             continue
         try:
-            jobs[name] = _job(name, probe, bound, run, None if request.names(name) else results)
+            jobs[name] = _job(name, probe, bound, run, None if request.names(name) else followed)
         except UnmetNeedError as error:
             if name in request.asked:
                 raise InputError(f"The {name} probe cannot run. {error}") from error
@@ -264,20 +267,39 @@ def _jobs(
     return dict(sorted(jobs.items(), key=lambda item: item[1].conditional)), results
 
 
-def _job(
-    name: str, probe: Probe, bound: Bound, run: Run, earlier: Mapping[str, ProbeResult] | None
-) -> Job:
+def _remeasuring(
+    jobs: Mapping[str, Job],
+    bound: Bound,
+    request: Request,
+    run: Run,
+    followed: Followed,
+    allowed: Sequence[str],
+) -> Remeasure:
+    """Makes the function that runs a probe again on other images, once for each set of them."""
+    known: dict[tuple[str, str], tuple[Finding, ProbeResult]] = {}
+
+    def remeasure(name: str, images: ImageSet) -> tuple[Finding, ProbeResult]:
+        if (key := (name, images.fingerprint())) not in known:
+            own = None if request.names(name) else followed
+            job = _job(name, jobs[name].probe, replace(bound, data=images), run, own)
+            known[key] = _judged(name, job, bound, allowed)
+        return known[key]
+
+    return remeasure
+
+
+def _job(name: str, probe: Probe, bound: Bound, run: Run, followed: Followed | None) -> Job:
     """Hands the model and the images to the probe, whose job measures nothing yet.
 
-    A probe that was not asked for gets the `earlier` results, which fill up before it runs.
+    A probe that was not asked for gets `followed`, which fills up before it runs.
     """
     if unmet := probe.needs - bound.model.offers:
         raise UnmetNeedError(
             f"{name} needs {' and '.join(sorted(unmet))}, which {bound.model.source} does not "
             f"give. Audit the PyTorch module itself, or leave {name} out."
         )
-    if isinstance(probe, FollowUp) and earlier is not None:
-        labels = partial(_followed_up, name, probe.follows, earlier, bound.data)
+    if isinstance(probe, FollowUp) and followed is not None:
+        labels = partial(_followed_up, name, probe.follows, followed)
         return probe.plan_follow_up(bound.model, bound.data, run, labels)
     if isinstance(probe, Planned):
         return probe.plan(bound.model, bound.data, run)
@@ -285,19 +307,15 @@ def _job(
     return Job(probe, guess, partial(probe.measure, bound.model, bound.data, run))
 
 
-def _followed_up(
-    name: str, probes: Sequence[str], results: Mapping[str, ProbeResult], data: ImageSet
-) -> list[int]:
-    """The classes that those probes flag. A verdict on the whole set flags them all."""
-    flagging = [
-        results[one] for one in probes if one in results and results[one].verdict == "relies"
-    ]
-    if not flagging:
-        raise UnmetNeedError(
-            f"It runs for the classes that {' or '.join(probes)} flags, and there are none. "
-            f"Add --probe default --probe {name}."
-        )
-    return sorted({c for one in flagging for c in flagged(one, data) or present(data.table)})
+def _followed_up(name: str, probes: Sequence[str], followed: Followed) -> list[int]:
+    """The classes that those probes flag, and that no other finding explains."""
+    flagging = [one for one in probes if one in followed]
+    if labels := sorted({label for one in flagging for label in followed[one]}):
+        return labels
+    why = f"It runs for the classes that {' or '.join(probes)} flags, and there are none."
+    if flagging:
+        why = f"The cause of what {' and '.join(flagging)} flags is known without it."
+    raise UnmetNeedError(f"{why} Add --probe default --probe {name}.")
 
 
 def _clean_outcomes(bound: Bound, run: Run) -> Table:

@@ -45,6 +45,7 @@ class Request:
     brief: bool = False  # one of many, whose model and images have been announced
     answered: bool = True  # whether to fold the findings into one answer, which takes more passes
     thorough: bool = False
+    sparing: bool = False  # whether named probes spare the model, as the default audit's do
     budget: float | None = None  # minutes
 
     def __post_init__(self) -> None:
@@ -87,6 +88,9 @@ class Request:
         for name, probe in self.built.items():
             if self.thorough and getattr(probe, "thorough", False) is None:  # its own setting wins
                 self.built[name] = replace(probe, thorough=True)  # type: ignore[type-var]
+            unasked = self.by_default(name) or (self.sparing and name not in settings)
+            if unasked and not self.thorough and hasattr(probe, "sparing"):
+                self.built[name] = replace(probe, sparing=True)  # type: ignore[type-var]
 
     def names(self, name: str) -> bool:
         """Whether the probe itself was named, which a setting for it does not do."""

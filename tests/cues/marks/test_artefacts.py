@@ -18,10 +18,12 @@ import cuecheck
 from cuecheck.core.table import Table
 from cuecheck.cues.marks import overlay
 from cuecheck.cues.marks.searching import class_splits
+from cuecheck.cues.marks.spotting import repeated_spots
 from cuecheck.data.imageset import TensorImages
 from cuecheck.edits.matching import Matcher, inpainted
 
 import helpers
+import photos
 
 NAMES = ("plain", "<marked>", "other")
 CHART = torch.tensor([[[1.0, 0], [0, 1]], [[0, 1], [0, 1]], [[1, 0], [1, 0]]])
@@ -105,6 +107,35 @@ def test_a_mark_is_found_whole_and_counted(kind, search, size, place):
     assert top["place"] == (place and pytest.approx(place, abs=1))
     assert top["copies"] == {"<marked>": [20, 40]}
     assert (found.results["artefacts"].cost.backward_images > 0) == (search == "auto")
+
+
+def charted(moving):
+    """Photographs, with the chart on half of one class."""
+    plain, draws = photos.images(), np.random.default_rng(0)
+    images, labels = plain._images.clone(), torch.tensor(plain.table["label"])
+    for image in images[60:120:2]:
+        top, left = draws.integers(66, size=2) if moving else (2, 3)
+        image[:, top : top + 6, left : left + 6] = CHART
+    return images, labels
+
+
+def test_a_mark_that_stays_in_place_is_spotted_without_a_model():
+    images, _ = charted(moving=False)
+    spot = repeated_spots(Matcher(images[60:90]), Matcher(images[:24]))[0]
+    assert (spot.row % 2, abs(spot.down - 5) <= 4, abs(spot.across - 6) <= 4) == (0, True, True)
+
+
+def test_the_data_alone_leads_every_model_to_a_mark_that_moves(monkeypatch):
+    data = TensorImages(*charted(moving=True), photos.CLASSES)
+    options = {"settings": {"artefacts": {"sparing": True, "kinds": "repeats"}}, "out": "out"}
+    result = photos.audit("ink", data, "artefacts", **options).results["artefacts"]
+    top = result.details["regions"][0]
+    assert (top["verdict"], top["copies"]) == ("relies", {"melanoma": [30, 60]})
+    assert (result.cost.backward_images, Path("out/artefacts/stamp-1.png").exists()) == (0, True)
+
+    monkeypatch.delattr("cuecheck.cues.marks.searching.repeated_spots")  # the search is cached
+    twin = photos.audit(None, data, "artefacts", overwrite=True, **options)
+    assert photos.causes(twin) == [("artefacts", "mark", "melanoma", "offered")]
 
 
 def test_a_twin_that_ignores_the_mark_is_clear():

@@ -26,7 +26,14 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import effort, offers, paired
-from cuecheck.probing.effort import Margin, PullTolerance, Subsample, Thorough, rule_with_margin
+from cuecheck.probing.effort import (
+    Margin,
+    PullTolerance,
+    Sparing,
+    Subsample,
+    Thorough,
+    rule_with_margin,
+)
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import (
     CLASSES,
@@ -122,7 +129,7 @@ def hue_turned(images: Tensor, degrees: Tensor) -> Tensor:
     return (pixels.flatten(1, 2) @ turns.to(pixels).mT).view(pixels.shape).movedim(-1, 1)
 
 
-@register("colour", revision=2)
+@register("colour", revision=3)
 @dataclass(frozen=True)
 class ColourProbe(Planned):
     """Gives other images each class's colour cast, turns hues, and removes colour.
@@ -139,6 +146,7 @@ class ColourProbe(Planned):
         int, Field(ge=1, description="Most images of other classes that get each cast.")
     ] = 200
     thorough: Thorough = None
+    sparing: Sparing = False
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         labels = data.table["label"]
@@ -154,9 +162,10 @@ class ColourProbe(Planned):
             )
         pairs = Table(joined(parts))
         pairs = pairs.select(np.argsort(pairs["row"], kind="stable"))
-        probe = replace(self, thorough=effort.is_thorough(self.thorough, model))
-        subsample = Subsample.of(data, run, bool(probe.thorough))
-        first = int(probe._first_look(pairs).sum())
+        thorough = effort.is_thorough(self.thorough, model)
+        probe = replace(self, thorough=thorough, sparing=self.sparing and not thorough)
+        subsample = Subsample.of(data, run, thorough, self.sparing)
+        first = int((pairs["turn"] < probe._first_look(pairs)).sum())
         return Job(
             probe,
             Cost(forward_images=2 * len(subsample.rows) + 2 * first),
@@ -168,25 +177,27 @@ class ColourProbe(Planned):
     def _rule(self) -> Rule:
         return rule_with_margin(self, _MARGIN, ["excess"])
 
-    def _first_look(self, pairs: Table) -> NDArray[np.bool_]:
-        """Whether each pair of an image and a class is tested before any verdict is drawn."""
+    def _first_look(self, pairs: Table) -> float:
+        """How many images get each class's cast before any verdict is drawn."""
         level = self._rule.level(len(np.unique(pairs["target"])))
         bar = self._rule.clear_below or self.tolerance
-        most = math.inf if self.thorough else effort.first_look(bar, level)
-        return np.asarray(pairs["turn"] < most)
+        return math.inf if self.thorough else effort.first_look(bar, level)
 
-    def _in_two_looks(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> list[Table]:
-        """Tests the first pairs of every class, and the rest for classes that stay unsettled.
+    def _until_settled(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> Table:
+        """Tests the first pairs of every class, and ever more for classes that stay unsettled.
 
         All classes share each look, so that an image is decoded once for all its casts.
         """
-        first = self._first_look(pairs)
-        seen = outcomes_of(pairs.select(first))
-        classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
-        rule, level = self._rule, self._rule.level(len(classes))
-        unsettled = [c for c in classes if not effort.is_settled(classes[c], _PULLS, rule, level)]
-        rest = ~first & np.isin(pairs["target"], unsettled)
-        return [seen, outcomes_of(pairs.select(rest))] if rest.any() else [seen]
+        first, rule = self._first_look(pairs), self._rule
+        looks = np.searchsorted([first, 2 * first], pairs["turn"], "right")
+        seen = outcomes_of(pairs.select(looks == 0))
+        for look in (1, 2):
+            classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
+            level = rule.level(len(classes))
+            still = [c for c in classes if not effort.is_settled(classes[c], _PULLS, rule, level)]
+            if (rest := (looks == look) & np.isin(pairs["target"], still)).any():
+                seen = Table(joined([seen, outcomes_of(pairs.select(rest))]))
+        return seen
 
     def _find(
         self, model: Classifier, data: ImageSet, run: Run, pairs: Table, subsample: Subsample
@@ -203,7 +214,7 @@ class ColourProbe(Planned):
                 found = _under_casts(model, data, run, some, casts, slopes)
             return own.select(some["row"]).with_columns(target=some["target"], **found)
 
-        others = joined(self._in_two_looks(pairs, outcomes_of))
+        others = self._until_settled(pairs, outcomes_of)
         blank = paired.not_run(others, len(data))
         table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
         table = table.with_columns(own=table["label"] == table["target"])
@@ -313,6 +324,7 @@ def _causes(
             pull=judgement.estimates["excess"],
             equaliser=Equaliser(edit, others, "the other images get that tint too"),
             breadth=0,
+            scenic=True,
             faint=not relies and not offers.surely_above(auroc, _PLAIN),
         )
         found.append(cause)

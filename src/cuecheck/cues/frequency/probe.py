@@ -1,7 +1,7 @@
 """The `frequency` probe: it searches on some images, and measures what it finds on the others."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from cuecheck.core.errors import InputError, UnmetNeedError, choices, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table
-from cuecheck.cues.frequency import outcomes
+from cuecheck.cues.frequency import outcomes, peaks
 from cuecheck.cues.frequency.hfss import stage_budgets
 from cuecheck.cues.frequency.outcomes import Filter, KeepFrequencies, class_rates, complement
 from cuecheck.cues.frequency.searching import (
@@ -31,17 +31,21 @@ from cuecheck.data.splitting import Index, split_by_unit
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
+from cuecheck.probing import offers
 from cuecheck.probing.effort import rule_with_margin
 from cuecheck.probing.paired import as_bytes
 from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, Equaliser, Job, Planned, flagged
 from cuecheck.results.finding import Finding, Ruling
 from cuecheck.results.record import Cost, ProbeResult
+from cuecheck.stats.rules import Rule
 
 Steps = list[StepCost]
 Parts = list[tuple[Sequence[int], SearchResult]]
 
 _MARGIN = 0.7
-_SUSPECT_SHARE = 0.1  # a guess, for the expected time
+_SUSPECT_SHARE, _OFFERED_SHARE = 0.1, 0.05  # guesses, for the expected time
+_COLUMNS = ("id", "label", "unit", "target", "wrong_target", "own", "foreign", "suspect", "clean")
+_FILTERED = ("mask", "core", "removed", "wrong_label", "low_pass", "low_pass_core")
 
 _BLUR_KEEPS = 0.5  # of a core's separation; beyond that, a blurred copy explains the core
 
@@ -61,7 +65,7 @@ class Split:
     held_out: Index
 
 
-@register("frequency", revision=2)
+@register("frequency", revision=3)
 @dataclass(frozen=True)
 class FrequencyProbe(FrequencySettings, Planned):
     """Finds the classes that the model recognises from a few patterns of stripes or grain.
@@ -70,6 +74,7 @@ class FrequencyProbe(FrequencySettings, Planned):
     class, the probe searches for a small set of them, the core, and tests it on images that the
     search never saw. The model relies on a core if the core alone lets it tell the class from the
     others, and if removing the core makes it miss over half of the images that it had right.
+    Above 64 px, the default audit searches only the classes that have such a pattern of their own.
     """
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
@@ -78,7 +83,14 @@ class FrequencyProbe(FrequencySettings, Planned):
         task = SearchTask(model, data.select(split.search), split.classes, run)
         searches = mask_searches(probe, task) + core_searches(probe, task)
         workload = probe._workload(data, split, task, searches)
-        return Job(probe, workload, partial(probe._find, data, split, task, searches))
+        find = probe._find_offered if probe.sparing else probe._find
+        return Job(probe, workload, partial(find, data, split, task, searches))
+
+    @property
+    def _rule(self) -> Rule:
+        rule = rule_with_margin(self, _MARGIN, ["core_j"])
+        rule.above["recall_lost"] = outcomes.RECALL_LOST
+        return rule
 
     def _workload(
         self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
@@ -96,7 +108,66 @@ class FrequencyProbe(FrequencySettings, Planned):
             share = max(_SUSPECT_SHARE, 1 / len(task.classes))
             forward = int(share * forward) + tested + sum(w.forward_images for w in brief)
             backward = int(share * backward) + sum(w.backward_images for w in brief)
-        return Cost(forward_images=forward + 2 * len(split.held_out), backward_images=backward)
+        forward += 2 * len(split.held_out)
+        share = _OFFERED_SHARE if self.sparing else 1
+        return Cost(forward_images=int(share * forward), backward_images=int(share * backward))
+
+    def _find_offered(
+        self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
+    ) -> Finding:
+        """Searches only the classes whose spectra have a peak or a ring that the others lack."""
+        with task.run.progress.task("Comparing the classes' spectra", len(data)):
+            strengths = peaks.peak_strengths(data, task.model.spec, task.classes, task.run)
+        offered = [label for label in task.classes if strengths[label] > peaks.OFFERED]
+        # A few images cannot show that a class has no such cue.
+        few = offers.small_classes(data.table)
+        short = {c: few[c] for c in few if c not in offered}
+        plain = [label for label in task.classes if label not in (*offered, *short)]
+        split = replace(split, classes=tuple(offered), too_small=split.too_small | short)
+        if offered:
+            found = self._find(data, split, task.only(offered), searches)
+        else:
+            found = self._unsearched(data, split, searches)
+        unoffered = [data.class_names[label] for label in plain]
+        return replace(
+            found,
+            rulings={**found.rulings, **offers.untested_rulings(data.table, plain, {})},
+            details={**found.details, "unoffered": unoffered},
+            notes=[_offer_note(len(offered), len(task.classes)), *found.notes],
+        )
+
+    def _small_rulings(self, data: ImageSet, split: Split) -> dict[int, Ruling]:
+        if self.skip_small_classes:
+            return {}
+        return offers.untested_rulings(data.table, split.too_small, split.too_small)
+
+    def _unsearched(self, data: ImageSet, split: Split, searches: list[Search]) -> Finding:
+        """The finding when no class was worth a search."""
+        assert self.coverage
+        return Finding(
+            cue="frequency",
+            table=Table({name: np.zeros(0, int) for name in (*_COLUMNS, *_FILTERED)}),
+            measures=outcomes.measures([], screened=True),
+            rule=self._rule,
+            class_column="target",
+            rulings=self._small_rulings(data, split),
+            in_data=list(split.too_small),
+            details=FrequencyDetails(
+                search=searches[0].method,
+                core_search=searches[-1].method,
+                budgets=None,
+                coverage=self.coverage,
+                core_coverage=self.core_coverage,
+                search_images=0,
+                held_out_images=0,
+                left_out=[data.class_names[label] for label in split.too_small],
+                empty_masks=[],
+                thresholds=THRESHOLDS,
+                shortcut_classes=[],
+                steps=[],
+                suspects=[],
+            ).model_dump(exclude_defaults=True),
+        )
 
     def _screened(self, task: SearchTask, steps: Steps) -> tuple[list[int], list[SearchResult]]:
         """Searches every class briefly, and the suspects in full.
@@ -153,20 +224,16 @@ class FrequencyProbe(FrequencySettings, Planned):
         masks = trials[0].masks
         hfss = searches[0].method == "hfss"
         small = [data.class_names[label] for label in split.too_small]
-        sizes = np.bincount(data.table["label"])
-        rulings = {c: Ruling("inconclusive", int(sizes[c]), n) for c, n in split.too_small.items()}
         distinct = {c: cores.masks[task.classes.index(c)] for c in patterned(table)}
-        rule = rule_with_margin(self, _MARGIN, ["core_j"])
-        rule.above["recall_lost"] = outcomes.RECALL_LOST
         return CausalFinding(
             causes=partial(causes, data, distinct),
-            in_data=[*distinct, *rulings],
+            in_data=[*distinct, *split.too_small],
             cue="frequency",
             table=table,
             measures=outcomes.measures(later, screened=suspects is not None),
-            rule=rule,
+            rule=self._rule,
             class_column="target",
-            rulings={} if self.skip_small_classes else rulings,
+            rulings=self._small_rulings(data, split),
             exhibits={
                 "masks": {
                     "class_names": names,
@@ -216,9 +283,17 @@ def _run_and_record(searches: list[Search], task: SearchTask, steps: Steps) -> l
     return [found for found, _ in done]
 
 
+def _offer_note(offered: int, classes: int) -> str:
+    return (
+        "Only classes whose images have stripes or a band of grain of their own are searched, and "
+        f"that is {offered or 'none'} of the {classes}. To search every class, add --probe default "
+        "--probe frequency."
+    )
+
+
 def _screening_note(suspects: int, classes: int) -> str:
     return (
-        f"Every class got a brief search, which raised a suspicion for {suspects or 'none'} of the "
+        f"A brief search of each class raised a suspicion for {suspects or 'none'} of the "
         f"{classes}. Only suspect classes get the full searches and the wrong-label control. Add "
         "--thorough to give them to every class."
     )

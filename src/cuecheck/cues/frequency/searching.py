@@ -26,7 +26,7 @@ from cuecheck.cues.frequency.task import FrequencyGrid, Goal, SearchResult, Sear
 from cuecheck.edits.spectrum import read_masks
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need
-from cuecheck.probing.effort import SMALL_IMAGE, Margin, Thorough, is_thorough
+from cuecheck.probing.effort import SMALL_IMAGE, Margin, Sparing, Thorough, is_thorough
 from cuecheck.results.record import Cost
 
 _FEWEST_CORE_STEPS = 40
@@ -92,6 +92,7 @@ class FrequencySettings:
         Field(description="Measure the masks in this file: the papers' pickle, or a masks.npz."),
     ] = None
     thorough: Thorough = None
+    sparing: Sparing = False
 
     def settled(self, model: Classifier) -> Self:
         """Returns a copy with the defaults that depend on the model filled in."""
@@ -120,9 +121,11 @@ class FrequencySettings:
         effort_given = self.thorough is None and bool(
             self.classes or self.steps or self.other_images != FrequencySettings.other_images
         )
+        thorough = unscreenable or effort_given or is_thorough(self.thorough, model)
         return replace(
             self,
-            thorough=unscreenable or effort_given or is_thorough(self.thorough, model),
+            thorough=thorough,
+            sparing=self.sparing and not thorough and not is_thorough(None, model),
             search=search,
             steps=self.steps or (160 if grid.shape[0] * grid.shape[1] <= SMALL_IMAGE else 40),
             coverage=self.coverage or grid.paper_coverage,

@@ -74,6 +74,9 @@ class FrequencyDetails(BaseModel):
     suspects: list[str] | None = Field(
         default=None, description="The classes that got the full search. Absent if all did."
     )
+    unoffered: list[str] = Field(
+        default=[], description="The classes that were not searched, as their spectra show no cue."
+    )
 
 
 class FrequencyView(CueView[FrequencyDetails]):
@@ -85,6 +88,8 @@ class FrequencyView(CueView[FrequencyDetails]):
 
     def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
         details = self.read(result)
+        if not result.exhibits:  # no class was searched
+            return {"tested": [], "brief": set(), "untested": _untested(result, details)}
         files = {name: audit.arrays[file] for name, file in result.exhibits.items()}
         return {
             "gallery": _gallery(
@@ -97,6 +102,8 @@ class FrequencyView(CueView[FrequencyDetails]):
         }
 
     def follow_up(self, audit: AuditRecord, result: ProbeResult) -> NextStep | None:
+        if not result.exhibits:  # no class was searched
+            return None
         alone = list(audit.plan.probes) == ["frequency"] and not result.allowed
         return _further_search(audit) if alone or answer.unsettled(audit) == ["frequency"] else None
 
@@ -127,7 +134,7 @@ class FrequencyView(CueView[FrequencyDetails]):
         return [result.measures["core_j"], Contrast(plus=(lost.before,), minus=(lost.after,))]
 
     def comparison_note(self, results: Sequence[ProbeResult]) -> str | None:
-        if all(self.read(result).suspects is None for result in results):
+        if all(self.read(one).suspects is None or not one.exhibits for one in results):
             return None
         return (
             "Classes that were not suspect got only a brief frequency search, which can overstate "
@@ -151,8 +158,8 @@ class SpectrumView(ScanView[PredictionDetails]):
 
 def _tested(result: ProbeResult, details: FrequencyDetails) -> list[tuple[str, Judgement]]:
     """Lists the classes that were tested, the worst first."""
-    small = set(details.left_out)
-    return [(name, judgement) for name, judgement in worst_first(result) if name not in small]
+    spared = {*details.left_out, *details.unoffered}
+    return [(name, judgement) for name, judgement in worst_first(result) if name not in spared]
 
 
 def _untested(result: ProbeResult, details: FrequencyDetails) -> list[tuple[str, Judgement]]:
@@ -273,11 +280,27 @@ def _headlines(
             f"misses that class. It found no such set.{effort} Other kinds of shortcut are not "
             "ruled out.",
         )
+    if plain := details.unoffered:
+        whole = len(plain) == len(result.classes)
+        yield _unoffered([titles[name] for name in plain], whole)
     if untested := _untested(result, details):
         yield _too_small([(titles[name], judgement) for name, judgement in untested])
     elif left_out := details.left_out:
         text = f"There are too few images to test {counted(len(left_out), 'class')}."
         yield Headline("skipped", text, _titles([(titles[name], None) for name in left_out]))
+
+
+def _unoffered(titles: list[str], whole: bool) -> Headline:
+    text = "No class has a pattern of stripes or grain of its own for the model to go by."
+    if not whole:
+        text = f"The images of {quoted(titles)} have no pattern of stripes or grain of their own."
+    return Headline(
+        "clear",
+        text,
+        "The images were compared, class by class, for a narrow range of spatial frequencies that "
+        "stands out. The model itself was not searched where there was none; --probe frequency "
+        "does that.",
+    )
 
 
 def _nearest_to_verdict(unsettled: list[tuple[str, Judgement]]) -> str:

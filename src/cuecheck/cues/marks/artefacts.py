@@ -14,7 +14,7 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.marks import searching
 from cuecheck.cues.marks.overlay import found_stamp
-from cuecheck.cues.marks.repeating import Erase, Transplant
+from cuecheck.cues.marks.repeating import Erase, Mark, Transplant
 from cuecheck.cues.marks.searching import (
     FEWEST,
     FEWEST_OTHERS,
@@ -31,7 +31,7 @@ from cuecheck.cues.marks.searching import (
 )
 from cuecheck.cues.marks.varying import EraseFound, VaryingMark, find_varying
 from cuecheck.cues.marks.view import ArtefactsDetails, Region, VaryingRecord
-from cuecheck.data.batch import Batch
+from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, chunks
 from cuecheck.edits.base import Edit
@@ -40,7 +40,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.probing import offers, paired
-from cuecheck.probing.effort import Thorough, is_thorough, verdict_of
+from cuecheck.probing.effort import Sparing, Thorough, is_thorough, verdict_of
 from cuecheck.probing.masks import masks_fingerprint, with_masks
 from cuecheck.probing.paired import as_bytes, examples
 from cuecheck.probing.probe import (
@@ -68,7 +68,7 @@ _PLAIN = 0.9  # parts of objects pass a lower bar: the keys of a keyboard, or a 
 _COPIES_SHOWN = 5
 _COUNTED_PIXELS = 1000 * 224 * 224
 _MOST_COUNTED = 3000
-_GRID = 16
+_GRID, _AT_ONCE = 16, 32
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class _ClassResult:
     doubted: bool = False  # its region pulls, and may be a mark or a part of the object
 
 
-@register("artefacts", revision=2)
+@register("artefacts", revision=3)
 @dataclass(frozen=True)
 class ArtefactsProbe(Planned):
     """Searches each class for a small mark that carries it, such as a ruler, lettering or ink.
@@ -120,6 +120,7 @@ class ArtefactsProbe(Planned):
         ),
     ] = ("repeats", "drawn", "apart")
     thorough: Thorough = None
+    sparing: Sparing = False
 
     def allowing(self, cues: Collection[str]) -> Self:
         """Returns the probe without the kinds of region that the allowed cues would be found as."""
@@ -138,13 +139,22 @@ class ArtefactsProbe(Planned):
                     notes.append(f"The {name} masks were not used, since some cannot be read.")
         if idle := sorted({*_KIND_OF.values()} - {*self.kinds}):
             notes.append(f"Regions of the kind {' or '.join(idle)} are allowed, and only measured.")
+        thorough = is_thorough(self.thorough, model)
+        # Only the model can point to a region beside the object, which need not repeat.
+        sparing = self.sparing and not thorough and OBJECT not in masked.mask_names
         by_gradient = self.search == "auto" and Need.GRADIENTS in model.offers
-        search = searching.Search(model, masked, run, by_gradient, self.kinds)
+        search = searching.Search(
+            model,
+            masked,
+            run,
+            "data" if sparing else "gradient" if by_gradient else "occlusion",
+            self.kinds,
+        )
         samples, needed = searching.class_splits(
             data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
         )
-        probe = replace(self, thorough=is_thorough(self.thorough, model))
-        cost = _workload(samples, cost_of(run, by_gradient), bool(probe.thorough))
+        probe = replace(self, thorough=thorough, sparing=sparing)
+        cost = _workload(samples, None if sparing else cost_of(run, by_gradient), thorough)
         inputs = {"masks": masks_fingerprint(data)} if data.mask_names else {}
         find = partial(probe._find, search, data, samples, needed, cost)
         return Job(probe, cost, find, inputs, notes)
@@ -227,7 +237,7 @@ class ArtefactsProbe(Planned):
             rulings=rulings,
             exhibits={EXAMPLES: shown},
             details=ArtefactsDetails(
-                search="gradient" if search.by_gradient else "occlusion",
+                search=search.method,
                 regions=regions,
                 varying=[
                     VaryingRecord(
@@ -245,7 +255,11 @@ class ArtefactsProbe(Planned):
         )
 
 
-def _workload(samples: Sequence[ClassSplit], heat: Cost, thorough: bool) -> Cost:
+def _workload(samples: Sequence[ClassSplit], heat: Cost | None, thorough: bool) -> Cost:
+    """`heat` is what the model takes to locate regions in one image, if it does that."""
+    if heat is None:  # most data has no mark, so this allows for one
+        proofs = (2 * len(s.held_others[:FIRST_HOSTS]) + len(s.held_own) for s in samples)
+        return Cost(forward_images=max(proofs, default=0))
     searched = sum(len(sample.own) for sample in samples)
     hosts = FIRST_HOSTS if thorough else GLANCE_HOSTS
     proved = sum(2 * len(s.held_others[:hosts]) + len(s.held_own) for s in samples)
@@ -314,10 +328,7 @@ class _FoundMarks:
                     yield Cause("relies", words, [label], "region", pull=pull)
                 continue
 
-            def work(rows: Index, batch: Batch, mark: Any = mark) -> Arrays:
-                return {"held": mark.find(Matcher(batch.images))[0].numpy()}
-
-            held = self.run.map(self.model.spec, self.data, work, ("held", mark.arrays("")))["held"]
+            held = _copies([mark], self.model, self.data, self.run)["held"][:, 0]
             own = self.data.table["label"] == label
             if relies or held[own].mean() - held[~own].mean() > _TELLING:
                 cause = self._cause(label, relies, held, Transplant(mark), "the same small mark")
@@ -358,27 +369,35 @@ class _FoundMarks:
         )
 
 
+def _copies(marks: Sequence[Mark], model: Classifier, data: ImageSet, run: Run) -> Arrays:
+    """For each image and mark, whether it is `held` there, and the `places` of its best match."""
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        matcher = Matcher(batch.images)
+        held, places = zip(*(mark.find(matcher) for mark in marks), strict=True)
+        return {"held": torch.stack(held, 1).numpy(), "places": torch.stack(places, 1).numpy()}
+
+    return run.map(model.spec, data, work, ("copies", [mark.arrays("") for mark in marks]))
+
+
 def _count_copies(
     regions: Sequence[tuple[TestedRegion, Region]], model: Classifier, data: ImageSet, run: Run
 ) -> None:
     """Adds to each record its copies in every class, and a map of where its own class has them."""
-    all_tested = [tested for tested, _ in regions]
+    if not (all_tested := [tested for tested, _ in regions]):
+        return
     shape, labels = model.spec.shape, data.table["label"]
     most = min(_COUNTED_PIXELS // (shape[0] * shape[1]), _MOST_COUNTED)
     spread = balanced_sample(data.table, np.arange(len(data)), most, run.seed_for("census"))
     rows = np.unique(np.concatenate([spread, *(tested.sample.held_own for tested in all_tested)]))
-    held = np.zeros((len(all_tested), len(data)), bool)
-    covers = torch.zeros(len(all_tested), 1, *shape)
-    for part in chunks(rows, 4 * run.batch_size(model.spec)) if all_tested else ():
-        matcher = Matcher(data.load(part, model.spec).images)
-        for number, tested in enumerate(all_tested):
-            copies, places = tested.candidate.mark.find(matcher)
-            held[number, part] = copies.numpy()
-            own = copies & torch.from_numpy(labels[part] == tested.sample.label)
-            covers[number] += tested.candidate.mark.cover(places[own], shape).sum(0)
-    totals = np.bincount(labels[rows])
-    for (tested, region), holding, cover in zip(regions, held, covers, strict=True):
-        counts = np.bincount(labels[holding], minlength=len(totals))
+    found = _copies([tested.candidate.mark for tested in all_tested], model, data.select(rows), run)
+    labels, totals = labels[rows], np.bincount(labels[rows])
+    for number, (tested, region) in enumerate(regions):
+        held, cover = found["held"][:, number], torch.zeros(1, *shape)
+        for part in chunks(np.flatnonzero(held & (labels == tested.sample.label)), _AT_ONCE):
+            places = torch.from_numpy(found["places"][part, number])
+            cover += tested.candidate.mark.cover(places, shape).sum(0)
+        counts = np.bincount(labels[held], minlength=len(totals))
         grid = torch.nn.functional.adaptive_avg_pool2d(cover, _GRID)[0].double()
         listed = [c for c in np.flatnonzero(totals) if counts[c] or c == tested.sample.label]
         region.copies = {data.class_names[c]: [int(counts[c]), int(totals[c])] for c in listed}

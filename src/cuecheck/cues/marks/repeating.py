@@ -348,11 +348,16 @@ def _group_score(group: Group, own: Matcher) -> float:
     return len(group.rows) * int(group.shared.core.sum()) * (exactness * group.shared.outline) ** 2
 
 
+def fewest_alike(images: int) -> int:
+    """How many of so many searched images must look alike in a window, to start a group."""
+    return min(max(round(0.15 * images), _FEWEST_COPIES + 1), images)
+
+
 def _groups_from_windows(
     own: Matcher, others: Matcher, windows: Sequence[Window], fixed: bool
 ) -> Iterator[Group]:
     """Grows groups from the windows that match their own class best and other classes least."""
-    starts, count = [], min(max(round(0.15 * len(own)), _FEWEST_COPIES + 1), len(own))
+    starts, count = [], fewest_alike(len(own))
     for window in windows:
         look, weight = window.of(own.detail), torch.ones(window.side, window.side)
         place = (window.top, window.left) if fixed else None

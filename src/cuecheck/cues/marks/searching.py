@@ -1,8 +1,9 @@
 """One class's search for marks: its images, its candidates, and their test on held-out images."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.core.files import Arrays
+from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.marks.repeating import (
     Erase,
@@ -20,6 +22,7 @@ from cuecheck.cues.marks.repeating import (
     as_mark,
     repeated_marks,
 )
+from cuecheck.cues.marks.spotting import repeated_spots
 from cuecheck.cues.marks.view import RegionKind
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
@@ -114,33 +117,75 @@ class Candidate:
     artefact: bool = False  # whether it can be flagged
 
 
+class _ClassImages:
+    """A class's split, decoded and ready to be matched."""
+
+    def __init__(self, data: ImageSet, spec: InputSpec, sample: ClassSplit) -> None:
+        self._load, self._sample = partial(data.load, spec=spec), sample
+        self.batch = self._load(sample.own)
+        self.own = Matcher(self.batch.images)
+        self.others = Matcher(self._load(sample.negatives).images)
+
+    @cached_property
+    def _held(self) -> tuple[Batch, Matcher]:
+        held = self._load(self._sample.held_own)
+        return held, Matcher(held.images)
+
+    def repeating(self, windows: Sequence[Window]) -> list[Candidate]:
+        """The marks that grow from those windows, and that held-out images confirm."""
+        groups = repeated_marks(self.own, self.others, windows)
+        confirmed = (_confirmed(group, self._sample, *self._held) for group in groups)
+        return [candidate for candidate in confirmed if candidate][:MOST_MARKS]
+
+
 @dataclass(frozen=True)
 class Search:
-    """Proposes regions for a class from where the model looks in its images."""
+    """Proposes regions for a class, from its images alone or from where the model looks in them."""
 
     model: Classifier
     data: ImageSet  # carrying its masks
     run: Run
-    by_gradient: bool
+    method: Literal["gradient", "occlusion", "data"]
     kinds: tuple[RegionKind, ...]  # that can be flagged
 
     def candidates(self, sample: ClassSplit) -> list[Candidate]:
-        """The marks that repeat in the class, or else the window that pulls most towards it."""
-        own, negatives, held = (
-            self.data.load(rows, self.model.spec)
-            for rows in (sample.own, sample.negatives, sample.held_own)
-        )
-        matcher, others, held_matcher = (Matcher(batch.images) for batch in (own, negatives, held))
-        kind, barred = _unclaimed(own)
-        windows = self._windows(sample, own.images, others.images, barred)
-        groups = repeated_marks(matcher, others, windows["anywhere"])
-        confirmed = (_confirmed(group, sample, held, held_matcher) for group in groups)
-        found = [candidate for candidate in confirmed if candidate][:MOST_MARKS]
-        if windows["unclaimed"] and not any(candidate.kind == "repeats" for candidate in found):
-            window = self._strongest(sample, windows["unclaimed"], matcher.images, others.images)
-            mark = as_mark(window, matcher, others)
-            found.append(Candidate(kind, mark, int(sample.own[window.row])))
+        found = self._in_the_data(sample) if self.method == "data" else self._by_the_model(sample)
         return [replace(candidate, artefact=candidate.kind in self.kinds) for candidate in found]
+
+    def _in_the_data(self, sample: ClassSplit) -> list[Candidate]:
+        """The marks that repeat in the class. All models that take such images share the search.
+
+        A mark is a picture, so the cache holds only the windows that led to one.
+        """
+        spec = self.model.spec
+        images = cache(partial(_ClassImages, self.data, spec, sample))
+
+        @cache
+        def marks(windows: tuple[Window, ...]) -> list[Candidate]:
+            return images().repeating(windows) if windows else []
+
+        def located() -> Arrays:
+            spots = repeated_spots(images().own, images().others)
+            sides = window_sides(spec.shape)[:2]  # a mark is outlined beyond its window
+            windows = tuple(spot.window(side, spec.shape) for spot in spots for side in sides)
+            kept = [astuple(window) for window in windows] if marks(windows) else []
+            return {"windows": np.array(kept, np.int64).reshape(-1, 4)}
+
+        key = "repeated windows", self._identity(sample), self.data.select(sample.held_own)
+        rows = self.run.remember(spec, key, located)["windows"].tolist()
+        return marks(tuple(Window(*row) for row in rows))
+
+    def _by_the_model(self, sample: ClassSplit) -> list[Candidate]:
+        """The marks that repeat in the class, or else the window that pulls most towards it."""
+        images = _ClassImages(self.data, self.model.spec, sample)
+        own, others = images.own, images.others
+        kind, barred = _unclaimed(images.batch)
+        windows = self._windows(sample, images.batch.images, others.images, barred)
+        found = images.repeating(windows["anywhere"])
+        if windows["unclaimed"] and not any(candidate.kind == "repeats" for candidate in found):
+            window = self._strongest(sample, windows["unclaimed"], own.images, others.images)
+            found.append(Candidate(kind, as_mark(window, own, others), int(sample.own[window.row])))
+        return found
 
     def _windows(
         self, sample: ClassSplit, own: Tensor, others: Tensor, named: Tensor | None
@@ -149,7 +194,8 @@ class Search:
         sides = window_sides(self.model.spec.shape)
 
         def located() -> Arrays:
-            heat = heat_of(self.model, self.run, own, others, sample.label, self.by_gradient)
+            by_gradient = self.method == "gradient"
+            heat = heat_of(self.model, self.run, own, others, sample.label, by_gradient)
             found = {}
             for name, barred in (("anywhere", None), ("unclaimed", named)):
                 rows = []
@@ -161,7 +207,7 @@ class Search:
             return found
 
         masks = None if named is None else named.numpy()
-        key = "hot windows", self._identity(sample), self.by_gradient, masks
+        key = "hot windows", self._identity(sample), self.method, masks
         found = self.run.remember(self.model, key, located)
         return {name: [Window(*row) for row in rows.tolist()] for name, rows in found.items()}
 

@@ -339,7 +339,7 @@ def find_varying(
 
     images = [data.select(rows).fingerprint() for rows in (training, held)]
     key = "detector", sample.label, run.seed, images
-    arrays, table = dict(run.remember(model, key, learned)), data.table.select(held)
+    arrays, table = dict(run.remember(model.spec, key, learned)), data.table.select(held)
     scores, elsewhere = arrays.pop("scores"), arrays.pop("elsewhere")
     auroc, broad = (
         offers.class_auroc(table, values, sample.label) for values in (scores, elsewhere)

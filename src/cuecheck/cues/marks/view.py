@@ -92,7 +92,9 @@ class VaryingRecord(_OfClass):
 
 
 class ArtefactsDetails(BaseModel):
-    search: Literal["gradient", "occlusion"] = Field(description="How regions were located.")
+    search: Literal["gradient", "occlusion", "data"] = Field(
+        description="How regions were located: by the model, or by comparing the images alone."
+    )
     regions: list[Region] = Field(description="Every region that was tested, worst first.")
     varying: list[VaryingRecord] = Field(
         default=[], description="The marks that differ from image to image, worst first."

@@ -40,7 +40,7 @@ from cuecheck.models.imagenet import SIXTEEN, with_sixteen_categories
 from cuecheck.plugins import register
 from cuecheck.probing import paired
 from cuecheck.probing.donors import checked, relabelled
-from cuecheck.probing.effort import Subsample, Thorough, is_thorough
+from cuecheck.probing.effort import Sparing, Subsample, Thorough, is_thorough
 from cuecheck.probing.features import body_of
 from cuecheck.probing.masks import Masked, with_masks
 from cuecheck.probing.probe import Job, Planned
@@ -59,7 +59,7 @@ _DIMENSIONS = "shape-dimensions"
 _PICTURED = 4
 
 
-@register("texture", revision=1)
+@register("texture", revision=2)
 @dataclass(frozen=True)
 class TextureProbe(Planned):
     """Shows the model texture without shape, and shape without texture.
@@ -70,10 +70,11 @@ class TextureProbe(Planned):
     """
 
     thorough: Thorough = None
+    sparing: Sparing = False
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         thorough = is_thorough(self.thorough, model)
-        described = Subsample.of(data, run, thorough)
+        described = Subsample.of(data, run, thorough, self.sparing)
         part = data if described.whole else data.select(described.rows)
         edits: dict[str, Edit] = {f"shuffle_{n}": ShufflePatches(n) for n in _GRIDS}
         edits["control"] = ShufflePixels()
@@ -89,7 +90,7 @@ class TextureProbe(Planned):
             except UnmetNeedError as error:
                 notes = [f"No silhouettes: {error}"]
         return Job(
-            replace(self, thorough=thorough),
+            replace(self, thorough=thorough, sparing=self.sparing and not thorough),
             Cost(forward_images=len(edits) * len(part) + (len(masked.data) if masked else 0)),
             partial(self._find, model, data, part, run, edits, masked),
             inputs={"masks": masked.data.fingerprint()} if masked else {},

@@ -1,7 +1,8 @@
 """The `watermark` probe, and ImageNet-W's watermark (Li et al., 2023) at any size."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -15,22 +16,25 @@ from torch import Tensor
 
 from cuecheck.core.errors import InputError, brief
 from cuecheck.core.hashing import fingerprint
+from cuecheck.core.table import Table, joined
 from cuecheck.cues.watermark.view import WatermarkDetails
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
+from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.edits.base import generators
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.imagenet import first_imagenet_output
 from cuecheck.plugins import register
-from cuecheck.probing import paired
-from cuecheck.probing.effort import Margin, rule_with_margin
+from cuecheck.probing import effort, paired
+from cuecheck.probing.effort import Margin, Sparing, rule_with_margin
 from cuecheck.probing.offers import with_stamp_causes
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import Job, Planned
-from cuecheck.results.finding import Finding
+from cuecheck.results.finding import Finding, seen_by_each
 from cuecheck.results.record import Cost
 from cuecheck.stats.measures import MeanRise
+from cuecheck.stats.rules import Rule
 
 Ink = NDArray[np.float32]  # [H, W] opacity of white
 
@@ -45,6 +49,7 @@ _FONT_SIZES = {224: 36, 384: 62, 512: 82, 518: 84}
 
 _MARGIN = 0.2
 _CARTON = 478
+_FEWEST_A_CLASS = 5  # at the first look
 
 
 def watermark_ink(shape: tuple[int, int], font: Path | None = None) -> tuple[Ink, str]:
@@ -129,7 +134,7 @@ def carton_output(model: Classifier) -> int | None:
     return None if first is None else first + _CARTON
 
 
-@register("watermark", revision=2)
+@register("watermark", revision=3)
 @dataclass(frozen=True)
 class WatermarkProbe(Planned):
     """Writes ImageNet-W's translucent text across every image.
@@ -147,25 +152,64 @@ class WatermarkProbe(Planned):
         Path | None,
         Field(description="A font with Chinese glyphs. Default: Noto Serif CJK, built in."),
     ] = None
+    sparing: Sparing = False
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         ink, font = watermark_ink(model.spec.shape, self.font)
+        probe = replace(self, sparing=self.sparing and not effort.is_thorough(None, model))
+        looks = probe._looks(data, model.outputs, run)
         return Job(
-            self,
-            Cost(forward_images=2 * len(data)),
-            partial(self._find, model, data, run, ink, font),
+            probe,
+            Cost(forward_images=2 * sum(map(len, looks[:2]))),
+            partial(probe._find, model, data, run, looks, ink, font),
             inputs={"ink": fingerprint(ink)},
         )
 
-    def _find(self, model: Classifier, data: ImageSet, run: Run, ink: Ink, font: str) -> Finding:
+    @property
+    def _rule(self) -> Rule:
+        return rule_with_margin(self, _MARGIN, ["excess"])
+
+    def _looks(self, data: ImageSet, outputs: int, run: Run) -> list[Index]:
+        """The rows of each look. The first is just large enough to clear a pull of zero."""
+        rows, rule = np.arange(len(data)), self._rule
+        classes = len(paired.present(data.table))
+        others = effort.first_look(rule.clear_below or self.tolerance, rule.level(2 * outputs))
+        first = max(others * classes / max(classes - 1, 1), _FEWEST_A_CLASS * classes)
+        if not self.sparing or first >= len(data):
+            return [rows]
+        rows = balanced_sample(data.table, rows, len(data), run.seed_for("watermark looks"))
+        ends = [math.ceil(first * growth) for growth in (1, 2, 4)]
+        return [np.sort(look) for look in np.split(rows, ends) if len(look)]
+
+    def _is_settled(self, table: Table, outputs: int) -> bool:
+        """Whether the gap and the pull towards every class are settled. Each has half the 5%."""
+        rule = self._rule
+        if not effort.is_settled(table, paired.marked_measures(table), rule, rule.level(2)):
+            return False
+        pulls, level = paired.marked_pulls(table, outputs, rule), rule.level(2 * outputs)
+        seen = seen_by_each(table, pulls.outputs)
+        return all(effort.is_settled(rows, pulls.measures, rule, level) for _, rows in seen)
+
+    def _find(
+        self, model: Classifier, data: ImageSet, run: Run, looks: list[Index], ink: Ink, font: str
+    ) -> Finding:
         edits = {"edited": Watermark(ink), "control": Watermark(ink, shuffled=True)}
-        table = paired.edited_table("Watermark", model, data, run, edits)
+        outcomes = partial(paired.edited_table, "Watermark", model, data, run, edits)
+        table = outcomes(data.select(looks[0]))
+        for rows in looks[1:]:
+            if self._is_settled(table, model.outputs):
+                break
+            table = Table(joined([table, outcomes(data.select(rows))]))
+        early = (
+            f"It was settled on {table.row_count:,} of the {len(data):,} images; --thorough takes "
+            "them all."
+        )
         measures = paired.marked_measures(table)
         if (carton := carton_output(model)) is not None:
             rise = partial(MeanRise, before="clean_carton", after="edited_carton")
             measures["carton_probability_rise"] = rise()
             measures["carton_probability_rise_on_cartons"] = rise(among={"label": carton})
-        rule = rule_with_margin(self, _MARGIN, ["excess"])
+        rule = self._rule
         finding = Finding(
             cue="watermark",
             table=table,
@@ -174,6 +218,7 @@ class WatermarkProbe(Planned):
             per_class=paired.marked_pulls(table, model.outputs, rule),
             exhibits=examples(model, data, run, {"clean": None, **edits}),
             details=WatermarkDetails(font=font).model_dump(exclude_unset=True),
+            notes=[early] * (table.row_count < len(data)),
         )
         white = np.stack([*np.ones((3, *ink.shape), np.float32), ink])
         return with_stamp_causes(finding, model, data, run, white, edits["edited"], "a watermark")

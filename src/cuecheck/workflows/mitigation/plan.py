@@ -95,7 +95,9 @@ class MitigationPlan:
             )
         return settings
 
-    def request_for(self, probes: Sequence[str], out: Path | None) -> Request:
+    def request_for(
+        self, probes: Sequence[str], out: Path | None, sparing: bool = False
+    ) -> Request:
         """Returns the request for one audit of a trained model.
 
         A probe's settings may be meant for a remedy alone, so they need not switch the probe on.
@@ -111,13 +113,14 @@ class MitigationPlan:
             no_images=self.no_images,
             brief=True,
             thorough=self.thorough,
+            sparing=sparing,
         )
 
     def search_request(self, labels: bool) -> Request:
         """Returns the request for a remedy's own audits, with the probes of cues it can treat."""
         audited, given = self.request.plugins, self.probe_settings
         probes = [r.probe for r in repairs() if r.is_audited(audited, given, labels)]
-        request = self.request_for(probes, None)
+        request = self.request_for(probes, None, sparing=not self.probes)
         request.asked, request.no_images = set(), False  # a mark is made of pixels; none is saved
         request.answered = False
         return request
