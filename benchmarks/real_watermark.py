@@ -21,11 +21,11 @@ def main():
         overwrite=True,
     )
     for name, row in comparison.rows.items():
-        cell = row.measures["watermark.gap"]
+        cell, stages = row.measures["watermark.gap"], row.training.stages if row.training else []
         print(
             f"{name}: accuracy {common.written(row.accuracy)}; gap {cell.value:.3f}, change "
             f"{common.written(cell.change)}, {cell.verdict}; "
-            f"trained in {sum(stage.seconds for stage in row.training.stages):.1f} s"
+            f"trained in {sum(stage.seconds for stage in stages):.1f} s"
         )
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -15,10 +16,16 @@ import cuecheck
 from cuecheck import plugins
 from cuecheck.cli.options import MitigateOptions
 from cuecheck.core.errors import NothingToTreatError
+from cuecheck.cues.border.probe import ShuffledTiles
+from cuecheck.data.imageset import TensorImages
+from cuecheck.edits.base import Together
+from cuecheck.engine.run import Run
+from cuecheck.probing.probe import Cause, Equaliser, Found
 from cuecheck.report.comparison.building import Entry
 from cuecheck.training.context import Unconditional
 from cuecheck.workflows.audit import examine
 from cuecheck.workflows.compare import compare_entries
+from cuecheck.workflows.mitigation.sources import to_collect
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.request import Request
 
@@ -256,3 +263,54 @@ def test_a_sound_original_is_shipped_and_a_remedy_may_treat_nothing(monkeypatch)
     assert (done.exit_code, found.incomplete()) == (0, False)
     for text in (done.stdout, Path("out/report.html").read_text("utf-8")):
         assert "“blind” treated nothing, so no model is saved under its name. No shortcut" in text
+
+
+@dataclass(frozen=True)
+class Tint:
+    cue: ClassVar[str] = "tint"
+    channel: int
+
+    def __call__(self, batch, seeds):
+        return batch.with_images(batch.images + 0.2 * torch.eye(3)[self.channel, :, None, None])
+
+
+def from_two_sources(seed):
+    """Noise around a bright middle. The second class has more red, and more blue."""
+    draw, labels = torch.Generator().manual_seed(seed), torch.arange(200) % 2
+    pixels = 0.2 * torch.rand(200, 3, 32, 32, generator=draw)
+    pixels[..., 8:24, 8:24] += 0.5
+    pixels[labels == 1, ::2] += 0.2
+    return TensorImages(pixels, labels, ("healthy", "ill"))
+
+
+def test_classes_from_different_sources_need_other_images_unless_one_edit_explains_them():
+    head = nn.Linear(3, 2)
+    head.weight.data, head.bias.data = (
+        torch.tensor([[0.0, 40, 0], [40, 0, 0]]),
+        torch.tensor([4.0, 0]),
+    )
+    layers = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    model, data = cuecheck.Classifier(layers, ("healthy", "ill"), size=32), from_two_sources(0)
+    options = {"probes": "border", "settings": {"train.steps": 1}, "out": "out", "quiet": True}
+    train = from_two_sources(1).select(range(40))
+    found = cuecheck.mitigate(model, train, test=data, remedies="erm", **options)
+    assert (found.advice, found.recommended) == ("collect", None)
+    assert "“healthy” from the source of “ill”, and of “ill” from" in found.next_step
+    assert cuecheck.compare("out/audits/erm", "out/audits/original").advice == "collect"
+
+    run, request = Run(quiet=True), Request(["border"])
+    examined = examine(model, data, request, run)
+
+    def wanted(*channels):
+        edit = Together(tuple(map(Tint, channels)), (1.0,) * len(channels))
+        cause = Cause("relies", equaliser=Equaliser(edit, data.select(range(0, 200, 2))))
+        return to_collect(examined, [Found("tint", cause, examined.bound.data)], request, run)
+
+    assert (wanted(0) is None, wanted(0, 2) is None) == (False, True)
+
+
+def test_shuffled_tiles_keep_every_pixel_and_no_shape():
+    batch = part(0, 1).load(range(3), photos.model().spec)
+    shuffled = ShuffledTiles()(batch, torch.arange(3)).images
+    assert torch.equal(*(x.flatten(2).sort().values for x in (batch.images, shuffled)))
+    assert (shuffled != batch.images).float().mean() > 0.9

@@ -275,6 +275,7 @@ class Mitigation(BaseModel):
     retests: list[Retest] = Field(default_factory=list)
     set_aside: bool = False  # the validation images were taken from the training images
     unlabelled: bool = False  # production images were given, and ranked for labelling
+    collect: list[str] = Field(default_factory=list)  # why no remedy can help, and what to collect
     out: str | None = None
     command: list[str] | None = None  # without --out; None from Python
     model: list[str] = Field(default_factory=list)  # the command's words that name the original

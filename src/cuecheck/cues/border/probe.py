@@ -18,7 +18,7 @@ from cuecheck.cues.border import view
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
-from cuecheck.edits.base import grey
+from cuecheck.edits.base import grey, quick_uniform
 from cuecheck.edits.swap import Donors
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -61,6 +61,7 @@ _THIRDS = {
 PARTS = tuple(_THIRDS)
 
 _DEPTHS = 8
+_TILES = 16  # along each side
 _NEARLY = 0.1  # a frame explains the border's AUROC if its own comes this near
 _VISIBLE = 0.1  # the least that a frame adds to the score for straight edges
 _ALIKE = 0.3  # the squared Mahalanobis distance below which a border looks like the middle
@@ -99,6 +100,22 @@ class BorderOnly:
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         kept = border(batch.images.shape, THIN).to(batch.images.device)
         return batch.with_images(torch.where(kept, batch.images, 0.5))
+
+
+@dataclass(frozen=True)
+class ShuffledTiles:
+    """Cuts each image into small tiles and shuffles them, so that no shape is left."""
+
+    cue: ClassVar[str] = "border"
+
+    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        images = batch.images.clone()
+        height, width = (max(side // _TILES, 1) for side in images.shape[2:])
+        tiles = images.unfold(2, height, height).unfold(3, width, width)  # a view of `images`
+        order = quick_uniform(seeds, tiles.shape[2] * tiles.shape[3]).argsort(1).to(images.device)
+        shuffled = tiles.flatten(2, 3).take_along_dim(order[:, None, :, None, None], 2)
+        tiles.copy_(shuffled.view(tiles.shape))
+        return batch.with_images(images)
 
 
 @dataclass(frozen=True)
@@ -175,6 +192,17 @@ def score_borders(model: Classifier, data: ImageSet, run: Run) -> dict[int, Bord
     elif 1 < len(plain) < len(by_class):
         by_class |= scores_among(np.flatnonzero(np.isin(labels, plain)))
     return by_class
+
+
+def score_tiles(model: Classifier, data: ImageSet, run: Run) -> dict[int, Estimate]:
+    """Each class's AUROC by a linear classifier that sees only small shuffled tiles."""
+    with run.progress.task("Reading shuffled tiles", len(data)):
+        seen = features.features_of(model, data, run, {"seen": ShuffledTiles()})["seen"]
+    scores = offers.held_out_scores(_standardised(seen), data.table, run.seed_for("border folds"))
+    return {
+        label: offers.class_auroc(data.table, values, label)
+        for label, values in zip(paired.present(data.table), scores.T, strict=True)
+    }
 
 
 def _standardised(values: NDArray[Any]) -> NDArray[Any]:
@@ -410,7 +438,11 @@ class BorderProbe(Planned):
         for label in found.keys() - {*offered, *short}:
             if more := offers.images_to_settle(found[label].auroc, self.offered, int(sizes[label])):
                 short[label] = more
+        aurocs = [score.auroc for score in found.values()]
+        telling = _gives_every_class_away(found) and view.nearly_perfect(aurocs)
+        tiles = score_tiles(model, read, run) if telling else {}
         details = view.BorderDetails(
+            tiles={names[label]: auroc for label, auroc in tiles.items()},
             offers={names[label]: score.auroc for label, score in found.items()},
             offered=[names[label] for label in offered],
             filling=[names[label] for label in filling],

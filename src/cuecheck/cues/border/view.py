@@ -1,5 +1,6 @@
 """The `border` probe's saved details, and its findings in words."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
@@ -12,6 +13,11 @@ from cuecheck.results.views import Compared, CueView, Sentences
 from cuecheck.stats.intervals import Estimate
 
 _ROWS = 10
+_NEARLY_PERFECT = 0.985  # which rounds to 99 in 100; X-rays from two hospitals give 0.988 or more
+
+
+def nearly_perfect(aurocs: Collection[Estimate]) -> bool:
+    return bool(aurocs) and all((auroc.value or 0) >= _NEARLY_PERFECT for auroc in aurocs)
 
 
 class BorderDetails(BaseModel):
@@ -23,6 +29,10 @@ class BorderDetails(BaseModel):
     pictured: str | None = Field(description="The class whose borders are shown.")
     parts: dict[str, float] = Field(description="Each side's and corner's share of its effect.")
     too_small: int = Field(description="The number of classes with too few images to judge.")
+    tiles: dict[str, Estimate] = Field(
+        default={},
+        description="Each class's AUROC from small shuffled tiles, if the border's all reach 0.99.",
+    )
 
     @property
     def place(self) -> str:
@@ -91,6 +101,29 @@ class BorderView(CueView[BorderDetails]):
             "relies": details.sentence(named, relies=True),
             "inconclusive": f"It is not settled whether the model recognises {named} by the edge.",
         }.get(result.verdict or "", ignored), evidence
+
+    def to_collect(self, audit: AuditRecord, result: ProbeResult) -> Sentences | None:
+        details, titles = self.read(result), Titles(audit)
+        if not nearly_perfect(details.tiles.values()):
+            return None
+        names = [titles[name] for name in details.tiles]
+        first, second, *more = (quoted([name]) for name in names)
+        wanted = (
+            f"each of {quoted(names, 8)} from the sources of the other classes"
+            if more
+            else f"{first} from the source of {second}, and of {second} from the source of {first}"
+        )
+        why = (
+            f"{quoted(names, 8)} seem to come from different sources, such as hospitals or "
+            "cameras. A thin strip around the edge is enough to tell the classes apart "
+            "99 times in 100, and so are small shuffled tiles, in which no shape is left. No edit "
+            "can mend that, since whatever is taken out, the rest of the image shows its source. "
+            "Accuracy on these images says little about any others."
+        )
+        return why, (
+            f"Collect images of {wanted}, or else every class from one source. Add them to the "
+            "training and the test images, and run this again."
+        )
 
     def section(self, audit: AuditRecord, result: ProbeResult) -> dict[str, Any]:
         details = self.read(result)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from cuecheck.core.text import counted
-from cuecheck.plugins import view_of
 from cuecheck.report.comparison.matrix import Audits
 from cuecheck.report.comparison.recommending import FEW
 from cuecheck.report.comparison.retests import TOLERANCE
@@ -17,7 +16,6 @@ from cuecheck.report.numbers import percent, quoted
 from cuecheck.results import answer
 from cuecheck.results.comparison import ORIGINAL, ComparisonRecord
 from cuecheck.results.record import AuditRecord, Mitigation
-from cuecheck.results.views import Sentences
 
 _TO_LABEL = "to_label.csv"
 
@@ -36,10 +34,10 @@ def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
         return
     first = tested[comparison.original][0]
     assert first.mitigation is not None
-    if wanted := _to_collect(first):
+    if wanted := first.mitigation.collect:
         comparison.advice, comparison.recommended = "collect", None
         comparison.reason = "No remedy can mend these training images."
-        comparison.advice_reason, comparison.next_step = wanted
+        comparison.advice_reason, comparison.next_step = wanted[0], wanted[-1]
         comparison.next_command = _again(first.mitigation, "collected", {})
         return
     chosen = comparison.recommended
@@ -48,11 +46,6 @@ def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
         _ship(comparison, chosen, tested[chosen][0])
     else:
         _label(comparison, bars, first.mitigation)
-
-
-def _to_collect(audit: AuditRecord) -> Sentences | None:
-    ran = ((name, result) for name, result in audit.results.items() if result.status == "ok")
-    return next(filter(None, (view_of(n).to_collect(audit, result) for n, result in ran)), None)
 
 
 def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:

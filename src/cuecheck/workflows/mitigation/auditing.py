@@ -20,7 +20,9 @@ from cuecheck.probing.probe import CLASSES, Found
 from cuecheck.report.numbers import Titles, quoted
 from cuecheck.results.record import Mitigation, Retest
 from cuecheck.workflows import saved
+from cuecheck.workflows.audit import Examination
 from cuecheck.workflows.mitigation.retest import retest, roles_of
+from cuecheck.workflows.mitigation.sources import to_collect
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.saved import Audit
 
@@ -45,6 +47,7 @@ class Auditor:
         self._trainer, self._run, self._context = trainer, trainer.run, context
         self._examined: dict[Hashable, Audit] = {}
         self._original: str | None = None
+        self._first: tuple[Examination, Audit] | None = None  # the original's, on the test images
         self._on_test: list[_Cue] = []
         self._on_validation: list[_Cue] | None = None
         self._waiting: list[tuple[Classifier, Sequence[Found], Audit, Path]] = []
@@ -81,21 +84,32 @@ class Auditor:
                 self._on_validation = self._cues(searched or found, audit, among)
             self._finish(audit, model, self._on_validation, folder, pictured=False)
 
+    def judge_sources(self) -> None:
+        """Notes in the original's audit which images to collect, if no remedy can mend these."""
+        assert self._first is not None
+        trainer, (examined, audit) = self._trainer, self._first
+        if words := to_collect(examined, trainer.found, trainer.plan.request, self._run):
+            assert audit.mitigation is not None
+            audit.mitigation.collect = list(words)
+            self._save(audit, Path(audit.mitigation.row))
+
     def _fresh(
         self, name: str, model: Classifier, data: ImageSet, title: str
     ) -> tuple[Sequence[Found], Audit]:
         """Searches the model for shortcuts, unless an identical one has been searched."""
         same = fingerprint(weights_fingerprint(model), model.behaviour().cpu().numpy())
-        key, found = (same, model.spec, data is self._trainer.test), list[Found]()
+        key, examined = (same, model.spec, data is self._trainer.test), None
         if key not in self._examined:
             with self._run.progress.within(f"Auditing {title}"):
                 examined = self._trainer.examine(model, data, None)
-            self._examined[key], found = examined.record, list(examined.shortcuts)
+            self._examined[key] = examined.record
         audit = self._examined[key].model_copy(deep=True)
         audit.subject.model.source, audit.subject.model.training = model.source, model.remedied
         own = {"row": name, "is_original": name == self._original, "retests": []}
         audit.mitigation = self._context.model_copy(update=own)
-        return found, audit
+        if examined and self._first is None:
+            self._first = examined, audit
+        return examined.shortcuts if examined else (), audit
 
     def _cues(self, found: Sequence[Found], audit: Audit, among: ImageSet | None) -> list[_Cue]:
         """Describes the cues that can be drawn. `among` are the images to test them on."""
@@ -129,7 +143,7 @@ class Auditor:
     def _finish(
         self, audit: Audit, model: Classifier, cues: Sequence[_Cue], folder: Path, pictured: bool
     ) -> None:
-        run, out = self._run, self._trainer.plan.out
+        run = self._run
         assert audit.mitigation is not None
         for number, cue in enumerate(cues):
             try:
@@ -148,8 +162,11 @@ class Auditor:
                 continue
             audit.arrays[record.table] = dict(table)
             audit.mitigation.retests.append(record)
-        with run.world.agreeing():
-            if out:
+        self._save(audit, folder)
+
+    def _save(self, audit: Audit, folder: Path) -> None:
+        with self._run.world.agreeing():
+            if out := self._trainer.plan.out:
                 saved.save(audit, out / "audits" / folder, overwrite=True)
 
     def _telling(self, table: Table) -> list[int]:

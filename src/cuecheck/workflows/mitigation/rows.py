@@ -43,6 +43,7 @@ class Rows:
             queue += [other for other in self._remedy(name) if self._added(other, queue)]
             self._searching &= name != DEFAULT_REMEDY
             self._finish_validation()
+        self._auditor.judge_sources()
         order = dict.fromkeys([ORIGINAL, *remedies, *queue])
         self.entries = {name: self.entries[name] for name in order if name in self.entries}
 
