@@ -94,7 +94,8 @@ class Backbone:
     def patches(self, data: ImageSet) -> Patches:
         """Of all of a small set at once."""
         parts = [part for _, part in self.blocks(data)]
-        return Patches(*(torch.cat([vars(p)[n] for p in parts]) for n in ("features", "attention")))
+        features = torch.cat([part.features for part in parts])
+        return Patches(features, torch.cat([part.attention for part in parts]))
 
     def blocks(self, data: ImageSet) -> Iterator[tuple[Index, Patches]]:
         """Of a few rows at a time, so that memory stays flat."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from cuecheck.stats.intervals import Estimate
 
 Verdict = Literal["relies", "clear", "inconclusive", "measured"]
+GRAVEST_FIRST: tuple[Verdict, ...] = ("relies", "inconclusive", "clear", "measured")
 
 
 class Rule(BaseModel):
@@ -72,5 +73,4 @@ class Rule(BaseModel):
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
     """Returns the gravest of the verdicts."""
-    order: tuple[Verdict, ...] = ("relies", "inconclusive", "clear", "measured")
-    return min(verdicts, key=order.index)
+    return min(verdicts, key=GRAVEST_FIRST.index)

@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import numpy as np
 import torch
@@ -175,13 +174,13 @@ class Search:
         table = self.data.table
         own = self.data.select(self.searched & (table["label"] == label))
         features = self.backbone.patches(fixed_sample(own, len(own))).features
-        name = self.data.class_names[label]
-        if not (context := concepts_of(label, name, features, self.objectness(features))):
+        name, objects = self.data.class_names[label], self.objectness(features)
+        if not (context := concepts_of(label, name, features, objects)):
             return []
         others = fixed_sample(self.data.select(self.searched & (table["label"] != label)), _RIVALS)
-        ours, theirs = (self.scored(part, context)[1] for part in (own, others))
         ranked = []
-        for concept, mine, rest in zip(context, ours, theirs, strict=True):
+        for concept, rest in zip(context, self.scored(others, context)[1], strict=True):
+            mine = concept.scores(features, objects)
             ahead = (coverage(mine)[:, None] - coverage(rest)).sign().mean()
             if (auroc := float(1 + ahead) / 2) >= _TELLING:
                 ranked.append((auroc * float(coverage(mine).mean()) ** 0.5, concept, mine > 0))
@@ -225,8 +224,11 @@ def concepts_of(label: int, name: str, features: Tensor, objectness: Tensor) -> 
         members, salient = torch.from_numpy(own), bool(on_object[own][0])
         direction = functional.normalize(features[members[nearest]].sum(0), dim=0)
         roles: tuple[Role, ...] = ("companion",) if salient else ("place", "companion")
-        tried = (Concept(label, name, role, centres, members, direction, salient) for role in roles)
-        found += islice(filter(None, (_as_context(one, features, objectness) for one in tried)), 1)
+        for role in roles:
+            tried = Concept(label, name, role, centres, members, direction, salient)
+            if context := _as_context(tried, features, objectness):
+                found.append(context)
+                break
     return found
 
 

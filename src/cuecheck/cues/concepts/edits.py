@@ -29,6 +29,8 @@ class Insert:
     instead: Donors | None = None
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
+        if self.instead and self.behind:  # which needs nothing of the donor
+            return _pasted(batch, _background(self.instead.lent_to(batch)), ~batch.masks[OBJECT])
         lent = self.donors.lent_to(batch)
         region = ~batch.masks[OBJECT] if self.behind else lent.masks[CONCEPT]
         if self.instead:

@@ -28,7 +28,7 @@ from cuecheck.probing.probe import CLASSES, CausalFinding, Cause, Equaliser, Fol
 from cuecheck.results.finding import EXAMPLES, Finding, Ruling
 from cuecheck.results.record import Cost
 from cuecheck.stats.intervals import Estimate
-from cuecheck.stats.rules import Rule, Verdict
+from cuecheck.stats.rules import GRAVEST_FIRST, Rule, Verdict
 
 _SMALLEST_SIDE = 64  # up to which patches show too little for the default audit
 _PASSES, _FEWEST_EDITED, _MOST_EDITED = 3, 96, 600  # in all; and images for one concept
@@ -52,9 +52,8 @@ class _Tested:
     @property
     def rank(self) -> tuple[int, float]:
         """Gravest first: by its pull, and by how plainly it gives the class away."""
-        order = ("relies", "inconclusive", "clear", "measured")
         pull, auroc = (one.value or 0 for one in (self.details.judged, self.details.offer))
-        return order.index(self.details.verdict), -pull * (2 * auroc - 1)
+        return GRAVEST_FIRST.index(self.details.verdict), -pull * (2 * auroc - 1)
 
 
 @register("concepts", revision=1)

@@ -30,9 +30,7 @@ from cuecheck.stats.rules import Rule
 
 _OWN = {"own": 1}
 MEASURES: dict[str, Measure] = {
-    "pull": paired.pull("clean", "edited"),
-    "control_pull": paired.pull("clean", "control"),
-    "excess": paired.pull("control", "edited"),
+    **paired.pulls(),
     "loss": paired.gap("control", "edited", _OWN),
     **paired.recalls(("clean", "edited", "control")),
 }
