@@ -1,9 +1,14 @@
+import functools
+import gc
 import os
 import tarfile
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from cuecheck.data import imageset
+from cuecheck.data.decoder import Decoder
 
 import helpers
 import places
@@ -27,6 +32,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
 os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**31))
 os.environ.setdefault("MALLOC_TOP_PAD_", str(2**28))
+gc.set_threshold(50_000)  # at Python's 700, each large import sweeps the heap many times
 
 
 def pytest_collection_modifyitems(items):
@@ -54,13 +60,33 @@ def no_helper_download():
 
 
 @pytest.fixture(scope="session")
-def striped_folder(tmp_path_factory):
-    return helpers.write_images(tmp_path_factory.mktemp("striped"), helpers.striped_images(40))
+def unchanging(tmp_path_factory):
+    """A folder for images that many tests read and none changes, so that each is decoded once."""
+    folder, read, read_mask = tmp_path_factory.mktemp("images"), Decoder.read, imageset.read_mask
+    kept, kept_mask = functools.cache(read), functools.cache(read_mask)
+
+    def image(decoder, path, draft=False):
+        plain = str(path).startswith(str(folder)) and not decoder.loader
+        return (kept if plain else read)(decoder, path, draft)
+
+    def mask(path, *how):
+        return (kept_mask if str(path).startswith(str(folder)) else read_mask)(path, *how)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "read", image)
+        patch.setattr(imageset, "read_mask", mask)
+        yield folder
 
 
 @pytest.fixture(scope="session")
-def scene_folder(tmp_path_factory):
-    return scenes.write(tmp_path_factory.mktemp("scenes"))
+def striped_folder(unchanging):
+    return helpers.write_images(unchanging / "striped", helpers.striped_images(40))
+
+
+@pytest.fixture(scope="session")
+def scene_folder(unchanging):
+    (unchanging / "scenes").mkdir()
+    return scenes.write(unchanging / "scenes")
 
 
 @pytest.fixture(scope="session")
@@ -81,8 +107,8 @@ def reference(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def places_file(tmp_path_factory):
-    return places.write(tmp_path_factory.mktemp("places"))
+def places_file(unchanging):
+    return places.write(unchanging / "places")
 
 
 @pytest.fixture

@@ -83,7 +83,8 @@ def command(*words):
 
 
 def audit_command(data, *words):
-    return command("audit", MODEL, data, "--set", "frequency.steps=10", *words)
+    """Runs the frequency probe, and any others that `words` name."""
+    return command("audit", MODEL, data, "--probe=frequency", "--set=frequency.steps=10", *words)
 
 
 def verdicts(audit):

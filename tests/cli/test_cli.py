@@ -48,7 +48,8 @@ def test_help_and_report_do_not_import_torch(photos):
 
 def test_json_is_alone_on_standard_output_and_follows_the_interface(photos):
     Path("noisy.py").write_text("print('hello')\nfrom helpers import StripeReader\n")
-    done = command("audit", "noisy.py:StripeReader", photos, "--json", "--set", "frequency.steps=9")
+    words = "--json", "--probe", "frequency", "--set", "frequency.steps=9"
+    done = command("audit", "noisy.py:StripeReader", photos, *words)
     record = json.loads(done.stdout)
     assert record == json.loads(Path("cuecheck-audit/audit.json").read_text())
     assert (record["schema_version"], record["images"]) == (1, {"used": 120, "skipped": []})
@@ -102,7 +103,7 @@ def test_bad_input_gives_one_message_before_any_computation(photos, words, messa
     torch.save({"weight": torch.ones(1)}, "w.pt")
     Path("plan.toml").write_text('probes = ["nonesuch"]')
     Path("other.txt").write_text("coarse\nplain\nspotted\n")
-    done = audit_command(photos, *words)
+    done = command("audit", helpers.MODEL, photos, *words)
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr.splitlines()[-1]
     assert done.stderr.count("Error:") == 1
@@ -169,7 +170,8 @@ def test_the_command_line_wins_over_the_config(photos):
         'seed = 3\nsize = 32\nmean = [0, 0, 0]\nout = "planned"\nprobe = "frequency"\n'
         '[frequency]\nsteps = 99\nclasses = ["plain", 2]\n'
     )
-    assert audit_command(photos, "--config", "plan.toml", "--seed", "0").exit_code == 0
+    words = "--config", "plan.toml", "--seed", "0", "--set", "frequency.steps=10"
+    assert command("audit", helpers.MODEL, photos, *words).exit_code == 0
     plan = cuecheck.load_audit("planned").plan
     settings = plan.probes["frequency"].settings
     assert (plan.seed, settings["steps"], settings["classes"]) == (0, 10, ["plain", "2"])
@@ -202,8 +204,9 @@ def second_probe():
 
 @pytest.mark.usefixtures("second_probe")
 def test_a_new_probe_needs_one_class_and_its_crash_spares_the_rest(photos):
-    assert "The model relies on stripes." in audit_command(photos, "--out", "fine").stdout
-    assert audit_command(photos, "--set", "stripes.crash=true").exit_code == 3
+    both = photos, "--probe", "stripes"
+    assert "The model relies on stripes." in audit_command(*both, "--out", "fine").stdout
+    assert audit_command(*both, "--set", "stripes.crash=true").exit_code == 3
     results = cuecheck.load_audit("cuecheck-audit").results
     assert (results["stripes"].status, results["frequency"].status) == ("failed", "ok")
     assert results["stripes"].reason == "RuntimeError: it broke"
@@ -212,7 +215,8 @@ def test_a_new_probe_needs_one_class_and_its_crash_spares_the_rest(photos):
 @pytest.mark.usefixtures("second_probe")
 def test_an_unmet_need_is_a_skip_unless_the_probe_was_named():
     model = helpers.stripe_model(helpers.Opaque())
-    assert helpers.quick_audit(model, probes=None).results["stripes"].status == "skipped"
+    by_default = cuecheck.audit(model, helpers.striped_images(3), quiet=True)
+    assert by_default.results["stripes"].status == "skipped"
     with pytest.raises(cuecheck.InputError, match="stripes needs gradients"):
         helpers.quick_audit(model, probes=["stripes", "frequency"])
 

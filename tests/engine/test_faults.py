@@ -31,7 +31,7 @@ def audit(striped_folder):
 
 @pytest.fixture
 def mitigate(scene_folder):
-    model = "builtin:small-cnn", "--model-arg", "width=2"
+    model = "builtin:small-cnn", "--model-arg", "width=2", "--size", "32"
     words = "--remedy", "group-dro", "--probe", "groups", "--set", "train.steps=6", "--out", "out"
     return "mitigate", *model, scene_folder, *words, "--json"
 

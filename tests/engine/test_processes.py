@@ -168,7 +168,7 @@ def test_a_process_without_a_part_of_the_batch_changes_nothing(capsys):
 def test_divided_training_resumes(scene_folder, monkeypatch):
     def mitigated(out):
         monkeypatch.setenv("CUECHECK_CACHE", f"cache-{out}")
-        model = cuecheck.load_model("builtin:small-cnn", arguments={"width": 2})
+        model = cuecheck.load_model("builtin:small-cnn", arguments={"width": 2}, size=32)
         names = {"remedies": ["group-dro"], "probes": ["groups"], "settings": {"train.steps": 6}}
         cuecheck.mitigate(model, scene_folder, out=out, processes=2, quiet=True, **names)
         return Path(out, "models/group-dro/model.safetensors").read_bytes()

@@ -23,7 +23,7 @@ def audit(folder, *words, part="background"):
 
 
 def test_the_default_says_what_it_skipped_and_how_to_enable_it(striped_folder):
-    done = helpers.audit_command(striped_folder)
+    done = command("audit", helpers.MODEL, striped_folder, "--set", "frequency.steps=10")
     results = cuecheck.load_audit("cuecheck-audit").results
     ran = [name for name, found in results.items() if found.status == "ok"]
     assert ran == ["artefacts", "capture", "colour", "frequency", "texture", "watermark"]
@@ -136,42 +136,31 @@ def pictures(folder):
     return (Path(folder) / "report.html").read_text("utf-8").count("<img")
 
 
-def test_no_images_leaves_none_in_any_file(scene_folder):
-    run = {
-        "probes": ["all"],
-        "settings": scenes.settings(scene_folder),
-        "quiet": True,
-        "out": "out",
-    }
-    shown = cuecheck.audit(scenes.reader("background"), scene_folder / "test.csv", **run)
+def test_users_text_stays_text_in_every_section_and_no_images_leaves_none(scene_folder):
+    folder = Path(shutil.copytree(scene_folder, "scenes"))
+    for name in ("train.csv", "test.csv"):
+        text = (folder / name).read_text().replace("dark", "<i>dark").replace("ground", "<i>ground")
+        (folder / name).write_text(text.replace("mask_tag", "mask_<i>tag"))
+    settings = {**scenes.settings(folder), "shift": {"sets": f"<i>={folder / 'train.csv'}"}}
+    model = cuecheck.Classifier(scenes.Reader("background"), ["<i>dark", "light"], size=32)
+    run = {"probes": ["all"], "settings": settings, "quiet": True, "out": "out"}
+    shown = cuecheck.audit(model, folder / "test.csv", **run)
     unmet = {name for name, found in shown.results.items() if found.status != "ok"}
     assert unmet <= {"shape-dimensions", "slices", "concepts"}  # no features, and no helper
+    page, ran = Path("out/report.html").read_text("utf-8"), len(shown.results) - len(unmet)
+    assert "<i>" not in page
+    assert page.count("<section id=") == ran + 1 >= 14  # and the heat maps
+
     assert pictures("out") > 100
     shutil.copytree("out", "copy")
     assert command("report", "copy", "--no-images").exit_code == 0
-    bare = cuecheck.audit(
-        scenes.reader("background"), scene_folder / "test.csv", no_images=True, **run
-    )
+    bare = cuecheck.audit(model, folder / "test.csv", no_images=True, **run)
     assert pictures("copy") == pictures("out") == 4  # each class's two maps of frequencies
     arrays = [array for file in Path("out").rglob("*.npz") for array in np.load(file).values()]
     assert all(array.ndim < 3 or array.shape[-1] != 3 for array in arrays)
     assert {n: r.estimates for n, r in bare.results.items()} == {
         n: r.estimates for n, r in shown.results.items()
     }
-
-
-def test_users_text_stays_text_in_every_section(scene_folder):
-    folder = Path(shutil.copytree(scene_folder, "scenes"))
-    for name in ("train.csv", "test.csv"):
-        text = (folder / name).read_text().replace("dark", "<i>dark").replace("ground", "<i>ground")
-        (folder / name).write_text(text.replace("mask_tag", "mask_<i>tag"))
-    settings = {**scenes.settings(folder), "shift": {"sets": f"<i>={folder / 'train.csv'}"}}
-    model = cuecheck.Classifier(scenes.Reader("tag"), ["<i>dark", "light"])
-    made = cuecheck.audit(model, folder / "test.csv", probes=["all"], settings=settings, out="out")
-    page = Path("out/report.html").read_text("utf-8")
-    assert "<i>" not in page
-    ran = [found for found in made.results.values() if found.status == "ok"]
-    assert page.count("<section id=") == len(ran) + 1 >= 14  # and the heat maps
 
 
 def flat(colours, per_class=100):

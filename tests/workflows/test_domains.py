@@ -61,14 +61,14 @@ def manifest(rows, name="all.csv"):
 
 def evaluate(data, *words, settings=()):
     sets = [word for setting in (*BRIEF, *settings) for word in ("--set", setting)]
-    model = "builtin:small-cnn", "--model-arg", "width=2"
+    model = "builtin:small-cnn", "--model-arg", "width=2", "--size", "28"
     return helpers.command(
         "mitigate", *model, data, "--leave-one-domain-out", "--remedy", "erm", *sets, *words
     )
 
 
 def in_python(data, remedies, settings):
-    model = cuecheck.load_model("builtin:small-cnn", arguments={"width": 2})
+    model = cuecheck.load_model("builtin:small-cnn", arguments={"width": 2}, size=28)
     settings = {"train.steps": 3, **settings}
     return cuecheck.mitigate(
         model, data, leave_one_domain_out=True, remedies=remedies, settings=settings, quiet=True

@@ -17,7 +17,7 @@ from cuecheck.workflows.mitigation import trainer
 import helpers
 import scenes
 
-TINY = "builtin:small-cnn", "--model-arg", "width=2"
+TINY = "builtin:small-cnn", "--model-arg", "width=2", "--size", "32"
 
 
 def mitigate(data, *words, steps=3):

@@ -46,7 +46,7 @@ def audit(data, *words):
 
 
 def mitigate(data, remedy, *words):
-    tiny = "builtin:small-cnn", "--model-arg", "width=2", "--set", "train.steps=1"
+    tiny = "builtin:small-cnn", "--model-arg", "width=2", "--size=32", "--set", "train.steps=1"
     chosen = "--remedy", remedy, "--probe", "texture"
     return command("mitigate", *tiny, data, *chosen, "--out", "out", *words)
 

@@ -40,6 +40,7 @@ _PLAIN_TOO = (np.generic, torch.dtype, torch.device)
 _ELSEWHERE = {"_parameters", "_buffers", "training"}  # in the weights, or set for each call
 _MOST_ITEMS = 2000  # of a collection that holds more than plain values
 _DEEPEST = 100
+_KNOWN_PACKAGES = {"cuecheck", *sys.stdlib_module_names} - {"__main__"}
 _INSTALLED = tuple(
     folder + os.sep
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
@@ -286,7 +287,7 @@ def _script(module: Any) -> str:
 
 def _is_users(module: str | None, file: str | None) -> bool:
     """Whether the code is the user's own, and not part of Python, Cuecheck or a library."""
-    if (module or "").partition(".")[0] in {"cuecheck", *sys.stdlib_module_names} - {"__main__"}:
+    if (module or "").partition(".")[0] in _KNOWN_PACKAGES:
         return _is_shadowing(module, file)
     return not (file or "").startswith((*_INSTALLED, "<frozen"))
 

@@ -1,6 +1,7 @@
 """`concepts` on models that read a known place or companion, and on a twin that reads neither."""
 
 import csv
+import functools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from PIL import Image, ImageDraw
 from torch.nn import functional
 
 import cuecheck
+from cuecheck import plugins
 from cuecheck.cues.concepts import naming
 from cuecheck.cues.concepts.discovery import Concept
 from cuecheck.plugins import spelled
@@ -33,6 +35,17 @@ def audit(data, model=None, probes=("concepts",), **options):
 
 def concepts(found):
     return {one["class_name"]: one for one in found.results["concepts"].details["concepts"]}
+
+
+def leave_out(monkeypatch, *probes):
+    """Takes slow probes that play no part in a test out of the default audit."""
+    for name in plugins.plugins("probe").keys() & probes:
+        monkeypatch.delitem(plugins.REGISTRY, name)
+
+
+@functools.cache
+def allowing_water(places_file):
+    return f"concepts:{concepts(audit(places_file))['a']['id']}"
 
 
 @pytest.mark.parametrize(
@@ -90,8 +103,11 @@ def test_the_images_that_have_it_are_listed_and_exported_for_other_probes(places
     assert not Path("out/concepts").exists()
 
 
-def test_by_default_it_names_what_border_flags_and_an_allowed_one_passes_the_gate(places_file):
-    words = "audit", *WATER, places_file, "--json", "--overwrite", "--allow", "colour,artefacts"
+def test_by_default_it_names_what_border_flags_and_an_allowed_one_passes_the_gate(
+    places_file, monkeypatch
+):
+    leave_out(monkeypatch, "artefacts")
+    words = "audit", *WATER, places_file, "--json", "--overwrite", "--allow", "colour"
     words += "--set", "concepts.names=false"  # which does not make it search every class
     words += "--set", "frequency.steps=1", "--set", "frequency.other_images=10", "--fail-on"
     done = helpers.command(*words, "shortcut")
@@ -109,9 +125,8 @@ def test_by_default_it_names_what_border_flags_and_an_allowed_one_passes_the_gat
 
 
 def test_allowing_one_concept_leaves_the_other_flagged_in_other_images_too(places_file):
-    water = concepts(audit(places_file))["a"]["id"]
     fewer = cuecheck.load_images(places_file).select(np.arange(150) % 6 > 0)
-    found = audit(fewer, allow=[f"concepts:{water}"])
+    found = audit(fewer, allow=[allowing_water(places_file)])
     assert [(s.class_name, s.verdict) for s in found.shortcuts] == [("b", "relies")]
     assert concepts(found)["a"]["verdict"] == "measured"
 
@@ -185,7 +200,7 @@ def test_many_classes_take_no_more_images_than_asked(places_file):
 
 
 def test_an_allowed_concept_holds_in_mitigate(places_file):
-    allow = [f"concepts:{concepts(audit(places_file))['a']['id']}"]
+    allow = [allowing_water(places_file)]
     options = {"test": places.write(Path("other"), 44), "allow": allow, "quiet": True}
     for file in Path("other").glob("*.png"):  # so that they are no copies of the training images
         Image.open(file).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(file)
@@ -221,13 +236,15 @@ def test_no_images_leaves_no_picture_mask_or_patch_feature(places_file):
             assert "attention" not in held
 
 
-def test_a_missing_helper_is_an_error_only_if_the_probe_was_named(places_file, monkeypatch):
+def test_a_missing_helper_is_an_error_only_if_the_probe_was_named(
+    places_file, monkeypatch, tmp_path
+):
     monkeypatch.undo()  # of the stand-in, and of the working folder
-    monkeypatch.setenv("CUECHECK_CACHE", str(places_file.parent.parent / "no-helper"))
+    monkeypatch.setenv("CUECHECK_CACHE", str(tmp_path / "cache"))
     with pytest.raises(cuecheck.InputError, match=r"dinov2-small cannot be loaded.*hf download"):
         audit(places_file)
-    settings = {"frequency": {"steps": 1, "other_images": 10}, "artefacts.kinds": "repeats"}
-    found = audit(places_file, places.reader(water=1), None, settings=settings)
+    leave_out(monkeypatch, "artefacts", "capture", "colour", "frequency", "texture")
+    found = audit(places_file, places.reader(water=1), None)
     assert found.results["concepts"].status == "skipped"
     assert "hf download facebook/dinov2-small" in found.results["concepts"].reason
     assert found.verdict == "relies"
