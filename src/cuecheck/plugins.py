@@ -43,6 +43,10 @@ class Cue:
     # Outputs whose probability every pass records under these names. Each "module:function" takes
     # a model, and returns the output's index, or None if the model has no such class.
     watched_outputs: Mapping[str, str] = field(default_factory=dict)
+    # A "module:function" that answers without this family's cue, to check a model on unlabelled
+    # images. It takes the model, a remedy's context and image sets, and returns each set's
+    # [N, outputs] probabilities, or raises `UnmetNeedError`.
+    teacher: str | None = None
 
 
 class Need(StrEnum):
@@ -126,6 +130,11 @@ def plugins(kind: str) -> dict[str, Plugin]:
 def repair_classes() -> list[Any]:
     """The class of every family's `Repair`s."""
     return [_load(f"{cue.package}.{name}") for cue in cues() for name in cue.repairs]
+
+
+def teachers() -> list[Any]:
+    """The function of every family that has a `teacher`."""
+    return [_load(f"{cue.package}.{cue.teacher}") for cue in cues() if cue.teacher]
 
 
 def view_of(probe: str) -> CueView[Any]:

@@ -65,6 +65,7 @@ def test_a_remedy_describes_itself(name):
 def test_every_remedy_trains_on_the_budget_and_its_model_reloads(mitigated):
     comparison, out, before, test, layers = mitigated
     able = REMEDIES.keys() - ({"adversarial", "augmax", "mixstyle"} if layers == "head" else set())
+    able -= {"object-pool", "object-teacher"}  # which need a helper model, and are tested with one
     assert {name: row.failure for name, row in comparison.rows.items()} == dict.fromkeys(able)
     images = test.select(np.arange(1, 240, 6)).load(range(40), InputSpec((32, 32))).images
     control = safetensors.torch.load_file(out / "models" / "erm" / "model.safetensors")

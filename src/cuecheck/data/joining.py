@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cuecheck.core.hashing import derive_seed
 from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
@@ -28,13 +29,21 @@ class JoinedImages(ImageSet):
         self.parts = first, second
         columns = {
             name: np.concatenate([first.table[name], _column(second, name, first.table[name])])
-            for name in first.table
+            for name in first.unedited().table
         }
+        columns["digest"] = np.concatenate([_digests(part) for part in self.parts])
+        if np.isin(second.table["id"], first.table["id"]).any():  # donors and edits go by ids
+            own = [derive_seed("joined", len(first), one) for one in second.table["id"].tolist()]
+            columns["id"][len(first) :] = own
         columns[_PART] = np.repeat([0, 1], [len(first), len(second)])
         columns[_ROW] = np.concatenate([np.arange(len(part)) for part in self.parts])
         super().__init__(first.source, first.class_names, Table(columns))
         self.notes, self.class_order = first.notes, first.class_order
         self.attribute_values = first.attribute_values
+
+    def places(self) -> Iterator[tuple[int, int]]:
+        """Yields each image's part, and its row there."""
+        return zip(self.table[_PART].tolist(), self.table[_ROW].tolist(), strict=True)
 
     def _pixels(self, rows: Table, spec: InputSpec) -> Tensor:
         return self._gathered(rows, lambda part, own: part.without_masks().load(own, spec).images)
@@ -59,6 +68,11 @@ class JoinedImages(ImageSet):
         pairs = zip(self.parts, places, strict=True)
         found = torch.cat([read(part, rows[_ROW][own]) for part, own in pairs if len(own)])
         return found[np.argsort(np.concatenate(places))]
+
+
+def _digests(data: ImageSet) -> NDArray[Any]:
+    """An edit stays with its part, so to every cache its images must be other images."""
+    return data.row_fingerprints().astype(str) if data.is_edited else data.table["digest"]
 
 
 def _column(data: ImageSet, name: str, like: NDArray[Any]) -> NDArray[Any]:

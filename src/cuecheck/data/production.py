@@ -14,10 +14,11 @@ from cuecheck.data import columns
 from cuecheck.data.decoder import Decoder
 from cuecheck.data.folders import images_under
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet, ListedImages
+from cuecheck.data.joining import JoinedImages
 from cuecheck.data.loading import Source, load_like, with_patients
 from cuecheck.data.manifest import list_manifest, manifest_of
 from cuecheck.data.request import Request
-from cuecheck.data.tables import Sheet, is_table, read_sheet
+from cuecheck.data.tables import Sheet, is_table, number, read_sheet
 
 NO_LABEL = "unlabelled"
 
@@ -81,6 +82,17 @@ def by_content(data: ImageSet) -> ImageSet:
     return data.with_table(table.with_columns(id=ids, unit=units))
 
 
+def files_of(data: ImageSet) -> list[str]:
+    """Returns each image's absolute path, or "" if it is no file."""
+    if isinstance(data, JoinedImages):
+        files = [files_of(part) for part in data.parts]
+        return [files[part][row] for part, row in data.places()]
+    if not isinstance(data, FileImages):
+        return [""] * len(data)
+    root = data.root.resolve()
+    return [(root / path).as_posix() for path in data.table["path"]]
+
+
 def _path_of(source: Source) -> Path | None:
     return Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
 
@@ -124,6 +136,8 @@ def _class_for(label: str, like: ImageSet, where: str) -> str:
     """Returns the class that a label spells, whatever its case."""
     key = columns.spelling_key(label)
     found = [name for name in like.class_names if columns.spelling_key(name) == key]
+    if not found and (value := number(label)) is not None:  # a spreadsheet turns 01 into 1
+        found = [name for name in like.class_names if number(name) == value]
     if label not in found and len(found) != 1:
         raise InputError(
             f"{where}'{label}' is no class of {like.source}. {choices(label, like.class_names)} "

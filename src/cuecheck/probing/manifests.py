@@ -24,7 +24,7 @@ from cuecheck.probing.donors import by_name, checked, training_set
 
 Columns = dict[str, list[str]]
 
-_UNLISTABLE = re.compile(r"[\n\r\\\ud800-\udfff]|^\s|\s$")  # in a path or a label
+UNLISTABLE = re.compile(r"[\n\r\\\ud800-\udfff]|^\s|\s$")  # in a path or a label
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def listing_of(data: FileImages) -> Listing:
     pairs = zip(ours["path"], ours["label"], strict=True)
     return Listing(
         _joined(_joined({**ours, **roles}, attributes), others),
-        [not any(map(_UNLISTABLE.search, pair)) for pair in pairs],
+        [not any(map(UNLISTABLE.search, pair)) for pair in pairs],
     )
 
 

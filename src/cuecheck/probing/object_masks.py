@@ -45,10 +45,10 @@ class Objectness:
         rank = patches.attention.argsort(1).argsort(1) / (GRID**2 - 1)
         seen = rank > 1 - _MOST_ATTENDED
         unseen = (rank < _LEAST_ATTENDED) + _EDGE_WEIGHT * (AT_EDGE & ~seen)
-        first = _regression(patches.features, seen, seen / seen.sum() + unseen / unseen.sum())
+        first = regression(patches.features, seen, seen / seen.sum() + unseen / unseen.sum())
         # Learning from its own answers spreads them from an object's head to its body.
         answers = cls(first)._linear(patches.features) > 0
-        return cls(_regression(patches.features, answers, torch.ones_like(rank)))
+        return cls(regression(patches.features, answers, torch.ones_like(rank)))
 
     def __call__(self, features: Tensor) -> Tensor:
         """[N, P]: the regression, averaged with each patch's likeness to the image's own object."""
@@ -71,7 +71,7 @@ def fixed_sample(data: ImageSet, most: int) -> ImageSet:
     return data.select(order[:most])
 
 
-def _regression(features: Tensor, is_object: Tensor, weights: Tensor) -> Tensor:
+def regression(features: Tensor, is_object: Tensor, weights: Tensor) -> Tensor:
     """Weighted ridge regression to 1 and -1."""
     inputs = functional.pad(features.flatten(0, 1), (0, 1), value=1.0)
     weighted = inputs.T * (weights / weights.sum()).flatten()

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
+from cuecheck.results.production import Production
 from cuecheck.results.record import DataRecord, TrainingRecord
 from cuecheck.stats.changes import ChangeVerdict
 from cuecheck.stats.intervals import Estimate
@@ -128,6 +129,7 @@ class ComparisonRecord(BaseModel):
     original: str | None = None  # the row in which the retested cues were found
     retests: dict[str, RetestedCue] = Field(default_factory=dict)  # by the shortcut's key
     untreated: dict[str, str] = Field(default_factory=dict)  # remedies with no row, and why
+    production: Production | None = None  # if `mitigate` was given unlabelled images
 
     _pictures: dict[str, NDArray[np.uint8]] = PrivateAttr(default_factory=dict)
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from cuecheck.core.files import Arrays
 from cuecheck.core.spec import InputSpec
+from cuecheck.results.production import Production
 from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule, Verdict
@@ -274,7 +275,7 @@ class Mitigation(BaseModel):
     is_original: bool = False  # or the control, where that stands for it
     retests: list[Retest] = Field(default_factory=list)
     set_aside: bool = False  # the validation images were taken from the training images
-    unlabelled: bool = False  # production images were given, and ranked for labelling
+    production: Production | None = None  # if unlabelled images were given
     collect: list[str] = Field(default_factory=list)  # why no remedy can help, and what to collect
     out: str | None = None
     command: list[str] | None = None  # without --out; None from Python

@@ -23,6 +23,8 @@ from cuecheck.training.schedule import Schedule
 
 Made = TypeVar("Made")
 
+_MOST_UNLABELLED = 2000
+
 Digests = Mapping[str, NDArray[Any]]  # of the task's own images, by where they are from
 
 
@@ -57,6 +59,11 @@ class Context:
             s.model_copy(update={"name": "control", "extra": True}) for s in stages
         ]
         return model
+
+    def production_sample(self) -> ImageSet | None:
+        """As many unlabelled images as are worth a helper model's time. Their order is random."""
+        images = self.unlabelled
+        return images and images.select(np.arange(min(len(images), _MOST_UNLABELLED)))
 
     def of_probe(self, probe: str, setting: str) -> Any:
         """Read a probe's setting, so that a stamp or a font is named once for both."""

@@ -3,4 +3,12 @@
 from cuecheck.cues.concepts.view import ConceptsView
 from cuecheck.plugins import Cue, register_cue
 
-register_cue(Cue(__name__, views={"concepts": ConceptsView()}, probes=["probe"]))
+register_cue(
+    Cue(
+        __name__,
+        views={"concepts": ConceptsView()},
+        probes=["probe"],
+        remedies=["remedies"],
+        teacher="teacher:second_opinion",
+    )
+)

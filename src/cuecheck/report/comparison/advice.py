@@ -34,6 +34,7 @@ def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
         return
     first = tested[comparison.original][0]
     assert first.mitigation is not None
+    comparison.production = first.mitigation.production
     if wanted := first.mitigation.collect:
         comparison.advice, comparison.recommended = "collect", None
         comparison.reason = "No remedy can mend these training images."
@@ -123,8 +124,8 @@ def _ship(comparison: ComparisonRecord, name: str, audit: AuditRecord) -> None:
 
 
 def _label(comparison: ComparisonRecord, bars: Sequence[_Bar], part: Mitigation) -> None:
-    ranked = part.unlabelled and part.out
-    listed = str(PurePath(part.out or "") / _TO_LABEL if ranked else _first_list(part))
+    ranked = part.production and part.production.to_label
+    listed = str(PurePath(part.out or "", ranked) if ranked else _first_list(part))
     commands = [_again(part, "labelled", {"labelled": listed}, unlabelled=True)]
     if ranked:
         step = f"Fill in the labels of the first 30 or more images in {listed}, and hand it back."

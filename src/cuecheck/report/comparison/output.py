@@ -372,6 +372,8 @@ def _print_advice(out: Printer, comparison: ComparisonRecord) -> None:
     out.line(f"{comparison.advice:<13}{ending.opening(comparison)}", _STYLES[comparison.advice])
     for words in (comparison.advice_reason, *ending.untreated(comparison)):
         out.line(f"{'':<13}{words}")
+    if production := comparison.production:
+        out.line(f"{'production':<13}{production.sentence}", "yellow" if production.warns else "")
     out.line(f"{'next':<13}{comparison.next_step}")
     for command in comparison.next_command.splitlines():
         out.line(f"{'':<13}{command}", "bold")

@@ -28,6 +28,7 @@ from cuecheck.workflows.mitigation.auditing import Auditor
 from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
+from cuecheck.workflows.mitigation.production import check_production
 from cuecheck.workflows.mitigation.rows import Rows
 from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 from cuecheck.workflows.mitigation.start import require_trainable, start_from
@@ -131,9 +132,10 @@ def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run:
         f"{len(splits.test):,} to test on"
     )
     announce(trainer, [sizes, *splits.notes], names, [*splits.warnings, *left_out])
+    production = check_production(trainer)
     context = Mitigation(
         set_aside=set_aside,
-        unlabelled=splits.unlabelled is not None,
+        production=production,
         out=None if plan.out is None else printable(plan.out),
         command=None if plan.command is None else [printable(word) for word in plan.command],
         model=[printable(word) for word in plan.model_words],

@@ -112,7 +112,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
             "Set train.layers=all."
         )
     if layers == "head":
-        rate = 1e-2 if new_head else 1e-3
+        rate = 1e-2 if new_head or splits.labelled else 1e-3  # new places move a head far
     else:
         rate = 5e-3 if untrained else 2e-3 if small else 1e-4
     sgd = settings.optimiser == "sgd"

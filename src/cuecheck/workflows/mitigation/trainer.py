@@ -75,7 +75,7 @@ class Trainer:
                     raise UnmetNeedError(
                         f"It needs a model that ends in an nn.Linear, and {model.source} does not."
                     )
-                remedy.check(model, self._context(name, 0), self.run)
+                remedy.check(model, self.context(name, 0), self.run)
                 passed.append(name)
             except InputError as error:
                 if name in self.plan.asked:
@@ -105,7 +105,7 @@ class Trainer:
         """Trains the remedy with the seed of that index. The control is trained only once."""
         if name == CONTROL and index in self._controls:
             return self._controls[index]
-        context, start = self._context(name, index), self.start.model
+        context, start = self.context(name, index), self.start.model
         with self.run.world.agreeing():
             model = self.remedies[name].apply(start, context, self.run).variant()
         model.remedied, model.untrained = context.record, False
@@ -127,7 +127,7 @@ class Trainer:
         self.run.progress.warn(f"{name} failed. {reason}")
         return reason
 
-    def _context(self, name: str, index: int) -> Context:
+    def context(self, name: str, index: int) -> Context:
         plugin, start, before = self.plan.plugins[name], self.start, self.given.remedied
         record = TrainingRecord(
             remedy=name,
