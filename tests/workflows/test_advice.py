@@ -204,9 +204,14 @@ def test_a_cue_that_is_only_offered_is_no_bar(fixed):
 
 
 def test_without_a_fix_a_reliant_original_is_not_recommended(fixed):
-    found = compare_entries(entries(fixed[1], ("erm", "original")), "erm")
-    assert (found.advice, found.recommended) == ("label", None)
-    assert "“original” takes a shortcut" in found.advice_reason
+    rows = entries(fixed[1], ("erm", "original"))
+    validation = rows["original"].validation[0]
+    for _ in ("as it is", "with too few validation images to find the frame"):
+        found = compare_entries(rows, "erm")
+        assert (found.advice, found.recommended) == ("label", None)
+        assert "“original” takes a shortcut" in found.advice_reason
+        assert "Give more with --val" in found.next_step
+        validation.shortcuts, validation.mitigation.retests = [], []
 
 
 def test_on_few_images_only_a_sure_loss_is_harm(fixed):
@@ -248,14 +253,14 @@ def test_cues_that_a_remedy_found_are_retested_on_the_validation_images(monkeypa
 
 
 def test_a_sound_original_is_shipped_and_a_remedy_may_treat_nothing(monkeypatch):
-    assert mitigate(0.0, "idle", "out", val=(30, 35)).recommended == "original"
-    assert Path("out/models/idle").exists()
+    assert mitigate(0.0, "idle", "out", val=(2, 5)).recommended == "original"
+    assert Path("out/models/blind").exists()
 
     def nothing(self, model, context, run):
         raise NothingToTreatError("No shortcut was found.")
 
     monkeypatch.setattr(Blind, "apply", nothing)
-    found = mitigate(0.0, "idle", "out", val=(30, 35))
+    found = mitigate(0.0, "idle", "out", val=(2, 5))
     assert (found.advice, found.recommended) == ("ship", "original")
     assert found.untreated == {"blind": "No shortcut was found."}
     assert ("blind" in found.rows, [*Path("out").rglob("blind")]) == (False, [])

@@ -41,6 +41,13 @@ def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
         comparison.advice_reason, comparison.next_step = wanted[0], wanted[-1]
         comparison.next_command = _again(first.mitigation, "collected", {})
         return
+    if comparison.recommended == comparison.original and first.verdict == "relies":
+        # It was only the fallback, from validation images that were too few to show the shortcut.
+        comparison.recommended = None
+        comparison.reason = (
+            f"On {counted(comparison.validation_images or 0, 'validation image')}, no remedy is "
+            "shown to help without doing harm."
+        )
     chosen = comparison.recommended
     bars = _bars(comparison, chosen, tested[chosen]) if chosen else _no_choice(comparison, first)
     if chosen and not bars:
@@ -83,7 +90,7 @@ def _no_choice(comparison: ComparisonRecord, first: AuditRecord) -> list[_Bar]:
     left = comparison.rows[name].shortcuts
     few = f"With {counted(count, 'validation image')}, only a large gain can show."
     more = f"{few if count else 'There are no validation images.'} Give more with --val DATA."
-    bars = [_Bar(f"No model can be recommended. {comparison.reason}", more if count < FEW else "")]
+    bars = [_Bar(comparison.reason, more if count < FEW else "")]
     if first.guessing or left:
         bars.insert(0, _bars(comparison, name, [first])[0])
     return bars
@@ -133,8 +140,8 @@ def _label(comparison: ComparisonRecord, bars: Sequence[_Bar], part: Mitigation)
         commands.insert(0, _again(part, "unlabelled", {}, unlabelled=True))
         step = (
             "Put images from where the model will be used in place of DATA. They need no labels. "
-            f"The first command learns from them, and ranks them in {_TO_LABEL}. Fill in the "
-            "labels of its first 30 or more, and hand it back with the second."
+            f"The first command ranks them in {_TO_LABEL}. Fill in the labels of its first 30 or "
+            "more, and hand it back with the second."
         )
     mends = dict.fromkeys(bar.mend for bar in bars if bar.mend)
     comparison.advice, comparison.advice_reason = "label", " ".join(bar.reason for bar in bars)

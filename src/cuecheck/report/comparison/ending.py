@@ -77,10 +77,10 @@ def cues(comparison: ComparisonRecord, most_classes: int) -> list[ShownCue]:
                 found=cue,
                 original=original,
                 rows=rows,
-                origin=f"A shortcut of {original}:"
+                origin=f"A shortcut of {quoted([original])}:"
                 if cue.verdict == "relies"
-                else f"A cue that {original} was not seen to use:",
-                method=f"Every model is tested with one edit, in which {cue.change}.",
+                else f"A cue that {quoted([original])} was not seen to use:",
+                method=f"To even this cue out, {cue.change}. Every model sees the same images.",
                 meaning=_meaning(cue),
                 classes=classes,
                 left_out=left_out,
@@ -97,7 +97,7 @@ def _meaning(cue: RetestedCue) -> str:
         result = f"that are then taken for {quoted(cue.classes)}"
     else:
         result = "that are then no longer recognised"
-    return f"The pull is the share of {counted(cue.images, 'such image')} {result}."
+    return f"The pull is the share of {counted(cue.images, 'edited image')} {result}."
 
 
 def searches(comparison: ComparisonRecord) -> list[Headline]:

@@ -339,6 +339,7 @@ def print_comparison(comparison: ComparisonRecord, report_path: Path) -> None:
     _print_advice(out, comparison)
     _print_retests(out, comparison)
     _print_scores(out, comparison)
+    _print_searches(out, comparison)
     out.line(
         "What each cue costs each model, in percentage points on "
         f"{counted(comparison.images, 'image')}. Smaller is better, and ×0.50 means half of "
@@ -399,6 +400,9 @@ def _print_retests(out: Printer, comparison: ComparisonRecord) -> None:
             ),
         ]
         print_tables(out, [out.text(name) for name in cue.rows], columns)
+
+
+def _print_searches(out: Printer, comparison: ComparisonRecord) -> None:
     if searches := ending.searches(comparison):
         out.line("Each model was also searched afresh, in case it has taken up another shortcut.")
         for line in searches:

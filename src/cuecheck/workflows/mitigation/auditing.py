@@ -67,7 +67,7 @@ class Auditor:
         self._finish(test, model, self._on_test, folder, pictured=first)
         if trainer.val is None:
             return test, None
-        found, validation = self._fresh(name, model, trainer.val, title)
+        found, validation = self._fresh(name, model, trainer.val, f"{title} on validation images")
         self._waiting.append((model, found, validation, folder / "validation"))
         return test, validation
 
@@ -147,7 +147,7 @@ class Auditor:
         assert audit.mitigation is not None
         for number, cue in enumerate(cues):
             try:
-                with run.world.agreeing(), run.progress.within(f"Auditing {audit.mitigation.row}"):
+                with run.world.agreeing(), run.progress.within(f"Retesting {folder.as_posix()}"):
                     table = retest(cue.found, model, run, cue.ids)
                     if pictured:
                         cue.record.shown = self._telling(table)

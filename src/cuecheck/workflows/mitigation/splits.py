@@ -127,7 +127,7 @@ def checked(splits: Splits, run: Run) -> Splits:
             train, val = train.select(np.sort(rest)), train.select(np.sort(held))
             notes.append(f"With no --val, {len(val):,} training images are set aside, by unit.")
             if len(val) < _FEW_TO_CHOOSE_BY:
-                notes.append("So few can seldom support a recommendation. Give more with --val.")
+                notes.append("On so few, only a large gain can show. Give more with --val.")
         else:
             notes.append("There are too few images to set any aside, so nothing is recommended.")
     return _with_production(Splits(train, val, test, tuple(warnings), tuple(notes)), splits, run)
