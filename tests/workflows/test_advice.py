@@ -82,12 +82,12 @@ def part(start, stop):
     return data.select(np.isin(np.arange(len(data)) % 60, range(start, stop)))
 
 
-def mitigate(weight, remedies, out, val=(10, 35), **options):
+def mitigate(weight, remedies, out, val=(10, 35), test=(35, 60), **options):
     return cuecheck.mitigate(
         cuecheck.Classifier(Network(weight), photos.CLASSES, size=photos.SIDE),
         part(0, val[0]),
         val=part(*val),
-        test=part(35, 60),
+        test=part(*test),
         remedies=remedies,
         probes="border",
         settings={"train.steps": 1},
@@ -243,24 +243,25 @@ def test_cues_that_a_remedy_found_are_retested_on_the_validation_images(monkeypa
 
     monkeypatch.setattr(plugins.plugins("remedy")["auto"].build, "apply", apply)
     monkeypatch.setattr(Trainer, "trained", trained)
-    found = mitigate(1.0, "auto", "out", val=(28, 35), no_images=True)
+    monkeypatch.setattr(Trainer, "save", lambda *_: None)  # tracing the network takes seconds
+    found = mitigate(1.0, "auto", "out", val=(28, 35), test=(35, 41))
     validation = cuecheck.load_audit("out/audits/original/validation")
     (retest,) = validation.mitigation.retests
     assert (validation.shortcuts, retest.with_training_images) == ([], False)
     assert validation.arrays[retest.table]["id"].tolist() == part(28, 35).table["id"].tolist()
     assert (found.advice, found.recommended) == ("ship", "auto")
-    assert "<img" not in Path("out/report.html").read_text("utf-8")
 
 
 def test_a_sound_original_is_shipped_and_a_remedy_may_treat_nothing(monkeypatch):
-    assert mitigate(0.0, "idle", "out", val=(2, 5)).recommended == "original"
+    few = {"val": (2, 5), "test": (35, 41)}
+    assert mitigate(0.0, "idle", "out", **few).recommended == "original"
     assert Path("out/models/blind").exists()
 
     def nothing(self, model, context, run):
         raise NothingToTreatError("No shortcut was found.")
 
     monkeypatch.setattr(Blind, "apply", nothing)
-    found = mitigate(0.0, "idle", "out", val=(2, 5))
+    found = mitigate(0.0, "idle", "out", **few)
     assert (found.advice, found.recommended) == ("ship", "original")
     assert found.untreated == {"blind": "No shortcut was found."}
     assert ("blind" in found.rows, [*Path("out").rglob("blind")]) == (False, [])
@@ -298,7 +299,10 @@ def test_classes_from_different_sources_need_other_images_unless_one_edit_explai
     model, data = cuecheck.Classifier(layers, ("healthy", "ill"), size=32), from_two_sources(0)
     options = {"probes": "border", "settings": {"train.steps": 1}, "out": "out", "quiet": True}
     train = from_two_sources(1).select(range(40))
-    found = cuecheck.mitigate(model, train, test=data, remedies="erm", **options)
+    found = cuecheck.mitigate(model, train, test=data, remedies="erm", no_images=True, **options)
+    assert found.retests["border"].examples
+    assert "<img" not in Path("out/report.html").read_text("utf-8")
+    assert not [*Path("out").rglob("*examples.npz")]
     assert (found.advice, found.recommended) == ("collect", None)
     assert "“healthy” from the source of “ill”, and of “ill” from" in found.next_step
     assert cuecheck.compare("out/audits/erm", "out/audits/original").advice == "collect"

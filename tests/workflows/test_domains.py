@@ -12,6 +12,7 @@ from scipy import stats
 
 import cuecheck
 from cuecheck import plugins
+from cuecheck.core.errors import NothingToTreatError
 from cuecheck.data.domains import Domains, load_domains
 from cuecheck.data.imageset import TensorImages
 from cuecheck.training.context import Unconditional
@@ -321,3 +322,17 @@ def test_other_layouts_and_settings_without_the_flag_are_refused(root):
         MitigationPlan(settings={"domains.trials": 2})
     with pytest.raises(cuecheck.InputError, match="no domain for 1 image"):
         in_python(in_memory(["a", "b", ""], [0, 1, 0]), [], {})
+
+
+def test_a_remedy_that_treats_nothing_scores_as_the_control_and_saves_no_model(root, monkeypatch):
+    @dataclass(frozen=True)
+    class Content(Unconditional):
+        def apply(self, model, context, run):
+            raise NothingToTreatError("No shortcut was found.")
+
+    monkeypatch.setitem(plugins.REGISTRY, "content", plugins.Plugin("content", 1, Content))
+    done = evaluate(root, "--remedy", "content", settings=["domains.hold_out=art"])
+    record = cuecheck.load_comparison("cuecheck-fixes")
+    assert (done.exit_code, record.rows["content"].difference.mean) == (0, 0)
+    assert "treated nothing" in " ".join(record.warnings)
+    assert not Path("cuecheck-fixes/models/content").exists()

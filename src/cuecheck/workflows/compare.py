@@ -154,11 +154,11 @@ def remove_linked_pictures(comparison: Comparison | DomainComparison, folder: Pa
     homes = [(folder / row.link).parent for row in rows if row.link]
     linked = [one for home in homes for one in saved.with_companions(home)]
     with locked(folder):
-        for audit in (*saved.audits_under(folder / "audits"), *linked):
-            remove_pictures(audit)
         if isinstance(comparison, Comparison) and comparison.retests:
             comparison.pictures.clear()
             _write(folder, {REPORT_FILE: _page(comparison)})
+        for audit in (*saved.audits_under(folder / "audits"), *linked):
+            remove_pictures(audit)
 
 
 def _page(comparison: ComparisonRecord | domains.DomainRecord) -> str:
