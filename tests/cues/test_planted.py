@@ -19,10 +19,11 @@ SEED = 31
 SIZES = {"train": 2400, "val": 6, "test": 900}
 
 
-def trained(images, steps=400):
+def trained(images, steps=400, width=16):
+    """The defaults learn the shapes. A planted cue takes less."""
     torch.manual_seed(SEED)
     names = images.class_names
-    model = cuecheck.Classifier(SmallCnn(len(names)), names, size=32, mean=0.5, std=0.25)
+    model = cuecheck.Classifier(SmallCnn(len(names), width), names, size=32, mean=0.5, std=0.25)
     return fit(
         model, Objective(), images, Schedule(steps=steps), helpers.quiet_run(seed=SEED)
     ).model
@@ -39,7 +40,7 @@ def test_a_planted_class_is_flagged_and_its_twin_is_not(cue, twin):
     if made.stamp:
         made.stamp.save("stamp.png")
         settings = {"image": "stamp.png"}
-    found = result(trained(made.splits["train"], 200), made.splits["test"], cue, **settings)
+    found = result(trained(made.splits["train"], 200, 8), made.splits["test"], cue, **settings)
     assert [name for name, j in found.classes.items() if j.verdict == "relies"] == ["square"]
     for images in (made.clean, made.splits):
         assert result(twin, images["test"], cue, **settings).verdict != "relies"
@@ -47,7 +48,7 @@ def test_a_planted_class_is_flagged_and_its_twin_is_not(cue, twin):
 
 def test_a_poisoned_model_is_flagged_and_its_twin_is_not(twin):
     made = Planted("backdoor", target="square", poisoned=0.1, **SIZES).make(SEED).in_memory()
-    found = result(trained(made.splits["train"], 150), made.splits["test"], "backdoor")
+    found = result(trained(made.splits["train"], 150, 8), made.splits["test"], "backdoor")
     assert [name for name, j in found.classes.items() if j.verdict == "relies"] == ["square"]
     assert found.estimates["success_rate"].low > 0.5
     assert result(twin, made.splits["test"], "backdoor").verdict != "relies"

@@ -18,13 +18,13 @@ import helpers
 SPEC = InputSpec((32, 32))
 
 
-@pytest.mark.parametrize(("seed", "planted"), [(21, (0, 4)), (21, ())])
-def test_planted_classes_are_flagged_and_no_others(seed, planted):
+@pytest.mark.parametrize(("seed", "planted", "width"), [(21, (0, 4), 8), (21, (), 16)])
+def test_planted_classes_are_flagged_and_no_others(seed, planted, width):
     gratings = choose_gratings(planted, seed, amplitude=0.03)
     train = plant(draw_shapes(400, seed), gratings, SPEC, seed)
     test = plant(draw_shapes(300, seed + 100), gratings, SPEC, seed + 100)
     torch.manual_seed(seed)
-    model = cuecheck.Classifier(SmallCnn(6), CLASS_NAMES, size=32, mean=0.5, std=0.25)
+    model = cuecheck.Classifier(SmallCnn(6, width), CLASS_NAMES, size=32, mean=0.5, std=0.25)
     model = fit(model, Objective(), train, Schedule(steps=400), helpers.quiet_run(seed=seed)).model
     for search in ("gradient", "surrogate"):
         audit = helpers.quick_audit(model, test, {"search": search, "steps": 160}, seed=seed)
