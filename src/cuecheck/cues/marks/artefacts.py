@@ -65,6 +65,7 @@ _MARK_TOLERANCE, _WIDE_TOLERANCE = 0.1, 0.3
 _TELLING = 0.3  # by how much more of its class than of the others a repeated mark is offered
 _PLAIN = 0.9  # parts of objects pass a lower bar: the keys of a keyboard, or a vaulter's bar
 
+_SECONDS_A_CLASS = 1.0  # that both searches of the images take, on one core
 _COPIES_SHOWN = 5
 _COUNTED_PIXELS = 1000 * 224 * 224
 _MOST_COUNTED = 3000
@@ -259,7 +260,7 @@ def _workload(samples: Sequence[ClassSplit], heat: Cost | None, thorough: bool) 
     """`heat` is what the model takes to locate regions in one image, if it does that."""
     if heat is None:  # most data has no mark, so this allows for one
         proofs = (2 * len(s.held_others[:FIRST_HOSTS]) + len(s.held_own) for s in samples)
-        return Cost(forward_images=max(proofs, default=0))
+        return Cost(forward_images=max(proofs, default=0), seconds=_SECONDS_A_CLASS * len(samples))
     searched = sum(len(sample.own) for sample in samples)
     hosts = FIRST_HOSTS if thorough else GLANCE_HOSTS
     proved = sum(2 * len(s.held_others[:hosts]) + len(s.held_own) for s in samples)
