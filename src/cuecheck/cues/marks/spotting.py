@@ -76,7 +76,7 @@ def _patches(detail: Tensor, points: Tensor, reach: int) -> Tensor:
         (x * torch.tensor(strides)).sum(-1) for x in (points, torch.cartesian_prod(steps, steps))
     )
     places = (middles[..., None] + offsets).flatten(1)[:, None].expand(-1, 3, -1)
-    found = detail.flatten(2).gather(2, places).unflatten(2, (points.shape[1], -1))
+    found: Tensor = detail.flatten(2).gather(2, places).unflatten(2, (points.shape[1], -1))
     return found.transpose(1, 2).flatten(2)
 
 
