@@ -8,6 +8,7 @@ import argparse
 import csv
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -123,9 +124,9 @@ class Study:
             self.score(remedy, trainer, remedy, scored)
         with (file := trainer.plan.out / production.to_label).open(encoding="utf-8-sig") as opened:
             rows = list(csv.DictReader(opened))
-        truth = {str(file.parent.joinpath(r["path"]).resolve()): r["label"] for r in self.unusual}
+        truth = {Path(row["path"]).resolve(): row["label"] for row in self.unusual}
         for row in rows[:HANDED_BACK]:
-            row["label"] = truth[row["path"]]
+            row["label"] = truth[Path(row["path"]).resolve()]
         trainer = self.trainer(f"{number}-labelled", labelled=written(file, rows))
         self.score(f"erm with {HANDED_BACK} labels", trainer, "erm", scored)
         return production.model_dump()

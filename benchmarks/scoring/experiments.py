@@ -31,6 +31,7 @@ EXPERIMENTS = {
     ),
     "concepts": Experiment(_each("concepts.py confirming", [t for t in _TASKS if "xray" not in t])),
     "concepts-bar": Experiment({"main": "concepts.py bar"}),
+    "objects": Experiment(_each("objects.py", ("bar", "pets"))),
     "masks": Experiment({"main": "masks.py"}),
     "cue-speed": Experiment({"main": "cue_speed.py"}),
     "second-head": Experiment(_each("second_head.py", ("imagenette", "computers"))),
