@@ -42,6 +42,7 @@ def mitigated(request, scene_folder, tmp_path_factory):
             train,
             val=test.select(np.arange(0, 240, 6)),
             test=test.select(np.arange(1, 240, 6)),
+            labelled=test.select(np.arange(2, 240, 24)) if request.param == "head" else None,
             remedies=["all"],
             probes=["groups"],
             settings=settings,

@@ -141,7 +141,7 @@ def _class_for(label: str, like: ImageSet, where: str) -> str:
     if label not in found and len(found) != 1:
         raise InputError(
             f"{where}'{label}' is no class of {like.source}. {choices(label, like.class_names)} "
-            "An image of no class needs no label."
+            "Leave it blank for an image of no class."
         )
     return label if label in found else found[0]
 
