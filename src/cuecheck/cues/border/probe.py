@@ -390,6 +390,16 @@ class BorderProbe(Planned):
         inputs = {} if pool.data is None else {"training": pool.data.fingerprint()}
         return Job(probe, cost, partial(probe._find, model, data, run, read, pool.data), inputs)
 
+    def sees_sources(self, model: Classifier, data: ImageSet, run: Run) -> bool:
+        """Whether shuffled tiles, or the thin border, plainly give every class away.
+
+        An edit that merely hides one of the two, as dark corners do, has explained nothing.
+        """
+        read = _sample(data, run)
+        if all((auroc.value or 0) > _PLAIN for auroc in score_tiles(model, read, run).values()):
+            return True
+        return all((s.auroc.value or 0) > _PLAIN for s in score_borders(model, read, run).values())
+
     def _offered(self, found: Mapping[int, BorderScore], read: ImageSet) -> list[int]:
         """The classes that are large enough to judge, and that their border gives away."""
         judged = sorted(found.keys() - offers.small_classes(read.table).keys())

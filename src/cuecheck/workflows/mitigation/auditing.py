@@ -64,7 +64,8 @@ class Auditor:
         found, test = self._fresh(name, model, trainer.test, title)
         if first:
             self._on_test = self._cues(found, test, None)
-        self._finish(test, model, self._on_test, folder, pictured=first)
+        with self._run.progress.within(f"Retesting {title}"):
+            self._finish(test, model, self._on_test, folder, pictured=first)
         if trainer.val is None:
             return test, None
         found, validation = self._fresh(name, model, trainer.val, f"{title} on validation images")
@@ -82,7 +83,8 @@ class Auditor:
                 searched = [one for one in self._trainer.found if one.cause.equaliser]
                 among = self._trainer.val if searched else None
                 self._on_validation = self._cues(searched or found, audit, among)
-            self._finish(audit, model, self._on_validation, folder, pictured=False)
+            with self._run.progress.within(f"Retesting {folder.parts[0]} on validation images"):
+                self._finish(audit, model, self._on_validation, folder, pictured=False)
 
     def judge_sources(self) -> None:
         """Notes in the original's audit which images to collect, if no remedy can mend these."""
@@ -147,7 +149,7 @@ class Auditor:
         assert audit.mitigation is not None
         for number, cue in enumerate(cues):
             try:
-                with run.world.agreeing(), run.progress.within(f"Retesting {folder.as_posix()}"):
+                with run.world.agreeing():
                     table = retest(cue.found, model, run, cue.ids)
                     if pictured:
                         cue.record.shown = self._telling(table)

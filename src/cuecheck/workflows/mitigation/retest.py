@@ -1,5 +1,6 @@
 """Testing a cue again, as it was found, on any model with the same classes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,8 @@ from cuecheck.probing.probe import Equaliser, Found
 from cuecheck.stats.retests import distances, equalised_accuracy, pull, shift, shift_change
 
 __all__ = ["equalised_accuracy", "pull", "retest", "roles_of", "shift", "shift_change"]
+
+_MOST_CLASSES = 20  # whose distances are averaged, for a cue that concerns many
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,10 @@ def retest(found: Found, model: Classifier, run: Run, ids: Index | None = None) 
         if len(hosts):
             edited[paired.rows_of(data, hosts)] = _logits(found, model, hosts, equaliser.edit, run)
     labels, targets = data.table["label"], torch.from_numpy(target)
-    classes = np.unique(roles.target[roles.sign != 0]).tolist()
-    apart = [distances(margins(clean, c).numpy(), labels == c) for c in classes]
+    classes = np.unique(target[roles.sign[kept] != 0])
+    if len(present := classes[np.isin(classes, labels)]):
+        classes = present[:: math.ceil(len(present) / _MOST_CLASSES)]
+    apart = [distances(margins(clean, c).numpy(), labels == c) for c in classes.tolist()]
     return Table(
         {
             **{name: data.table[name] for name in ("id", "label", "unit")},

@@ -2,23 +2,32 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Protocol, runtime_checkable
 
 from cuecheck.data.imageset import ImageSet
 from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import view_of
-from cuecheck.probing.probe import Found, Probe
-from cuecheck.results.finding import judge
+from cuecheck.probing.probe import Found
 from cuecheck.results.views import Sentences
 from cuecheck.workflows.audit import Examination
 from cuecheck.workflows.request import Request
 
-_MOST_TRIED = 4  # each costs a run of the probe
+_MOST_TRIED = 4  # each costs passes over a sample of the images
+
+
+@runtime_checkable
+class SeesSources(Protocol):
+    """A probe whose view may call for other images, and that can tell if an edit ends the need."""
+
+    def sees_sources(self, model: Classifier, data: ImageSet, run: Run) -> bool:
+        """Whether these very images still give their classes away by anything but the subject."""
 
 
 def to_collect(
     examined: Examination, searched: Sequence[Found], request: Request, run: Run
 ) -> Sentences | None:
-    """Says which images to collect, if a probe calls for that and no single edit silences it.
+    """Says which images to collect, if a probe calls for that and no single cue explains it.
 
     `searched` are further cues that might explain it, from the training images.
     """
@@ -36,24 +45,22 @@ def to_collect(
             if not (one.cause.vague or one.cause.specific)
         ]
         cues.sort(key=lambda one: (one.cause.faint, one.cause.verdict != "relies"))
-        probe = request.built[name]
+        probe, model = request.built[name], examined.bound.model
         with run.progress.within("Telling sources from single cues"):
-            if not any(_explains(one, name, probe, examined, run) for one in cues[:_MOST_TRIED]):
+            if not isinstance(probe, SeesSources) or not any(
+                _explains(one, probe, model, run) for one in cues[:_MOST_TRIED]
+            ):
                 return words
     return None
 
 
-def _explains(found: Found, name: str, probe: Probe, examined: Examination, run: Run) -> bool:
-    """Whether the probe calls for other images until the cue is equalised, and then no longer."""
-    model, equaliser = examined.bound.model, found.cause.equaliser
-    assert equaliser is not None
-
-    def calls(data: ImageSet) -> bool:
-        result = judge(probe.measure(model, data, run), data.class_names, [])
-        return view_of(name).to_collect(examined.record, result) is not None
-
+def _explains(found: Found, probe: SeesSources, model: Classifier, run: Run) -> bool:
+    """Whether the images show their source until the cue is equalised, and then no longer."""
+    assert found.cause.equaliser is not None
     with suppress(Exception), run.world.agreeing():  # unexplained, the finding stands
-        equalised = equaliser.applied_to(found.data, model.spec, run)
-        # A probe reads edited images alone, and not the training images that lie beside them.
-        return not calls(equalised) and calls(found.data.edited(lambda batch: batch, "as it is"))
+        equalised = found.cause.equaliser.applied_to(found.data, model.spec, run)
+        # The probe may have judged the training images, and those of this cue may show nothing.
+        return not probe.sees_sources(model, equalised, run) and probe.sees_sources(
+            model, found.data, run
+        )
     return False
