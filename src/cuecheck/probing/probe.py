@@ -128,6 +128,7 @@ class Cause:
     specific: bool = False  # it says what lies there, as "rock" does
     scenic: bool = False  # a place may be behind it, as water is behind a blue tint
     allowed: bool = False  # the user accepts it, so it is no shortcut
+    retested_by: Equaliser | None = None  # a sharper test of other models than `equaliser` is
 
     def overlaps(self, other: Cause) -> bool:
         shared = not (self.labels and other.labels) or np.isin(self.labels, other.labels).any()

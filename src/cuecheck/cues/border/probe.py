@@ -305,6 +305,12 @@ class BorderSwaps:
         pairing = donors.pair(self.data, lenders, self.model.spec, self.run)
         return SwapBorder(pairing.random), pairing.data
 
+    def framing(self, label: int) -> Equaliser:
+        """Frames all the other classes' images, where a random swap would frame only a few."""
+        rows = np.sort(self.hosts(label, len(self.data)))
+        edit = self.edits(rows, label)["edited"]
+        return Equaliser(edit, self.data.select(rows), "the other images get that frame too")
+
     def outcomes(self, label: int, distance: float, rows: Index) -> Table:
         """The answers for `rows` under both swaps, and their log-odds as a share of `distance`."""
         if (key := (label, rows.tobytes())) not in self._seen:  # a first look may open a full test
@@ -558,6 +564,7 @@ def _causes(
             ),
             pull=max(pulls, key=lambda pull: pull.value or 0),
             equaliser=Equaliser(*swaps.equaliser(), "each image gets another image's edge"),
+            retested_by=swaps.framing(labels[0]) if framed and len(labels) == 1 else None,
             breadth=3,
             mixed=not framed,
             vague=not framed,

@@ -21,7 +21,7 @@ from cuecheck.report.numbers import Titles, quoted
 from cuecheck.results.record import Mitigation, Retest
 from cuecheck.workflows import saved
 from cuecheck.workflows.audit import Examination
-from cuecheck.workflows.mitigation.retest import retest, roles_of
+from cuecheck.workflows.mitigation.retest import equaliser_of, retest, roles_of
 from cuecheck.workflows.mitigation.sources import to_collect
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.saved import Audit
@@ -118,8 +118,9 @@ class Auditor:
         cues: list[_Cue] = []
         titles, told = Titles(audit), {one.key: one.sentence for one in audit.shortcuts}
         for one in found:
-            if not (equaliser := one.cause.equaliser) or len(cues) == _MOST_CUES:
+            if not one.cause.equaliser or len(cues) == _MOST_CUES:
                 continue
+            equaliser = equaliser_of(one)
             table, tested, ids = one.data.table, roles_of(one).sign != 0, None
             if among is not None:  # by content, since two folders' images may share their names
                 held = np.isin(table["digest"], among.table["digest"])
@@ -180,8 +181,7 @@ class Auditor:
         return balanced_sample(table, rows, _PICTURED, seed).tolist() if len(rows) else []
 
     def _pictures(self, cue: _Cue, model: Classifier) -> Arrays:
-        equaliser, shown = cue.found.cause.equaliser, cue.found.data.select(cue.record.shown)
-        assert equaliser is not None
+        equaliser, shown = equaliser_of(cue.found), cue.found.data.select(cue.record.shown)
         batch = equaliser.images.load(paired.rows_of(equaliser.images, shown), model.spec)
         pair = batch, self._run.edited(batch, equaliser.edit)
         return {"images": np.stack([paired.as_bytes(one.images) for one in pair])}

@@ -22,7 +22,7 @@ from cuecheck.probing.attribution import margins
 from cuecheck.probing.probe import Equaliser, Found
 from cuecheck.stats.retests import distances, equalised_accuracy, pull, shift, shift_change
 
-__all__ = ["equalised_accuracy", "pull", "retest", "roles_of", "shift", "shift_change"]
+__all__ = ["equalised_accuracy", "pull", "retest", "shift", "shift_change"]
 
 _MOST_CLASSES = 20  # whose distances are averaged, for a cue that concerns many
 
@@ -42,7 +42,7 @@ def retest(found: Found, model: Classifier, run: Run, ids: Index | None = None) 
     `found` must have an equaliser, and `ids` limits the table to those of its images.
     `stats.retests` describes the columns.
     """
-    equaliser, data, roles = _equaliser(found), found.data, roles_of(found)
+    equaliser, data, roles = equaliser_of(found), found.data, roles_of(found)
     kept = np.ones(len(data), bool) if ids is None else np.isin(data.table["id"], ids)
     data, target = data.select(kept), roles.target[kept]
     hosts = equaliser.images.select(np.isin(equaliser.images.table["id"], data.table["id"]))
@@ -72,7 +72,7 @@ def retest(found: Found, model: Classifier, run: Run, ids: Index | None = None) 
 
 def roles_of(found: Found) -> Roles:
     """Tells whether the equaliser swaps the cue, adds it to other images, or takes it away."""
-    cause, equaliser, table = found.cause, _equaliser(found), found.data.table
+    cause, equaliser, table = found.cause, equaliser_of(found), found.data.table
     labels, edited = table["label"], np.isin(table["id"], equaliser.images.table["id"])
     concerned = cause.labels or np.unique(labels)
     own = np.isin(labels, concerned)
@@ -91,10 +91,11 @@ def roles_of(found: Found) -> Roles:
     return Roles(edited, labels, -1 * (edited & own))
 
 
-def _equaliser(found: Found) -> Equaliser:
-    if found.cause.equaliser is None:
+def equaliser_of(found: Found) -> Equaliser:
+    """The edit by which the cue is tested again."""
+    if (equaliser := found.cause.retested_by or found.cause.equaliser) is None:
         raise ValueError(f"{found.key} has no equaliser, so it cannot be tested again")
-    return found.cause.equaliser
+    return equaliser
 
 
 def _logits(
