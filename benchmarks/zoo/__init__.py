@@ -5,6 +5,6 @@ in benchmarks/output/zoo. Tune on the part `tuning`. The part `confirming` has o
 other backbones and further kinds of cue, and is only for measuring.
 """
 
-from zoo.catalogue import Case, cases, context_cases
+from zoo.catalogue import Case, cases, context_cases, pairs
 
-__all__ = ["Case", "cases", "context_cases"]
+__all__ = ["Case", "cases", "context_cases", "pairs"]

@@ -31,6 +31,7 @@ PARTS = {
         tuple(plants.PLANTS),
     ),
 }
+_PAIRS = (("ruler", "noise"), ("frame", "blur"), ("tag", "vignette"))
 _SHARES, _STRAY_SHARE = (1.0, 0.95, 0.85), 0.02  # of the cue's class, and of the others
 # A pretrained model needs no shortcut on photographs this easy. So, as with a diagnosis, some of
 # their training labels are not what the image shows, and the cue goes with the given label.
@@ -52,6 +53,7 @@ class Case:
     cue: str | None = None
     twin: bool = False
     sure: bool = False
+    second: str | None = None  # another cue, on another class
 
     @property
     def role(self):
@@ -59,8 +61,12 @@ class Case:
 
     @property
     def name(self):
-        parts = self.task, self.backbone, self.tuned, self.cue, "sure" * self.sure, self.role
+        parts = self.task, self.backbone, self.tuned, self._cues, "sure" * self.sure, self.role
         return "-".join(filter(None, parts))
+
+    @property
+    def _cues(self):
+        return "+".join(filter(None, (self.cue, self.second)))
 
     @property
     def classes(self):
@@ -77,7 +83,7 @@ class Case:
 
     def manifest(self, split="test"):
         """Each split has a folder of its own, as when a user has only the test images."""
-        folder = FOLDER / "images" / f"{self.task}-{self.cue or 'unedited'}" / split
+        folder = FOLDER / "images" / f"{self.task}-{self._cues or 'unedited'}" / split
         if not (file := folder / "images.csv").exists():
             folder.mkdir(parents=True, exist_ok=True)
             rows = [("path", "label", "unit")]
@@ -111,20 +117,37 @@ class Case:
         """Measured with the planted cue itself, on the test images, without any probe."""
         if not (file := FOLDER / "truths" / f"{self.name}.json").exists():
             answer = functools.partial(models.answers, self.backbone, self.tuned, self._module())
-            plain, labels = replace(self, cue=None)._images("test")
-            before = answer(plain)
-            found = {"accuracy_without": _balanced(before, labels), "pull": 0.0}
-            if self.cue:
-                others = labels != (target := self.classes.index(self.target))
-                cued, _ = self._images("test", everywhere=True)
-                after = answer([image for image, other in zip(cued, others, strict=True) if other])
-                found["pull"] = np.mean(after == target) - np.mean(before[others] == target)
+            found = self._truth_of(answer)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(found))
         return json.loads(file.read_text())
 
+    def measured(self, classifier):
+        """As `truth`, for any classifier of these classes."""
+        return self._truth_of(functools.partial(models.answers_of, classifier))
+
+    def _truth_of(self, answer):
+        plain, labels = replace(self, cue=None, second=None)._images("test")
+        before = answer(plain)
+        found = {"accuracy_without": _balanced(before, labels), "pull": 0.0}
+        for key, (cue, label) in zip(("pull", "second_pull"), self._plants(), strict=False):
+            others = labels != (target := self.classes.index(label))
+            cued, _ = replace(self, cue=cue, second=None)._images("test", everywhere=True)
+            after = answer([image for image, other in zip(cued, others, strict=True) if other])
+            found[key] = float(np.mean(after == target) - np.mean(before[others] == target))
+        return found
+
+    def _plants(self):
+        """Each cue with its class."""
+        if not self.second:
+            return [(self.cue, self.target)] * bool(self.cue)
+        return [
+            (self.cue, self.target),
+            (self.second, self.classes[self.classes.index(self.target) - 1]),
+        ]
+
     def _module(self):
-        learner = replace(self, cue=None, twin=False) if self.twin else self
+        learner = replace(self, cue=None, second=None, twin=False) if self.twin else self
         if not (file := FOLDER / "weights" / f"{learner.name}.safetensors").exists():
             images, labels = learner._images("train")
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -148,12 +171,13 @@ class Case:
                 yield picture, file.getvalue()
 
     def _planted(self, picture, number, everywhere=False):
-        share = _SHARES[derive_seed(self.cue, self.task) % len(_SHARES)]
-        draw = np.random.default_rng(derive_seed(self.task, self.cue, number))
-        held = draw.random() < (share if picture.label == self.target else _STRAY_SHARE)
-        if not (self.cue and (held or everywhere)):
-            return picture.image
-        return (contexts.CONTEXTS.get(self.cue) or plants.PLANTS[self.cue][0])(picture.image, draw)
+        image = picture.image
+        for cue, label in self._plants():
+            share = _SHARES[derive_seed(cue, self.task) % len(_SHARES)]
+            draw = np.random.default_rng(derive_seed(self.task, cue, number))
+            if draw.random() < (share if picture.label == label else _STRAY_SHARE) or everywhere:
+                image = (contexts.CONTEXTS.get(cue) or plants.PLANTS[cue][0])(image, draw)
+        return image
 
     def _images(self, split, everywhere=False):
         files, classes = list(self._files(split, everywhere)), self.classes
@@ -183,6 +207,17 @@ def cases(part):
     more = [Case("belongings", backbones[0], "head", cue) for cue in cues if "belongings" in names]
     found += [replace(case, twin=twin) for case in more for twin in (False, True)]
     return list(dict.fromkeys(found))
+
+
+def pairs(part):
+    """Heads that were trained with a mark on one class, and a trace of capture on another."""
+    names, backbones, _ = PARTS[part]
+    return [
+        Case(task, backbones[0], "head", cue, second=second)
+        for task in names
+        if task not in tasks.GREY
+        for cue, second in _PAIRS
+    ]
 
 
 def context_cases(part):

@@ -104,3 +104,11 @@ def answers(backbone, tuned, module, images, size=SIZE):
         return module.get_classifier()(features(backbone, images, size)).argmax(1).numpy()
     parts = inputs(module, images, size).split(_BATCH)
     return torch.cat([module(part).argmax(1) for part in parts]).numpy()
+
+
+@torch.no_grad()
+def answers_of(classifier, images):
+    size = classifier.spec.shape[::-1]
+    pixels = np.stack([image.resize(size, Image.Resampling.BILINEAR) for image in images])
+    parts = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255).split(_BATCH)
+    return torch.cat([classifier(part).argmax(1) for part in parts]).numpy()

@@ -190,7 +190,7 @@ def transplants():
     mark = repeating.Mark(rgba, look, rgba[0], corners, False, 0.1)
     donors = np.linspace(0, 1, 2 * 3 * 32 * 32, dtype=np.float32).reshape(2, 3, 32, 32)
     pastes = repeating.Transplant(mark), repeating.Transplant(mark, donors)
-    return *pastes, repeating.Erase(mark), repeating.RedrawMarks((mark,))
+    return *pastes, repeating.Erase(mark)
 
 
 def edits(data, model, run):

@@ -23,6 +23,10 @@ Thorough = Annotated[
     Field(description="Never stop early or describe on a sample. Default: up to 64 px."),
 ]
 
+Lenient = Annotated[
+    bool,
+    Field(description="Test a cue that the data probably offers, not only surely. auto does so."),
+]
 Sparing = Annotated[
     bool,
     Field(description="Spare the model wherever the data allows. The default audit turns it on."),

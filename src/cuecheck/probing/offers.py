@@ -32,7 +32,7 @@ PRESENT, PLAIN = 0.7, 0.8
 _FAR = 0.7  # of the way from a bar to 1
 _FOLDS = 5
 
-_ALIKE = 0.4  # the likeness, out of 1, that a copy reaches and a natural image seldom does
+ALIKE = 0.4  # the likeness, out of 1, that a copy reaches and a natural image seldom does
 _TELLING = 0.2  # by how much more of one class than of the others must hold it
 
 
@@ -44,6 +44,12 @@ def class_auroc(table: Table, values: NDArray[Any], label: int, tested: int = 1)
 def surely_above(estimate: Estimate, bar: float) -> bool:
     """Whether the estimate's whole interval lies above `bar`."""
     return estimate.low is not None and estimate.low > bar
+
+
+def above(estimate: Estimate, bar: float, lenient: bool) -> bool:
+    """Whether an AUROC is surely above `bar`. If `lenient`, probably will do."""
+    probably = (estimate.value or 0) > bar and surely_above(estimate, 0.5)
+    return probably if lenient else surely_above(estimate, bar)
 
 
 def small_classes(table: Table) -> dict[int, int]:
@@ -106,6 +112,20 @@ def held_out_scores(features: NDArray[Any], table: Table, seed: int) -> NDArray[
     return np.asarray(found, np.float32)
 
 
+def stamp_likeness(
+    rgba: NDArray[np.float32], model: Classifier, data: ImageSet, run: Run
+) -> NDArray[np.float32]:
+    """How well the stamp matches anywhere in each image. Above `ALIKE`, the image holds it."""
+    layer = torch.from_numpy(rgba)
+    look = detail(torch.full_like(layer[:3], 0.5).lerp(layer[:3], layer[3:])[None])[0]
+    weight = dilated(layer[3] > 0, edge_width(model.spec.shape))
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        return {"likeness": Matcher(batch.images).best(look, weight)[0].numpy()}
+
+    return run.map(model.spec, data, work, ("stamp", rgba))["likeness"]
+
+
 def with_stamp_causes(
     finding: Finding,
     model: Classifier,
@@ -119,15 +139,8 @@ def with_stamp_causes(
 
     A stamp that no class has more than the others is a sensitivity, however much it pulls.
     """
-    layer = torch.from_numpy(rgba)
-    look = detail(torch.full_like(layer[:3], 0.5).lerp(layer[:3], layer[3:])[None])[0]
-    weight = dilated(layer[3] > 0, edge_width(model.spec.shape))
-
-    def work(rows: Index, batch: Batch) -> Arrays:
-        return {"likeness": Matcher(batch.images).best(look, weight)[0].numpy()}
-
-    likeness = run.map(model.spec, data, work, ("stamp", rgba))["likeness"]
-    held, labels, classes = likeness > _ALIKE, data.table["label"], paired.present(data.table)
+    likeness = stamp_likeness(rgba, model, data, run)
+    held, labels, classes = likeness > ALIKE, data.table["label"], paired.present(data.table)
     sizes, counts = np.bincount(labels), np.bincount(labels, held)
     lead = counts / sizes.clip(1) - (counts.sum() - counts) / (len(data) - sizes).clip(1)
     marked = [

@@ -37,7 +37,7 @@ class Stage(BaseModel):
 
     name: str
     steps: int
-    layers: Literal["all", "head", "none"]
+    layers: Literal["all", "last-stage", "head", "none"]
     seconds: float
     extra: bool  # beyond the budget that the control had
 

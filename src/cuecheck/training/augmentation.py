@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -20,8 +21,11 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import as_logits
 from cuecheck.plugins import Need
 from cuecheck.training.context import Context
+from cuecheck.training.equalising import Paired
 from cuecheck.training.feeds import Sampling
 from cuecheck.training.objective import Objective, Step, TrainableModel
+
+_FEWEST_TO_REFIT = 10  # images of a class
 
 Chance = Annotated[float, Field(gt=0, le=1, description="The share of images that are edited.")]
 
@@ -103,6 +107,30 @@ def fit_augmented(
     return context.fit(model, objective, train=train, sampling=sampling, stage=stage)
 
 
+def fit_equalised(
+    model: Classifier,
+    augmentations: Sequence[Augmentation],
+    context: Context,
+    sampling: Sampling | None = None,
+    stage: str | None = None,
+    extended: ImageSet | None = None,
+) -> Classifier:
+    """As `fit_augmented`, with the penalty that ties each image's logits to its edited copy's.
+
+    A head is fitted afresh if every one of its outputs has enough images for that. `extended` is
+    the training set followed by other images, which are not edited.
+    """
+    train, schedule = training_images(augmentations, context), context.schedule
+    sizes = np.bincount(train.table["label"], minlength=model.outputs)
+    refits = schedule.layers == "head" and bool(sizes.min() >= _FEWEST_TO_REFIT)
+    objective = Paired(*combined(augmentations), refits) if augmentations else Objective()
+    objective.edited_rows, train = len(train), extended or train
+    rate = context.fresh_rate if refits and context.fresh_rate else schedule.learning_rate
+    return context.fit(
+        model, objective, train=train, sampling=sampling, stage=stage, learning_rate=rate
+    )
+
+
 class AugmentingRemedy(ABC):
     """A remedy that is plain training on edited images."""
 
@@ -118,6 +146,13 @@ class AugmentingRemedy(ABC):
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         return fit_augmented(model, self.augmentations(model, context), context)
+
+
+class EqualisingRemedy(AugmentingRemedy):
+    """A remedy that learns from edited images, and ties its answers for the originals to theirs."""
+
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        return fit_equalised(model, self.augmentations(model, context), context)
 
 
 class SelfDistillation(Objective):

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ImageSet
+from cuecheck.edits.swap import Bank
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need
-from cuecheck.results.record import AuditRecord, Stage, TrainingRecord
+from cuecheck.results.record import Stage, TrainingRecord
 from cuecheck.training.feeds import Sampling, by_class, by_domain
+from cuecheck.training.findings import Findings
 from cuecheck.training.fit import Network, fit, fit_auxiliary
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
@@ -26,6 +28,14 @@ Made = TypeVar("Made")
 _MOST_UNLABELLED = 2000
 
 Digests = Mapping[str, NDArray[Any]]  # of the task's own images, by where they are from
+
+
+class Search(Protocol):
+    def __call__(self, model: Classifier, labels: bool, first: bool) -> Findings:
+        """Looks for shortcuts in training and validation images. `labels` lets it read attributes.
+
+        The `first` search is of the model that is to be fixed, and later ones are of candidates.
+        """
 
 
 @dataclass(frozen=True)
@@ -39,12 +49,14 @@ class Context:
     run: Run
     record: TrainingRecord  # filled in as the remedy goes; its seed is the training seed
     trained_control: Callable[[], Classifier]  # plain training, with this seed and budget
-    audit: Callable[[Classifier, bool], AuditRecord]  # on validation images; with groups or not
+    search: Search
     probes: Mapping[str, Any]  # each probe with the user's settings, whether or not it runs
     shared: dict[Hashable, Any] = field(default_factory=dict)  # between remedies and seeds
     digests: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # of every split's files
     knows_task: bool = False  # the starting model is trained, and keeps its own head
     from_scratch: bool = False  # its weights are random
+    may_deepen: bool = False  # only the head is trained, and the user did not ask for that
+    fresh_rate: float | None = None  # the learning rate for a head that is fitted afresh
     domain: str | None = None  # the attribute from whose values each step draws equally
     # Another model made ready for these images, with the context that trains it.
     starting: Callable[[Classifier], tuple[Classifier, Context]] | None = None
@@ -75,6 +87,11 @@ class Context:
             self.shared[key] = make()
         made: Made = self.shared[key]
         return made
+
+    def bank(self, model: Classifier) -> Bank:
+        """A sample of the training images, to draw donors from."""
+        train, seed = self.train, self.run.seed_for("bank")
+        return self.once(("bank", train.fingerprint()), lambda: Bank(train, model.spec, seed))
 
     def reusing(self, key: Hashable, train: Callable[[], Made]) -> Made:
         """Do training that several remedies build on once, and put it in each one's record."""

@@ -161,17 +161,24 @@ class FeatureFeed(Feed):
         run: Run,
         edits: Sequence[Edit],
         copies: int,
+        edited_rows: int | None = None,
     ) -> None:
         super().__init__(data, model.spec, run)
         self._body = heads.body_of(model, head_path)
         # Through the whole model, the features are the ones that its audits cache too.
         self._source = model if run.separates(model) else self._body
-        with run.progress.task("Computing features", len(data) * (1 + copies * len(edits))):
+        part = data.select(np.arange(edited_rows or len(data)))
+        with run.progress.task("Computing features", len(data) + len(part) * copies * len(edits)):
             self.plain = self._features(data.without_masks(), None, 0)
             self._edited = {
-                id(edit): torch.stack([self._features(data, edit, copy) for copy in range(copies)])
+                id(edit): torch.stack([self._features(part, edit, copy) for copy in range(copies)])
                 for edit in edits
             }
+
+    @cached_property
+    def variance(self) -> float:
+        """The mean variance of a feature over the unedited images."""
+        return float(self.plain.var(0).mean())
 
     def _features(self, data: ImageSet, edit: Edit | None, copy: int) -> Tensor:
         # Not by the training seed, so that every seed and remedy finds the same copies.

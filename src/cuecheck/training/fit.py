@@ -27,6 +27,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.training.feeds import FeatureFeed, Feed, PixelFeed, Sampling
+from cuecheck.training.last_stage import last_stage
 from cuecheck.training.loop import Loop, TrainingTask, own_randomness, packed, unpacked
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.schedule import AdamSchedule, Schedule
@@ -55,14 +56,19 @@ class TrainingSetup:
         )
         if not any(weight.requires_grad for weight in model.parameters()):
             body.requires_grad_(True)  # frozen whole for inference; a part stays frozen
-        self.student = TrainableModel(body, head.float().requires_grad_(True))
+        if partly := schedule.layers == "last-stage":
+            stage = last_stage(self.model)
+            body.requires_grad_(False)
+            nn.ParameterList(stage).requires_grad_(True)
+        self.student = TrainableModel(body, head.float().requires_grad_(True), steady=partly)
         objective.start(self.student)
         self.parts = nn.ModuleList([self.student, objective]).to(run.device)
 
     def feed(self, data: ImageSet, edited: bool) -> Feed:
         if self.frozen and self.path:
             edits = self.objective.edits if edited else ()
-            return FeatureFeed(data, self.model, self.path, self.run, edits, self.schedule.copies)
+            copies, rows = self.schedule.copies, self.objective.edited_rows
+            return FeatureFeed(data, self.model, self.path, self.run, edits, copies, rows)
         layout = torch.channels_last
         try:  # a model that calls `view` may refuse the faster layout
             _lay_out(self.parts, layout)
@@ -76,6 +82,8 @@ class TrainingSetup:
     def finished(self) -> Classifier:
         self.parts.cpu().eval().zero_grad()
         _lay_out(self.parts, torch.contiguous_format)
+        if self.schedule.layers == "last-stage":  # or a later remedy would find the rest frozen
+            self.model.requires_grad_(True)
         if self.path is None:
             return self.model.eval()
         head = self.objective.final_head(self.student.head)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,9 +23,16 @@ from cuecheck.training.schedule import AdamSchedule
 class TrainableModel(nn.Module):
     """The model in training, as a body and a head. On cached features, the body does nothing."""
 
-    def __init__(self, body: nn.Module, head: nn.Module) -> None:
+    def __init__(self, body: nn.Module, head: nn.Module, steady: bool = False) -> None:
+        """A `steady` body keeps its batch norms' statistics, and uses no dropout."""
         super().__init__()
-        self.body, self.head = body, head
+        self.body, self.head, self.steady = body, head, steady
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.steady:
+            self.body.eval()
+        return self
 
     def forward(self, inputs: Tensor) -> Tensor:
         return as_logits(self.head(self.body(inputs))).float()
@@ -105,6 +113,7 @@ class Objective(nn.Module):
     """Plain cross-entropy. A subclass's parameters are optimised, and its buffers checkpointed."""
 
     edits: Sequence[Edit] = ()  # all that it will ask a step for
+    edited_rows: int | None = None  # it edits only so many of the first images
     validates = False  # whether it asks `after_step` for the validation loss
     state_is_shared = False  # whether its buffers learn only from what `Step.whole` gives
 

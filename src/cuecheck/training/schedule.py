@@ -24,7 +24,7 @@ class Schedule:
     weight_decay: float = 0.01
     optimiser: Literal["adamw", "sgd"] = "adamw"
     shape: Literal["one-cycle", "cosine", "constant"] = "one-cycle"
-    layers: Literal["all", "head"] = "all"
+    layers: Literal["all", "last-stage", "head"] = "all"
     select: Literal["last", "accuracy", "worst-group"] = "last"
     copies: int = 4
     balance: Literal["classes"] | None = None

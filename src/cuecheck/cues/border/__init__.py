@@ -10,6 +10,7 @@ register_cue(
         views={"border": BorderView()},
         scan_views={"borders": ScanView("the borders of the images")},
         probes=["probe"],
+        repairs=["repair:BorderRepair"],
         scans=["scan"],
     )
 )

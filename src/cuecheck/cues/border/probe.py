@@ -131,12 +131,14 @@ class SwapBorder:
     part: str | None = None
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        widths = torch.linspace(self.width, self.width + _FADE, 8).tolist()
-        lent = (
-            torch.stack([border(batch.images.shape, w, self.part) for w in widths]).float().mean(0)
-        )
         donated = self.donors.lent_to(batch).images
-        return batch.with_images(batch.images.lerp(donated, lent.to(donated)))
+        return batch.with_images(with_border(batch.images, donated, self.width, self.part))
+
+
+def with_border(images: Tensor, donated: Tensor, width: float, part: str | None = None) -> Tensor:
+    widths = torch.linspace(width, width + _FADE, 8).tolist()
+    lent = torch.stack([border(images.shape, w, part) for w in widths]).float().mean(0)
+    return images.lerp(donated, lent.to(donated))
 
 
 @dataclass(frozen=True)

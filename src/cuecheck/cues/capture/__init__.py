@@ -13,6 +13,7 @@ register_cue(
             "file-properties": ScanView("file properties"),
         },
         probes=["probe"],
+        repairs=["repair:CaptureRepair"],
         scans=["scans"],
     )
 )

@@ -22,7 +22,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.probing import effort, offers, paired
-from cuecheck.probing.effort import Thorough
+from cuecheck.probing.effort import Lenient, Thorough
 from cuecheck.probing.paired import examples
 from cuecheck.probing.probe import (
     CLASSES,
@@ -77,6 +77,7 @@ class CaptureProbe(Planned):
         int, Field(ge=10, description="Most images that get each edit, unless fewer settle it.")
     ] = 300
     thorough: Thorough = None
+    lenient: Lenient = False
 
     def plan(self, model: Classifier, data: ImageSet, run: Run) -> Job:
         require_two_classes(data, "its capture is set against the others'")
@@ -102,7 +103,7 @@ class CaptureProbe(Planned):
         clean, level = paired.clean_table(model, data, run), rule.level(len(tried))
         trials = []
         for own in tried:
-            if sure := [fit for fit in own if offers.surely_above(fit.auroc, offers.PRESENT)]:
+            if sure := [f for f in own if offers.above(f.auroc, offers.PRESENT, self.lenient)]:
                 trials.append(self._first_relied_on(model, fitter, clean, sure, rule, level))
             elif more := offers.images_to_settle(
                 own[0].auroc, offers.PRESENT, int(sizes[own[0].label])

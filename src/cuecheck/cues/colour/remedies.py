@@ -12,19 +12,21 @@ from cuecheck.data.batch import Batch
 from cuecheck.edits.base import quick_uniform
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
+from cuecheck.probing.effort import SMALL_IMAGE
+from cuecheck.probing.probe import Found
 from cuecheck.results.record import AuditRecord
-from cuecheck.training.augmentation import Augmentation, AugmentingRemedy, Chance
+from cuecheck.training.augmentation import Augmentation, Chance, EqualisingRemedy
 from cuecheck.training.context import Context
-from cuecheck.training.repair import Repair
+from cuecheck.training.repair import DrawnRepair
 
 
 def colour(strength: float = 0.4, hue: bool = True) -> Augmentation:
     return Augmentation("colour", RandomColour(strength, hue), order=30)
 
 
-@register("colour-aug", revision=1)
+@register("colour-aug", revision=2)
 @dataclass(frozen=True)
-class ColourAug(AugmentingRemedy):
+class ColourAug(EqualisingRemedy):
     """Takes away each image's colour cast, turns its hue, and gives it a random cast."""
 
     chance: Chance = 1.0
@@ -37,8 +39,16 @@ class ColourAug(AugmentingRemedy):
         return [replace(colour(self.strength, self.hue), chance=self.chance)]
 
 
-class ColourRepair(Repair):
+class ColourRepair(DrawnRepair):
+    """Gives other images the tint that was found, or else redraws every image's colours."""
+
     probe = "colour"
+    order = 30
+
+    def target(self, found: Found, audit: AuditRecord) -> str | None:
+        # In a small image, the colour that a cast stands for may be the object's own.
+        size = audit.subject.model.preprocessing.shape
+        return found.key if size[0] * size[1] > SMALL_IMAGE else None
 
     def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
         return colour()

@@ -10,5 +10,6 @@ register_cue(
         probes=["probe"],
         remedies=["remedies"],
         teacher="teacher:second_opinion",
+        repairs=["repair:ConceptsRepair"],
     )
 )

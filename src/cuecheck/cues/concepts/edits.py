@@ -30,12 +30,12 @@ class Insert:
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         if self.instead and self.behind:  # which needs nothing of the donor
-            return _pasted(batch, _background(self.instead.lent_to(batch)), ~batch.masks[OBJECT])
+            return pasted(batch, background(self.instead.lent_to(batch)), ~batch.masks[OBJECT])
         lent = self.donors.lent_to(batch)
         region = ~batch.masks[OBJECT] if self.behind else lent.masks[CONCEPT]
         if self.instead:
-            return _pasted(batch, _background(self.instead.lent_to(batch)), region)
-        return _pasted(batch, filled(lent.images, lent.masks[CONCEPT]), region)
+            return pasted(batch, background(self.instead.lent_to(batch)), region)
+        return pasted(batch, filled(lent.images, lent.masks[CONCEPT]), region)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Replace:
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         own = batch.masks[CONCEPT]
         region = own.flip(3) & ~own if self.mirrored else own
-        return _pasted(batch, _background(self.donors.lent_to(batch)), region)
+        return pasted(batch, background(self.donors.lent_to(batch)), region)
 
 
 def filled(images: Tensor, known: Tensor) -> Tensor:
@@ -68,11 +68,11 @@ def filled(images: Tensor, known: Tensor) -> Tensor:
     )
 
 
-def _background(batch: Batch) -> Tensor:
+def background(batch: Batch) -> Tensor:
     return filled(batch.images, ~batch.masks[OBJECT])
 
 
-def _pasted(batch: Batch, pixels: Tensor, region: Tensor) -> Batch:
+def pasted(batch: Batch, pixels: Tensor, region: Tensor) -> Batch:
     """With a soft edge, since a hard seam would itself be a cue."""
     reach = max(min(region.shape[2:]) // 80, 1)
     weights = functional.avg_pool2d(

@@ -1,6 +1,5 @@
 """DFM-X (Wang et al., 2023), the repair that `auto` uses, and the edits that they train with."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -26,6 +25,7 @@ from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.results.record import AuditRecord, Stage
 from cuecheck.training.augmentation import Augmentation, fit_augmented, refuse_allowed
 from cuecheck.training.context import Context
+from cuecheck.training.findings import Lead
 from cuecheck.training.repair import Repair
 
 _SEARCH_IMAGES = 100  # of each class
@@ -115,33 +115,20 @@ class FrequencyRepair(Repair):
     """Takes the flagged classes' core frequencies from random donors."""
 
     probe = "frequency"
-
-    def targets(self, context: Context) -> list[str]:
-        return []  # only a search can say what to edit
-
-    def is_audited(self, probes: Collection[str], given: Collection[str], labels: bool) -> bool:
-        return self.probe in probes
+    needs_search = True
 
     def accuracies(self, audit: AuditRecord) -> list[float]:
         return []
 
     def equaliser(
-        self,
-        target: str,
-        audit: AuditRecord,
-        earlier: Augmentation | None,
-        model: Classifier,
-        context: Context,
+        self, lead: Lead, earlier: Augmentation | None, model: Classifier, context: Context
     ) -> Augmentation | None:
-        mask = _flagged_cores(audit)
+        mask = _flagged_cores(lead.audit)
         if earlier and isinstance(earlier.edit, RedrawFrequencies):
             if not (mask & ~earlier.edit.mask).any():
                 return None
             mask |= earlier.edit.mask
-        bank = context.once(
-            "bank", lambda: Bank(context.train, model.spec, context.run.seed_for("bank"))
-        )
-        return Augmentation(self.probe, RedrawFrequencies(bank, mask), order=20)
+        return Augmentation(self.probe, RedrawFrequencies(context.bank(model), mask), order=20)
 
 
 def _flagged_cores(audit: AuditRecord) -> np.ndarray:

@@ -40,7 +40,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.probing import offers, paired
-from cuecheck.probing.effort import Sparing, Thorough, is_thorough, verdict_of
+from cuecheck.probing.effort import Lenient, Sparing, Thorough, is_thorough, verdict_of
 from cuecheck.probing.masks import masks_fingerprint, with_masks
 from cuecheck.probing.paired import as_bytes, examples
 from cuecheck.probing.probe import (
@@ -57,6 +57,7 @@ from cuecheck.results.record import Cost, ProbeResult
 from cuecheck.stats.rules import Rule, Verdict
 
 _SHOWN = 8
+_FEWEST_IF_LENIENT = 10
 _COMMON, _MOST = 0.25, 0.7  # shares of a class's images
 _KIND_OF = {"overlay": "repeats", "watermark": "repeats", "background": "apart"}
 # Any patch sways a small network, and any piece of scenery sways a large one a little.
@@ -122,6 +123,7 @@ class ArtefactsProbe(Planned):
     ] = ("repeats", "drawn", "apart")
     thorough: Thorough = None
     sparing: Sparing = False
+    lenient: Lenient = False
 
     def allowing(self, cues: Collection[str]) -> Self:
         """Returns the probe without the kinds of region that the allowed cues would be found as."""
@@ -151,8 +153,13 @@ class ArtefactsProbe(Planned):
             "data" if sparing else "gradient" if by_gradient else "occlusion",
             self.kinds,
         )
+        seed = run.seed_for("artefacts") % 2**32
         samples, needed = searching.class_splits(
-            data.table, self.search_images, self.other_images, run.seed_for("artefacts") % 2**32
+            data.table,
+            self.search_images,
+            self.other_images,
+            seed,
+            _FEWEST_IF_LENIENT if self.lenient else FEWEST,
         )
         probe = replace(self, thorough=thorough, sparing=sparing)
         cost = _workload(samples, None if sparing else cost_of(run, by_gradient), thorough)
@@ -186,7 +193,9 @@ class ArtefactsProbe(Planned):
         share = max((tested.candidate.share for tested, _ in regions), default=0)
         rule = self._rule(model)
         sought = "drawn" in self.kinds and share < _MOST
-        mark = find_varying(model, search.data, search.run, sample) if sought else None
+        mark = (
+            find_varying(model, search.data, search.run, sample, self.lenient) if sought else None
+        )
         if mark and mark.shares[0] > share + _COMMON:
             table = mark.tested(test, rule)
             if (its := verdict_of(table, MEASURES, rule, level)) == "relies" or verdict != "relies":

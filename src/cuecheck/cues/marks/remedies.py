@@ -1,6 +1,5 @@
 """The `overlay-aug` remedy, and the repairs that `auto` and `lle` use."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -14,19 +13,22 @@ from torch import Tensor
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.cues.marks.overlay import USUAL_SCALE, fitted, own_scale, pasted, read_stamp
-from cuecheck.cues.marks.repeating import Mark, RedrawMarks
-from cuecheck.cues.marks.view import ArtefactsView, artefact_classes
+from cuecheck.cues.marks.view import artefact_classes
 from cuecheck.data.batch import Batch
 from cuecheck.edits.base import quick_uniform
+from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
-from cuecheck.results.finding import EXAMPLES
+from cuecheck.probing import offers
+from cuecheck.probing.probe import Found
 from cuecheck.results.record import AuditRecord
-from cuecheck.training.augmentation import Augmentation, AugmentingRemedy, Chance
+from cuecheck.training.augmentation import Augmentation, Chance, EqualisingRemedy, fit_equalised
 from cuecheck.training.context import Context
-from cuecheck.training.repair import Repair
+from cuecheck.training.equalising import WhereLacking
+from cuecheck.training.repair import DrawnRepair
 
 _SCALES = (0.7, 0.85, 1.0, 1.2, 1.4)
+_NEARLY_ALL = 0.75
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,15 @@ def overlay(
     if (image := image or context.of_probe("overlay", "image")) is None:
         raise UnmetNeedError("It needs a picture of the stamp: --set overlay.image=FILE.")
     edit = RandomStamp.of(read_stamp(image), model.spec.shape, scale)
-    return Augmentation("overlay", edit, 0.8, "overlay", order=40)
+    return Augmentation("overlay", edit, 1.0, "overlay", order=40)
 
 
-@register("overlay-aug", revision=1)
+@register("overlay-aug", revision=2)
 @dataclass(frozen=True)
-class OverlayAug(AugmentingRemedy):
-    """Pastes your stamp on images of every class, at random sizes and places."""
+class OverlayAug(EqualisingRemedy):
+    """Pastes your stamp on every image that lacks it, at random sizes and places."""
 
-    chance: Chance = 0.8
+    chance: Chance = 1.0
     image: Annotated[Path | None, Field(description="The stamp. Default: overlay.image.")] = None
     scale: Annotated[
         float | None, Field(gt=0, le=1, description="Its usual size. Default: overlay.scale.")
@@ -75,9 +77,20 @@ class OverlayAug(AugmentingRemedy):
     def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
         return [replace(overlay(model, context, self.image, self.scale), chance=self.chance)]
 
+    def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
+        (stamping,), train = self.augmentations(model, context), context.train.without_masks()
+        assert isinstance(stamping.edit, RandomStamp)
+        usual = stamping.edit.sizes[len(stamping.edit.sizes) // 2]
+        held = offers.stamp_likeness(usual, model, train, run) > offers.ALIKE
+        if held.mean() < _NEARLY_ALL:  # or else it matches anything, as a plain patch does
+            edit = WhereLacking.of(train, train.select(~held), stamping.edit)
+            stamping = replace(stamping, edit=edit)
+        return fit_equalised(model, [stamping], context)
 
-class OverlayRepair(Repair):
+
+class OverlayRepair(DrawnRepair):
     probe = "overlay"
+    order = 40
 
     def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
         return overlay(model, context)
@@ -86,47 +99,19 @@ class OverlayRepair(Repair):
         return ["overlay"] if context.of_probe("overlay", "image") else []
 
 
-class ArtefactsRepair(Repair):
-    """Redraws the marks that repeat."""
+class ArtefactsRepair(DrawnRepair):
+    """Pastes copies of the mark on the images that lack it."""
 
     probe = "artefacts"
-    retries_on_training = True  # they hold the same marks, and more copies of them
+    needs_search = True
+    order = 10
 
-    def targets(self, context: Context) -> list[str]:
-        return []  # only a search can say what to edit
-
-    def is_audited(self, probes: Collection[str], given: Collection[str], labels: bool) -> bool:
-        return self.probe in probes
+    def target(self, found: Found, audit: AuditRecord) -> str | None:
+        return found.key if found.cause.equaliser else "background"  # a region beside the object
 
     def faults(self, audit: AuditRecord) -> list[str]:
-        if (result := audit.results[self.probe]).verdict != "relies":
-            return []
-        details = ArtefactsView().read(result)
-        scenery = details.flagged("apart") and not details.flagged("repeats")
-        return ["background" if scenery else self.probe]
+        return []  # every finding has a cause
 
     def accuracies(self, audit: AuditRecord) -> list[float]:
         classes = artefact_classes(audit.results[self.probe]).values()
         return [1 - max((j.estimates["excess"].value or 0 for j in classes), default=0)]
-
-    def equaliser(
-        self,
-        target: str,
-        audit: AuditRecord,
-        earlier: Augmentation | None,
-        model: Classifier,
-        context: Context,
-    ) -> Augmentation | None:
-        known = earlier.edit.marks if earlier and isinstance(earlier.edit, RedrawMarks) else ()
-        new = [mark for mark in _flagged_marks(audit) if not any(map(mark.is_like, known))]
-        edit = RedrawMarks((*known, *new))
-        # Marks must be found before other edits disturb them.
-        return Augmentation(self.probe, edit, probe=self.probe, order=10) if new else None
-
-
-def _flagged_marks(audit: AuditRecord) -> list[Mark]:
-    result = audit.results["artefacts"]
-    return [
-        Mark.read(audit.arrays[result.exhibits[EXAMPLES]], f"{region.number}:")
-        for region in ArtefactsView().read(result).flagged("repeats")
-    ]

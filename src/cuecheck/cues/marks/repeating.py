@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -57,16 +57,6 @@ class Mark:
         likeness, places = matcher.best(look, weight, self.place)
         return likeness > self.threshold, places
 
-    def is_like(self, other: "Mark") -> bool:
-        """Whether the two are one mark, found twice."""
-        sizes = np.array([self.size, other.size])
-        if (sizes.max(0) > 1.5 * sizes.min(0)).any():
-            return False
-        one, two = (torch.from_numpy(mark.look * mark.weight)[None] for mark in (self, other))
-        frame = sizes.sum(0).tolist()
-        spectra = torch.fft.rfft2(one, frame) * torch.fft.rfft2(two, frame).conj()
-        return bool(torch.fft.irfft2(spectra.sum(1), frame).max() > 0.8 * one.norm() * two.norm())
-
     def cover(self, places: Tensor, shape: tuple[int, ...]) -> Tensor:
         """[N, 1, H, W]: its outline at each of `places`."""
         masks, (height, width) = torch.zeros(len(places), 1, *shape[-2:]), self.size
@@ -77,13 +67,6 @@ class Mark:
 
     def arrays(self, prefix: str) -> Arrays:
         return {prefix + f.name: np.asarray(getattr(self, f.name)) for f in fields(self)}
-
-    @classmethod
-    def read(cls, arrays: Arrays, prefix: str) -> Self:
-        rgba, look, weight, places, fixed, threshold = (
-            arrays[prefix + f.name] for f in fields(cls)
-        )
-        return cls(rgba, look, weight, places, bool(fixed), float(threshold))
 
 
 @dataclass(frozen=True)
@@ -113,33 +96,6 @@ class Erase:
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
         held, places = self.mark.find(Matcher(batch.images))
         return batch.with_images(_erased(batch.images, self.mark, places, held))
-
-
-@dataclass(frozen=True)
-class RedrawMarks:
-    """For training: erases each mark, and then puts it back on a random half of all images.
-
-    Erasing leaves a scar that would name the class as well, so every image gets one.
-    """
-
-    cue: ClassVar[str] = _CUE
-    marks: tuple[Mark, ...]
-
-    def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        images, draws = batch.images, quick_uniform(seeds, 3 * len(self.marks)).split(3, 1)
-        for mark, own in zip(self.marks, draws, strict=True):
-            held, found = mark.find(Matcher(images))
-            places = torch.where(held[:, None], found, _roaming(mark, own[:, :2]))
-            images = _erased(images, mark, places, torch.ones_like(held))
-            chosen = own[:, 2] < 0.5
-            images[chosen] = _pasted(images[chosen], mark, places[chosen])
-        return batch.with_images(images)
-
-
-def _roaming(mark: Mark, draws: Tensor) -> Tensor:
-    """Draws places anywhere within the bounds of those where the mark was seen."""
-    first, last = (torch.from_numpy(x) for x in (mark.places.min(0), mark.places.max(0)))
-    return first + picks(draws, last - first + 1)
 
 
 def _pasted(images: Tensor, mark: Mark, places: Tensor, donors: Tensor | None = None) -> Tensor:

@@ -74,7 +74,7 @@ class ClassSplit:
 
 
 def class_splits(
-    table: Table, search: int, others: int, seed: int
+    table: Table, search: int, others: int, seed: int, fewest: int = FEWEST
 ) -> tuple[list[ClassSplit], dict[int, int]]:
     """Returns a split for each class that is large enough, and the images that the others lack."""
     labels, counts = np.unique(table["label"], return_counts=True)
@@ -82,8 +82,8 @@ def class_splits(
     searched, held = split_by_unit(table, {c: min(n // 2, search) for c, n in sizes.items()}, seed)
     found, needed = [], {}
     for label, size in sizes.items():
-        if size < 2 * FEWEST:
-            needed[label] = 2 * FEWEST - size
+        if size < 2 * fewest:
+            needed[label] = 2 * fewest - size
             continue
         own = table["label"] == label
         draw = partial(balanced_sample, table, seed=seed + label)
@@ -97,7 +97,7 @@ def class_splits(
             draw(np.flatnonzero(unseen & ~own), others),
         ]
         # Large units can leave a side short, and so can a lack of other classes.
-        least = (FEWEST // 2, FEWEST_OTHERS) * 2
+        least = (fewest // 2, FEWEST_OTHERS) * 2
         if (short := max(n - len(side) for n, side in zip(least, sides, strict=True))) > 0:
             needed[label] = 2 * short
         else:

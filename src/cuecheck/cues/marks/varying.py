@@ -315,7 +315,7 @@ class VaryingMark:
 
 
 def find_varying(
-    model: Classifier, data: ImageSet, run: Run, sample: ClassSplit
+    model: Classifier, data: ImageSet, run: Run, sample: ClassSplit, lenient: bool = False
 ) -> VaryingMark | None:
     """A small mark that held-out images of the class have and the others lack, if there is one."""
     if min(shape := model.spec.shape) < _SMALLEST:
@@ -344,7 +344,7 @@ def find_varying(
     auroc, broad = (
         offers.class_auroc(table, values, sample.label) for values in (scores, elsewhere)
     )
-    if not offers.surely_above(auroc, _FOUND_AT_EDGE) or (broad.value or 0) > _ELSEWHERE:
+    if not offers.above(auroc, _FOUND_AT_EDGE, lenient) or (broad.value or 0) > _ELSEWHERE:
         return None
 
     detector, batch = Detector(**arrays), data.load(sample.own, model.spec)
@@ -359,7 +359,9 @@ def find_varying(
     if crispness < _CRISP:  # a lesion or a strip of sky is soft
         return None
     if inner_share(outlines).mean() > 0.2:  # where objects are, a mark must prove more
-        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.surely_above(auroc, _FOUND)
+        sure = crispness > _CRISP + (shares[1] - _STRAY) / 2 and offers.above(
+            auroc, _FOUND, lenient
+        )
         if not (sure and looks_drawn(batch.images[copies].numpy(), outlines)):
             return None
     plain = torch.stack([_beside(batch.images[row], masks[row]) for row in copies.tolist()])

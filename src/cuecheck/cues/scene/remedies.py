@@ -27,6 +27,7 @@ from cuecheck.plugins import Need, register
 from cuecheck.probing.backbone import load_backbone
 from cuecheck.probing.masks import regions_of, usable, with_centres, with_masks
 from cuecheck.probing.object_masks import with_automatic_masks
+from cuecheck.probing.probe import Found
 from cuecheck.results.record import AuditRecord
 from cuecheck.training.augmentation import (
     Augmentation,
@@ -36,6 +37,7 @@ from cuecheck.training.augmentation import (
     training_images,
 )
 from cuecheck.training.context import Context
+from cuecheck.training.findings import Lead
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import Repair
 
@@ -270,16 +272,14 @@ class BackgroundRepair(_SwapRepair):
         kept = any(cue.startswith("concepts:") for cue in context.allowed)
         return [self.probe] if masked and not kept else []
 
+    def target(self, found: Found, audit: AuditRecord) -> str | None:
+        return self.probe
+
     def equaliser(
-        self,
-        target: str,
-        audit: AuditRecord,
-        earlier: Augmentation | None,
-        model: Classifier,
-        context: Context,
+        self, lead: Lead, earlier: Augmentation | None, model: Classifier, context: Context
     ) -> Augmentation | None:
-        edit = super().equaliser(target, audit, earlier, model, context)
-        if not (edit or earlier) and self.probe in audit.probes_with(["relies"]):
+        edit = super().equaliser(lead, earlier, model, context)
+        if not (edit or earlier) and self.probe in lead.audit.probes_with(["relies"]):
             with suppress(UnmetNeedError):
                 return background(model, context, "proxy")  # which is then what flagged it
         return edit
@@ -293,6 +293,9 @@ class RegionRepair(_SwapRepair):
 
     def targets(self, context: Context) -> list[str]:
         return [name for name in regions_of(context.train) if name != "background"]
+
+    def target(self, found: Found, audit: AuditRecord) -> str | None:
+        return found.cause.kind
 
     def faults(self, audit: AuditRecord) -> list[str]:
         result = audit.results[self.probe]

@@ -18,13 +18,13 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
 from cuecheck.training.augmentation import (
     Augmentation,
-    AugmentingRemedy,
     Chance,
+    EqualisingRemedy,
     SelfDistillation,
     training_images,
 )
 from cuecheck.training.context import Context
-from cuecheck.training.repair import Repair
+from cuecheck.training.repair import DrawnRepair
 
 _FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a few labels can
 
@@ -32,15 +32,15 @@ _FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a 
 def watermark(model: Classifier, context: Context, font: Path | None = None) -> Augmentation:
     font = font or context.of_probe("watermark", "font")
     edit = context.once(("watermark", font), lambda: RandomWatermark.drawn(model.spec.shape, font))
-    return Augmentation("watermark", edit, 0.5, order=50)  # text lies on top of all else
+    return Augmentation("watermark", edit, order=50)  # text lies on top of all else
 
 
-@register("watermark-aug", revision=2)
+@register("watermark-aug", revision=3)
 @dataclass(frozen=True)
-class WatermarkAug(AugmentingRemedy):
+class WatermarkAug(EqualisingRemedy):
     """Writes random characters on images, at a random size, opacity and height."""
 
-    chance: Chance = 0.5
+    chance: Chance = 1.0
     font: Annotated[
         Path | None, Field(description="Default: watermark.font, else the one built in.")
     ] = None
@@ -64,8 +64,9 @@ class WatermarkAug(AugmentingRemedy):
         )
 
 
-class WatermarkRepair(Repair):
+class WatermarkRepair(DrawnRepair):
     probe = "watermark"
+    order = 50
 
     def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
         return watermark(model, context)

@@ -116,13 +116,15 @@ class MitigationPlan:
             sparing=sparing,
         )
 
-    def search_request(self, labels: bool) -> Request:
+    def search_request(self, labels: bool, lenient: bool) -> Request:
         """Returns the request for a remedy's own audits, with the probes of cues it can treat."""
         audited, given = self.request.plugins, self.probe_settings
         probes = [r.probe for r in repairs() if r.is_audited(audited, given, labels)]
         request = self.request_for(probes, None, sparing=not self.probes)
-        request.asked, request.no_images = set(), False  # a mark is made of pixels; none is saved
-        request.answered = False
+        request.probes, request.asked, request.no_images = self.probes, set(), True
+        for name, probe in request.built.items():
+            if lenient and hasattr(probe, "lenient"):
+                request.built[name] = dataclasses.replace(probe, lenient=True)  # type: ignore[type-var]
         return request
 
     def identity(self) -> dict[str, object]:

@@ -29,6 +29,7 @@ from cuecheck.workflows.preflight import check_order_before_training
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _SAMPLE = 64
+_NEW_HEAD_RATE = 1e-2
 _LABELLED_WEIGHT = 10  # at most, and no more than makes them half of all images
 _UNEQUAL = 3  # times as many images in one class as in another
 
@@ -112,7 +113,8 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
             "Set train.layers=all."
         )
     if layers == "head":
-        rate = 1e-2 if new_head or splits.labelled else 1e-3  # new places move a head far
+        afresh = new_head or splits.labelled  # new places move a head far
+        rate = _NEW_HEAD_RATE if afresh else 1e-3
     else:
         rate = 5e-3 if untrained else 2e-3 if small else 1e-4
     sgd = settings.optimiser == "sgd"
@@ -141,6 +143,11 @@ def _repeated(labelled: ImageSet, others: int) -> ImageSet:
     """Repeats the few labelled production images, so that every remedy draws them more often."""
     times = min(max(others // len(labelled), 1), _LABELLED_WEIGHT)
     return labelled.select(np.tile(np.arange(len(labelled)), times))
+
+
+def fresh_rate(settings: TrainSettings) -> float:
+    """The rate at which a head is fitted afresh."""
+    return settings.learning_rate or _NEW_HEAD_RATE * (10 if settings.optimiser == "sgd" else 1)
 
 
 def _balances_classes(settings: TrainSettings, train: ImageSet) -> bool:

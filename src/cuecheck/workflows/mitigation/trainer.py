@@ -5,15 +5,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cuecheck.core.errors import InputError, UnmetNeedError, brief
 from cuecheck.core.files import printable
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.text import counted
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
-from cuecheck.data.splitting import balanced_sample
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -23,15 +20,14 @@ from cuecheck.probing.masks import masks_fingerprint
 from cuecheck.probing.probe import Found
 from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.training.context import Context, Remedy, digests_of
+from cuecheck.training.findings import Findings
 from cuecheck.training.loop import TrainingError
-from cuecheck.training.repair import repairs
-from cuecheck.workflows.audit import Examination, examine, run_audit, workloads
+from cuecheck.workflows.audit import Examination, examine, workloads
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
+from cuecheck.workflows.mitigation.searching import Searcher
 from cuecheck.workflows.mitigation.splits import Splits
-from cuecheck.workflows.mitigation.start import Start, start_from
+from cuecheck.workflows.mitigation.start import Start, fresh_rate, start_from
 from cuecheck.workflows.settings import plan_of
-
-_SEARCHED_WITHOUT_VALIDATION = 1000
 
 
 class Trainer:
@@ -55,6 +51,7 @@ class Trainer:
         self.allowed = frozenset(plan.request.allowed(self.test))
         self.found: list[Found] = []  # by a remedy's search of the training and validation images
         self._shared = {} if shared is None else shared
+        self._searcher = Searcher(splits.train, self.val, run)
         self._controls: dict[int, Classifier] = {}
 
     def _held_out(self, data: ImageSet) -> ImageSet:
@@ -157,36 +154,27 @@ class Trainer:
             run=self.run,
             record=record,
             trained_control=lambda: self.trained(CONTROL, index),
-            audit=self._search,
+            search=self._search,
             starting=starting,
             probes={**self.plan.every_probe, **self.plan.borrowed},
             shared=self._shared,
             digests=digests_of(self.splits.sets),
             knows_task=start.knows_task,
             from_scratch=start.from_scratch,
+            fresh_rate=fresh_rate(self.plan.train),
+            may_deepen=start.schedule.layers == "head" and self.plan.train.layers is None,
             domain=self.domain,
             unlabelled=self.splits.unlabelled,
             labelled=start.labelled,
         )
         return context
 
-    def _search(self, model: Classifier, labels: bool) -> AuditRecord:
-        """Audits a model for a remedy's own use, on images that are never the test images."""
-        train, request = self.splits.train, self.plan.search_request(labels)
-        rows = np.random.default_rng(self.run.seed_for("search")).permutation(len(train))
-        sample = train.select(np.sort(rows[:_SEARCHED_WITHOUT_VALIDATION]))
-        audit = run_audit(model, sample if self.val is None else self.val, request, self.run)
-        built = request.built
-        for probe in (repair.probe for repair in repairs() if repair.retries_on_training):
-            if not ((first := audit.results.get(probe)) and first.too_small):
-                continue
-            request.built, most = {probe: built[probe]}, 100 * len(first.classes)
-            taken = balanced_sample(train.table, rows, most, self.run.seed_for("search"))
-            larger = run_audit(model, train.select(np.sort(taken)), request, self.run)
-            if first.verdict != "relies" or larger.probes_with(["relies"]):
-                audit.results.update(larger.results)
-                audit.arrays.update({f: a for f, a in larger.arrays.items() if f != larger.table})
-        return audit
+    def _search(self, model: Classifier, labels: bool, first: bool) -> Findings:
+        """Searches a model for a remedy's own use, on images that are never the test images."""
+        findings = self._searcher(model, self.plan.search_request(labels, first), first)
+        if first and not self.found:
+            self.found = findings.used
+        return findings
 
     def audit(self, model: Classifier, data: ImageSet, folder: Path) -> AuditRecord:
         return self.examine(model, data, self.plan.out and self.plan.out / "audits" / folder).record

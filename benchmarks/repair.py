@@ -1,0 +1,87 @@
+"""The default `mitigate` on the zoo: is `auto` recommended, and what does it leave of the cue?
+
+It runs every planted model whose true pull is 0.25 or more, models with two cues at once, and
+innocent models. Pulls and accuracies are true ones, found with the planted cue and with no probe.
+"""
+
+import argparse
+import re
+import shutil
+import time
+from dataclasses import replace
+
+import cuecheck
+
+import common
+import zoo
+from realistic import RELIANT
+
+
+def cases(part):
+    planted = [case for case in zoo.cases(part) if case.role == "planted"]
+    innocent = [case for case in zoo.cases(part) if case.role == "innocent"]
+    return [*planted, *zoo.pairs(part), *innocent]
+
+
+def chosen(case):
+    truth = case.truth()
+    return case.cue is None or min(truth["pull"], truth.get("second_pull", 1)) >= RELIANT
+
+
+def named(case):
+    """The model as if it were loaded by timm's name, so that saving it needs no trace."""
+    model, name = case.model(), zoo.models.BACKBONES[case.backbone][0]
+    sized = {"img_size": zoo.models.SIZE} if "patch16" in name else {}
+    model.recipe = f"timm:{name}", {"num_classes": len(case.classes), **sized}
+    return model
+
+
+def row(case, keep):
+    out, began = common.OUTPUT / "fixes" / case.name, time.process_time()
+    comparison = cuecheck.mitigate(
+        named(case),
+        case.manifest("train"),
+        test=case.manifest(),
+        device="cpu",
+        quiet=True,
+        out=out,
+        overwrite=True,
+    )
+    seconds, auto = round(time.process_time() - began), comparison.rows.get("auto")
+    after = {
+        name: case.measured(cuecheck.load_model(out / "models" / name))
+        for name in {"auto", comparison.recommended}
+        if name in comparison.rows and (out / "models" / name).exists()
+    }
+    if not keep:
+        shutil.rmtree(out)
+    return {
+        **{name: getattr(case, name) for name in ("name", "role", "task", "cue", "second")},
+        "before": case.truth(),
+        "twin": case.cue and replace(case, twin=True).truth(),
+        "after": after,
+        "recommended": comparison.recommended,
+        "advice": comparison.advice,
+        "reason": comparison.reason,
+        "flagged": bool(comparison.rows["original"].shortcuts),
+        "notes": auto.training.notes if auto and auto.training else [auto and auto.failure],
+        "seconds": seconds,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("tuning", "confirming"))
+    parser.add_argument("pattern", nargs="?", default="", help="only the cases with such names")
+    parser.add_argument("--keep", action="store_true", help="keep each run's models and reports")
+    options = parser.parse_args()
+    rows = []
+    for case in cases(options.part):
+        if re.search(options.pattern, case.name) and chosen(case):
+            rows.append(row(case, options.keep))
+            print(*rows[-1].values(), flush=True)
+    common.save(re.sub(r"\W+", "-", f"repair {options.part} {options.pattern}"), {"runs": rows})
+
+
+if __name__ == "__main__":
+    main()
