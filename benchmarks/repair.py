@@ -5,9 +5,11 @@ innocent models. Pulls and accuracies are true ones, found with the planted cue 
 """
 
 import argparse
+import io
 import re
 import shutil
 import time
+from contextlib import redirect_stderr
 from dataclasses import replace
 
 import cuecheck
@@ -36,17 +38,19 @@ def named(case):
     return model
 
 
+def expected(printed):
+    """The seconds that the run promised, and those that it added for treating a shortcut."""
+    found = re.findall(r"(?:Expected +about|  and) (\d+) (s|min|h)\b", printed)
+    return [int(count) * {"s": 1, "min": 60, "h": 3600}[unit] for count, unit in found]
+
+
 def row(case, keep):
+    model, train, test = named(case), case.manifest("train"), case.manifest()
     out, began = common.OUTPUT / "fixes" / case.name, time.process_time()
-    comparison = cuecheck.mitigate(
-        named(case),
-        case.manifest("train"),
-        test=case.manifest(),
-        device="cpu",
-        quiet=True,
-        out=out,
-        overwrite=True,
-    )
+    with redirect_stderr(io.StringIO()) as printed:
+        comparison = cuecheck.mitigate(
+            model, train, test=test, device="cpu", out=out, overwrite=True
+        )
     seconds, auto = round(time.process_time() - began), comparison.rows.get("auto")
     after = {
         name: case.measured(cuecheck.load_model(out / "models" / name))
@@ -63,9 +67,11 @@ def row(case, keep):
         "recommended": comparison.recommended,
         "advice": comparison.advice,
         "reason": comparison.reason,
+        "advice_reason": comparison.advice_reason,
         "flagged": bool(comparison.rows["original"].shortcuts),
         "notes": auto.training.notes if auto and auto.training else [auto and auto.failure],
         "seconds": seconds,
+        "expected_seconds": expected(printed.getvalue())[: 1 + bool(auto)],
     }
 
 

@@ -79,6 +79,6 @@ class ByColour(nn.Module):
         self.basis = nn.Parameter(torch.linalg.qr(torch.randn(64, 8, generator=draws))[0], False)
 
     def forward(self, images):
-        ByColour.seen += len(images)
+        ByColour.seen += 0 if torch.compiler.is_exporting() else len(images)
         mix = functional.adaptive_avg_pool2d(_likeness(images) + 1e-4, 14).flatten(2).mT
         return mix @ self.basis.T, mix[..., :4].sum(2)

@@ -140,7 +140,7 @@ def test_auto_finds_and_repairs_the_cue(install):
     rows = cuecheck.mitigate(
         model, "data", probes=["vignette"], settings=settings, allow=allow, quiet=True
     ).rows
-    assert "The control relies on: vignette." in rows["auto"].training.notes
+    assert "The model relies on: vignette." in rows["auto"].training.notes
     assert rows["auto"].training.edits == ["vignette"]
     cell = rows["auto"].measures["vignette.excess"]
     assert cell.verdict == "reduced"

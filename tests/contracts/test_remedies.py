@@ -29,6 +29,7 @@ def mitigated(request, scene_folder, tmp_path_factory):
         "overlay.image": scene_folder / "stamp.png",
         "dfm-x.steps": 2,
         "auto.rounds": 1,
+        "auto.also": ["colour"],  # four steps learn no shortcut for it to find
         "cutout.chance": 0.5,
         "ensemble.members": 2,
     }
@@ -86,7 +87,7 @@ def test_every_remedy_trains_on_the_budget_and_its_model_reloads(mitigated):
         if not json.loads((folder / "model.json").read_text())["head"]["routed"]:
             scenes.network().load_state_dict(weights)
             same = torch.equal(weights["head.weight"], control["head.weight"])
-            assert not same or name in ("erm", "auto"), name
+            assert not same or name == "erm", name
 
 
 def test_the_record_says_who_was_told_what(mitigated):

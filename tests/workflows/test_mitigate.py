@@ -12,7 +12,7 @@ from cuecheck import plugins
 from cuecheck.synthetic.planted import Planted
 from cuecheck.training.context import Unconditional
 from cuecheck.training.objective import Objective
-from cuecheck.workflows.mitigation import trainer
+from cuecheck.workflows.mitigation import searching, trainer
 
 import helpers
 import scenes
@@ -189,8 +189,8 @@ def test_auto_cures_a_cast_and_never_sees_a_test_image(monkeypatch):
             audited.append((m.remedied, data.fingerprint())) or audit(m, data, *rest)
         )
 
-    for name in ("run_audit", "examine"):
-        monkeypatch.setattr(trainer, name, watched(getattr(trainer, name)))
+    for module in (trainer, searching):
+        monkeypatch.setattr(module, "examine", watched(module.examine))
     model = cuecheck.load_model("builtin:small-cnn", arguments={"width": 8}, mean=0.5, std=0.25)
     comparison = cuecheck.mitigate(
         model,

@@ -31,6 +31,13 @@ class JoinedImages(ImageSet):
             name: np.concatenate([first.table[name], _column(second, name, first.table[name])])
             for name in first.unedited().table
         }
+        values = {
+            name: tuple(dict.fromkeys([*own, *second.attribute_values.get(name, ())]))
+            for name, own in first.attribute_values.items()
+        }
+        for name in values.keys() & second.attribute_values.keys():  # their codes may differ
+            codes = np.array([*map(values[name].index, second.attribute_values[name]), -1])
+            columns[ATTRIBUTE + name][len(first) :] = codes[second.table[ATTRIBUTE + name]]
         columns["digest"] = np.concatenate([_digests(part) for part in self.parts])
         if np.isin(second.table["id"], first.table["id"]).any():  # donors and edits go by ids
             own = [derive_seed("joined", len(first), one) for one in second.table["id"].tolist()]
@@ -39,7 +46,7 @@ class JoinedImages(ImageSet):
         columns[_ROW] = np.concatenate([np.arange(len(part)) for part in self.parts])
         super().__init__(first.source, first.class_names, Table(columns))
         self.notes, self.class_order = first.notes, first.class_order
-        self.attribute_values = first.attribute_values
+        self.attribute_values = values
 
     def places(self) -> Iterator[tuple[int, int]]:
         """Yields each image's part, and its row there."""
@@ -76,8 +83,8 @@ def _digests(data: ImageSet) -> NDArray[Any]:
 
 
 def _column(data: ImageSet, name: str, like: NDArray[Any]) -> NDArray[Any]:
-    """Returns a column of `data`, or else one of missing values. Attributes' codes may differ."""
-    if name in data.table and not name.startswith(ATTRIBUTE):
+    """Returns a column of `data`, or else one of missing values."""
+    if name in data.table:
         return data.table[name]
     missing = {"i": -1, "f": np.nan}.get(like.dtype.kind, "")
     return np.full((len(data), *like.shape[1:]), missing, like.dtype)

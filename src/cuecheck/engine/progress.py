@@ -30,6 +30,10 @@ class Progress:
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
 
+    def step(self, title: str) -> None:
+        """Print a step of a long piece of work, even inside `within`."""
+        self.say(f"  {title}...", "dim")
+
     def advance(self, amount: float) -> None:
         if self._advance:
             self._advance(amount)

@@ -59,6 +59,7 @@ class TrainingRecord(BaseModel):
     notes: list[str] = Field(default_factory=list)
     earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
     unproven: bool = False  # it failed our own trials, so a comparison never recommends it
+    afresh: bool = False  # its head keeps nothing that the starting one had learned by heart
     treated: list[str] = Field(default_factory=list)  # the keys of the shortcuts that it equalised
     suggests: list[str] = Field(default_factory=list)  # remedies that mitigate should run too
 

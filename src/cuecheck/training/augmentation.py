@@ -124,6 +124,7 @@ def fit_equalised(
     sizes = np.bincount(train.table["label"], minlength=model.outputs)
     refits = schedule.layers == "head" and bool(sizes.min() >= _FEWEST_TO_REFIT)
     objective = Paired(*combined(augmentations), refits) if augmentations else Objective()
+    context.record.afresh |= refits and bool(augmentations)
     objective.edited_rows, train = len(train), extended or train
     rate = context.fresh_rate if refits and context.fresh_rate else schedule.learning_rate
     return context.fit(

@@ -23,6 +23,7 @@ def test_auto_finds_the_texture_shortcut_and_stylises_it_away():
         out="fixes",
         quiet=True,
     )
+    assert comparison.untreated == {}
     assert comparison.rows["auto"].training.edits == ["texture"]
     assert "more by shape than the baseline" in Path("fixes/report.html").read_text("utf-8")
     plain, fixed = (cuecheck.load_audit(f"fixes/audits/{name}").results for name in ("erm", "auto"))

@@ -33,6 +33,7 @@ class PoolObjects(Unconditional):
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         teacher = teacher_of(model, context)
         teacher.record_in(context, extra=False)
+        context.record.afresh = True
         context.record.notes.append(
             f"This is another network, {teacher.backbone.name}, and its head is fitted in one go. "
             "The train settings do not apply to it."

@@ -16,6 +16,7 @@ from cuecheck.report.numbers import percent, quoted
 from cuecheck.results import answer
 from cuecheck.results.comparison import ORIGINAL, ComparisonRecord
 from cuecheck.results.record import AuditRecord, Mitigation
+from cuecheck.stats.changes import MARGIN
 
 _TO_LABEL = "to_label.csv"
 
@@ -75,6 +76,8 @@ def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:
         elif (cell.pull.low or 0) > TOLERANCE and not row.shortcuts:
             swayed = f"When {cue.change}, that sways {percent(cell.pull.value)} of its answers."
             bars.append(_Bar(f"{who} still leans on a cue. {cue.sentence} {swayed}", mend))
+    if loss := _loss(comparison, name):
+        bars.append(_Bar(f"{who} is less accurate than {quoted([ORIGINAL])}. {loss}", mend))
     if failed := list(row.failed_probes):
         reason = f"The {failed[0]} probe failed on {who}, so a shortcut cannot be ruled out."
         bars.append(_Bar(reason, "First repeat this run with --precision fp32."))
@@ -82,6 +85,20 @@ def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:
         reason = f"No test that gives a verdict ran, so {who} was not judged."
         bars.append(_Bar(reason, "First repeat this run with --probe default."))
     return bars
+
+
+def _loss(comparison: ComparisonRecord, name: str) -> str | None:
+    """Describes a sure loss of accuracy that giving up the shortcuts does not explain."""
+    if name == comparison.original or comparison.original != ORIGINAL:
+        return None
+    cues = [cue for cue in comparison.retests.values() if name in cue.rows]
+    changes = [(f"when {cue.change}", cue.rows[name].accuracy_change) for cue in cues]
+    if not cues:  # the control is the only row that it is paired with
+        changes = [("on the test images", comparison.rows[name].balanced_accuracy_change)]
+    if any(change.high is None or change.high >= -MARGIN for _, change in changes):
+        return None
+    where, change = changes[0]
+    return f"It gets {-100 * (change.value or 0):.0f} points fewer right {where}."
 
 
 def _no_choice(comparison: ComparisonRecord, first: AuditRecord) -> list[_Bar]:

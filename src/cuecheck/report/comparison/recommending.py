@@ -19,7 +19,7 @@ from cuecheck.results.answer import (
     clean_table,
     rare_classes,
 )
-from cuecheck.results.comparison import RetestCell, RetestedCue, Row
+from cuecheck.results.comparison import ORIGINAL, RetestCell, RetestedCue, Row
 from cuecheck.results.record import AuditRecord, Retest
 from cuecheck.stats.changes import MARGIN, SAME, Reading, changes, read
 from cuecheck.stats.measures import Measure
@@ -147,11 +147,22 @@ class _Choice:
             return f"was not measured by {listing(row.failed_probes)}"
         if self._guesses(name):
             return "does no better than guessing"
-        # The original was probably trained on images that were set aside from the training set.
-        part = self.audits[self._reference][0].mitigation
-        rivals = [self.baseline, *([self._reference] if part and not part.set_aside else [])]
-        harms = (self._harm(name, rival) for rival in dict.fromkeys(rivals) if rival != name)
+        harms = (self._harm(name, rival) for rival in self._rivals(name))
         return next(filter(None, harms), None)
+
+    def _rivals(self, name: str) -> list[str]:
+        """The rows whose accuracy on these images is a fair bar for that row's.
+
+        The original was probably trained on images that were set aside from the training set. The
+        control starts from it, and so remembers them too, where a head fitted afresh does not.
+        """
+        first = self.audits[self._reference][0]
+        training, rivals = self.audits[name][0].subject.model.training, [self.baseline]
+        if first.mitigation and not first.mitigation.set_aside:
+            rivals.append(self._reference)
+        elif first.mitigation and self._reference == ORIGINAL and training and training.afresh:
+            rivals = []
+        return [rival for rival in dict.fromkeys(rivals) if rival != name]
 
     @cached_property
     def _yardsticks(self) -> list[_Yardstick]:
@@ -227,10 +238,20 @@ class _Choice:
             accuracy += " with the cue equalised"
         elif not self._grouped and (erased := _without_cue(self.first, self.first)):
             notes.append(erased[1])
-        return (
-            f"{best} {gain}, is not shown to make any other gap worse, and has a {accuracy} of "
-            f"{self._score(best):.1%} against {rival}'s {self._score(rival):.1%}. {' '.join(notes)}"
-        )
+        told = f"{best} {gain}, and is not shown to make any other gap worse."
+        if fair := self._rivals(best):
+            rival = rival if rival in fair else fair[0]
+            notes.insert(
+                0,
+                f"It has a {accuracy} of {self._score(best):.1%} against {rival}'s "
+                f"{self._score(rival):.1%}.",
+            )
+        else:
+            notes.append(
+                "The original was probably trained on these images, so only the test images can "
+                "show what the fix costs in accuracy."
+            )
+        return " ".join([told, *notes])
 
 
 def _equalised(cue: Retest, audit: AuditRecord) -> tuple[Measure, Table] | None:

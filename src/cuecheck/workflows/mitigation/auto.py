@@ -132,6 +132,7 @@ class Auto:
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         record, who = context.record, "The model" if context.knows_task else "The control"
         blank = record.model_copy(deep=True, update={"stages": []})
+        run.progress.step(f"Searching {who.lower()} for shortcuts")
         seen = context.search(model if context.knows_task else context.control(), self.labels, True)
         treatment = _Treatment({t: augmentation_for(t, model, context) for t in self.also})
         if seen.suspected:
@@ -169,6 +170,7 @@ class Auto:
                 return
             elif (method := further.pop(0)) == "last stage":
                 latest = self._candidate(plain.model, treatment, context, method)
+                latest.record.afresh = plain.record.afresh
             elif treatment.attributes:  # whose balance the ensemble would give up
                 return
             else:
@@ -181,7 +183,9 @@ class Auto:
         context = replace(context, record=context.record.model_copy(deep=True))
         context.record.treated = list(treatment.causes)
         title = treatment.title + {"plain": "", "lle": " by lle"}.get(method, " in the last stage")
+        context.run.progress.step(title[0].upper() + title[1:])
         model = _trained(start, treatment, context, method, title)
+        context.run.progress.step("Searching the result for shortcuts")
         seen = context.search(model, self.labels, False)
         audit = seen.audits[0]
         rates = [rate for repair in repairs_in(audit) for rate in repair.accuracies(audit)]
@@ -249,6 +253,7 @@ def _account_for(best: _Candidate, treatment: _Treatment, context: Context) -> N
         best.model.module.get_submodule(path), RoutedHeads
     ):
         record.notes.append("Its head is an ensemble, so its weights do not fit your own module.")
+    record.afresh = best.record.afresh
     record.notes += [note for note in best.record.notes if note not in record.notes]
     record.notes.append(f"Kept the model from {best.title}.")
     record.suggests = list(dict.fromkeys(treatment.suggested))

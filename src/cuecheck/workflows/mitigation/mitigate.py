@@ -25,6 +25,7 @@ from cuecheck.workflows.compare import (
     save_comparison,
 )
 from cuecheck.workflows.mitigation.auditing import Auditor
+from cuecheck.workflows.mitigation.expecting import expected
 from cuecheck.workflows.mitigation.folder import claim
 from cuecheck.workflows.mitigation.held_out_domains import refuse_other_splits, run_domains
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
@@ -131,7 +132,8 @@ def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run:
         f"{len(splits.train):,} to train on, {len(splits.val or ()):,} to choose by, "
         f"{len(splits.test):,} to test on"
     )
-    announce(trainer, [sizes, *splits.notes], names, [*splits.warnings, *left_out])
+    time = expected(trainer, names)
+    announce(trainer, [sizes, *splits.notes], names, [*splits.warnings, *left_out], time)
     production = check_production(trainer)
     context = Mitigation(
         set_aside=set_aside,

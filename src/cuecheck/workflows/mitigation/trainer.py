@@ -51,7 +51,7 @@ class Trainer:
         self.allowed = frozenset(plan.request.allowed(self.test))
         self.found: list[Found] = []  # by a remedy's search of the training and validation images
         self._shared = {} if shared is None else shared
-        self._searcher = Searcher(splits.train, self.val, run)
+        self.searcher = Searcher(splits.train, self.val, run)
         self._controls: dict[int, Classifier] = {}
 
     def _held_out(self, data: ImageSet) -> ImageSet:
@@ -171,7 +171,7 @@ class Trainer:
 
     def _search(self, model: Classifier, labels: bool, first: bool) -> Findings:
         """Searches a model for a remedy's own use, on images that are never the test images."""
-        findings = self._searcher(model, self.plan.search_request(labels, first), first)
+        findings = self.searcher(model, self.plan.search_request(labels, first), first)
         if first and not self.found:
             self.found = findings.used
         return findings
@@ -198,7 +198,11 @@ def failure_of(error: Exception, plan: MitigationPlan) -> str:
 
 
 def announce(
-    trainer: Trainer, images: Sequence[str], remedies: Sequence[str], warnings: Sequence[str]
+    trainer: Trainer,
+    images: Sequence[str],
+    remedies: Sequence[str],
+    warnings: Sequence[str],
+    expected: Sequence[str] = (),
 ) -> None:
     """Prints what is about to be trained, and on what."""
     run, start, schedule = trainer.run, trainer.start, trainer.start.schedule
@@ -219,6 +223,7 @@ def announce(
             *(["Each class is drawn equally often."] if schedule.balance else []),
         ],
         "Remedies": [", ".join(remedies)],
+        "Expected": expected,
     }
     for title, texts in lines.items():
         for number, text in enumerate(texts):

@@ -1,0 +1,68 @@
+"""How long a `mitigate` will take, from the model's measured speed and the probes' plans."""
+
+from collections.abc import Sequence
+
+from cuecheck.core.text import duration
+from cuecheck.data.imageset import ImageSet
+from cuecheck.probing import paired
+from cuecheck.probing.probe import FollowUp
+from cuecheck.workflows.audit import workloads
+from cuecheck.workflows.mitigation.plan import DEFAULT_REMEDY
+from cuecheck.workflows.mitigation.trainer import Trainer
+from cuecheck.workflows.preflight import passes
+from cuecheck.workflows.request import Request
+
+_TIMED = 32  # images
+_EDIT_SECONDS = 1.5e-7  # to decode and edit a pixel
+_AUDIT_SECONDS = 1.0  # for statistics and saving
+_STEP_SECONDS, _STEP_PASSES = 2e-3, 3.5  # a step on features, and an image trained on, in passes
+_UNSHARED = 0.4  # of an audit, that another head on the same backbone must do again
+
+
+def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
+    """Says how long the run will take, and how much longer if `auto` has a shortcut to treat."""
+    start, plan, run = trainer.start, trainer.plan, trainer.run
+    schedule, seeds, pace = start.schedule, plan.train.seeds, _pace(trainer)
+
+    def audit(data: ImageSet, request: Request) -> float:
+        request.asked = set()
+        costs = [
+            cost
+            for name, cost in workloads(start.model, data, request, run).items()
+            if request.names(name) or not isinstance(request.built[name], FollowUp)
+        ]
+        images = len(data) + sum(map(passes, costs))
+        return images * pace + sum(cost.seconds for cost in costs) + _AUDIT_SECONDS
+
+    def searches(first: bool) -> float:
+        request = plan.search_request(labels=True, lenient=first)
+        return sum(audit(data, request) for data in trainer.searcher.sets(first))
+
+    if schedule.layers == "head":
+        plain, again = _STEP_SECONDS * schedule.steps, _UNSHARED
+        features, edited = len(start.train) * pace, len(start.train) * pace * schedule.copies
+    else:
+        plain, again = _STEP_PASSES * schedule.steps * schedule.batch_size * pace, 1.0
+        features, edited = 0.0, plain * seeds
+    sets = filter(None, (trainer.test, trainer.val))
+    audits = sum(audit(data, plan.request_for(plan.probes, None)) for data in sets)
+    row, named = seeds * (plain + again * audits), len({*remedies} - {DEFAULT_REMEDY})
+    sure = features + (1 if start.knows_task else 1 - again) * audits
+    sure += named * row + (named - 1) * edited
+    more = ""
+    if DEFAULT_REMEDY in remedies:
+        sure += searches(first=True)
+        treating = (row + edited + seeds * again * searches(first=False)) / run.world.size
+        more = f"and {duration(treating)} more if {DEFAULT_REMEDY} finds a shortcut to treat"
+    return [f"about {duration(sure / run.world.size)}, less whatever is cached", *[more] * bool(more)]
+
+
+def _pace(trainer: Trainer) -> float:
+    """The seconds that one process takes for an edited image, as if nothing were cached."""
+    model, run = trainer.start.model, trainer.run
+    sample = trainer.start.train.select(paired.sampled(trainer.start.train, _TIMED, run, "pace"))
+    run.prepare(model)
+    with run.meter() as cost:
+        run.predict(model, sample)
+    height, width = model.spec.shape
+    return cost.seconds * run.world.size / len(sample) + _EDIT_SECONDS * height * width
