@@ -6,6 +6,7 @@ innocent models. Pulls and accuracies are true ones, found with the planted cue 
 
 import argparse
 import io
+import json
 import re
 import shutil
 import time
@@ -17,11 +18,17 @@ import cuecheck
 import common
 import zoo
 from realistic import RELIANT
+from scoring import store
 
 
 def cases(part):
     planted = [case for case in zoo.cases(part) if case.role == "planted"]
     innocent = [case for case in zoo.cases(part) if case.role == "innocent"]
+    if part == "confirming":  # `realistic.py` has found the reliant ones
+        files = (store.RESULTS / "realistic").glob("*.json")
+        saved = [one for file in files for one in json.loads(file.read_text())["saved"].values()]
+        reliant = {audit["name"] for one in saved for audit in one["audits"]}
+        planted = [case for case in planted if case.name in reliant]
     return [*planted, *zoo.pairs(part), *innocent]
 
 
@@ -38,10 +45,14 @@ def named(case):
     return model
 
 
-def expected(printed):
-    """The seconds that the run promised, and those that it added for treating a shortcut."""
-    found = re.findall(r"(?:Expected +about|  and) (\d+) (s|min|h)\b", printed)
-    return [int(count) * {"s": 1, "min": 60, "h": 3600}[unit] for count, unit in found]
+def expected(printed, out):
+    """The seconds that the run promised, with those that it added for what it then found."""
+    audits = [cuecheck.load_audit(file.parent) for file in out.glob("audits/*/audit.json")]
+    followed = any(audit.results["concepts"].status == "ok" for audit in audits)
+    came_true = {"": True, "auto": (out / "audits" / "auto").exists(), "concepts": followed}
+    found = re.findall(r"(?:Expected +about|  and) (\d+) (s|min|h)(?: more if (\w+))?", printed)
+    units = {"s": 1, "min": 60, "h": 3600}
+    return sum(int(count) * units[unit] for count, unit, case in found if came_true[case])
 
 
 def row(case, keep):
@@ -52,11 +63,14 @@ def row(case, keep):
             model, train, test=test, device="cpu", out=out, overwrite=True
         )
     seconds, auto = round(time.process_time() - began), comparison.rows.get("auto")
+    failure = auto.failure if auto else comparison.untreated["auto"]
+    notes = [failure] if failure else auto.training.notes
     after = {
         name: case.measured(cuecheck.load_model(out / "models" / name))
         for name in {"auto", comparison.recommended}
         if name in comparison.rows and (out / "models" / name).exists()
     }
+    promised = expected(printed.getvalue(), out)
     if not keep:
         shutil.rmtree(out)
     return {
@@ -68,10 +82,11 @@ def row(case, keep):
         "advice": comparison.advice,
         "reason": comparison.reason,
         "advice_reason": comparison.advice_reason,
-        "flagged": bool(comparison.rows["original"].shortcuts),
-        "notes": auto.training.notes if auto and auto.training else [auto and auto.failure],
+        "rows": list(comparison.rows),
+        "audit": comparison.rows["original"].shortcuts,
+        "notes": notes,
         "seconds": seconds,
-        "expected_seconds": expected(printed.getvalue())[: 1 + bool(auto)],
+        "expected_seconds": promised,
     }
 
 

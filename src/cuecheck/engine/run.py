@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +32,9 @@ from cuecheck.models.classifier import Classifier
 __all__ = ["NotFiniteError", "Run", "Views"]
 
 _BLOCK_PIXELS = 224 * 224 * 128  # the most of a pass that one cache entry holds
+_MOST_HELD = 64
 
+Made = TypeVar("Made")
 Work = Callable[[Index, Batch], Arrays]
 Subject = Classifier | InputSpec  # what a cached result depends on
 Pieces = Callable[[Sequence[range]], Generator[Arrays]]
@@ -64,6 +67,20 @@ class Run(Engine):
         folder = default_folder() if cache is True else cache or None
         self.cache = Cache(folder, self.progress.warn, keep_pixels)
         self.keeps_patches = keep_patches or self.cache.takes_pixels
+        self._held: dict[str, Any] = {}
+
+    def hold(self, key: object, make: Callable[[], Made]) -> Made:
+        """Return `make()`, and keep it in memory for the next audit of the same images.
+
+        It is for small results that are pictures, which the cache must not hold. Each process
+        holds the same ones, so all skip the same calls.
+        """
+        if (name := fingerprint(key)) not in self._held:
+            if len(self._held) == _MOST_HELD:
+                del self._held[next(iter(self._held))]
+            self._held[name] = make()
+        made: Made = self._held[name]
+        return made
 
     @contextmanager
     def skipping_unreadable(self, skip: bool = True) -> Iterator[None]:

@@ -45,6 +45,8 @@ class Job:
     inputs: Mapping[str, str] = field(default_factory=dict)  # fingerprints of what else it reads
     notes: Sequence[str] = ()  # what it assumes or leaves out
     conditional: bool = False  # it runs only if another probe flags a class
+    # In place of `measure`, for a probe that can spare work once it knows what others have found.
+    measure_knowing: Callable[[Sequence[Cause]], Finding] | None = None
 
 
 class Planned(ABC):

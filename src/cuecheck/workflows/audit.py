@@ -197,6 +197,9 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
             if one in results and results[one].verdict == "relies":
                 with run.progress.within("Telling causes from symptoms"):
                     followed[one] = unexplained(one, results[one], causes, bound, run, remeasure)
+        if job.measure_knowing:
+            known = [cause for own in causes.values() for cause in own]
+            job = replace(job, measure=partial(job.measure_knowing, known))
         results[name], causes[name] = _measure(
             name, job, bound, run, allowed, arrays, request.no_images
         )

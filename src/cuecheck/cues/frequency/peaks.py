@@ -19,11 +19,13 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, chunks
 from cuecheck.edits.base import grey
 from cuecheck.engine.run import Run
+from cuecheck.probing.probe import Cause
 
 _WIDTHS = (1, 3, 7)  # of a peak or a ring, in cycles an image
 _TAPER = 0.25  # of each side, so that an image's own edges make no stripes
 _QUIET = 1e-6  # about the power that rounding to bytes leaves
 _MOST_OWN, _MOST_OTHERS, _AT_ONCE = 64, 160, 16
+_MOST_EXPLAINING = 3
 _STEADY = 0.1  # the least spread of a log ratio, so that a tiny, exact ripple is no peak
 _ERRORS = 3.6  # standard errors, which the best of thousands of frequencies gains by chance
 
@@ -83,6 +85,25 @@ def _smoothed(maps: Tensor, width: int) -> Tensor:
         shifts = range(-(width // 2), width // 2 + 1)
         maps = sum((maps.roll(shift, axis) for shift in shifts), torch.zeros(())) / width
     return maps
+
+
+def offering(
+    data: ImageSet, spec: InputSpec, classes: Sequence[int], run: Run, known: Sequence[Cause] = ()
+) -> list[int]:
+    """The classes with a peak that none of the `known` causes explains.
+
+    A ruler's ticks make a peak too, and the model has already been tested with the ruler itself.
+    """
+
+    def peaked(images: ImageSet, among: Sequence[int]) -> list[int]:
+        strengths = peak_strengths(images, spec, among, run) if among else {}
+        return [label for label in strengths if strengths[label] > OFFERED]
+
+    left = peaked(data, classes)
+    drawn = [c.equaliser for c in known if c.equaliser and not (c.mixed or c.faint or c.vague)]
+    for equaliser in drawn[:_MOST_EXPLAINING]:
+        left = peaked(equaliser.applied_to(data, spec, run), left)
+    return left
 
 
 def peak_strengths(

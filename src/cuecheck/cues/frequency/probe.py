@@ -54,7 +54,7 @@ _CLASSES_PICTURED = 12
 _EXAMPLES = 2
 
 _SEARCH_SHARE = 0.4
-_FEWEST_IMAGES = 5
+_FEWEST_IMAGES, _FEWEST_OFFERED = 5, 15
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,10 @@ class FrequencyProbe(FrequencySettings, Planned):
         task = SearchTask(model, data.select(split.search), split.classes, run)
         searches = mask_searches(probe, task) + core_searches(probe, task)
         workload = probe._workload(data, split, task, searches)
-        find = probe._find_offered if probe.sparing else probe._find
-        return Job(probe, workload, partial(find, data, split, task, searches))
+        if not probe.sparing:
+            return Job(probe, workload, partial(probe._find, data, split, task, searches))
+        find = partial(probe._find_offered, data, split, task, searches)
+        return Job(probe, workload, find, measure_knowing=find)
 
     @property
     def _rule(self) -> Rule:
@@ -113,14 +115,20 @@ class FrequencyProbe(FrequencySettings, Planned):
         return Cost(forward_images=int(share * forward), backward_images=int(share * backward))
 
     def _find_offered(
-        self, data: ImageSet, split: Split, task: SearchTask, searches: list[Search]
+        self,
+        data: ImageSet,
+        split: Split,
+        task: SearchTask,
+        searches: list[Search],
+        known: Sequence[Cause] = (),
     ) -> Finding:
         """Searches only the classes whose spectra have a peak or a ring that the others lack."""
-        with task.run.progress.task("Comparing the classes' spectra", len(data)):
-            strengths = peaks.peak_strengths(data, task.model.spec, task.classes, task.run)
-        offered = [label for label in task.classes if strengths[label] > peaks.OFFERED]
-        # A few images cannot show that a class has no such cue.
+        # A few images can show neither that a class has no such cue, nor that the model uses one.
         few = offers.small_classes(data.table)
+        enough = np.bincount(data.table["label"]) >= _FEWEST_OFFERED
+        with task.run.progress.task("Comparing the classes' spectra", len(data)):
+            labels = [label for label in task.classes if enough[label]]
+            offered = peaks.offering(data, task.model.spec, labels, task.run, known)
         short = {c: few[c] for c in few if c not in offered}
         plain = [label for label in task.classes if label not in (*offered, *short)]
         split = replace(split, classes=tuple(offered), too_small=split.too_small | short)

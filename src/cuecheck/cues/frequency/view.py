@@ -298,8 +298,8 @@ def _unoffered(titles: list[str], whole: bool) -> Headline:
         "clear",
         text,
         "The images were compared, class by class, for a narrow range of spatial frequencies that "
-        "stands out. The model itself was not searched where there was none; --probe frequency "
-        "does that.",
+        "stands out, apart from any cue that another test found. The model itself was not searched "
+        "where there was none; --probe frequency does that.",
     )
 
 

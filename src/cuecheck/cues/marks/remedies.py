@@ -15,7 +15,7 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.cues.marks.overlay import USUAL_SCALE, fitted, own_scale, pasted, read_stamp
 from cuecheck.cues.marks.view import artefact_classes
 from cuecheck.data.batch import Batch
-from cuecheck.edits.base import quick_uniform
+from cuecheck.edits.base import Together, quick_uniform
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
@@ -25,7 +25,8 @@ from cuecheck.results.record import AuditRecord
 from cuecheck.training.augmentation import Augmentation, Chance, EqualisingRemedy, fit_equalised
 from cuecheck.training.context import Context
 from cuecheck.training.equalising import WhereLacking
-from cuecheck.training.repair import DrawnRepair
+from cuecheck.training.findings import Lead
+from cuecheck.training.repair import DrawnRepair, Repair
 
 _SCALES = (0.7, 0.85, 1.0, 1.2, 1.4)
 _NEARLY_ALL = 0.75
@@ -99,12 +100,23 @@ class OverlayRepair(DrawnRepair):
         return ["overlay"] if context.of_probe("overlay", "image") else []
 
 
-class ArtefactsRepair(DrawnRepair):
-    """Pastes copies of the mark on the images that lack it."""
+class ArtefactsRepair(Repair):
+    """Erases each image's own mark, and pastes a copy on every image.
+
+    A cut-out copy is never quite the mark, so a model could tell classes apart by which they have.
+    """
 
     probe = "artefacts"
     needs_search = True
-    order = 10
+
+    def equaliser(
+        self, lead: Lead, earlier: Augmentation | None, model: Classifier, context: Context
+    ) -> Augmentation | None:
+        cause = lead.found and lead.found.cause
+        if earlier or not (cause and cause.equaliser and cause.remover):
+            return super().equaliser(lead, earlier, model, context)
+        edit = Together((cause.remover, cause.equaliser.edit), (1.0, 1.0))
+        return Augmentation(self.probe, edit, probe=self.probe, order=10)
 
     def target(self, found: Found, audit: AuditRecord) -> str | None:
         return found.key if found.cause.equaliser else "background"  # a region beside the object

@@ -32,6 +32,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import attribution, effort, paired
 from cuecheck.probing.attribution import IntegratedGradients, Occlusion, attribution_for
+from cuecheck.probing.masks import masks_fingerprint
 from cuecheck.results.record import Cost
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.rules import Rule
@@ -173,7 +174,10 @@ class Search:
 
         key = "repeated windows", self._identity(sample), self.data.select(sample.held_own)
         rows = self.run.remember(spec, key, located)["windows"].tolist()
-        return marks(tuple(Window(*row) for row in rows))
+        if not rows:
+            return []
+        whole = key, astuple(spec), sample.own, masks_fingerprint(self.data)
+        return self.run.hold(whole, partial(marks, tuple(Window(*row) for row in rows)))
 
     def _by_the_model(self, sample: ClassSplit) -> list[Candidate]:
         """The marks that repeat in the class, or else the window that pulls most towards it."""

@@ -1,5 +1,6 @@
 """How long a `mitigate` will take, from the model's measured speed and the probes' plans."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from cuecheck.core.text import duration
@@ -20,23 +21,24 @@ _UNSHARED = 0.4  # of an audit, that another head on the same backbone must do a
 
 
 def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
-    """Says how long the run will take, and how much longer if `auto` has a shortcut to treat."""
+    """Says how long the run will take, and how much longer for each thing that it may find."""
     start, plan, run = trainer.start, trainer.plan, trainer.run
     schedule, seeds, pace = start.schedule, plan.train.seeds, _pace(trainer)
+    follow_ups: Counter[str] = Counter()
 
-    def audit(data: ImageSet, request: Request) -> float:
-        request.asked = set()
-        costs = [
-            cost
-            for name, cost in workloads(start.model, data, request, run).items()
-            if request.names(name) or not isinstance(request.built[name], FollowUp)
-        ]
-        images = len(data) + sum(map(passes, costs))
-        return images * pace + sum(cost.seconds for cost in costs) + _AUDIT_SECONDS
+    def audit(data: ImageSet, request: Request, first: bool = True) -> float:
+        request.asked, seconds = set(), len(data) * pace + _AUDIT_SECONDS
+        for name, cost in workloads(start.model, data, request, run).items():
+            own = passes(cost) * pace + cost.seconds
+            if request.names(name) or not isinstance(request.built[name], FollowUp):
+                seconds += own
+            elif first:  # its helper's pass is cached for the other models
+                follow_ups[name] += round(own)
+        return seconds
 
     def searches(first: bool) -> float:
         request = plan.search_request(labels=True, lenient=first)
-        return sum(audit(data, request) for data in trainer.searcher.sets(first))
+        return sum(audit(data, request, first) for data in trainer.searcher.sets(first))
 
     if schedule.layers == "head":
         plain, again = _STEP_SECONDS * schedule.steps, _UNSHARED
@@ -49,12 +51,16 @@ def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
     row, named = seeds * (plain + again * audits), len({*remedies} - {DEFAULT_REMEDY})
     sure = features + (1 if start.knows_task else 1 - again) * audits
     sure += named * row + (named - 1) * edited
-    more = ""
+    more: dict[str, float] = {}
     if DEFAULT_REMEDY in remedies:
         sure += searches(first=True)
-        treating = (row + edited + seeds * again * searches(first=False)) / run.world.size
-        more = f"and {duration(treating)} more if {DEFAULT_REMEDY} finds a shortcut to treat"
-    return [f"about {duration(sure / run.world.size)}, less whatever is cached", *[more] * bool(more)]
+        treating = row + edited + seeds * again * searches(first=False)
+        more[f"{DEFAULT_REMEDY} finds a shortcut to treat"] = treating
+    more |= {f"{name} has a finding to follow up": own for name, own in follow_ups.items()}
+    return [
+        f"about {duration(sure / run.world.size)}, less whatever is cached",
+        *(f"and {duration(own / run.world.size)} more if {case}" for case, own in more.items()),
+    ]
 
 
 def _pace(trainer: Trainer) -> float:
