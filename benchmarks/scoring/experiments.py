@@ -31,6 +31,13 @@ EXPERIMENTS = {
     ),
     "concepts": Experiment(_each("concepts.py confirming", [t for t in _TASKS if "xray" not in t])),
     "concepts-bar": Experiment({"main": "concepts.py bar"}),
+    "repair": Experiment(
+        {
+            f"{task}-{role}": f"repair.py confirming ^{task}.*{role}"
+            for role in ("planted", "innocent")
+            for task in _TASKS
+        }
+    ),
     "objects": Experiment(_each("objects.py", ("bar", "pets"))),
     "masks": Experiment({"main": "masks.py"}),
     "cue-speed": Experiment({"main": "cue_speed.py"}),
