@@ -55,6 +55,20 @@ def expected(printed, out):
     return sum(int(count) * units[unit] for count, unit, case in found if came_true[case])
 
 
+def outcome(case, after, recommended):
+    """What the scorecard shows. `after` has the true figures of the models that were saved."""
+    before = case.truth()
+    if case.cue is None:
+        advised = after.get(recommended, before)
+        return {"cost": before["accuracy_without"] - advised["accuracy_without"]}
+    twin = replace(case, twin=True).truth()["accuracy_without"]
+    found = {"cues": " and ".join(filter(None, (case.cue, case.second)))}
+    for suffix, truth in {"_before": before, "": after.get("auto", before)}.items():
+        found[f"pull{suffix}"] = max(truth["pull"], truth.get("second_pull", -1))
+        found[f"lead{suffix}"] = truth["accuracy_without"] - twin
+    return found
+
+
 def row(case, keep):
     model, train, test = named(case), case.manifest("train"), case.manifest()
     out, began = common.OUTPUT / "fixes" / case.name, time.process_time()
@@ -75,18 +89,17 @@ def row(case, keep):
         shutil.rmtree(out)
     return {
         **{name: getattr(case, name) for name in ("name", "role", "task", "cue", "second")},
-        "before": case.truth(),
-        "twin": case.cue and replace(case, twin=True).truth(),
+        **outcome(case, after, comparison.recommended),
         "after": after,
         "recommended": comparison.recommended,
         "advice": comparison.advice,
-        "reason": comparison.reason,
         "advice_reason": comparison.advice_reason,
         "rows": list(comparison.rows),
         "audit": comparison.rows["original"].shortcuts,
         "notes": notes,
         "seconds": seconds,
         "expected_seconds": promised,
+        "timely": promised / 2 <= seconds <= 2 * promised,
     }
 
 

@@ -39,6 +39,7 @@ EXPERIMENTS = {
         }
     ),
     "objects": Experiment(_each("objects.py", ("bar", "pets"))),
+    "endings": Experiment(_each("endings.py", ("xray", "bar"))),
     "masks": Experiment({"main": "masks.py"}),
     "cue-speed": Experiment({"main": "cue_speed.py"}),
     "second-head": Experiment(_each("second_head.py", ("imagenette", "computers"))),

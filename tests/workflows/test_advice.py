@@ -171,11 +171,17 @@ def _pull_remains(audit, original):
     audit.arrays["retests/0.npz"] = original.arrays["retests/0.npz"]
 
 
+def _accuracy_falls(audit, original):
+    table = audit.arrays["retests/0.npz"]
+    table["clean"][:] = table["edited"][:] = (table["label"] + 1) % 3
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
         (_fresh_shortcut, "still takes a shortcut"),
         (_pull_remains, "still leans on a cue"),
+        (_accuracy_falls, "is less accurate than “original”"),
         (lambda audit, _: setattr(audit, "guessing", True), "cannot be told from guessing"),
         (lambda audit, _: setattr(audit.results["border"], "status", "failed"), "probe failed"),
     ],
@@ -227,6 +233,25 @@ def test_on_few_images_only_a_sure_loss_is_harm(fixed):
 
     assert recommended(11).recommended == "blind"  # 6.7 points, on 75 images
     assert "of balanced accuracy with the cue equalised" in recommended(22).reason
+
+
+def test_a_fresh_head_is_not_held_to_rows_that_remember_the_validation_images(fixed):
+    def recommended(set_aside, afresh):
+        rows = entries(fixed[1])
+        for name, entry in rows.items():
+            entry.validation[0].mitigation.set_aside = set_aside
+            table = entry.validation[0].arrays["retests/0.npz"]
+            table["edited"][:] = table["label"]
+            if name == "blind":
+                table["edited"][-22:] = 0
+                entry.validation[0].subject.model.training.afresh = afresh
+            else:  # so that they still lean on the cue
+                table["edited"][:6] = 2
+        return compare_entries(rows, "erm")
+
+    assert "only the test images can show" in recommended(True, True).reason
+    assert recommended(True, True).recommended == "blind"
+    assert recommended(True, False).recommended is recommended(False, True).recommended is None
 
 
 def test_cues_that_a_remedy_found_are_retested_on_the_validation_images(monkeypatch):

@@ -11,6 +11,8 @@ import torch
 import cuecheck
 from cuecheck.core.errors import InputError
 from cuecheck.core.spec import InputSpec
+from cuecheck.data.imageset import ATTRIBUTE, TensorImages
+from cuecheck.data.joining import JoinedImages
 from cuecheck.training.schedule import TrainSettings
 from cuecheck.workflows.mitigation.splits import checked, find_splits
 from cuecheck.workflows.mitigation.start import start_from
@@ -94,3 +96,14 @@ def test_labels_that_are_handed_back_join_the_training_set_and_blank_rows_stay_u
         splits_with(labelled=table("typo.csv", [files[0], (files[1][0], "bb")]))
     with pytest.raises(InputError, match="has no label filled in"):
         splits_with(labelled=table("blank.csv", [(path, "") for path, _ in files]))
+
+
+def test_joined_images_keep_the_attributes_of_both_parts():
+    def at(*sites):
+        pixels, labels = torch.rand(len(sites), 3, 2, 2), torch.zeros(len(sites))
+        return TensorImages(pixels, labels, "a", attributes={"site": sites})
+
+    joined = JoinedImages(at("north", "south"), at("south", "", "east"))
+    names = [*joined.attribute_values["site"], ""]
+    sites = [names[code] for code in joined.table[ATTRIBUTE + "site"]]
+    assert sites == ["north", "south", "south", "", "east"]

@@ -16,7 +16,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
-from cuecheck.edits.base import Edit, identity, seeds_from
+from cuecheck.edits.base import Edit, Together, identity, seeds_from
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need
@@ -131,6 +131,16 @@ class Cause:
     scenic: bool = False  # a place may be behind it, as water is behind a blue tint
     allowed: bool = False  # the user accepts it, so it is no shortcut
     retested_by: Equaliser | None = None  # a sharper test of other models than `equaliser` is
+
+    @property
+    def redrawing(self) -> Edit | None:
+        """Takes the cue out of any image and draws it again, if it has a remover.
+
+        A drawn copy is never quite the real cue, so only this leaves every class with the same.
+        """
+        if not (self.remover and self.equaliser):
+            return None
+        return Together((self.remover, self.equaliser.edit), (1.0, 1.0))
 
     def overlaps(self, other: Cause) -> bool:
         shared = not (self.labels and other.labels) or np.isin(self.labels, other.labels).any()

@@ -84,4 +84,4 @@ def _size(weight: Tensor) -> Tensor:
     """The squared norm of what tells the classes apart. One logit stands for two, at ±half."""
     if len(weight) == 1:
         return weight.square().sum() / 2
-    return (weight - weight.mean(0)).square().sum()
+    return weight.var(0, correction=0).sum() * len(weight)

@@ -147,10 +147,13 @@ def run_audit(model: Classifier, data: ImageSet, request: Request, run: Run) -> 
 
 @torch.inference_mode(False)  # searches need gradients, wherever the caller is
 @locks_out_folder("request")
-def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Examination:
+def examine(
+    model: Classifier, data: ImageSet, request: Request, run: Run, earlier: Sequence[Found] = ()
+) -> Examination:
     """Checks the images, plans a job for each probe, runs the jobs, and saves the record.
 
-    Each probe gets the model and the images from `bound`, in `_job`.
+    Each probe gets the model and the images from `bound`, in `_job`. `earlier` are causes that an
+    audit of another model found in these same images, and that the caller tests again itself.
     """
     check_class_count(len(data.class_names), data.source)  # before every image is decoded
     data, allowed = listing_training_once(data), request.allowed(data)
@@ -198,7 +201,8 @@ def examine(model: Classifier, data: ImageSet, request: Request, run: Run) -> Ex
                 with run.progress.within("Telling causes from symptoms"):
                     followed[one] = unexplained(one, results[one], causes, bound, run, remeasure)
         if job.measure_knowing:
-            known = [cause for own in causes.values() for cause in own]
+            known = [f.cause for f in earlier if f.probe != name and f.spec == bound.model.spec]
+            known += [cause for own in causes.values() for cause in own]
             job = replace(job, measure=partial(job.measure_knowing, known))
         results[name], causes[name] = _measure(
             name, job, bound, run, allowed, arrays, request.no_images

@@ -1,6 +1,8 @@
 """Screening classes before the frequency search, which saves work on large images."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import cuecheck
 from cuecheck.core.spec import InputSpec
 from cuecheck.cues.frequency import peaks
 from cuecheck.data.imageset import TensorImages
+from cuecheck.probing.probe import Cause, Equaliser
 
 import photos
 from helpers import (
@@ -50,10 +53,36 @@ def test_a_screen_that_finds_no_suspect_still_reports():
     assert "nan" not in Path("out/report.html").read_text("utf-8").split("Search curves")[1]
 
 
-def offered(data):
+def offered(data, *known):
     spec = InputSpec((photos.SIDE, photos.SIDE))
-    strengths = peaks.peak_strengths(data, spec, [0, 1, 2], quiet_run())
-    return [label for label, strength in strengths.items() if strength > peaks.OFFERED]
+    return peaks.offering(data, spec, [0, 1, 2], quiet_run(), known)
+
+
+@dataclass(frozen=True)
+class Ticks:
+    """A strip of stripes, across or down the middle."""
+
+    cue: ClassVar[str] = "ticks"
+    across: bool = True
+
+    def __call__(self, batch, seeds):
+        images = batch.images.clone()
+        (images if self.across else images.mT)[..., 28:44, ::4] = 0
+        return batch.with_images(images)
+
+
+def test_a_peak_is_spared_the_search_only_if_a_known_cue_explains_it():
+    plain = photos.images()
+    batch, own = plain.load(range(180), InputSpec((photos.SIDE,) * 2)), plain.table["label"] == 1
+    pixels = batch.images.clone()
+    pixels[own] = Ticks()(batch, None).images[own]
+    data = TensorImages(pixels, batch.labels, photos.CLASSES)
+    ruler, other = (
+        Cause("relies", equaliser=Equaliser(Ticks(across), data.select(~own)))
+        for across in (True, False)
+    )
+    assert 1 in offered(data) == offered(data, other)
+    assert offered(data, ruler) == []
 
 
 def faint_pattern(kind):

@@ -51,4 +51,5 @@ class BorderRepair(Repair):
             return None
         width = THICK if lead.found.cause.mixed else THIN
         edit = RandomBorder(context.bank(model), width)
-        return Augmentation(self.probe, edit, probe=self.probe, order=5)
+        # After a trace of capture, or dark corners on the other classes would mark those instead.
+        return Augmentation(self.probe, edit, probe=self.probe, order=47)

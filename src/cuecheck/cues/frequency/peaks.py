@@ -19,7 +19,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample, chunks
 from cuecheck.edits.base import grey
 from cuecheck.engine.run import Run
-from cuecheck.probing.probe import Cause
+from cuecheck.probing.probe import Cause, Equaliser
 
 _WIDTHS = (1, 3, 7)  # of a peak or a ring, in cycles an image
 _TAPER = 0.25  # of each side, so that an image's own edges make no stripes
@@ -100,8 +100,10 @@ def offering(
         return [label for label in strengths if strengths[label] > OFFERED]
 
     left = peaked(data, classes)
-    drawn = [c.equaliser for c in known if c.equaliser and not (c.mixed or c.faint or c.vague)]
-    for equaliser in drawn[:_MOST_EXPLAINING]:
+    drawn = [c for c in known if c.equaliser and not (c.mixed or c.faint or c.vague)]
+    for cause in drawn[:_MOST_EXPLAINING]:
+        equaliser = Equaliser(cause.redrawing, data) if cause.redrawing else cause.equaliser
+        assert equaliser is not None
         left = peaked(equaliser.applied_to(data, spec, run), left)
     return left
 

@@ -306,7 +306,7 @@ def _records(
         regions.append(region)
         if verdict in order[: 1 + counts] or tested.candidate.kind == "repeats":
             region.stamp = name = f"stamp-{number}.png"
-            shown |= _stamp(tested, model.spec.shape, name, prefix)
+            shown |= _stamp(tested, model.spec.shape, name)
             if len(pictured) < _SHOWN:
                 shown |= _gallery(tested, model, data, run, prefix)
                 pictured.append((tested, region))
@@ -387,7 +387,7 @@ def _copies(marks: Sequence[Mark], model: Classifier, data: ImageSet, run: Run) 
         held, places = zip(*(mark.find(matcher) for mark in marks), strict=True)
         return {"held": torch.stack(held, 1).numpy(), "places": torch.stack(places, 1).numpy()}
 
-    return run.map(model.spec, data, work, ("copies", [mark.arrays("") for mark in marks]))
+    return run.map(model.spec, data, work, ("copies", [mark.arrays() for mark in marks]))
 
 
 def _count_copies(
@@ -435,8 +435,8 @@ def _gallery(
     return {prefix + name: values for name, values in arrays.items()}
 
 
-def _stamp(tested: TestedRegion, shape: tuple[int, int], name: str, prefix: str) -> Arrays:
-    """The region as a PNG file for users, and the arrays with which it can be found again."""
+def _stamp(tested: TestedRegion, shape: tuple[int, int], name: str) -> Arrays:
+    """The region as a PNG file for users."""
     mark = tested.candidate.mark
     png = found_stamp(mark.rgba, mark.places, mark.place is not None, shape)
-    return {**as_file(name, png), **mark.arrays(prefix)}
+    return as_file(name, png)

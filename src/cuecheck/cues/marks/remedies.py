@@ -15,7 +15,7 @@ from cuecheck.core.errors import UnmetNeedError
 from cuecheck.cues.marks.overlay import USUAL_SCALE, fitted, own_scale, pasted, read_stamp
 from cuecheck.cues.marks.view import artefact_classes
 from cuecheck.data.batch import Batch
-from cuecheck.edits.base import Together, quick_uniform
+from cuecheck.edits.base import quick_uniform
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
@@ -101,10 +101,7 @@ class OverlayRepair(DrawnRepair):
 
 
 class ArtefactsRepair(Repair):
-    """Erases each image's own mark, and pastes a copy on every image.
-
-    A cut-out copy is never quite the mark, so a model could tell classes apart by which they have.
-    """
+    """Erases each image's own mark, and pastes a copy on every image."""
 
     probe = "artefacts"
     needs_search = True
@@ -112,10 +109,8 @@ class ArtefactsRepair(Repair):
     def equaliser(
         self, lead: Lead, earlier: Augmentation | None, model: Classifier, context: Context
     ) -> Augmentation | None:
-        cause = lead.found and lead.found.cause
-        if earlier or not (cause and cause.equaliser and cause.remover):
+        if earlier or not (edit := lead.found and lead.found.cause.redrawing):
             return super().equaliser(lead, earlier, model, context)
-        edit = Together((cause.remover, cause.equaliser.edit), (1.0, 1.0))
         return Augmentation(self.probe, edit, probe=self.probe, order=10)
 
     def target(self, found: Found, audit: AuditRecord) -> str | None:

@@ -65,8 +65,8 @@ class Mark:
             mask[:, top : top + height, left : left + width] = outline
         return masks
 
-    def arrays(self, prefix: str) -> Arrays:
-        return {prefix + f.name: np.asarray(getattr(self, f.name)) for f in fields(self)}
+    def arrays(self) -> Arrays:
+        return {f.name: np.asarray(getattr(self, f.name)) for f in fields(self)}
 
 
 @dataclass(frozen=True)

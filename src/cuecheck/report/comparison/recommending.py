@@ -223,7 +223,7 @@ class _Choice:
             )
             if any(one.with_training_images for one in self._retests if one.key in fallen):
                 notes.append(
-                    "Too few validation images could be given the cue, so that was measured on "
+                    "The validation images were too few to show the cue, so that was measured on "
                     "all the images that were searched, which include training images."
                 )
         else:

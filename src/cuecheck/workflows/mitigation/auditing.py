@@ -1,6 +1,7 @@
 """Auditing each row of `mitigate`: a fresh search, and the original's cues tested again."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,17 +18,19 @@ from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
 from cuecheck.probing.probe import CLASSES, Found
+from cuecheck.report.comparison.retests import TOLERANCE
 from cuecheck.report.numbers import Titles, quoted
 from cuecheck.results.record import Mitigation, Retest
 from cuecheck.workflows import saved
 from cuecheck.workflows.audit import Examination
-from cuecheck.workflows.mitigation.retest import equaliser_of, retest, roles_of
+from cuecheck.workflows.mitigation.retest import equaliser_of, retest, roles_of, shift
 from cuecheck.workflows.mitigation.sources import to_collect
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.saved import Audit
 
 _MOST_CUES = 8  # each costs every row a pass over the images
-_FEWEST_TESTED = 8  # units, below which not even a whole fix would show
+_FEWEST_TESTED = 8  # units
+_SURE = 0.995  # about the level at which each of several cues is judged
 _PICTURED = 3
 
 
@@ -63,7 +66,7 @@ class Auditor:
         self._original = self._original or name
         found, test = self._fresh(name, model, trainer.test, title)
         if first:
-            self._on_test = self._cues(found, test, None)
+            self._on_test = self._cues(found, test, model, None)
         with self._run.progress.within(f"Retesting {title}"):
             self._finish(test, model, self._on_test, folder, pictured=first)
         if trainer.val is None:
@@ -82,7 +85,7 @@ class Auditor:
             if self._on_validation is None:
                 searched = [one for one in self._trainer.found if one.cause.equaliser]
                 among = self._trainer.val if searched else None
-                self._on_validation = self._cues(searched or found, audit, among)
+                self._on_validation = self._cues(searched or found, audit, model, among)
             with self._run.progress.within(f"Retesting {folder.parts[0]} on validation images"):
                 self._finish(audit, model, self._on_validation, folder, pictured=False)
 
@@ -113,7 +116,9 @@ class Auditor:
             self._first = examined, audit
         return examined.shortcuts if examined else (), audit
 
-    def _cues(self, found: Sequence[Found], audit: Audit, among: ImageSet | None) -> list[_Cue]:
+    def _cues(
+        self, found: Sequence[Found], audit: Audit, original: Classifier, among: ImageSet | None
+    ) -> list[_Cue]:
         """Describes the cues that can be drawn. `among` are the images to test them on."""
         cues: list[_Cue] = []
         titles, told = Titles(audit), {one.key: one.sentence for one in audit.shortcuts}
@@ -121,11 +126,7 @@ class Auditor:
             if not one.cause.equaliser or len(cues) == _MOST_CUES:
                 continue
             equaliser = equaliser_of(one)
-            table, tested, ids = one.data.table, roles_of(one).sign != 0, None
-            if among is not None:  # by content, since two folders' images may share their names
-                held = np.isin(table["digest"], among.table["digest"])
-                if len(np.unique(table["unit"][held & tested])) >= _FEWEST_TESTED:
-                    ids = table["id"][held]
+            ids = None if among is None else self._showing(one, original, among)
             names = [one.data.class_names[label] for label in one.cause.labels]
             classes = quoted([titles[name] for name in names]) if names else ""
             sentence = one.cause.sentence.replace(CLASSES, classes)
@@ -142,6 +143,21 @@ class Auditor:
             )
             cues.append(_Cue(one, ids, record))
         return cues
+
+    def _showing(self, found: Found, original: Classifier, among: ImageSet) -> Index | None:
+        """The ids of those images, if they are enough to show that the original uses the cue.
+
+        Otherwise not even a whole fix would show on them.
+        """
+        table = found.data.table  # by content, since two folders' images may share their names
+        held = np.isin(table["digest"], among.table["digest"])
+        if len(np.unique(table["unit"][held & (roles_of(found).sign != 0)])) < _FEWEST_TESTED:
+            return None
+        ids: Index = table["id"][held]
+        with suppress(Exception), self._run.world.agreeing():  # `_finish` will tell of it
+            if (shift(retest(found, original, self._run, ids), _SURE).low or 0) <= TOLERANCE:
+                return None
+        return ids
 
     def _finish(
         self, audit: Audit, model: Classifier, cues: Sequence[_Cue], folder: Path, pictured: bool

@@ -119,7 +119,9 @@ class MitigationPlan:
     def search_request(self, labels: bool, lenient: bool) -> Request:
         """Returns the request for a remedy's own audits, with the probes of cues it can treat."""
         audited, given = self.request.plugins, self.probe_settings
+        kept = {spelled(cue) for entry in self.allow for cue in entry.split(",")}
         probes = [r.probe for r in repairs() if r.is_audited(audited, given, labels)]
+        probes = [probe for probe in probes if probe not in kept] or probes
         request = self.request_for(probes, None, sparing=not self.probes)
         request.probes, request.asked, request.no_images = self.probes, set(), True
         for name, probe in request.built.items():

@@ -1,6 +1,6 @@
 """Searching a model for shortcuts in the training and validation images, and never the test's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Searcher:
         self._run, classes = run, len(np.unique(train.table["label"]))
         most = min(max(_A_CLASS * classes, _FEWEST), _MOST)
         rows = balanced_sample(train.table, np.arange(len(train)), most, run.seed_for("search"))
+        self._earlier: dict[int, Sequence[Found]] = {}  # the first search's shortcuts, by image set
         self._val, self._train = None, train.select(np.sort(rows))
         if val is not None and len(val) >= _ENOUGH * classes:
             self._val = val
@@ -43,7 +44,9 @@ class Searcher:
 
     def __call__(self, model: Classifier, request: Request, first: bool) -> Findings:
         sets = self.sets(first)
-        done = [examine(model, data, request, self._run) for data in sets]
+        done = [examine(model, d, request, self._run, self._earlier.get(id(d), ())) for d in sets]
+        if first:
+            self._earlier = {id(d): one.shortcuts for d, one in zip(sets, done, strict=True)}
         leads = [lead for one in done for lead in self._leads(one, first)]
         return Findings([one.record for one in done], leads, sum(map(len, sets)))
 

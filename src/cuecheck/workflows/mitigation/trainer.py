@@ -53,6 +53,7 @@ class Trainer:
         self._shared = {} if shared is None else shared
         self.searcher = Searcher(splits.train, self.val, run)
         self._controls: dict[int, Classifier] = {}
+        self._earlier: dict[int, Sequence[Found]] = {}  # the first model's shortcuts, by image set
 
     def _held_out(self, data: ImageSet) -> ImageSet:
         known = data.with_table(data.table)
@@ -184,7 +185,9 @@ class Trainer:
         if data is self.val:  # which may be too small for a probe that the test images allow
             request.asked = set()
         with self.run.world.agreeing():
-            return examine(model, data, request, self.run)
+            done = examine(model, data, request, self.run, self._earlier.get(id(data), ()))
+        self._earlier.setdefault(id(data), done.shortcuts)
+        return done
 
 
 def failure_of(error: Exception, plan: MitigationPlan) -> str:
