@@ -192,3 +192,15 @@ def test_an_output_that_a_cue_watches_is_recorded_in_the_same_pass():
     chances = model(data.load(range(6), model.spec).images).softmax(1).detach()
     np.testing.assert_allclose(found["carton"], chances[:, 478], rtol=1e-4)
     assert cost.forward_images == 6
+
+
+def test_equal_variants_share_a_tuned_copy_until_the_weights_or_the_wrapping_change():
+    run, model = helpers.quiet_run(), with_statistics(ResNet20(3))
+    first = run.prepare(model.variant())
+    assert run.prepare(model.variant()) is first
+    assert run.prepare(model.variant(outputs=[0, 1])) is not first
+    with torch.no_grad():
+        next(model.parameters()).mul_(2)
+    images = model.fixed_input()
+    torch.testing.assert_close(run.logits(model.variant(), images), model(images))
+    assert not torch.allclose(first.model(images), model(images))

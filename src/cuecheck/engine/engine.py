@@ -3,7 +3,7 @@
 import dataclasses
 import pkgutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +29,8 @@ from cuecheck.plugins import cues
 from cuecheck.results.record import Cost
 
 Result = TypeVar("Result")
+
+_RECENT = 2  # tuned copies that outlive their models
 
 
 class NotFiniteError(ArithmeticError):
@@ -83,32 +85,44 @@ class Engine:
         self.seconds_in_model = 0.0
         self._batch_size = batch_size
         self._prepared: WeakKeyDictionary[Classifier, Prepared] = WeakKeyDictionary()
+        self._recent: dict[Hashable, Prepared] = {}  # oldest first, and alike in every process
         self._written: dict[str, set[str]] = {}  # by backbone
 
     def prepare(self, model: Classifier, images: Tensor | None = None) -> tuning.Tuned:
-        """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy."""
+        """Tune a copy of `model` and check it on `images`. Later calls on `model` use the copy.
+
+        Each audit makes its own variant of a model, so equal variants share one copy.
+        """
         if model not in self._prepared:
-            autocast = None if self.precision == "fp32" else self.fabric.autocast
-            tuned = tuning.tune(
-                model, model.fixed_input() if images is None else images, self.device, autocast
+            watched, weights = _watched_outputs(model), weights_fingerprint(model)
+            key = model.module, weights, model.wrapping(), *watched.items()
+            known = self._recent.pop(key, None) if images is None else None
+            self._recent[key] = self._prepared[model] = known or self._prepared_afresh(
+                model, images, watched, weights
             )
-            trial = model.fixed_input().to(self.device).contiguous(memory_format=tuned.layout)
-            path = heads.separable_head(tuned.model, trial)
-            setup = tuned.description, self.precision, self.device.type, str(torch.__version__)
-            weights = self.world.link and fingerprint(
-                weights_fingerprint(model), dataclasses.asdict(model.spec)
-            )
-            identity = Identity(*(fingerprint(part, setup) for part in identity_of(model, path)))
-            self._prepared[model] = Prepared(
-                tuned,
-                tuned.model.module.get_submodule(path) if path else None,
-                identity,
-                weights or "",
-                self.batch_size(model.spec),
-                _watched_outputs(model),
-                self._written.setdefault(identity.backbone, set()),
-            )
+            self._recent = dict(list(self._recent.items())[-_RECENT:])
         return self._prepared[model].tuned
+
+    def _prepared_afresh(
+        self, model: Classifier, images: Tensor | None, watched: Mapping[str, int], weights: str
+    ) -> Prepared:
+        autocast = None if self.precision == "fp32" else self.fabric.autocast
+        tuned = tuning.tune(
+            model, model.fixed_input() if images is None else images, self.device, autocast
+        )
+        trial = model.fixed_input().to(self.device).contiguous(memory_format=tuned.layout)
+        path = heads.separable_head(tuned.model, trial)
+        setup = tuned.description, self.precision, self.device.type, str(torch.__version__)
+        identity = Identity(*(fingerprint(part, setup) for part in identity_of(model, path)))
+        return Prepared(
+            tuned,
+            tuned.model.module.get_submodule(path) if path else None,
+            identity,
+            fingerprint(weights, dataclasses.asdict(model.spec)),
+            self.batch_size(model.spec),
+            watched,
+            self._written.setdefault(identity.backbone, set()),
+        )
 
     def prepared(self, model: Classifier) -> Prepared:
         self.prepare(model)

@@ -337,7 +337,7 @@ class Run(Engine):
     def invalidate(self, model: Classifier) -> None:
         """The model has changed unseen, so no run may use its entries or its backbone's again."""
         backbone, name = self.prepared(model).identity.backbone, uuid.uuid4().hex
-        for prepared in self._prepared.values():
+        for prepared in (*self._prepared.values(), *self._recent.values()):
             if prepared.identity.backbone == backbone:
                 prepared.generation = name
         self.cache.put(fingerprint(backbone, "generation"), {"name": np.array(name)})

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -193,6 +193,11 @@ class Classifier(nn.Module):
             if names := self.class_names:
                 other.vocabulary = vocabulary_of([names[index] for index in outputs], self.source)
         return other
+
+    def wrapping(self) -> Hashable:
+        """All that settles its logits, apart from its module."""
+        info, kept = self._inspected(), tuple(self._kept_outputs or ())
+        return self.spec, info, kept, self._pooling, self.logits_index, self._planes
 
     def unrestricted(self) -> Self:
         """This classifier with all its outputs, if a subset of them was kept."""

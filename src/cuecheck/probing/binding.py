@@ -35,12 +35,17 @@ class Bound:
     conflicting: bool  # whether the images have a second label, which may contradict the first
 
 
-def bind(model: Classifier, data: ImageSet, only_present_classes: bool) -> Bound:
-    """Settles the model's input size, and matches the data's classes to its outputs."""
+def bind(
+    model: Classifier, data: ImageSet, only_present_classes: bool, inspected: bool = False
+) -> Bound:
+    """Settles the model's input size, and matches the data's classes to its outputs.
+
+    Unless this run has already `inspected` the model, it is looked at anew, as it may have changed.
+    """
     model = model.asked_about(data.class_order or data.class_names)
     model.require_head()
     # A variant, so that what is settled here never sticks to the caller's classifier.
-    model = model.variant(spec=model.spec)
+    model = model.variant(spec=None if inspected else model.spec)
     if model.spec.size is None:
         size = common_size(model, data)
         model = model.variant(spec=dataclasses.replace(model.spec, size=size))

@@ -126,7 +126,8 @@ def as_classifier(model: Classifier | str | os.PathLike[str]) -> Classifier:
 
 def workloads(model: Classifier, data: ImageSet, request: Request, run: Run) -> dict[str, Cost]:
     """Each probe's planned work. Raises what `run_audit` would before it computes anything."""
-    jobs, _ = _jobs(bind(model, data, request.only_present_classes), request, run, {})
+    bound = bind(model, data, request.only_present_classes, inspected=request.brief)
+    jobs, _ = _jobs(bound, request, run, {})
     return {name: job.workload for name, job in jobs.items()}
 
 
@@ -165,7 +166,7 @@ def examine(
     if budget:
         sample, warnings = budget.fit(data, lambda part: workloads(model, part, request, run))
         left_out += warnings
-    bound = bind(model, sample, request.only_present_classes)
+    bound = bind(model, sample, request.only_present_classes, inspected=request.brief)
     followed: dict[str, set[int]] = {}
     jobs, results = _jobs(bound, request, run, followed)
     plans = {
