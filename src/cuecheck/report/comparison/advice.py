@@ -124,6 +124,14 @@ def _ship(comparison: ComparisonRecord, name: str, audit: AuditRecord) -> None:
             f"When {fixed[0].change}, it gets {percent(after.accuracy.value)} of the images right, "
             f"where {quoted([comparison.original or ''])} gets {percent(before.accuracy.value)}."
         )
+        plain = [
+            comparison.rows[row].balanced_accuracy for row in (name, comparison.original or "")
+        ]
+        if (plain[0].value or 0) < (plain[1].value or 0) - MARGIN:
+            told.append(
+                f"On the images as they are, where the cue gives the class away, it gets "
+                f"{percent(plain[0].value)} against {percent(plain[1].value)}."
+            )
     if open_probes := answer.unsettled(audit):
         told.append(f"More test images would settle what is still open: {', '.join(open_probes)}.")
     place = str(PurePath(part.out, "models", name)) if part.out and name != ORIGINAL else None
