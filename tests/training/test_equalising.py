@@ -33,17 +33,24 @@ class AddRed:
         return batch.with_images(batch.images + self.amount * torch.eye(3)[0, :, None, None])
 
 
-def test_a_cue_ends_up_on_every_searched_image_and_on_its_class_share_of_the_others():
-    labels = torch.arange(4000) % 2
-    data = TensorImages(torch.zeros(1, 3, 28, 28).expand(4000, -1, -1, -1), labels, ("a", "b"))
-    searched, rows = data.select(range(200)), np.arange(200)
-    lacks = (rows % 2 == 0) | (rows < 50)  # all of a, and a quarter of b
-    edit = WhereLacking.of(searched, searched.select(lacks), AddRed())
-    batch = data.load(range(4000), InputSpec((28, 28)))
-    edited = edit(batch, torch.arange(4000)).images[:, 0, 0, 0] > 0
-    assert edited[:200].tolist() == lacks.tolist()
-    assert edited[200::2].all()
-    assert float(edited[201::2].float().mean()) == pytest.approx(0.25, abs=0.04)
+def blank(labels, first):
+    """Images that count as distinct ones, numbered from `first`."""
+    data = TensorImages(torch.zeros(1, 3, 28, 28).expand(len(labels), -1, -1, -1), labels, "ab")
+    return data.with_table(data.table.with_columns(digest=first + np.arange(len(data))))
+
+
+def test_a_cue_is_drawn_where_it_is_known_to_lack_or_else_until_all_classes_have_it_alike():
+    train, rows = blank(torch.arange(2000) % 2, 0), np.arange(2000)
+    holds = (rows % 2 == 1) & (rows % 8 != 1)  # none of a, and three quarters of b
+    batch = train.load(rows, InputSpec((28, 28)))
+
+    def edited(searched):
+        edit = WhereLacking.of(searched, searched.select(~holds), AddRed(), train)
+        return (edit(batch, torch.arange(2000)).images[:, 0, 0, 0] > 0).numpy()
+
+    assert (edited(train) == ~holds).all()
+    cued = edited(blank(torch.arange(2000) % 2, 2000)) | holds  # other images, of the same names
+    assert [cued[label::2].mean() for label in (0, 1)] == pytest.approx([0.75, 0.75], abs=0.04)
     assert not batch.images.any()
 
 

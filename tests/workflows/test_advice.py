@@ -22,6 +22,7 @@ from cuecheck.edits.base import Together
 from cuecheck.engine.run import Run
 from cuecheck.probing.probe import Cause, Equaliser, Found
 from cuecheck.report.comparison.building import Entry
+from cuecheck.results.production import Production
 from cuecheck.training.context import Unconditional
 from cuecheck.workflows.audit import examine
 from cuecheck.workflows.compare import compare_entries
@@ -200,6 +201,55 @@ def test_the_test_audit_can_stop_shipping_but_never_chooses(fixed, spoil, reason
         f"{same} --out fixes-unlabelled",
         f"{same} --labelled fixes-unlabelled/to_label.csv --out fixes-labelled",
     ]
+
+
+def test_a_shortcut_that_only_other_images_than_the_tests_show_stops_shipping(fixed):
+    rows = entries(fixed[1])
+    _fresh_shortcut(rows["blind"].validation[0], rows["original"].validation[0])
+    found = compare_entries(rows, "erm")
+    assert (found.advice, "on the validation images" in found.advice_reason) == ("label", True)
+
+    rows = entries(fixed[1])
+    rows["blind"].audits[0].subject.model.training.left = ["border"]
+    assert "flagged by its own search" in compare_entries(rows, "erm").advice_reason
+
+
+def test_the_list_to_label_is_handed_back_by_a_command_that_runs_as_printed(fixed):
+    rows = entries(fixed[1], ("erm", "original"))
+    part = rows["original"].audits[0].mitigation
+    part.command, part.out = ["cuecheck", "mitigate", "m", "t", "--labelled", "old.csv"], "o"
+    part.production = Production(sentence="", model="original", images=9, test_images=9)
+    assert "--labelled DATA" in (found := compare_entries(rows, "erm")).next_command
+    assert "in place of DATA" in found.next_step
+    part.production.to_label = "to_label.csv"
+    wanted = "cuecheck mitigate m t --labelled o/to_label.csv --out o-labelled"
+    assert compare_entries(rows, "erm").next_command == wanted
+
+
+def test_giving_up_a_group_shortcut_is_not_taken_for_a_loss_of_accuracy():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 2, bias=False)
+            self.head.weight.data = torch.tensor([[-1.0, 0, 0, -5], [1, 0, 0, 5]])
+
+        def forward(self, x):
+            return self.head(x.mean((2, 3))[:, [0, 2, 2, 1]] - 0.5)
+
+    def images(count, seed):
+        """Red agrees with the label 83% of the time, and green, which shows the site, 93%."""
+        draw, labels = np.random.default_rng(seed), np.arange(count) % 2
+        red, green = (np.where(draw.random(count) < p, labels, 1 - labels) for p in (0.83, 0.93))
+        colours = torch.tensor(np.stack([red, green, draw.random(count)], 1)).float()
+        pixels = (0.3 + 0.4 * colours)[..., None, None] + 0.02 * torch.rand(count, 3, 28, 28)
+        sites = {"site": [f"site {one}" for one in green]}
+        return TensorImages(pixels, torch.tensor(labels), "ab", attributes=sites)
+
+    model, held = cuecheck.Classifier(Pooled(), ["a", "b"], size=28), images(800, 1)
+    options = {"remedies": "blind", "probes": "groups", "settings": {"train.steps": 1}}
+    found = cuecheck.mitigate(model, images(40, 0), val=held, test=images(800, 2), **options)
+    assert found.rows["blind"].balanced_accuracy_change.high < -0.02
+    assert (found.advice, found.recommended) == ("ship", "blind"), found.advice_reason
 
 
 def test_a_cue_that_is_only_offered_is_no_bar(fixed):

@@ -14,6 +14,7 @@ from cuecheck.core.spec import InputSpec
 from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.data.joining import JoinedImages
 from cuecheck.training.schedule import TrainSettings
+from cuecheck.workflows.mitigation.searching import Searcher
 from cuecheck.workflows.mitigation.splits import checked, find_splits
 from cuecheck.workflows.mitigation.start import start_from
 
@@ -78,6 +79,20 @@ def test_production_images_that_overlap_the_test_set_are_refused(files, places_f
     table("same.csv", [(*row, f"p{n + 5}") for n, row in enumerate(files[1::2])], headings)
     with pytest.raises(InputError, match=r"same\.csv shares an image or a unit with the test set"):
         splits_with(**{option: "same.csv"})
+
+    Path("clinic").mkdir()
+    copied = [(Path(shutil.copy(path, "clinic")).name, label, "p5") for path, label in files[1::2]]
+    table("clinic/metadata.csv", copied, ("file_name", *headings[1:]))
+    with pytest.raises(InputError, match="shares an image or a unit with the test set"):
+        splits_with(**{option: "clinic"})
+
+
+def test_validation_images_are_searched_even_if_they_share_names_with_training_images():
+    train, val = (helpers.striped_images(count, seed=count) for count in (6, 3))
+    splits = checked(find_splits(train, helpers.striped_images(2), val), helpers.quiet_run())
+    (searched,) = Searcher(splits.train, splits.val, helpers.quiet_run()).sets(first=True)
+    distinct = [len(np.unique(searched.table[column])) for column in ("id", "unit", "digest")]
+    assert distinct == [len(train) + len(val)] * 3
 
 
 def test_labels_that_are_handed_back_join_the_training_set_and_blank_rows_stay_unlabelled(files):

@@ -12,7 +12,7 @@ from cuecheck.edits.base import Together
 from cuecheck.engine.run import Run
 from cuecheck.probing import donors
 from cuecheck.probing.probe import Cause, Equaliser, Found
-from cuecheck.stats.retests import distances
+from cuecheck.stats.retests import distances, shift_change
 from cuecheck.workflows.audit import examine
 from cuecheck.workflows.mitigation.retest import (
     equalised_accuracy,
@@ -20,7 +20,6 @@ from cuecheck.workflows.mitigation.retest import (
     retest,
     roles_of,
     shift,
-    shift_change,
 )
 from cuecheck.workflows.request import Request
 

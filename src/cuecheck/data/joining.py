@@ -42,6 +42,8 @@ class JoinedImages(ImageSet):
         if np.isin(second.table["id"], first.table["id"]).any():  # donors and edits go by ids
             own = [derive_seed("joined", len(first), one) for one in second.table["id"].tolist()]
             columns["id"][len(first) :] = own
+            alone = second.table["unit"] == second.table["id"]  # each is a unit of its own
+            columns["unit"][len(first) :] = np.where(alone, own, second.table["unit"])
         columns[_PART] = np.repeat([0, 1], [len(first), len(second)])
         columns[_ROW] = np.concatenate([np.arange(len(part)) for part in self.parts])
         super().__init__(first.source, first.class_names, Table(columns))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cuecheck.core.errors import InputError, choices
+from cuecheck.core.errors import InputError, choices, listing
 from cuecheck.core.hashing import derive_seed
 from cuecheck.core.table import Table
 from cuecheck.data import columns
@@ -15,6 +15,7 @@ from cuecheck.data.decoder import Decoder
 from cuecheck.data.folders import images_under
 from cuecheck.data.imageset import ATTRIBUTE, MASK, FileImages, ImageSet, ListedImages
 from cuecheck.data.joining import JoinedImages
+from cuecheck.data.layouts import is_metadata, tables_in
 from cuecheck.data.loading import Source, load_like, with_patients
 from cuecheck.data.manifest import list_manifest, manifest_of
 from cuecheck.data.request import Request
@@ -31,6 +32,15 @@ def load_unlabelled(source: Source, like: ImageSet) -> ImageSet:
     if not (path := _path_of(source)):
         return _stripped(load_like(source, like))
     decoder, request = _reading(like)
+    if path.is_dir():  # its own table may name patients that the test set has too
+        tables = tables_in(path, request)
+        tables = [table for table in tables if is_metadata(table)] or [
+            table for table in tables if columns.unit_headings(_sheet(table, request), request)
+        ]
+        if len(tables) > 1:
+            names = listing(table.name for table in tables)
+            raise InputError(f"{path} holds the tables {names}. Name the one to use.")
+        path = tables[0] if tables else path
     if path.is_dir():
         files = images_under(path, request.any_file)
         images = FileImages(path, path, files, [NO_LABEL] * len(files))

@@ -60,7 +60,7 @@ class TrainingRecord(BaseModel):
     earlier: list[str] = Field(default_factory=list)  # remedies that the starting model had had
     unproven: bool = False  # it failed our own trials, so a comparison never recommends it
     afresh: bool = False  # its head keeps nothing that the starting one had learned by heart
-    treated: list[str] = Field(default_factory=list)  # the keys of the shortcuts that it equalised
+    left: list[str] = Field(default_factory=list)  # what the remedy's own last search still flagged
     suggests: list[str] = Field(default_factory=list)  # remedies that mitigate should run too
 
 

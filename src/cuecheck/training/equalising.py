@@ -28,27 +28,36 @@ _RIDGE = 30.0  # over the number of images, so that it fades as they grow
 class WhereLacking:
     """Draws a cue on the images that lack it, so that every class has it equally often.
 
-    A search has told which of its own images those are. Any other image is edited with the chance
-    that its class has among them.
+    If a search has seen every training image, those are known. Otherwise each class is edited at
+    random, just often enough to have the cue as often as the class that has it most.
     """
 
     cue: ClassVar[str] = "equalised"
     edit: Edit
-    searched: Index  # ids
-    lacking: Index  # ids
+    lacking: Index | None  # the ids of training images, if they are known
     chances: NDArray[np.float64]  # by label
 
     @classmethod
-    def of(cls, searched: ImageSet, lacking: ImageSet, edit: Edit) -> "WhereLacking":
+    def of(
+        cls, searched: ImageSet, lacking: ImageSet, edit: Edit, train: ImageSet
+    ) -> "WhereLacking":
         classes = len(searched.class_names)
         few, sizes = (np.bincount(d.table["label"], minlength=classes) for d in (lacking, searched))
-        chances = np.where(sizes > 0, few / sizes.clip(1), 1.0)
-        return cls(edit, searched.table["id"], lacking.table["id"], chances)
+        shares = (sizes - few) / sizes.clip(1)
+        chances = ((shares.max() or 1) - shares) / (1 - shares).clip(1e-9)
+        # By content, since the images of two folders may share their names and so their ids.
+        seen, lacks = (
+            np.isin(train.table["digest"], d.table["digest"]) for d in (searched, lacking)
+        )
+        return cls(edit, train.table["id"][lacks] if seen.all() else None, chances)
 
     def __call__(self, batch: Batch, seeds: Tensor) -> Batch:
-        ids = batch.ids.numpy()
-        drawn = quick_uniform(seeds, 1)[:, 0].numpy() < self.chances[batch.labels.cpu().numpy()]
-        chosen = np.where(np.isin(ids, self.searched), np.isin(ids, self.lacking), drawn)
+        if self.lacking is None:
+            chosen = (
+                quick_uniform(seeds, 1)[:, 0].numpy() < self.chances[batch.labels.cpu().numpy()]
+            )
+        else:
+            chosen = np.isin(batch.ids.numpy(), self.lacking)
         if not len(rows := np.flatnonzero(chosen)):
             return batch
         images = batch.images.clone()

@@ -115,9 +115,8 @@ class DrawnRepair(Repair):
     ) -> Augmentation | None:
         if earlier or not ((found := lead.found) and (own := found.cause.equaliser)):
             return super().equaliser(lead, earlier, model, context)
-        edit = WhereLacking.of(
-            found.data, own.images, self.drawing(found, model, context) or own.edit
-        )
+        drawing = self.drawing(found, model, context) or own.edit
+        edit = WhereLacking.of(found.data, own.images, drawing, context.train)
         return Augmentation(self.probe, edit, probe=self.probe, order=self.order)
 
 

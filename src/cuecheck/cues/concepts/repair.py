@@ -108,7 +108,8 @@ class ConceptsRepair(DrawnRepair):
         found, holders = lead.found, lead.found.cause.equaliser.images
         edit = LendCompanion(Bank(holders, model.spec, context.run.seed_for("bank")))
         lacking = found.data.select(~np.isin(found.data.table["id"], holders.table["id"]))
-        return Augmentation(self.probe, WhereLacking.of(found.data, lacking, edit), order=2)
+        lending = WhereLacking.of(found.data, lacking, edit, context.train)
+        return Augmentation(self.probe, lending, order=2)
 
     def lessons(
         self, causes: Sequence[Found], train: ImageSet, model: Classifier, context: Context

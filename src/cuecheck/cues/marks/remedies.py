@@ -84,7 +84,7 @@ class OverlayAug(EqualisingRemedy):
         usual = stamping.edit.sizes[len(stamping.edit.sizes) // 2]
         held = offers.stamp_likeness(usual, model, train, run) > offers.ALIKE
         if held.mean() < _NEARLY_ALL:  # or else it matches anything, as a plain patch does
-            edit = WhereLacking.of(train, train.select(~held), stamping.edit)
+            edit = WhereLacking.of(train, train.select(~held), stamping.edit, train)
             stamping = replace(stamping, edit=edit)
         return fit_equalised(model, [stamping], context)
 

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from cuecheck.core.errors import listing
 from cuecheck.core.text import counted
 from cuecheck.report.comparison.matrix import Audits
-from cuecheck.report.comparison.recommending import FEW
-from cuecheck.report.comparison.retests import TOLERANCE
+from cuecheck.report.comparison.recommending import FEW, accuracy_change
+from cuecheck.report.comparison.retests import TOLERANCE, retested
 from cuecheck.report.numbers import percent, quoted
 from cuecheck.results import answer
 from cuecheck.results.comparison import ORIGINAL, ComparisonRecord
@@ -19,6 +20,8 @@ from cuecheck.results.record import AuditRecord, Mitigation
 from cuecheck.stats.changes import MARGIN
 
 _TO_LABEL = "to_label.csv"
+
+_Rows = Mapping[str, Audits]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class _Bar:
     mend: str = ""
 
 
-def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
+def advise(comparison: ComparisonRecord, tested: _Rows, validated: _Rows) -> None:
     """Fills in the advice, if the audits are from `mitigate` and include its original."""
     if not (comparison.original and all(seeds[0].mitigation for seeds in tested.values())):
         return
@@ -50,16 +53,18 @@ def advise(comparison: ComparisonRecord, tested: Mapping[str, Audits]) -> None:
             "shown to help without doing harm."
         )
     chosen = comparison.recommended
-    bars = _bars(comparison, chosen, tested[chosen]) if chosen else _no_choice(comparison, first)
+    bars = _bars(comparison, chosen or comparison.original, tested, validated)
+    if not chosen:
+        bars = [*bars[:1], _no_choice(comparison)]
     if chosen and not bars:
         _ship(comparison, chosen, tested[chosen][0])
     else:
         _label(comparison, bars, first.mitigation)
 
 
-def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:
-    """Lists what the test images hold against the row, gravest first."""
-    row, who, bars = comparison.rows[name], quoted([name]), []
+def _bars(comparison: ComparisonRecord, name: str, tested: _Rows, validated: _Rows) -> list[_Bar]:
+    """Lists what any of the images hold against the row, gravest first."""
+    row, seeds, who, bars = comparison.rows[name], tested[name], quoted([name]), []
     if guessing := next((audit for audit in seeds if audit.guessing), None):
         reason = f"The accuracy of {who} cannot be told from guessing."
         bars.append(_Bar(reason, answer.guessing_advice(guessing)))
@@ -67,17 +72,15 @@ def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:
     frozen = training and all(stage.layers != "all" for stage in training.stages)
     deeper = "Only part of the network was trained, so also try --set train.layers=all."
     mend = deeper if frozen else ""
-    if row.shortcuts:
-        still = "" if name == comparison.original else "still "
-        bars.append(_Bar(f"{who} {still}takes a shortcut. {row.shortcuts[0]}", mend))
-    for cue in (cue for cue in comparison.retests.values() if cue.verdict == "relies"):
-        if (cell := cue.rows.get(name)) is None:
+    if shortcut := _shortcut(comparison, name, validated):
+        bars.append(_Bar(f"{who} {shortcut}", mend))
+    for cue in comparison.retests.values():
+        if cue.verdict == "relies" and name not in cue.rows:
             bars.append(_Bar(f"{who} could not be tested again for this: {cue.sentence}"))
-        elif (cell.pull.low or 0) > TOLERANCE and not row.shortcuts:
-            swayed = f"When {cue.change}, that sways {percent(cell.pull.value)} of its answers."
-            bars.append(_Bar(f"{who} still leans on a cue. {cue.sentence} {swayed}", mend))
-    if loss := _loss(comparison, name):
+    if loss := _loss(comparison, name, tested):
         bars.append(_Bar(f"{who} is less accurate than {quoted([ORIGINAL])}. {loss}", mend))
+    if (production := comparison.production) and production.warns and production.model == name:
+        bars.append(_Bar(f"{who} is likely to do worse in production than on the test images."))
     if failed := list(row.failed_probes):
         reason = f"The {failed[0]} probe failed on {who}, so a shortcut cannot be ruled out."
         bars.append(_Bar(reason, "First repeat this run with --precision fp32."))
@@ -87,30 +90,51 @@ def _bars(comparison: ComparisonRecord, name: str, seeds: Audits) -> list[_Bar]:
     return bars
 
 
-def _loss(comparison: ComparisonRecord, name: str) -> str | None:
+def _shortcut(comparison: ComparisonRecord, name: str, validated: _Rows) -> str | None:
+    """Says what shortcut the row takes. Few test images may miss one that others have shown."""
+    row, original = comparison.rows[name], comparison.original or ""
+    still = "" if name == original else "still "
+    if row.shortcuts:
+        return f"{still}takes a shortcut. {row.shortcuts[0]}"
+    for audit in validated.get(name, ()):
+        for one in (one for one in audit.shortcuts if one.verdict == "relies"):
+            return f"{still}takes a shortcut on the validation images. {one.sentence}"
+    on_validation = retested(validated, original) if original in validated else {}
+    for cue in (*comparison.retests.values(), *on_validation.values()):
+        cell = cue.rows.get(name)
+        if cue.verdict == "relies" and cell and (cell.pull.low or 0) > TOLERANCE:
+            swayed = f"When {cue.change}, that sways {percent(cell.pull.value)} of its answers."
+            return f"{still}leans on a cue. {cue.sentence} {swayed}"
+    if name != ORIGINAL and row.training and row.training.left:
+        return f"is still flagged by its own search, for {listing(row.training.left)}."
+    return None
+
+
+def _loss(comparison: ComparisonRecord, name: str, tested: _Rows) -> str | None:
     """Describes a sure loss of accuracy that giving up the shortcuts does not explain."""
     if name == comparison.original or comparison.original != ORIGINAL:
         return None
+    rows, sides = (
+        (comparison.rows[name], comparison.rows[ORIGINAL]),
+        (tested[name], tested[ORIGINAL]),
+    )
     cues = [cue for cue in comparison.retests.values() if name in cue.rows]
     changes = [(f"when {cue.change}", cue.rows[name].accuracy_change) for cue in cues]
-    if not cues:  # the control is the only row that it is paired with
-        changes = [("on the test images", comparison.rows[name].balanced_accuracy_change)]
-    if any(change.high is None or change.high >= -MARGIN for _, change in changes):
+    if all(row.mean_group_accuracy.value is not None for row in rows):
+        changes.append(("with the groups weighted equally", accuracy_change(*sides, True)))
+    elif not (cues or rows[1].shortcuts):  # or else the plain images favour the original
+        changes.append(("on the test images", accuracy_change(*sides, False)))
+    if not changes or any(one.high is None or one.high >= -MARGIN for _, one in changes):
         return None
     where, change = changes[0]
     return f"It gets {-100 * (change.value or 0):.0f} points fewer right {where}."
 
 
-def _no_choice(comparison: ComparisonRecord, first: AuditRecord) -> list[_Bar]:
-    """Says why nothing was recommended, after any shortcut that is therefore left."""
-    name, count = comparison.original or "", comparison.validation_images or 0
-    left = comparison.rows[name].shortcuts
+def _no_choice(comparison: ComparisonRecord) -> _Bar:
+    count = comparison.validation_images or 0
     few = f"With {counted(count, 'validation image')}, only a large gain can show."
     more = f"{few if count else 'There are no validation images.'} Give more with --val DATA."
-    bars = [_Bar(comparison.reason, more if count < FEW else "")]
-    if first.guessing or left:
-        bars.insert(0, _bars(comparison, name, [first])[0])
-    return bars
+    return _Bar(comparison.reason, more if count < FEW else "")
 
 
 def _ship(comparison: ComparisonRecord, name: str, audit: AuditRecord) -> None:
@@ -156,13 +180,18 @@ def _ship(comparison: ComparisonRecord, name: str, audit: AuditRecord) -> None:
 
 
 def _label(comparison: ComparisonRecord, bars: Sequence[_Bar], part: Mitigation) -> None:
-    ranked = part.production and part.production.to_label
-    listed = str(PurePath(part.out or "", ranked) if ranked else _first_list(part))
-    commands = [_again(part, "labelled", {"labelled": listed}, unlabelled=True)]
-    if ranked:
+    if part.production and (ranked := part.production.to_label):
+        listed = str(PurePath(part.out or "", ranked))
+        commands = [_again(part, "labelled", {"labelled": listed})]
         step = f"Fill in the labels of the first 30 or more images in {listed}, and hand it back."
+    elif part.production:  # no file lists them
+        commands = [_again(part, "labelled", {"labelled": "DATA"})]
+        step = "Label 30 or more of the production images, and put those in place of DATA."
     else:
-        commands.insert(0, _again(part, "unlabelled", {}, unlabelled=True))
+        commands = [
+            _again(part, "unlabelled", {}, unlabelled=True),
+            _again(part, "labelled", {"labelled": str(_first_list(part))}, unlabelled=True),
+        ]
         step = (
             "Put images from where the model will be used in place of DATA. They need no labels. "
             f"The first command ranks them in {_TO_LABEL}. Fill in the labels of its first 30 or "
@@ -189,7 +218,9 @@ def _again(
     """Spells out this run with other options, into a folder of its own."""
     options = {**changes, "out": _folder(part, purpose)}
     if part.command is None:
-        arguments = [f"{name}={value!r}" for name, value in options.items()]
+        arguments = [
+            f"{name}={value if value == 'DATA' else repr(value)}" for name, value in options.items()
+        ]
         arguments = [*["unlabelled=DATA"] * unlabelled, *arguments]
         return f"cuecheck.mitigate(model, train, ..., {', '.join(arguments)})"
     words = list(part.command)

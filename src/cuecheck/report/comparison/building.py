@@ -98,7 +98,7 @@ def build(entries: Mapping[str, Entry], baseline: str, warnings: Sequence[str]) 
         created=max(audit.environment.created for seeds in tested.values() for audit in seeds),
         notes=_notes(matrix, tested, validated, baseline),
     )
-    advise(comparison, tested)
+    advise(comparison, tested, validated)
     comparison.warnings = [*warnings, *_warnings(comparison, first, validated.get(baseline, ()))]
     return comparison
 

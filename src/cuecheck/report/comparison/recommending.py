@@ -22,6 +22,7 @@ from cuecheck.results.answer import (
 from cuecheck.results.comparison import ORIGINAL, RetestCell, RetestedCue, Row
 from cuecheck.results.record import AuditRecord, Retest
 from cuecheck.stats.changes import MARGIN, SAME, Reading, changes, read
+from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.measures import Measure
 from cuecheck.stats.retests import EQUALISED_ACCURACY
 
@@ -141,8 +142,10 @@ class _Choice:
         row, training = self.matrix.rows[name], self.audits[name][0].subject.model.training
         if training and training.unproven:
             return "did not beat its control in Cuecheck's own trials"
-        if grown := [*self._titles(row.having("amplified")), *self._retested_as(name, "amplified")]:
+        if grown := self._titles(row.having("amplified")):
             return f"amplifies {_joined(grown)}"
+        if grown := self._retested_as(name, "amplified"):
+            return f"is swayed more than {self._reference} when {self._cues[grown[0]].change}"
         if row.failed_probes:
             return f"was not measured by {listing(row.failed_probes)}"
         if self._guesses(name):
@@ -280,13 +283,22 @@ def _outcomes(seeds: Audits, yardstick: _Yardstick) -> list[tuple[Measure, Table
     return [yardstick.outcomes(one) or (BALANCED_ACCURACY, clean_table(one)) for one in seeds]
 
 
-def _loss(sides: tuple[Audits, Audits], yardstick: _Yardstick, few: bool) -> str | None:
-    """Describes the accuracy lost if that is sure, or if it is large on enough images."""
+def _change(sides: tuple[Audits, Audits], yardstick: _Yardstick) -> Estimate:
     after, before = (
         [reading for found in _outcomes(side, yardstick) if (reading := read(*found))]
         for side in sides
     )
-    change = changes({0: (after, before)}, 0.95)[0]
+    return changes({0: (after, before)}, 0.95)[0]
+
+
+def accuracy_change(after: Audits, before: Audits, by_group: bool) -> Estimate:
+    """The paired change in balanced accuracy, or in the mean of the groups' accuracies."""
+    return _change((after, before), _Yardstick("", _by_group if by_group else lambda _: None))
+
+
+def _loss(sides: tuple[Audits, Audits], yardstick: _Yardstick, few: bool) -> str | None:
+    """Describes the accuracy lost if that is sure, or if it is large on enough images."""
+    change = _change(sides, yardstick)
     loss, sure = -(change.value or 0.0), (change.high or 0.0) < 0
     harmful = (loss > SAME and not few) or (loss > MARGIN and sure)
     return f"loses {100 * loss:.1f} points of {yardstick.words}" if harmful else None

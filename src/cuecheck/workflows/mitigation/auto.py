@@ -181,7 +181,6 @@ class Auto:
         self, start: Classifier, treatment: _Treatment, context: Context, method: _Method
     ) -> _Candidate:
         context = replace(context, record=context.record.model_copy(deep=True))
-        context.record.treated = list(treatment.causes)
         title = treatment.title + {"plain": "", "lle": " by lle"}.get(method, " in the last stage")
         context.run.progress.step(title[0].upper() + title[1:])
         model = _trained(start, treatment, context, method, title)
@@ -242,7 +241,7 @@ def _attributes(seen: Findings, context: Context) -> Iterator[tuple[list[str], l
 def _account_for(best: _Candidate, treatment: _Treatment, context: Context) -> None:
     """Makes the remedy's record that of the candidate that is kept."""
     record = context.record
-    for name in ("edits", "probe_edits", "style_method", "selected_step", "treated"):
+    for name in ("edits", "probe_edits", "style_method", "selected_step"):
         setattr(record, name, getattr(best.record, name))
     context.uses_labels(best.record.group_labels)
     if read := [name for names, _ in _attributes(best.findings, context) for name in names]:
@@ -253,7 +252,7 @@ def _account_for(best: _Candidate, treatment: _Treatment, context: Context) -> N
         best.model.module.get_submodule(path), RoutedHeads
     ):
         record.notes.append("Its head is an ensemble, so its weights do not fit your own module.")
-    record.afresh = best.record.afresh
+    record.afresh, record.left = best.record.afresh, list(best.faults)
     record.notes += [note for note in best.record.notes if note not in record.notes]
     record.notes.append(f"Kept the model from {best.title}.")
     record.suggests = list(dict.fromkeys(treatment.suggested))

@@ -14,6 +14,7 @@ from cuecheck.results.comparison import ORIGINAL
 from cuecheck.results.store import RECORD_FILE
 from cuecheck.workflows import compare, saved
 from cuecheck.workflows.mitigation.plan import MitigationPlan
+from cuecheck.workflows.mitigation.production import untouched_lists
 from cuecheck.workflows.saved import MEND, audits_under
 from cuecheck.workflows.settings import flattened
 
@@ -46,7 +47,9 @@ def claim(
     if not plan.overwrite:
         _check_repeat(out, version, earlier, ours)
     own = _own_files(out)
-    doomed = own if plan.overwrite else []
+    read = {Path(source).resolve() for source in sources}
+    lists = [file for file in untouched_lists(out) if file.resolve() not in read]
+    doomed = [*own, *lists] if plan.overwrite else []
     named = (*reads, *sources, *flattened(plan.settings).values())
     texts = (os.path.expanduser(one) for one in named if isinstance(one, str | Path))  # noqa: PTH111
     _check_spared(out, doomed, map(Path, filter(os.path.exists, texts)))

@@ -65,16 +65,13 @@ def check_production(trainer: Trainer) -> Production | None:
             _compare(record, *rates, len(test))
     rows = _rows(trainer.splits.labelled, context, own, theirs)
     reads = [data.source for data in trainer.splits.sets if data]
-    wanted = rows and not trainer.plan.no_images
     record.to_label = run.world.lead(
-        "listing", lambda: _write(out, rows, reads) if out and wanted else None
+        "listing", lambda: _write(out, rows, reads) if out and rows else None
     )
     if record.to_label:
         record.sentence += f" {record.to_label} lists those most worth labelling first."
     elif not rows:
         record.sentence += " They are not files that a CSV can name, so there is no list to label."
-    elif not wanted:
-        record.sentence += " With --no-images, no list names those most worth labelling."
     run.progress.say(record.sentence)
     return record
 
@@ -208,6 +205,11 @@ def _write(out: Path, rows: Sequence[Sequence[str]], reads: Sequence[str]) -> st
                     opened.write(content)
                 break
     return file.name
+
+
+def untouched_lists(out: Path) -> list[Path]:
+    """The lists in `out` that hold no work of the user's."""
+    return [file for file in out.glob("to_label*.csv") if _is_untouched(file)]
 
 
 def _is_untouched(file: Path) -> bool:

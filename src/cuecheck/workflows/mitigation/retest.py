@@ -20,9 +20,9 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.probing import paired
 from cuecheck.probing.attribution import margins
 from cuecheck.probing.probe import Equaliser, Found
-from cuecheck.stats.retests import distances, equalised_accuracy, pull, shift, shift_change
+from cuecheck.stats.retests import distances, equalised_accuracy, pull, shift
 
-__all__ = ["equalised_accuracy", "pull", "retest", "shift", "shift_change"]
+__all__ = ["equalised_accuracy", "pull", "retest", "shift"]
 
 _MOST_CLASSES = 20  # whose distances are averaged, for a cue that concerns many
 

@@ -69,6 +69,10 @@ class Rows:
                 self._warn(f"{title} treated nothing, so that seed is left out. {error}")
             except Exception as error:  # one remedy's failure must not cost the others theirs
                 self.entries[name] = Entry(failure=trainer.given_up(name, error))
+                if self._plan.out and (self._plan.out / "models" / name).exists():
+                    self._warn(
+                        f"This run has not judged the model in models/{name}, which is kept."
+                    )
                 return []
             else:
                 suggested += model.remedied.suggests if model.remedied else []

@@ -35,8 +35,8 @@ class Searcher:
         self._val, self._train = None, train.select(np.sort(rows))
         if val is not None and len(val) >= _ENOUGH * classes:
             self._val = val
-        elif val is not None:
-            self._train = _joined(self._train, val)
+        elif val is not None and val.class_names == train.class_names:
+            self._train = JoinedImages(self._train, val)
 
     def sets(self, first: bool) -> list[ImageSet]:
         """A model that was trained here needs only the validation images, if they are enough."""
@@ -75,10 +75,3 @@ class Searcher:
         table = retest(found, model, self._run)
         moved, drawn = shift(table).low or 0, pull(table).value or 0
         return moved > _PROBABLE_SHIFT or (drawn > _PROBABLE_PULL and moved > 0)
-
-
-def _joined(train: ImageSet, val: ImageSet) -> ImageSet:
-    """Leaves out validation images that cannot be told apart by id or matched by class."""
-    fresh = val.select(~np.isin(val.table["id"], train.table["id"]))
-    alike = val.class_names == train.class_names and len(fresh)
-    return JoinedImages(train, fresh) if alike else train
