@@ -130,11 +130,15 @@ class _Choice:
         return not (found or searched or failed or self._guesses(self._reference))
 
     def _guesses(self, name: str) -> bool:
-        """Whether it is about at chance, as the images are and with every cue equalised."""
+        """Whether it is about at chance, as the images are and with every cue equalised.
+
+        On few images that must be sure. The test audit checks it again before anything is shipped.
+        """
         row, outputs = self.matrix.rows[name], self.first.subject.model.outputs
         chance = 1 / (classes if (classes := len(class_images(self.first))) > 1 else outputs)
         equalised = (cell.accuracy for cell in self._cells(name).values())
-        best = max(one.value or 0 for one in (row.balanced_accuracy, *equalised))
+        few = self.first.images.used < FEW
+        best = max((e.high if few else e.value) or 0 for e in (row.balanced_accuracy, *equalised))
         return best <= chance + _LEAST_SKILL * (1 - chance)
 
     def fault(self, name: str) -> str | None:
