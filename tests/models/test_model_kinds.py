@@ -19,6 +19,7 @@ from cuecheck.models.saved import save_model
 from cuecheck.probing.binding import bind
 from cuecheck.probing.features import body_of
 from cuecheck.training.schedule import TrainSettings
+from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.mitigation.start import start_from
 
 import helpers
@@ -274,7 +275,7 @@ class Brightness(nn.Module):
 def started(classes, **options):
     run = helpers.quiet_run()
     data, _ = check_images(cuecheck.load_images("data"), False, run.cache, run.progress)
-    splits = SimpleNamespace(train=data, val=None, test=data)
+    splits = Splits(data, None, data)
     return start_from(Classifier(Brightness(classes), **options), splits, TrainSettings(), run)
 
 

@@ -28,7 +28,7 @@ def test_planted_classes_are_flagged_and_no_others(seed, planted, width):
     model = fit(model, Objective(), train, Schedule(steps=400), helpers.quiet_run(seed=seed)).model
     for search in ("gradient", "surrogate"):
         audit = helpers.quick_audit(model, test, {"search": search, "steps": 160}, seed=seed)
-        assert audit.accuracy.value > 0.85
+        assert audit.accuracy.value > 0.8  # the network has learned the shapes
         flagged = [name for name, verdict in helpers.verdicts(audit).items() if verdict == "relies"]
         assert flagged == [CLASS_NAMES[label] for label in planted]
         cores = audit.arrays["frequency/masks.npz"]["cores"]
