@@ -68,7 +68,7 @@ def test_a_sparing_watermark_stops_once_settled_unless_the_images_are_small():
 @pytest.fixture
 def slow_model(monkeypatch):
     """A minute's budget buys 1,020 images."""
-    monkeypatch.setattr(budget, "_pace", lambda model, run: 0.05)
+    monkeypatch.setattr(budget, "pace_of", lambda model, run: 0.05)
 
 
 def test_a_budget_takes_the_same_share_of_each_class(slow_model):

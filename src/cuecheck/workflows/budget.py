@@ -37,7 +37,7 @@ class Budget:
         few, _ = check_images(
             self._sample(data, _FEWEST), run.skip_unreadable, run.cache, run.progress, run.world
         )
-        self.pace = _pace(bind(model, few, only_present_classes=False).model, run)
+        self.pace = pace_of(bind(model, few, only_present_classes=False).model, run)
         self.passes = _PLANNED_SHARE * 60 * minutes / self.pace
         # No more than could go through the model twice, so that the rest is never decoded.
         self.worth_reading = self._sample(data, max(int(self.passes / 2), _FEWEST))
@@ -90,7 +90,7 @@ def _ladder(most: int) -> list[int]:
     return [round(most / 2 ** (n / 3)) for n in range(steps + 1)]
 
 
-def _pace(model: Classifier, run: Run) -> float:
+def pace_of(model: Classifier, run: Run) -> float:
     """Measures the seconds an image takes. It is cached, so a repeat gets the same plan."""
 
     def measure() -> Arrays:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from cuecheck.core.text import duration
 from cuecheck.data.imageset import ImageSet
-from cuecheck.probing import paired
+from cuecheck.engine.run import Run
+from cuecheck.models.classifier import Classifier
 from cuecheck.probing.probe import FollowUp
 from cuecheck.workflows.audit import workloads
+from cuecheck.workflows.budget import pace_of
 from cuecheck.workflows.mitigation.plan import DEFAULT_REMEDY
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.preflight import passes
 from cuecheck.workflows.request import Request
 
-_TIMED = 32  # images
-_EDIT_SECONDS = 1.5e-7  # to decode and edit a pixel
 _AUDIT_SECONDS = 1.0  # for statistics and saving
 _STEP_SECONDS, _STEP_PASSES = 2e-3, 3.5  # a step on features, and an image trained on, in passes
 _UNSHARED = 0.4  # of an audit, that another head on the same backbone must do again
@@ -23,17 +23,13 @@ _UNSHARED = 0.4  # of an audit, that another head on the same backbone must do a
 def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
     """Says how long the run will take, and how much longer for each thing that it may find."""
     start, plan, run = trainer.start, trainer.plan, trainer.run
-    schedule, seeds, pace = start.schedule, plan.train.seeds, _pace(trainer)
+    schedule, seeds = start.schedule, plan.train.seeds
+    pace = pace_of(start.model, run) * run.world.size  # of one process
     follow_ups: Counter[str] = Counter()
 
     def audit(data: ImageSet, request: Request, first: bool = True) -> float:
-        request.asked, seconds = set(), len(data) * pace + _AUDIT_SECONDS
-        for name, cost in workloads(start.model, data, request, run).items():
-            own = passes(cost) * pace + cost.seconds
-            if request.names(name) or not isinstance(request.built[name], FollowUp):
-                seconds += own
-            elif first:  # its helper's pass is cached for the other models
-                follow_ups[name] += round(own)
+        seconds, further = _audit(start.model, data, request, pace, run)
+        follow_ups.update(further if first else {})  # a helper's pass is cached for other models
         return seconds
 
     def searches(first: bool) -> float:
@@ -63,12 +59,23 @@ def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
     ]
 
 
-def _pace(trainer: Trainer) -> float:
-    """The seconds that one process takes for an edited image, as if nothing were cached."""
-    model, run = trainer.start.model, trainer.run
-    sample = trainer.start.train.select(paired.sampled(trainer.start.train, _TIMED, run, "pace"))
-    run.prepare(model)
-    with run.meter() as cost:
-        run.predict(model, sample)
-    height, width = model.spec.shape
-    return cost.seconds * run.world.size / len(sample) + _EDIT_SECONDS * height * width
+def expected_audits(trainer: Trainer, model: Classifier) -> str:
+    """How long the audits of a remedy's own network will take, which `expected` cannot know."""
+    plan, run = trainer.plan, trainer.run
+    pace, sets = pace_of(model, run) * run.world.size, filter(None, (trainer.test, trainer.val))
+    costs = (_audit(model, data, plan.request_for(plan.probes, None), pace, run) for data in sets)
+    return duration(sum(seconds for seconds, _ in costs) / run.world.size)
+
+
+def _audit(
+    model: Classifier, data: ImageSet, request: Request, pace: float, run: Run
+) -> tuple[float, dict[str, int]]:
+    """The seconds that an audit takes, and those of each probe that may follow it up."""
+    request.asked, seconds, follow_ups = set(), len(data) * pace + _AUDIT_SECONDS, {}
+    for name, cost in workloads(model, data, request, run).items():
+        own = passes(cost) * pace + cost.seconds
+        if request.names(name) or not isinstance(request.built[name], FollowUp):
+            seconds += own
+        else:
+            follow_ups[name] = round(own)
+    return seconds, follow_ups

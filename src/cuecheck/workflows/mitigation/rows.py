@@ -12,6 +12,7 @@ from cuecheck.report.comparison.building import Entry
 from cuecheck.results.comparison import ORIGINAL
 from cuecheck.results.record import AuditRecord
 from cuecheck.workflows.mitigation.auditing import Auditor
+from cuecheck.workflows.mitigation.expecting import expected_audits
 from cuecheck.workflows.mitigation.folder import claim_further, discard
 from cuecheck.workflows.mitigation.plan import CONTROL, DEFAULT_REMEDY
 from cuecheck.workflows.mitigation.trainer import Trainer
@@ -60,6 +61,11 @@ class Rows:
                     model = trainer.trained(name, index)
                 self._searching &= name != DEFAULT_REMEDY
                 trainer.save(model, folder)
+                if model.spec != trainer.start.model.spec:
+                    time = expected_audits(trainer, model)
+                    self._run.progress.say(
+                        f"{title} is another network. Its audits add about {time}."
+                    )
                 audited.append(self._audit(name, model, folder, title))
             except NothingToTreatError as error:
                 self._run.world.lead("discarding", partial(discard, self._plan, folder))
