@@ -1,6 +1,6 @@
 """How the default `mitigate` ends on models that nobody planted anything in, as a user runs it.
 
-On `bar` it runs again with half of the unusual images, unlabelled. The other half is only scored.
+On `bar`, `object-teacher` then gets half of the unusual images. The other half is only scored.
 """
 
 import argparse
@@ -60,7 +60,13 @@ def measured(name):
         given, scored = np.array_split(np.random.default_rng(0).permutation(len(elsewhere)), 2)
         objects.written(home / "given.csv", [{"path": elsewhere[row]["path"]} for row in given])
         elsewhere = [elsewhere[row] for row in scored]
-        runs["bar-unlabelled"] = [*runs[name], "--unlabelled", "given.csv"]
+        runs["bar-unlabelled"] = [
+            *runs[name],
+            "--unlabelled",
+            "given.csv",
+            "--remedy",
+            "object-teacher",
+        ]
     found = {out: ending(home, out, own, elsewhere) for out, own in runs.items()}
     return {"original": balanced(model, elsewhere), "runs": found}
 

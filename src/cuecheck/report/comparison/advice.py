@@ -69,7 +69,8 @@ def _bars(comparison: ComparisonRecord, name: str, tested: _Rows, validated: _Ro
         reason = f"The accuracy of {who} cannot be told from guessing."
         bars.append(_Bar(reason, answer.guessing_advice(guessing)))
     training = row.training if name != ORIGINAL else None
-    frozen = training and all(stage.layers != "all" for stage in training.stages)
+    trained = {stage.layers for stage in training.stages if stage.steps} if training else set()
+    frozen = trained and "all" not in trained
     deeper = "Only part of the network was trained, so also try --set train.layers=all."
     mend = deeper if frozen else ""
     if shortcut := _shortcut(comparison, name, validated):
