@@ -46,7 +46,8 @@ def remedied(made, remedies, probe, seed, folder):
         raise SystemExit(f"{failed[0]} failed: {comparison.rows[failed[0]].failure}")
     models = folder / remedies[0] / "models"
     trained = [name for name in comparison.rows if name != "original"]
-    return {name: cuecheck.load_model(models / name) for name in trained}
+    saved = {name: name for name in trained} | dict.fromkeys(comparison.untreated, "erm")
+    return {name: cuecheck.load_model(models / folder) for name, folder in saved.items()}
 
 
 def column(cue, seed):
