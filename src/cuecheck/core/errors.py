@@ -1,7 +1,7 @@
 """The error that users are meant to read, and helpers for wording it."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class NothingToTreatError(Exception):
     """A remedy found nothing to train against, and so made no model. The message says why."""
+
+    def __init__(self, message: str, suggests: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.suggests = list(suggests)  # other remedies that may help
 
 
 class UnmetNeedError(InputError):

@@ -83,6 +83,13 @@ class Repair:
         except UnmetNeedError:  # such as a region that no image has
             return None
 
+    def is_beyond_edits(self, lead: Lead, context: Context) -> bool:
+        """Whether only `lessons` can mend it. A wide border or a tint is then taken as its sign."""
+        return False
+
+    def has_lessons(self, model: Classifier, context: Context) -> bool:
+        return False
+
     def lessons(
         self, causes: Sequence[Found], train: ImageSet, model: Classifier, context: Context
     ) -> tuple[ImageSet, Sampling] | None:

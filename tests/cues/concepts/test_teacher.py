@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageDraw
 
 import cuecheck
-from cuecheck.core.errors import InputError
+from cuecheck.core.errors import InputError, NothingToTreatError
 from cuecheck.cues.concepts.discovery import Search
 from cuecheck.cues.concepts.teacher import taught, teacher_of
 from cuecheck.probing.backbone import load_backbone
@@ -99,6 +99,23 @@ def test_both_remedies_learn_the_object_and_their_models_reload_without_the_help
     assert {row["teacher says"] for row in rows[:3]} == set(places.CLASSES)
     assert all(row["teacher says"] == Path(row["path"]).parent.name for row in rows)
     assert [row["label"] for row in rows] == [""] * 18
+
+
+def test_auto_mends_a_place_by_the_teacher_and_never_by_an_edit(folder):
+    def auto(unlabelled):
+        run, model = helpers.quiet_run(), places.reader(water=1)
+        settings = {"train.layers": "head", "train.steps": 100, "train.learning_rate": 1.0}
+        plan = MitigationPlan(probes=["concepts"], settings=settings, allow=["colour", "watermark"])
+        splits = checked(find_splits(folder, None, None, unlabelled), run)
+        trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)
+        return accuracy(model, folder), trainer.trained("auto", 0)
+
+    with pytest.raises(NothingToTreatError, match=r"flagged places.*--unlabelled") as raised:
+        auto(None)
+    assert raised.value.suggests == ["object-pool"]
+    before, fixed = auto(folder / "production")
+    assert (before < 0.7, accuracy(fixed, folder)) == (True, 1)
+    assert (fixed.remedied.edits, fixed.remedied.suggests) == ([], ["object-pool"])
 
 
 def test_the_teacher_takes_one_pass_and_no_test_image_and_weighs_production_as_half(folder):

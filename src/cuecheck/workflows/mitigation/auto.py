@@ -26,8 +26,9 @@ from cuecheck.training.augmentation import (
 )
 from cuecheck.training.context import Context
 from cuecheck.training.feeds import Sampling
-from cuecheck.training.findings import Findings
+from cuecheck.training.findings import Findings, Lead
 from cuecheck.training.repair import (
+    Repair,
     augmentation_for,
     repairs,
     repairs_by_target,
@@ -64,10 +65,13 @@ class _Treatment:
     attributes: list[str] = field(default_factory=list)  # that no edit has cured
     causes: dict[str, Found] = field(default_factory=dict)  # as they were first found
     suggested: list[str] = field(default_factory=list)  # remedies for rows of their own
+    unedited: set[str] = field(default_factory=set)  # targets that no edit mends
+    taught: list[str] = field(default_factory=list)  # those of them that have lessons
 
     @property
     def title(self) -> str:
         parts = {"equalising": self.augmentations, "balancing": self.attributes}
+        parts["teaching against"] = self.taught
         return ", ".join(f"{verb} {' and '.join(own)}" for verb, own in parts.items() if own)
 
     def widen(self, seen: Findings, model: Classifier, context: Context) -> bool:
@@ -77,7 +81,16 @@ class _Treatment:
         """
         before, known = dict(self.augmentations), repairs_by_target(context)
         own = {repair.probe: repair for repair in repairs()}
+        taught = len(self.taught)
         for lead in seen.leads:
+            if own[lead.probe].is_beyond_edits(lead, context):
+                self._leave_unedited(lead, own[lead.probe], model, context)
+        for lead in seen.leads:
+            cause = lead.found and lead.found.cause
+            if self.unedited and cause and ((cause.vague and cause.mixed) or cause.scenic):
+                self.unedited.add(lead.target)
+            if lead.target in self.unedited:
+                continue
             # An attribute that is named like a cue or a region gets that one's edit.
             repair = known.get(lead.target, own[lead.probe])
             earlier = self.augmentations.get(lead.target)
@@ -86,12 +99,24 @@ class _Treatment:
                 self.suggested += filter(None, [repair.suggests(lead)])
             if lead.found and lead.target in self.augmentations:
                 self.causes.setdefault(lead.found.key, lead.found)
+        if len(self.taught) > taught:
+            return True
         if any(edit is not before.get(target) for target, edit in self.augmentations.items()):
             return True
         flagged = [name for _, names in _attributes(seen, context) for name in names]
         new = [name for name in dict.fromkeys(flagged) if name not in self.attributes]
         self.attributes += new
         return bool(new)
+
+    def _leave_unedited(
+        self, lead: Lead, repair: Repair, model: Classifier, context: Context
+    ) -> None:
+        self.unedited.add(lead.target)
+        self.suggested += filter(None, [repair.suggests(lead)])
+        if lead.found and repair.has_lessons(model, context):
+            self.causes.setdefault(lead.found.key, lead.found)
+            self.unedited.add(lead.found.key)  # by which its retest names it
+            self.taught += [lead.target] * (lead.target not in self.taught)
 
 
 @register("auto", revision=3)
@@ -138,7 +163,8 @@ class Auto:
         if seen.suspected:
             treatment.widen(seen, model, context)
         if not treatment.title:
-            raise NothingToTreatError(_why_untreated(seen))
+            suggested = list(dict.fromkeys(treatment.suggested))
+            raise NothingToTreatError(_why_untreated(seen, treatment, context), suggested)
         record.notes += [f"{who} relies on: {', '.join(seen.suspected) or 'nothing'}."]
         record.notes += _too_few(seen)
         tried = list(self._candidates(model, treatment, replace(context, record=blank)))
@@ -166,12 +192,14 @@ class Auto:
                 return
             if treatment.widen(latest.findings, model, context):
                 latest = plain = self._candidate(model, treatment, context, "plain")
-            elif not (further and treatment.augmentations):
+            elif not (
+                further and treatment.augmentations and {*latest.faults} - treatment.unedited
+            ):
                 return
             elif (method := further.pop(0)) == "last stage":
                 latest = self._candidate(plain.model, treatment, context, method)
                 latest.record.afresh = plain.record.afresh
-            elif treatment.attributes:  # whose balance the ensemble would give up
+            elif treatment.attributes or treatment.taught:  # which the ensemble would give up
                 return
             else:
                 latest = self._candidate(model, treatment, context, method)
@@ -271,8 +299,10 @@ def _too_few(seen: Findings) -> list[str]:
     ]
 
 
-def _why_untreated(seen: Findings) -> str:
+def _why_untreated(seen: Findings, treatment: _Treatment, context: Context) -> str:
     searched = f"A search of {counted(seen.images, 'training and validation image')}"
     if seen.suspected:
-        return f"{searched} flagged {', '.join(seen.suspected)}, which no edit here can treat."
+        told = f"{searched} flagged {', '.join(seen.suspected)}, which no edit here can treat."
+        lacks = treatment.unedited and context.unlabelled is None
+        return told + " Give images from production with --unlabelled DATA." * bool(lacks)
     return " ".join([f"{searched} found no shortcut that the model uses.", *_too_few(seen)])

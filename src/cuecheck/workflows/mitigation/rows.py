@@ -71,7 +71,7 @@ class Rows:
                 self._run.world.lead("discarding", partial(discard, self._plan, folder))
                 if not audited:
                     self.untreated[name] = printable(str(error))
-                    return []
+                    return error.suggests
                 self._warn(f"{title} treated nothing, so that seed is left out. {error}")
             except Exception as error:  # one remedy's failure must not cost the others theirs
                 self.entries[name] = Entry(failure=trainer.given_up(name, error))
