@@ -139,24 +139,29 @@ def _no_choice(comparison: ComparisonRecord) -> _Bar:
 
 
 def _ship(comparison: ComparisonRecord, name: str, audit: AuditRecord) -> None:
-    part, who = audit.mitigation, quoted([name])
+    part, who, original = audit.mitigation, quoted([name]), comparison.original or ""
     assert part is not None
     told = [f"On the test images, no shortcut was found in {who}."]
     fixed = [cue for cue in comparison.retests.values() if cue.verdict == "relies"]
-    if fixed and comparison.original != name:
-        before, after = (fixed[0].rows[row] for row in (comparison.original or "", name))
+    if fixed and original != name:
+        before, after = (fixed[0].rows[row] for row in (original, name))
         told.append(
             f"When {fixed[0].change}, it gets {percent(after.accuracy.value)} of the images right, "
-            f"where {quoted([comparison.original or ''])} gets {percent(before.accuracy.value)}."
+            f"where {quoted([original])} gets {percent(before.accuracy.value)}."
         )
-        plain = [
-            comparison.rows[row].balanced_accuracy for row in (name, comparison.original or "")
-        ]
+        plain = [comparison.rows[row].balanced_accuracy for row in (name, original)]
         if (plain[0].value or 0) < (plain[1].value or 0) - MARGIN:
             told.append(
                 f"On the images as they are, where the cue gives the class away, it gets "
                 f"{percent(plain[0].value)} against {percent(plain[1].value)}."
             )
+    elif original != name and not (first := comparison.rows[original]).shortcuts:
+        own = comparison.rows[name].balanced_accuracy
+        told.append(
+            f"None was found in {quoted([original])} either, which gets "
+            f"{percent(first.balanced_accuracy.value)} of them right against {percent(own.value)}. "
+            f"So keep that one if what {who} was trained against belongs to the subject."
+        )
     if open_probes := answer.unsettled(audit):
         told.append(f"More test images would settle what is still open: {', '.join(open_probes)}.")
     place = str(PurePath(part.out, "models", name)) if part.out and name != ORIGINAL else None
