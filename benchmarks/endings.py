@@ -5,7 +5,6 @@ On `bar`, `object-teacher` then gets half of the unusual images. The other half 
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 
@@ -23,16 +22,13 @@ MANIFESTS = {"xray": ("internal.csv", "external.csv"), "bar": ("usual.csv", "unu
 
 
 def ending(home, out, words, elsewhere):
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     command = [sys.executable, "-m", "cuecheck", "mitigate", *words, "--out", out, "--overwrite"]
     subprocess.run(command, cwd=home, stdout=sys.stderr, check=True)
-    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
     comparison = json.loads((home / out / "comparison.json").read_text("utf-8"))
     saved = sorted((home / out / "models").iterdir())
     return {
         **{key: comparison[key] for key in ("advice", "advice_reason", "next_step", "recommended")},
         "elsewhere": {one.name: balanced(cuecheck.load_model(one), elsewhere) for one in saved},
-        "seconds": round(seconds),
     }
 
 
