@@ -82,7 +82,7 @@ class Paired(Objective):
         inputs = step.inputs((None, *self.edits), drawn.astype(int)), step.inputs()
         edited, plain = student(torch.cat(inputs)).chunk(2)
         moved = (edited - plain).var(1, correction=0).mean()  # a shift of all logits is free
-        loss = functional.cross_entropy(edited, step.labels) + _PENALTY * moved
+        loss: Tensor = functional.cross_entropy(edited, step.labels) + _PENALTY * moved
         if self.refits and isinstance(step.feed, FeatureFeed):
             weight = student.head.get_parameter("weight")
             loss = loss + _RIDGE * step.feed.variance / len(step.feed.data) * _size(weight)
@@ -93,4 +93,4 @@ def _size(weight: Tensor) -> Tensor:
     """The squared norm of what tells the classes apart. One logit stands for two, at ±half."""
     if len(weight) == 1:
         return weight.square().sum() / 2
-    return weight.var(0, correction=0).sum() * len(weight)
+    return (weight - weight.mean(0)).square().sum()
