@@ -32,15 +32,7 @@ def load_unlabelled(source: Source, like: ImageSet) -> ImageSet:
     if not (path := _path_of(source)):
         return _stripped(load_like(source, like))
     decoder, request = _reading(like)
-    if path.is_dir():  # its own table may name patients that the test set has too
-        tables = tables_in(path, request)
-        tables = [table for table in tables if is_metadata(table)] or [
-            table for table in tables if columns.unit_headings(_sheet(table, request), request)
-        ]
-        if len(tables) > 1:
-            names = listing(table.name for table in tables)
-            raise InputError(f"{path} holds the tables {names}. Name the one to use.")
-        path = tables[0] if tables else path
+    path = _own_table(path, request) or path
     if path.is_dir():
         files = images_under(path, request.any_file)
         images = FileImages(path, path, files, [NO_LABEL] * len(files))
@@ -119,6 +111,18 @@ def _reading(like: ImageSet) -> tuple[Decoder, Request]:
         root=origin.root if origin else None,
         any_file=bool(decoder.loader),
     )
+
+
+def _own_table(folder: Path, request: Request) -> Path | None:
+    """Finds a folder's manifest, since that may name patients that the test set has too."""
+    tables = tables_in(folder, request) if folder.is_dir() else []
+    tables = [table for table in tables if is_metadata(table)] or [
+        table for table in tables if columns.unit_headings(_sheet(table, request), request)
+    ]
+    if len(tables) > 1:
+        names = listing(table.name for table in tables)
+        raise InputError(f"{folder} holds the tables {names}. Name the one to use.")
+    return tables[0] if tables else None
 
 
 def _sheet(path: Path, request: Request) -> Sheet:

@@ -115,16 +115,14 @@ def _loss(comparison: ComparisonRecord, name: str, tested: _Rows) -> str | None:
     """Describes a sure loss of accuracy that giving up the shortcuts does not explain."""
     if name == comparison.original or comparison.original != ORIGINAL:
         return None
-    rows, sides = (
-        (comparison.rows[name], comparison.rows[ORIGINAL]),
-        (tested[name], tested[ORIGINAL]),
-    )
+    own, original = comparison.rows[name], comparison.rows[ORIGINAL]
+    sides = tested[name], tested[ORIGINAL]
     cues = [cue for cue in comparison.retests.values() if name in cue.rows]
     changes = [(f"when {cue.change}", cue.rows[name].accuracy_change) for cue in cues]
-    if all(row.mean_group_accuracy.value is not None for row in rows):
-        changes.append(("with the groups weighted equally", accuracy_change(*sides, True)))
-    elif not (cues or rows[1].shortcuts):  # or else the plain images favour the original
-        changes.append(("on the test images", accuracy_change(*sides, False)))
+    if all(row.mean_group_accuracy.value is not None for row in (own, original)):
+        changes.append(("with the groups weighted equally", accuracy_change(*sides, by_group=True)))
+    elif not (cues or original.shortcuts):  # or else the plain images favour the original
+        changes.append(("on the test images", accuracy_change(*sides, by_group=False)))
     if not changes or any(one.high is None or one.high >= -MARGIN for _, one in changes):
         return None
     where, change = changes[0]

@@ -47,9 +47,10 @@ def claim(
     if not plan.overwrite:
         _check_repeat(out, version, earlier, ours)
     own = _own_files(out)
-    read = {Path(source).resolve() for source in sources}
-    lists = [file for file in untouched_lists(out) if file.resolve() not in read]
-    doomed = [*own, *lists] if plan.overwrite else []
+    doomed: list[Path] = []
+    if plan.overwrite:
+        read = {Path(source).resolve() for source in sources}
+        doomed = [*own, *(file for file in untouched_lists(out) if file.resolve() not in read)]
     named = (*reads, *sources, *flattened(plan.settings).values())
     texts = (os.path.expanduser(one) for one in named if isinstance(one, str | Path))  # noqa: PTH111
     _check_spared(out, doomed, map(Path, filter(os.path.exists, texts)))
