@@ -15,11 +15,11 @@ PAGE = store.BENCHMARKS.parent / "docs" / "scorecard.md"
 def measure(experiments, results, only=None, fresh=None):
     """Runs what is due, and returns the commands that failed."""
     named = [*(only or ()), *(fresh or ())]
-    chosen = named or [name for name, each in experiments.items() if not each.on_request]
+    chosen = named or experiments
     units = [
         (name, command, results / name / f"{unit}.json")
         for name, experiment in experiments.items()
-        for unit, command in experiment.units.items()
+        for unit, command in experiment.items()
     ]
     # A mark says that a unit is due. Its old result stays until there is a new one.
     for name, _, file in units:
@@ -44,9 +44,9 @@ def main():
         description=__doc__, epilog=f"Experiments: {', '.join(EXPERIMENTS)}."
     )
     names = {"choices": EXPERIMENTS, "metavar": "NAME"}
-    parser.add_argument("--only", nargs="+", **names, help="measure only these, long ones too")
+    parser.add_argument("--only", nargs="+", **names, help="measure only these")
     parser.add_argument(
-        "--fresh", nargs="*", **names, help="measure again; by default, all but the long studies"
+        "--fresh", nargs="*", **names, help="measure again; by default, every study"
     )
     parser.add_argument("--render", action="store_true", help="measure nothing")
     options = parser.parse_args()

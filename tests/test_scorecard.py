@@ -45,11 +45,9 @@ def test_the_page_is_drawn_from_the_results_without_torch():
     assert done.stdout == PAGE.read_bytes(), "Run python benchmarks/scorecard.py --render."
 
 
-def test_every_experiment_has_its_script_and_long_ones_a_transcription(scorecard):
-    results = scorecard.page.Results(BENCHMARKS / "results")
-    for name, experiment in scorecard.EXPERIMENTS.items():
-        assert all((BENCHMARKS / unit.split()[0]).exists() for unit in experiment.units.values())
-        assert bool(results.transcribed(name)) == experiment.on_request, name
+def test_every_study_has_its_script(scorecard):
+    for units in scorecard.EXPERIMENTS.values():
+        assert all((BENCHMARKS / unit.split()[0]).exists() for unit in units.values())
 
 
 def test_links_to_the_page_reach_a_heading():
@@ -93,21 +91,17 @@ def test_measuring_resumes_and_a_failure_loses_nothing(scorecard, tmp_path, monk
     monkeypatch.setattr(scorecard.store, "BENCHMARKS", tmp_path)
     monkeypatch.setattr(scorecard.store, "OUTPUT", tmp_path / "output")
     (tmp_path / "count.py").write_text(COUNTER)
-    experiment = type(scorecard.EXPERIMENTS["rates"])
-    experiments = {
-        "short": experiment({"a": "count.py a", "b": "count.py b"}),
-        "long": experiment({"c": "count.py c"}, on_request=True),
-    }
+    experiments = {"short": {"a": "count.py a", "b": "count.py b"}, "long": {"c": "count.py c"}}
 
     def measure(**options):
         failed = scorecard.measure(experiments, tmp_path / "results", **options)
         first = scorecard.store.read(tmp_path / "results" / "short" / "a.json")
         return (tmp_path / "runs").read_text(), first["saved"]["count"]["run"], failed
 
-    assert measure() == ("ab", 1, [])
-    assert measure() == ("ab", 1, [])
-    assert measure(only=["long"]) == ("abc", 1, [])
+    assert measure(only=["short"]) == ("ab", 1, [])
+    assert measure() == ("abc", 1, [])
+    assert measure() == ("abc", 1, [])
     (tmp_path / "broken").touch()
-    assert measure(fresh=[]) == ("abc", 1, ["count.py a", "count.py b"])
+    assert measure(fresh=["short"]) == ("abc", 1, ["count.py a", "count.py b"])
     (tmp_path / "broken").unlink()
     assert measure() == ("abcab", 4, [])

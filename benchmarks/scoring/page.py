@@ -8,7 +8,7 @@ import jinja2
 
 from cuecheck.stats.intervals import wilson
 
-from scoring.experiments import CUES, EXPERIMENTS
+from scoring.experiments import EXPERIMENTS
 from scoring.reading import Results
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -61,6 +61,5 @@ def drawn(folder):
         "figure": results.figure,
         "rate": rate,
         "experiments": EXPERIMENTS,
-        "cues": CUES,
     }
     return re.sub(r"\n{3,}", "\n\n", templates.get_template("page.md").render()).strip() + "\n"

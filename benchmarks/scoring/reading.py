@@ -12,12 +12,12 @@ class Results:
     def __init__(self, folder):
         self.folder = folder
         self.units = {
-            name: [r for unit in each.units if (r := store.read(folder / name / f"{unit}.json"))]
+            name: [r for unit in each if (r := store.read(folder / name / f"{unit}.json"))]
             for name, each in EXPERIMENTS.items()
         }
 
     def complete(self, name):
-        return len(self.units[name]) == len(EXPERIMENTS[name].units)
+        return len(self.units[name]) == len(EXPERIMENTS[name])
 
     def saved(self, name):
         """What the experiment's scripts saved, by name. Empty until every unit has run."""
