@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -77,6 +77,20 @@ def hushed_fabric() -> Iterator[None]:
         yield
     finally:
         chatter.setLevel(level)
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Restore the default generators of the CPU and of `device` on leaving."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed those two generators. `torch.manual_seed` would reach every other GPU too."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        several = getattr(backend, "default_generators", None)  # MPS has one device, and no list
+        (several[device.index or 0] if several else backend).manual_seed(seed)
 
 
 def ran_out(error: BaseException) -> bool:

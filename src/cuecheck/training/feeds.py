@@ -2,7 +2,9 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +25,7 @@ from cuecheck.models.classifier import Classifier
 
 _HELD_PIXELS = 40_000_000  # half a gigabyte
 _LOADED_TOGETHER = 8
+_BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -97,20 +100,27 @@ class Feed(ABC):
     def __init__(self, data: ImageSet, spec: InputSpec, run: Run) -> None:
         self.data, self.spec, self.run, self.device = data, spec, run, run.device
         self.labels = torch.from_numpy(data.table["label"]).to(run.device)
+        self._fits = len(data) * spec.shape[0] * spec.shape[1] <= _HELD_PIXELS
 
     @cached_property
-    def _held(self) -> Batch | None:
-        fits = len(self.data) * self.spec.shape[0] * self.spec.shape[1] <= _HELD_PIXELS
-        return self._loaded(np.arange(len(self.data)), 256) if fits else None
+    def _held(self) -> Batch:
+        return self._decoded(np.arange(len(self.data)), 256).to(self.device)
 
     def pixels(self, rows: Index) -> Batch:
-        return self._held.select(rows) if self._held else self._loaded(rows, _LOADED_TOGETHER)
+        """A copy of these images, on the device."""
+        return self._held.select(rows) if self._fits else self._decoded(rows).to(self.device)
 
-    def _loaded(self, rows: Index, together: int) -> Batch:
+    def _decoded(self, rows: Index, together: int = _LOADED_TOGETHER) -> Batch:
         parts = chunks(rows, together)
         loaded = loading.in_order(lambda part: self.data.load(part, self.spec), parts, ahead=True)
-        batch = concatenated(list(loaded)).to(self.device)
+        batch = concatenated(list(loaded))
         return batch.with_images(batch.images.contiguous(memory_format=torch.channels_last))
+
+    def prefetched(
+        self, batches: Iterator[Index], own: Callable[[Index], Index]
+    ) -> Generator[Index]:
+        """Yield `batches`. A feed may meanwhile load this process's `own` rows of later ones."""
+        yield from batches
 
     @abstractmethod
     def encoded(self, images: Tensor) -> Tensor:
@@ -133,6 +143,27 @@ class PixelFeed(Feed):
     ) -> None:
         super().__init__(data, spec, run)
         self._layout = layout
+        self._current: tuple[Index, Batch] | None = None
+
+    def prefetched(
+        self, batches: Iterator[Index], own: Callable[[Index], Index]
+    ) -> Generator[Index]:
+        if self._fits or self.device.type == "cpu":  # there, decoding would stall the model
+            yield from batches
+            return
+        with ThreadPoolExecutor(_BATCHES_AHEAD) as pool:
+            begun = ((rows, pool.submit(self._decoded, own(rows))) for rows in batches)
+            pending = deque(itertools.islice(begun, _BATCHES_AHEAD))
+            while pending:
+                pending.extend(itertools.islice(begun, 1))
+                rows, decoding = pending.popleft()
+                self._current = own(rows), decoding.result().to(self.device)
+                yield rows
+
+    def pixels(self, rows: Index) -> Batch:
+        if self._current and np.array_equal(rows, self._current[0]):
+            return self._current[1].select(np.arange(len(rows)))
+        return super().pixels(rows)
 
     def encoded(self, images: Tensor) -> Tensor:
         return images.contiguous(memory_format=self._layout)

@@ -44,6 +44,10 @@ class TrainingSetup:
         self.objective, self.schedule, self.run = objective, schedule, run
         self.path = heads.find_head(model)
         self.frozen = schedule.layers == "head"
+        # bf16 has the range of fp32. A model may overflow in fp16, so it must pass the run's check.
+        self.mixed = not self.frozen and (
+            run.precision == "bf16" or (run.precision == "fp16" and run.prepare(model).mixed)
+        )
         body: nn.Module
         if self.frozen:
             assert self.path, "a head is checked for before training"
@@ -246,7 +250,7 @@ def _task(setup: TrainingSetup, train: ImageSet, val: ImageSet | None) -> Traini
         feed=feed,
         loss=lambda step: objective(student, step),
         kept=kept,
-        mixed=setup.run.precision == "bf16" and not setup.frozen,
+        mixed=setup.mixed,
         if_diverged=f"Lower train.learning_rate, which is {schedule.learning_rate:g}.",
         if_too_large="Lower train.batch_size, or set train.layers=head.",
         divisible=objective.divisible(),
@@ -319,7 +323,7 @@ def fit_auxiliary(
                 feed=PixelFeed(data, spec, run, torch.channels_last),
                 loss=network,
                 kept=kept,
-                mixed=run.precision == "bf16",
+                mixed=run.precision == "bf16",  # nothing has checked these networks in fp16
                 if_diverged=network.if_diverged,
                 if_too_large=network.if_too_large,
             )

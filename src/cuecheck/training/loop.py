@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.data.splitting import Index
 from cuecheck.engine import resuming
-from cuecheck.engine.devices import ran_out
+from cuecheck.engine.devices import forked_generators, ran_out, seed_generators
 from cuecheck.engine.processes import ProcessGroup
 from cuecheck.engine.run import Run
 from cuecheck.training.feeds import Feed
@@ -24,6 +24,9 @@ from cuecheck.training.schedule import AdamSchedule, Schedule
 _FEWEST, _FEWEST_FOR_NORMS = 2, 8  # images for a process; batch statistics of fewer are too noisy
 
 _STEPS_BETWEEN_CHECKS = 10  # reading the loss makes a GPU wait
+
+# Each overflow skips a step and halves the scale. Torch's 2**16 would waste a short run's first.
+_FIRST_LOSS_SCALE = 2.0**12
 
 
 def packed(prefix: str, tensors: Mapping[str, Tensor]) -> Arrays:
@@ -65,6 +68,34 @@ def restore(arrays: Arrays, parts: nn.Module, optimisers: Sequence[torch.optim.O
         optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
 
 
+class LossScaling:
+    """Keeps fp16's small gradients from vanishing. In any other precision it does nothing."""
+
+    def __init__(self, device: torch.device, enabled: bool, saved: Arrays | None) -> None:
+        self.enabled = enabled
+        self._scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=enabled)
+        if enabled and saved:
+            state = {name: value.item() for name, value in unpacked("scaler", saved).items()}
+            self._scaler.load_state_dict(state)
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def step(self, optimisers: Sequence[torch.optim.Optimizer]) -> None:
+        for optimiser in optimisers:
+            weights = (weight for group in optimiser.param_groups for weight in group["params"])
+            if any(weight.grad is not None for weight in weights):  # or the scaler would refuse
+                self._scaler.step(optimiser)
+        self._scaler.update()
+
+    def collapsed(self) -> bool:
+        """Whether gradients overflow even unscaled, so that steps would be skipped unseen."""
+        return self._scaler.get_scale() < 1
+
+    def state(self) -> Arrays:
+        return {f"scaler:{name}": np.array(x) for name, x in self._scaler.state_dict().items()}
+
+
 class BatchSharding:
     """Divides each batch among processes, and averages their gradients."""
 
@@ -84,6 +115,9 @@ class BatchSharding:
         start, stop = list(itertools.pairwise(edges))[part := rank % parts]
         weight = (stop - start) / images if rank < parts else 0.0
         return BatchShard(self._world, part, parts, slice(start, stop), weight)
+
+    def own(self, rows: Index) -> Index:
+        return rows[self.share(len(rows)).own]
 
     @torch.no_grad()
     def combine(self, loss: Tensor, share: BatchShard) -> Tensor:
@@ -175,42 +209,49 @@ class Loop:
             first, earlier = int(saved["step"]), float(saved["seconds"])
             best = {key: value for key, value in saved.items() if key.startswith("best")}
 
+        scaling = LossScaling(run.device, task.mixed and run.precision == "fp16", saved or None)
+        mend = task.if_diverged + (" Or try --precision fp32." if scaling.enabled else "")
+
         def stamped() -> Arrays:
             return {**best, "seconds": np.array(earlier + time.perf_counter() - self.began)}
 
         losses = torch.zeros((), device=run.device)
         task.parts.train()
-        with run.progress.task(self.title, self.steps - first):
-            for number, rows in itertools.islice(enumerate(batches), first, self.steps):
+        left = task.feed.prefetched(itertools.islice(batches, first, self.steps), sharding.own)
+        with run.progress.task(self.title, self.steps - first), closing(left):
+            for number, rows in enumerate(left, first):
                 if number == first and (workers := sharding.workers(len(rows))) < run.world.size:
                     self._warn_of_idle_processes(task, workers, len(rows))
                 step = Step(task.feed, rows, derive_seed(self.seed, "step", number))
                 for optimiser, (_, schedule) in zip(optimisers, task.schedules, strict=True):
                     schedule.set_learning_rate(optimiser, number)
                     optimiser.zero_grad()
-                losses += self._learn(task, step, sharding)
-                for optimiser in optimisers:
-                    optimiser.step()
+                losses += self._learn(task, step, sharding, scaling)
+                scaling.step(optimisers)
                 run.progress.advance(1)
                 done = number + 1
                 last = done == self.steps
-                if (last or done % _STEPS_BETWEEN_CHECKS == 0) and not losses.isfinite():
-                    raise TrainingError(f"The loss diverged by step {done}. {task.if_diverged}")
+                checked = last or done % _STEPS_BETWEEN_CHECKS == 0
+                if checked and (scaling.collapsed() or not losses.isfinite()):
+                    raise TrainingError(f"The loss diverged by step {done}. {mend}")
                 best = task.kept(done, step, best)
                 if checkpoint and not last and checkpoint.due() and losses.isfinite():
-                    checkpoint.save(done, stamped() | state_of(task.parts, optimisers))
+                    state = state_of(task.parts, optimisers) | scaling.state()
+                    checkpoint.save(done, stamped() | state)
         return stamped()
 
-    def _learn(self, task: TrainingTask, step: Step, sharding: BatchSharding) -> Tensor:
+    def _learn(
+        self, task: TrainingTask, step: Step, sharding: BatchSharding, scaling: LossScaling
+    ) -> Tensor:
         """Return the batch's loss, and leave its gradients on the weights."""
         run = self.run
         share = sharding.share(len(step.rows)) if run.world.size > 1 else None
         step = step.part(share) if share else step
-        _seed_everything(step.seed, run)
+        seed_generators(step.seed, run.device)  # for dropout and torchvision's transforms
         with run.world.alone():
             with run.fabric.autocast() if task.mixed else nullcontext():
                 loss = task.loss(step)
-            loss.backward()
+            scaling.backward(loss)
         run.costs.trained_images += len(step.rows)
         return sharding.combine(loss, share) if share else loss.detach()
 
@@ -228,14 +269,6 @@ class Loop:
 @contextmanager
 def own_randomness(seed: int, run: Run) -> Iterator[None]:
     """Switch gradients on and seed torch's generators, then restore the caller's."""
-    devices = [run.device] if run.device.type == "cuda" else []
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
-        _seed_everything(derive_seed(seed, "start"), run)
+    with torch.inference_mode(False), torch.enable_grad(), forked_generators(run.device):
+        seed_generators(derive_seed(seed, "start"), run.device)
         yield
-
-
-def _seed_everything(seed: int, run: Run) -> None:
-    """Seed the generators that dropout and torchvision's transforms draw from."""
-    torch.default_generator.manual_seed(seed)
-    if run.device.type == "cuda":
-        torch.cuda.default_generators[run.device.index or 0].manual_seed(seed)

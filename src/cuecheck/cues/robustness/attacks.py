@@ -18,6 +18,7 @@ from cuecheck.cues.robustness.view import AttacksDetails
 from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit, generators
+from cuecheck.engine.devices import forked_generators
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
@@ -148,7 +149,7 @@ class AutoAttack(_Attack):
         targets = min(_AUTOATTACK_TARGETS, outputs - 1)
         suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = targets
         suite.logger.setLevel(logging.ERROR)  # it would repeat its advice for every batch
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with forked_generators(device):
             attacked, _ = suite.run_standard_evaluation(
                 batch.images.contiguous(), batch.labels, batch_size=len(batch.labels)
             )
