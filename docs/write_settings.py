@@ -6,12 +6,12 @@ from cuecheck.workflows.catalogue import catalogue
 
 PAGE = Path(__file__).with_name("settings.md")
 OPENING = """\
+<!-- Written by docs/write_settings.py. Edit the code, not this file. -->
 # Settings
 
-Give one as `--set NAME=VALUE`, in `plan.toml`, or in Python as `settings={"NAME": VALUE}`. Lists
-are comma-separated. `cuecheck list` prints the same, with any [plug-ins](plugins.md) of yours.
-
-`python docs/write_settings.py` writes this page from the code.
+Give a setting as `--set NAME=VALUE`, in [a plan](audit.md#a-plan-in-a-file), or in Python as
+`settings={"NAME": VALUE}`. Separate the items of a list with commas. `cuecheck list` prints the
+same settings, with those of your own [plug-ins](plugins.md).
 """
 
 

@@ -1,5 +1,6 @@
 """The manual stays true to the code."""
 
+import json
 import re
 import runpy
 import shlex
@@ -7,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
+import yaml
 from PIL import Image
 
 import cuecheck
+from cuecheck.cli import app
 
 import helpers
 
@@ -42,6 +46,51 @@ def test_every_link_leads_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_readme_opens_with_the_measured_figures():
+    results = json.loads((ROOT / "benchmarks/results/objects/bar.json").read_text("utf-8"))
+    readme = PAGES[0].read_text("utf-8").replace("*", "")
+    for name in ("original", "object-teacher", "object-pool"):
+        row = results["saved"]["objects-bar"]["rows"][name]
+        assert f"| {row['usual']:.0%} | {row['unusual']['value']:.0%} |" in readme
+
+
+def test_every_command_in_the_manual_parses():
+    commands = typer.main.get_command(app).commands
+    lines = [
+        shlex.split(line, comments=True)
+        for page in PAGES
+        for language, content in _FENCE.findall(page.read_text("utf-8"))
+        for line in content.replace("\\\n", " ").splitlines()
+        if language == "sh" and line.startswith("cuecheck ")
+    ]
+    assert lines
+    for _, name, *words in lines:
+        commands[name].make_context(name, words)
+
+
+def test_the_notebook_catches_a_shortcut_and_fixes_it():
+    notebook, names = json.loads((ROOT / "examples/quickstart.ipynb").read_text("utf-8")), {}
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert [shortcut.probe for shortcut in names["audit"].shortcuts] == ["colour"]
+    assert (names["audit"].verdict, names["comparison"].advice) == ("relies", "ship")
+    assert names["accuracy"]["original"] < 0.2 < 0.9 < names["accuracy"]["fixed"]
+
+
+def test_the_workflow_trips_its_gate_and_leaves_the_summary_that_it_posts(striped_folder):
+    text = (ROOT / "examples" / "gate.yml").read_text("utf-8")
+    assert text in (ROOT / "docs" / "gate.md").read_text("utf-8")
+    runs = [step["run"] for step in yaml.safe_load(text)["jobs"]["audit"]["steps"] if "run" in step]
+    (line,) = (run for run in runs if run.startswith("cuecheck "))
+    stand_ins = {"model.onnx": helpers.MODEL, "photos/val": striped_folder}
+    words = [stand_ins.get(word, word) for word in shlex.split(line)[1:]]
+    done = helpers.command(*words, "--probe=frequency", "--set=frequency.steps=10")
+    assert done.exit_code == 1, done.output
+    (posted,) = set(re.findall(r"[\w/]+\.md", text))
+    assert "takes a shortcut" in Path(posted).read_text("utf-8")
 
 
 NETWORK = """

@@ -1,4 +1,4 @@
-"""The schema of `comparison.json`. docs/comparing.md describes it for users."""
+"""The schema of `comparison.json`. docs/formats.md describes it for users."""
 
 from typing import Literal, Self
 

@@ -1,4 +1,4 @@
-"""The schema of `explanation.json`. docs/explain.md describes it for users."""
+"""The schema of `explanation.json`. docs/formats.md describes it for users."""
 
 from typing import Literal
 

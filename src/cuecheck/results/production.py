@@ -1,4 +1,4 @@
-"""What unlabelled images from production say of a model. docs/production.md describes it."""
+"""What unlabelled images from production say of a model. docs/fix.md describes it."""
 
 from pydantic import BaseModel
 

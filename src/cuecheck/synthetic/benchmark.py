@@ -182,7 +182,7 @@ class SplitRecord(BaseModel):
 
 
 class BenchmarkRecord(BaseModel):
-    """The content of `benchmark.json`. docs/making.md describes it for users."""
+    """The content of `benchmark.json`. docs/formats.md describes it for users."""
 
     schema_version: int = SCHEMA_VERSION
     benchmark: str
