@@ -41,7 +41,8 @@ plugins:
             show_bases: false
             merge_init_into_class: true
             separate_signature: true
-            show_signature_annotations: true
+            line_length: 100
+            docstring_section_style: list
             members_order: source
             filters: ["!^_"]
 

@@ -181,7 +181,6 @@ def dominoes():
 
 PLACEHOLDERS = {
     "MODEL": model,
-    "OTHER_MODEL": lambda: fixes() / "models" / "cutmix",
     "DATA": lambda: manifests() / "test.csv",
     "TRAIN": lambda: manifests() / "train.csv",
 }
@@ -192,11 +191,13 @@ FILES = {
     "test.csv": lambda: manifests() / "test.csv",
     "all.csv": lambda: manifests() / "all.csv",
     "scans.csv": scans,
-    "other-images": lambda: drawn("other", test=12) / "test",
+    "production": lambda: drawn("other", test=12) / "test",
+    "cat.jpg": lambda: photos() / "test" / "cat" / "test-cat-0.png",
+    "more-photos": lambda: photos() / "test" / "dog",
+    "stamp-1.png": lambda: made("planted", cue="overlay", train=12, val=6, test=6) / "stamp.png",
     "imagenet-r": lambda: drawn("renditions", test=8) / "test",
     "site-b": lambda: manifests("site-b", test=8),
     "pets": lambda: drawn("pets", CLASSES[:2], train=14, test=8),
-    "isic": lambda: drawn("isic", ("melanoma", "nevus"), **SPLITS),
     "lesions": lambda: drawn("isic", ("melanoma", "nevus"), **SPLITS) / "train",
     "mnist": lambda: drawn("mnist", ("0", "1", "2"), train=20, test=8),
     "PACS": lambda: drawn("PACS", art_painting=10, cartoon=10, photo=10, sketch=10),

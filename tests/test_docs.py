@@ -48,6 +48,11 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 
+def test_the_api_reference_has_every_public_name():
+    shown = re.findall(r"^::: cuecheck\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    assert {*shown, "__version__"} == {*cuecheck.__all__, "transforms"}
+
+
 def test_the_readme_opens_with_the_measured_figures():
     results = json.loads((ROOT / "benchmarks/results/objects/bar.json").read_text("utf-8"))
     readme = PAGES[0].read_text("utf-8").replace("*", "")

@@ -59,14 +59,17 @@ def load_images(
     max_pixels: int | None = None,
     loader: Loader | str | None = None,
 ) -> ImageSet:
-    """List the images of class folders, a manifest, a published layout, arrays or a dataset.
+    """List images and their labels, for `audit`, `scan` or `mitigate`.
 
-    `split` picks the rows of a manifest's split column, or a folder of that name. `columns`
-    says which heading plays a role, as in `{"path": "file", "label": "breed"}`. `mask_values`
-    says which values of a mask mark the object, as in `[1, 3]` for a trimap. `root` is where a
-    manifest's paths start. `value_range` is black and white in images deeper than 8 bits, as in
-    `(0, 4095)`. `max_pixels` changes the limit on an image's size. `loader` is your own decoder,
-    from a file's path to a PIL image, an array or a tensor.
+    Args:
+        source: Class folders, a manifest, a published layout, an .npz file or a dataset.
+        split: A value of the manifest's split column, or a folder of that name.
+        columns: The heading that plays each role, as in `{"path": "file", "label": "breed"}`.
+        mask_values: The values of a mask that mark the object, as in `[1, 3]` for a trimap.
+        root: Where a manifest's paths start. The default is its own folder.
+        value_range: Black and white in images deeper than 8 bits, as in `(0, 4095)`.
+        max_pixels: Another limit on the size of an image.
+        loader: Your own decoder, from a file's path to a PIL image, an array or a tensor.
     """
     decoder, values = Decoder.of(value_range, max_pixels, loader), parse_mask_values(mask_values)
     if isinstance(source, str | os.PathLike):

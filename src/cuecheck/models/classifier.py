@@ -46,17 +46,22 @@ class Pooling:
 class Classifier(nn.Module):
     """Wraps a module or function so that [N, 3, H, W] pixels in [0, 1] give [N, classes] logits.
 
-    `class_names` are in output order; without them, outputs follow the data's class names,
-    sorted. `size` is a side or (height, width); without it, the images' own size is used.
-    `mean` and `std` normalise inside, so leave them out if the module does that itself.
-    `crop` is the central fraction kept at load, and 1 keeps the whole image. Or `resize` scales
-    the short side to one number, or the image to (height, width), before the centre is taken.
-    `channels` is what the module takes: `rgb`, `bgr` or `grey`. One that takes only grey is
-    recognised when it first runs. With `keep_order`, an audit goes on even if the answers
-    plainly fit another order of the classes.
-
     The module runs in eval mode and is never changed. Inputs are not clamped, since frequency
     filters overshoot [0, 1].
+
+    Args:
+        module: Your network, or a function from a normalised batch to its scores.
+        class_names: The names in output order. The default is the data's class names, sorted.
+        size: The input's side, or its (height, width). The default is the images' own size.
+        mean: What is subtracted from the pixels. Leave it out if the module normalises them.
+        std: What the pixels are then divided by.
+        crop: The central share of each image that is kept. 1 keeps the whole image.
+        resize: In place of `crop`, the short side or the (height, width) to scale an image to,
+            before its centre is taken.
+        interpolation: `nearest`, `bilinear`, `bicubic` or `lanczos`.
+        channels: What the module takes: `rgb`, `bgr` or `grey`. One that takes only grey is
+            recognised when it first runs.
+        keep_order: Lets an audit go on even if the answers plainly fit another order of classes.
     """
 
     @advising_python
@@ -112,6 +117,7 @@ class Classifier(nn.Module):
 
     @property
     def outputs(self) -> int:
+        """The number of logits that it gives for each image."""
         if self._kept_outputs:
             return len(self._kept_outputs)
         return len(self._pooling.members) if self._pooling else self._inspected().outputs

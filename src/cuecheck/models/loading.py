@@ -41,13 +41,19 @@ def load_model(
     trust: bool = False,
     keep_order: bool = False,
 ) -> Classifier:
-    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `clip:NAME`, `builtin:NAME`,
-    `FILE.py:FUNCTION`, `FILE.onnx`, `FILE.pt2` or a folder that `mitigate` saved.
+    """Load a model by its name, or from its files.
 
-    `classes` (a file or the names, in output order) overrides what the model carries, and so do
-    the options from `size` to `std`, which are those of `Classifier`. `arguments` go to its
-    constructor. `ema` takes the averaged weights of a checkpoint that has both; `trust` allows a
-    file that can run code as it loads. `keep_order` is that of `Classifier`.
+    The options from `size` to `std`, and `keep_order`, are those of `Classifier`. They override
+    what the model carries.
+
+    Args:
+        model: `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `clip:NAME`, `builtin:NAME`,
+            `FILE.py:FUNCTION`, `FILE.onnx`, `FILE.pt2`, or a folder that `mitigate` saved.
+        weights: A safetensors or `torch.save` file.
+        classes: The class names in output order, or a file of them.
+        arguments: Keywords for the model's constructor, as with `--model-arg`.
+        ema: Takes the averaged weights of a checkpoint that has both.
+        trust: Allows a file that can run code as it loads.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(

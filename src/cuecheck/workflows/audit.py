@@ -65,18 +65,31 @@ def audit(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> Audit:
-    """Find which cues `model` relies on, and write `audit.json` and `report.html` to `out`.
+    """Find the shortcuts that a model takes.
 
-    `probes` defaults to the quick ones that the inputs allow. `settings` are those of `--set`, as
-    in `{"watermark.tolerance": 0.05}`. Cues in `allow` are measured but never flagged. With
-    `no_images`, the results hold none of the images. Bad input raises `InputError` before any
-    probe starts. A probe that crashes is recorded as `failed`, and the others go on.
-    `processes` share the work, and change no number.
+    Bad input raises `InputError` before any probe starts. A probe that crashes is recorded as
+    `failed`, and the others go on.
 
-    Above 64 px, probes stop once their verdict is settled, unless `thorough`. A `budget`, in
-    minutes, plans the audit to fit it, by taking fewer images.
-
-    An .npz file as `data` holds vectors, which only the `randomise` probe takes.
+    Args:
+        model: A `Classifier`, or anything that `load_model` takes.
+        data: The result of `load_images`, or anything that it takes. An .npz file may hold
+            vectors instead, which only the `randomise` probe takes.
+        probes: The probes to run. The default is the quick ones that the inputs allow.
+        settings: The values of `--set`, as in `{"watermark.tolerance": 0.05}`.
+        allow: Cues that are fair for the task. They are measured but never flagged.
+        thorough: Keeps probes from stopping once their verdict is settled, as they do above 64 px.
+        budget: The minutes to fit the audit into, by taking fewer images.
+        out: A folder for `report.html` and the other results. Without it, none is saved.
+        no_images: Keeps your images out of the results.
+        seed: Sets every random draw.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. The default is the best one present.
+        precision: `fp32`, `bf16` or `fp16`. The default depends on the device.
+        batch_size: How many images are scored at once.
+        processes: How many processes share the work.
+        skip_unreadable: Leaves out and lists unreadable images, which otherwise stop the audit.
+        only_present_classes: Lets the model answer only with the classes that the data has.
+        overwrite: Replaces another audit in `out`.
+        quiet: Prints no preflight or progress.
     """
     request = Request(
         probes=as_list(probes),

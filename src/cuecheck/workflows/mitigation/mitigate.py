@@ -63,18 +63,23 @@ def mitigate(
     leave_one_domain_out: bool = False,
     thorough: bool = False,
 ) -> Comparison | DomainComparison:
-    """Train the control and each remedy from `model`, compare them with it, and advise what next.
+    """Train remedies beside plain training, compare them with `model`, and advise what to do next.
 
-    `remedies` defaults to `auto`. `settings` are those of `--set`, as in `{"train.epochs": 5}`.
-    `out` gets `comparison.json`, `report.html`, `models/NAME` and `audits/NAME`. `model` is left as
-    it is. Bad input raises `InputError` before any training; a remedy that fails is recorded.
-    `processes` share each batch of training, and each audit. `thorough` is that of `audit`.
+    `model` is left as it is. Bad input raises `InputError` before any training, and a remedy that
+    fails is recorded. The options that are not listed here are those of `audit`.
 
-    `unlabelled` are images from production, and any labels in them are ignored. `labelled` are
-    some with labels, such as a `to_label.csv` that is partly filled in. Every row trains on those.
-
-    With `leave_one_domain_out`, `train` holds every domain, and each is the test set in turn. The
-    result then has the fields of `domains.json`, and only probes that are named are run.
+    Args:
+        train: The training images, or data with all of its splits.
+        test: The images that every model is audited on. The default is the test split of `train`.
+        val: The images to choose a model by. The default is the split of `train`, or 15% of it.
+        unlabelled: Images from production. Any labels in them are ignored.
+        labelled: Images from production with labels, such as a `to_label.csv` that is partly
+            filled in. Every model trains on those.
+        remedies: The remedies to train. The default is `auto`.
+        settings: The values of `--set`, as in `{"train.epochs": 5}`.
+        out: A folder for `report.html`, `comparison.json`, `models/NAME` and `audits/NAME`.
+        leave_one_domain_out: Tests on each domain of `train` in turn. The result then has the
+            fields of `domains.json`, and only probes that are named are run.
     """
     plan = MitigationPlan(
         remedies=as_list(remedies),
