@@ -1,4 +1,4 @@
-"""What the benchmarks share: the reference data, the eager baseline, and held-out scoring."""
+"""What the benchmarks share: the reference data, and saving figures."""
 
 import gzip
 import json
@@ -11,9 +11,6 @@ import numpy as np
 import torch
 
 import cuecheck
-from cuecheck.cues.frequency import outcomes
-from cuecheck.cues.frequency.task import SearchTask
-from cuecheck.data.splitting import balanced_sample, split_by_unit
 from cuecheck.engine.loading import check_images
 from cuecheck.engine.run import Run
 from cuecheck.probing.binding import bind
@@ -67,20 +64,6 @@ def bound(model, folder):
     return both.model, both.data
 
 
-def paper_split(data):
-    """30 images a class to search on, and 200 others to report on."""
-    search, rest = split_by_unit(data.table, dict.fromkeys(range(len(data.class_names)), 30), 0)
-    held_out = balanced_sample(data.table, rest, 200 * len(data.class_names), 0)
-    return data.select(search), data.select(held_out)
-
-
-def new_task(model, search_data, seed):
-    """Tuned and with an empty cache, so that timing a search times the search alone."""
-    run = fresh_run(seed)
-    run.prepare(model)
-    return SearchTask(model, search_data, np.unique(search_data.table["label"]).tolist(), run)
-
-
 def eager_rate(module, images, batch_size, passes):
     """Images a second of a bare loop over normalised images already in memory."""
     batches = [batch.contiguous() for batch in images.split(batch_size)]
@@ -92,17 +75,6 @@ def eager_rate(module, images, batch_size, passes):
                 module(batch)
                 done += len(batch)
     return done / (time.perf_counter() - began)
-
-
-def held_out_rates(task, held_out, masks):
-    """TPR, FPR and J as means over classes, and J's paired gain over a low-pass of equal size."""
-    low_pass = task.grid.low_pass(masks.float().mean().item())
-    table = outcomes.pairings(task, held_out, dict.fromkeys(task.classes, 200))
-    filters = {"mask": outcomes.Filter(masks), "low_pass": outcomes.Filter(low_pass)}
-    table = outcomes.predict_filtered(task, held_out, table, filters)
-    measures = outcomes.measures([])
-    names = ("tpr", "fpr", "j", "low_pass_j", "j_over_low_pass")
-    return {name: measures[name].estimate(table).model_dump() for name in names}
 
 
 def written(estimate):

@@ -1,0 +1,62 @@
+"""DFM-X against plain training, under corruptions and attacks: ResNet-20 tuned on CIFAR-10."""
+
+import argparse
+
+import numpy as np
+
+import cuecheck
+from cuecheck.cues.robustness.corruptions import BENCHMARK
+
+import common
+
+SETTINGS = {
+    "train.steps": 100,
+    "train.optimiser": "sgd",  # the paper's, at its rate
+    "train.learning_rate": 0.01,
+    "train.seeds": 3,
+    "corruptions.names": BENCHMARK,
+    "corruptions.images": 200,
+    "attacks.images": 400,
+    "attacks.epsilon": 1 / 255,  # at 8/255, nothing withstands PGD without training under attack
+    "attacks.steps": 10,
+}
+
+
+def accuracies(folder):
+    audit = cuecheck.load_audit(folder)
+    corrupted, attacked = (audit.results[name].estimates for name in ("corruptions", "attacks"))
+    return {
+        "clean": audit.accuracy.value,
+        "corrupted": 1 - corrupted["mean_error"].value,
+        **{name: attacked[f"{name}_accuracy"].value for name in ("fgsm", "pgd")},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tuning", action="store_true", help="test on the other 1,500 images")
+    parser.add_argument("--set", action="append", default=[])
+    options, folder = parser.parse_args(), common.unpacked("cifar10")
+    test = cuecheck.load_images(folder / "test")
+    settings = SETTINGS | dict(item.split("=") for item in options.set)
+    comparison = cuecheck.mitigate(
+        cuecheck.load_model("builtin:resnet20", **common.RESNET20),
+        folder / "train",
+        test=test.select(np.arange(int(options.tuning), len(test), 2)),
+        remedies=["dfm-x"],
+        probes=["corruptions", "attacks"],
+        settings=settings,
+        out=(out := common.OUTPUT / "dfm-x"),
+        overwrite=True,
+        quiet=True,
+    )
+    rows = {
+        name: [accuracies(file.parent) for file in sorted(out.glob(f"audits/{name}/**/audit.json"))]
+        for name in comparison.rows
+    }
+    print(rows)
+    common.save("dfm-x", {"settings": settings, "rows": rows})
+
+
+if __name__ == "__main__":
+    main()
