@@ -10,20 +10,21 @@ from cuecheck.cues.robustness.corruptions import BENCHMARK
 import common
 
 SETTINGS = {
-    "train.steps": 100,
+    "train.steps": 80,
     "train.optimiser": "sgd",  # the paper's, at its rate
     "train.learning_rate": 0.01,
-    "train.seeds": 3,
+    "train.seeds": 2,
+    "dfm-x.steps": 40,
     "corruptions.names": BENCHMARK,
-    "corruptions.images": 200,
-    "attacks.images": 400,
+    "corruptions.images": 150,
+    "attacks.images": 300,
     "attacks.epsilon": 1 / 255,  # at 8/255, nothing withstands PGD without training under attack
     "attacks.steps": 10,
 }
 
 
-def accuracies(folder):
-    audit = cuecheck.load_audit(folder)
+def accuracies(folder, seed):
+    audit = cuecheck.load_audit(folder / f"seed-{seed}" if seed else folder)
     corrupted, attacked = (audit.results[name].estimates for name in ("corruptions", "attacks"))
     return {
         "clean": audit.accuracy.value,
@@ -34,7 +35,7 @@ def accuracies(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tuning", action="store_true", help="test on the other 1,500 images")
+    parser.add_argument("--tuning", action="store_true", help="test on 500 other images")
     parser.add_argument("--set", action="append", default=[])
     options, folder = parser.parse_args(), common.unpacked("cifar10")
     test = cuecheck.load_images(folder / "test")
@@ -42,7 +43,8 @@ def main():
     comparison = cuecheck.mitigate(
         cuecheck.load_model("builtin:resnet20", **common.RESNET20),
         folder / "train",
-        test=test.select(np.arange(int(options.tuning), len(test), 2)),
+        test=test.select(np.arange(int(options.tuning), len(test), 6)),
+        val=test.select(np.arange(2, len(test), 300)),  # nothing is chosen on these
         remedies=["dfm-x"],
         probes=["corruptions", "attacks"],
         settings=settings,
@@ -51,8 +53,8 @@ def main():
         quiet=True,
     )
     rows = {
-        name: [accuracies(file.parent) for file in sorted(out.glob(f"audits/{name}/**/audit.json"))]
-        for name in comparison.rows
+        name: [accuracies(out / "audits" / name, seed) for seed in range(row.seeds)]
+        for name, row in comparison.rows.items()
     }
     print(rows)
     common.save("dfm-x", {"settings": settings, "rows": rows})

@@ -112,7 +112,7 @@ def paces(model, images, folder):
     files = Subset(files, range(0, len(files), len(files) // len(images)))
     whole = torch.ones(1, task.grid.pairs, dtype=torch.bool)
     masks = task.grid.mask(draw_candidates(task.grid, 4, whole, CANDIDATES, task.run.generator()))
-    pixels = torch.randn(1280, 3, *spec.shape)
+    pixels = torch.randn(640, 3, *spec.shape)
     bare = {size: partial(bare_loop, module, pixels, size) for size in (32, 64, 128)}
     loops = {f"bare, {size}": loop for size, loop in bare.items()}
     loops["authors"] = partial(authors_loop, module, files, masks)
@@ -125,7 +125,7 @@ def paces(model, images, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=30, help="of each class, to search on")
+    parser.add_argument("--images", type=int, default=15, help="of each class, to search on")
     each = parser.parse_args().images
     folder = common.unpacked("cifar10") / "test"
     model, data = common.bound(cuecheck.load_model("builtin:resnet20", **common.RESNET20), folder)
