@@ -53,11 +53,10 @@ def quality(model, images, held_out):
     low_pass = task.grid.low_pass(task.grid.paper_coverage)
     yield "low-pass", scored(task, held_out, low_pass, 0, 0)
     for name, settings in SEARCHES.items():
+        (search,) = mask_searches(FrequencySettings(**settings).settled(model), task)
         began = time.process_time()
         with task.run.meter() as cost:
-            masks = (
-                mask_searches(FrequencySettings(**settings).settled(model), task)[0].find().masks
-            )
+            masks = search.find().masks
         evaluations = cost.forward_images + 2 * cost.backward_images
         yield name, scored(task, held_out, masks, evaluations, time.process_time() - began)
 

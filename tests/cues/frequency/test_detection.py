@@ -1,4 +1,4 @@
-"""The quick form of benchmarks/detection.py, and the reference models' published accuracy."""
+"""The frequency probe on planted stripes, and the reference models' published accuracy."""
 
 import numpy as np
 import pytest
