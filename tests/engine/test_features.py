@@ -193,7 +193,7 @@ def test_training_a_head_and_scoring_it_use_an_audits_features(passed):
     assert not passed
     for other in (trained, routed):
         assert_is_the_models_own({"clean": run.predict(other, DATA)}, other)
-    assert sum(passed) == 2 * 32
+    assert sum(passed) == 2 * 8  # each new head's check of what this run has cached
 
 
 @forked.linux_only

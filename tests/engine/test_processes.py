@@ -80,7 +80,9 @@ def test_five_images_are_five_and_an_idle_process_does_not_hang(batch_size, shar
     assert found == [([0, 0, 1, 1, 2], share) for share in shares]
 
 
-def test_a_caller_that_has_used_its_threads_can_still_share_them():
+def test_a_caller_that_has_used_its_threads_can_still_share_them(monkeypatch):
+    monkeypatch.setattr("cuecheck.engine.threads.usable_cores", lambda: 4)
+
     def work(run):
         return run.world.each("test", lambda: (torch.ones(10**6).sum(), torch.get_num_threads()))
 

@@ -87,9 +87,9 @@ def test_mixed_precision_is_used_only_if_it_agrees():
             return (x.mean((2, 3)) * 10 + 500) @ torch.eye(3) - 500
 
     run = helpers.quiet_run(precision="bf16")
-    assert run.prepare(with_statistics(SmallCnn()), IMAGES).mixed
+    assert run.prepare(with_statistics(SmallCnn()), IMAGES).autocast
     delicate = run.prepare(Classifier(Cancelling(), size=32), IMAGES)
-    assert not delicate.mixed
+    assert not delicate.autocast
     assert "fp32, because mixed precision changed a logit" in delicate.description
 
 

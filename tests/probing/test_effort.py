@@ -1,15 +1,18 @@
 """Stopping early on large images, and fitting an audit into a budget."""
 
 import json
+import re
 
 import numpy as np
 import pytest
+import torch
 
 import cuecheck
 from cuecheck.core.errors import InputError
 from cuecheck.workflows import budget
 from cuecheck.workflows.request import Request
 
+import photos
 from helpers import (
     CLASSES,
     MODEL,
@@ -65,10 +68,29 @@ def test_a_sparing_watermark_stops_once_settled_unless_the_images_are_small():
     assert tested(LARGE) < tested(32) == 210
 
 
+@pytest.mark.parametrize(("sparing", "red", "tested"), [(True, 0, 1), (True, 1, 3), (False, 0, 3)])
+def test_a_sparing_colour_probe_tests_the_strongest_cast_and_those_that_tell(sparing, red, tested):
+    data = striped_images(40, (LARGE, LARGE))
+    data._images += 0.03 * torch.randn(120, 3, 1, 1)
+    data._images += 0.1 * red * torch.eye(3)[data.table["label"], :, None, None]
+    options = {"probes": "colour", "settings": {"colour.sparing": sparing}, **QUICK}
+    classes = cuecheck.audit(stripe_model(size=LARGE), data, **options).results["colour"].classes
+    assert [one.verdict for one in classes.values()] == ["clear"] * 3
+    assert sum(one.estimates["excess"].value is not None for one in classes.values()) == tested
+
+
+def test_each_finding_is_printed_before_the_next_probe_starts(capsys):
+    data = photos.images("frame")
+    cuecheck.audit(photos.model("frame"), data, probes=["border", "watermark"], device="cpu")
+    first, later = capsys.readouterr().err.split("Watermark...", 1)
+    assert re.search(r"Found +border: relies\. .*frame.* “\w+”", first)
+    assert "Found      watermark: clear." in later
+
+
 @pytest.fixture
 def slow_model(monkeypatch):
     """A minute's budget buys 1,020 images."""
-    monkeypatch.setattr(budget, "pace_of", lambda model, run: 0.05)
+    monkeypatch.setattr(budget, "pace_of", lambda *_: 0.05)
 
 
 def test_a_budget_takes_the_same_share_of_each_class(slow_model):

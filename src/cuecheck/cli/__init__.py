@@ -1,5 +1,6 @@
 """The `cuecheck` command. Heavy imports wait inside the commands, so that --help is instant."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -33,4 +34,5 @@ app.command()(demo)
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at Python's 700, importing torch sweeps the heap many times
     app(prog_name="cuecheck")

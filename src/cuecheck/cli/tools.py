@@ -226,10 +226,15 @@ def demo(
 ) -> None:
     """Plant two shortcuts, train, audit, mitigate and compare. Needs no network."""
     with working():
-        from cuecheck.engine.run import Run
+        from cuecheck.engine.launch import launch
         from cuecheck.workflows.demo import run_demo
 
-        run = Run(seed=seed or 0, device=device or "auto", quiet=quiet)
-        record, outcome = run_demo(out, run, overwrite)
+        record, outcome = launch(
+            lambda run: run_demo(out, run, overwrite),
+            keep_pixels=True,
+            seed=seed or 0,
+            device=device or "auto",
+            quiet=quiet,
+        )
     gate.finish_comparison(record, out, as_json, gated=False)
     print(outcome, file=sys.stderr if as_json else sys.stdout)

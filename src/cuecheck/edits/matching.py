@@ -1,5 +1,7 @@
 """Template matching, and the dilation and inpainting that erase what it finds."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -35,16 +37,27 @@ def peaks(maps: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Matcher:
-    """Images on the CPU, to be searched for many templates by normalised cross-correlation."""
+    """Images to be searched for many templates, by normalised cross-correlation.
+
+    The search runs on the images' device. Templates and results are on the CPU.
+    """
 
     def __init__(self, images: Tensor) -> None:
-        self.images = images.float().cpu().contiguous()
-        self.detail = detail(self.images)
-        self.shape = self.images.shape[2], self.images.shape[3]
+        self._images = images.float().contiguous()
+        self.searched = detail(self._images)
+        self.shape = images.shape[2], images.shape[3]
         self._spectra: tuple[Tensor, Tensor] | None = None
 
+    @cached_property
+    def images(self) -> Tensor:
+        return self._images.cpu()
+
+    @cached_property
+    def detail(self) -> Tensor:
+        return self.searched.cpu()
+
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.searched)
 
     def best(
         self, look: Tensor, weight: Tensor, place: tuple[int, int] | None = None
@@ -54,21 +67,23 @@ class Matcher:
         It is measured at `place`, or else wherever it is greatest. Only the pixels in `weight`
         count.
         """
+        look, weight = look.to(self.searched.device), weight.to(self.searched.device)
         (height, width), pattern = weight.shape, look * weight
         if place is None:
             products, energies = self._everywhere(pattern, weight)
         else:
-            there = self.detail[..., place[0] : place[0] + height, place[1] : place[1] + width]
+            there = self.searched[..., place[0] : place[0] + height, place[1] : place[1] + width]
             products = (there * pattern).sum((1, 2, 3))[:, None, None]
             energies = (there.square() * weight).sum((1, 2, 3))[:, None, None]
         floor = 3 * _QUIET**2 * weight.sum()
         values, places = peaks(products * (energies + floor).rsqrt())
-        return values / ((pattern * look).sum() + floor).sqrt(), places + torch.tensor(place or 0)
+        values = values / ((pattern * look).sum() + floor).sqrt()
+        return values.cpu(), places.cpu() + torch.tensor(place or 0)
 
     def _everywhere(self, pattern: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         if self._spectra is None:
-            energy = self.detail.square().sum(1)
-            self._spectra = torch.fft.rfft2(self.detail), torch.fft.rfft2(energy)
+            energy = self.searched.square().sum(1)
+            self._spectra = torch.fft.rfft2(self.searched), torch.fft.rfft2(energy)
         turned, cover = (torch.fft.rfft2(x, self.shape).conj() for x in (pattern, weight))
         spectra = (self._spectra[0] * turned).sum(1), self._spectra[1] * cover
         down, across = (n - side + 1 for n, side in zip(self.shape, weight.shape, strict=True))

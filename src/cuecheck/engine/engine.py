@@ -46,6 +46,7 @@ class Prepared:
     identity: Identity  # with the tuning, the precision and the device
     weights: str  # with the preprocessing: the part that is alike on every machine
     batch_size: int
+    tolerance: float  # between a recalled result and a fresh one
     watched: Mapping[str, int]  # the outputs whose probabilities the cues want recorded
     of_this_run: set[str]  # shards of features that any head on its backbone has written in it
     generation: str | None = None  # of its cache entries, once that has been looked up
@@ -76,8 +77,6 @@ class Engine:
         if world.link and chosen.type == "cuda":
             torch.cuda.set_device(chosen)
         self.precision = devices.pick_precision(precision, chosen)
-        exact = chosen.type == "cpu" and self.precision == "fp32"
-        self.tolerance = 1e-3 if exact else 5e-2  # between a recalled result and a fresh one
         self.fabric = devices.make_fabric(chosen, self.precision)
         self.device = self.fabric.device
         self.progress = Progress(quiet or not world.leads)
@@ -106,10 +105,7 @@ class Engine:
     def _prepared_afresh(
         self, model: Classifier, images: Tensor | None, watched: Mapping[str, int], weights: str
     ) -> Prepared:
-        autocast = None if self.precision == "fp32" else self.fabric.autocast
-        tuned = tuning.tune(
-            model, model.fixed_input() if images is None else images, self.device, autocast
-        )
+        tuned = self._tuned(model, images)
         trial = model.fixed_input().to(self.device).contiguous(memory_format=tuned.layout)
         path = heads.separable_head(tuned.model, trial)
         setup = tuned.description, self.precision, self.device.type, str(torch.__version__)
@@ -120,9 +116,15 @@ class Engine:
             identity,
             fingerprint(weights, dataclasses.asdict(model.spec)),
             self.batch_size(model.spec),
+            1e-3 if self.device.type == "cpu" and not tuned.autocast else 5e-2,
             watched,
             self._written.setdefault(identity.backbone, set()),
         )
+
+    def _tuned(self, model: Classifier, images: Tensor | None) -> tuning.Tuned:
+        autocast = None if self.precision == "fp32" else self.fabric.autocast
+        trial = model.fixed_input() if images is None else images
+        return tuning.tune(model, trial, self.device, autocast)
 
     def prepared(self, model: Classifier) -> Prepared:
         self.prepare(model)
@@ -175,7 +177,7 @@ class Engine:
         tuned, head = self._prepared[model].tuned, self._prepared[model].head
         if head is None:
             return features
-        with self.fabric.autocast() if tuned.mixed else nullcontext():
+        with (tuned.autocast or nullcontext)():
             scores = head(features.to(next(head.parameters()).dtype))
             return tuned.model.logits_from(scores.float())
 
@@ -222,10 +224,11 @@ class Engine:
             yield result
 
     def _call(self, tuned: tuning.Tuned, images: Tensor) -> Tensor:
-        with self.fabric.autocast() if tuned.mixed else nullcontext():
+        with (tuned.autocast or nullcontext)():
             logits: Tensor = tuned.model(images.contiguous(memory_format=tuned.layout))
         if not logits.isfinite().all():
-            mend = "Try --precision fp32." if tuned.mixed else "Filtered images can leave [0, 1]."
+            mend = "Filtered images can leave [0, 1]."
+            mend = "Try --precision fp32." if tuned.autocast else mend
             raise NotFiniteError(f"The model gave NaN or infinite logits. {mend}")
         return logits
 

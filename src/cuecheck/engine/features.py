@@ -186,7 +186,8 @@ class ViewEncoder:
         # Within one run no code has changed, so the unedited images vouch for a second head.
         vouched = trusted and (edit or self.data.is_edited)
         doubted = store.rows_outside(trusted | prepared.of_this_run if vouched else trusted)
-        rows = doubted[checked_rows(len(doubted), edited=bool(edit))]
+        recent = not len(store.rows_outside(trusted | prepared.of_this_run))
+        rows = doubted[checked_rows(len(doubted), few=bool(edit) or recent)]
         if not (recalled := store.recall(rows)):
             return True
         parts = chunks(rows[recalled.places], self.run.batch_size(self.model.spec))
@@ -197,7 +198,7 @@ class ViewEncoder:
         if len(rows) < len(doubted):  # a smaller pass would be too small a sample
             trusted.update(store.shards)
         features = torch.cat([one.features for one in fresh]).cpu().numpy()
-        allowed = self.run.tolerance * np.abs(features).max(1, keepdims=True)
+        allowed = prepared.tolerance * np.abs(features).max(1, keepdims=True)
         separable = all(one.separable.all() for one in fresh)
         return separable and bool((np.abs(features - recalled.features) <= allowed).all())
 
@@ -206,20 +207,18 @@ class ViewEncoder:
     ) -> Generator[dict[str, Encoded]]:
         run, spec = self.run, self.model.spec
 
-        def load(rows: Index) -> Batch | None:
-            held = all(name in stores and stores[name].holds(rows) for name in views)
-            return None if held else self.data.load(rows, spec)
-
-        loaded = loading.in_order(load, parts, ahead=run.device.type != "cpu")
-        for rows in parts:
-            began, batch = time.perf_counter(), next(loaded)
+        held = [all(n in stores and stores[n].holds(rows) for n in views) for rows in parts]
+        unheld = [rows for rows, whole in zip(parts, held, strict=True) if not whole]
+        loaded = loading.batches(self.data, spec, unheld, run.device)
+        for rows, whole in zip(parts, held, strict=True):
+            began, batch = time.perf_counter(), None if whole else next(loaded)
             recalled = {name: one for name in stores if (one := stores[name].recall(rows))}
             lacking = {name: np.arange(len(rows)) for name in views}
             lacking |= {n: np.delete(lacking[n], one.places) for n, one in recalled.items()}
             wanted = {name: places for name, places in lacking.items() if len(places)}
             fresh: dict[str, Encoded] = {}
             if wanted:
-                batch = (batch or self.data.load(rows, spec)).to(run.device)
+                batch = batch or self.data.load(rows, spec).to(run.device)
                 shown = (
                     run.edited(
                         batch.select(places) if n in recalled else batch, views[n], self.seed

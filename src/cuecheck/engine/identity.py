@@ -31,7 +31,7 @@ from cuecheck.models.outputs import InferenceOnly
 
 _AT_ONCE = 4
 _SAMPLED = 8
-_CHECKED_CLEAN, _CHECKED_EDITED = 32, 8
+_CHECKED, _CHECKED_FEW = 32, 8  # few under an edit, or if this run has cached them
 
 Structure = str | dict[str, "Structure"]
 
@@ -82,7 +82,7 @@ def identity_of(model: Classifier, head_path: str | None = None) -> Identity:
 
 def sample_outputs(model: Classifier, data: ImageSet) -> list[object]:
     """Run the model on a few of the images, so that a cache key can hold its fresh outputs."""
-    home, rows = model.fixed_input().device, _spread(len(data), _SAMPLED)
+    home, rows = model.fixed_input().device, spread(len(data), _SAMPLED)
     plain = data.without_masks()
     return [
         _output_or_error(model, plain.load(part, model.spec).images.to(home))
@@ -90,14 +90,14 @@ def sample_outputs(model: Classifier, data: ImageSet) -> list[object]:
     ]
 
 
-def _spread(count: int, most: int) -> Index:
+def spread(count: int, most: int) -> Index:
     """Up to `most` evenly spaced rows, which reach every class of a set listed by class."""
     return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(np.int64))
 
 
-def checked_rows(count: int, edited: bool) -> Index:
+def checked_rows(count: int, few: bool) -> Index:
     """Which of `count` recalled images are run again, in case the model has changed unseen."""
-    return _spread(count, _CHECKED_EDITED if edited else _CHECKED_CLEAN)
+    return spread(count, _CHECKED_FEW if few else _CHECKED)
 
 
 def agree(fresh: Arrays, recalled: Arrays, tolerance: float) -> bool:

@@ -26,6 +26,7 @@ from cuecheck.engine import devices
 from cuecheck.engine.link import Link, LostProcess
 from cuecheck.engine.processes import Place, ProcessGroup, torchrun_place
 from cuecheck.engine.run import Run
+from cuecheck.engine.threads import within_quota, without_spinning
 
 Result = TypeVar("Result")
 
@@ -48,9 +49,16 @@ def launch(
     options["keep_pixels"] = keep_pixels
     if isinstance(processes, bool) or not isinstance(processes, int) or processes < 1:
         raise InputError(f"--processes must be a whole number from 1, not {processes}.")
-    if processes == 1:
-        return work(Run(**options))
-    job = functools.partial(_job, work, options)
+    with within_quota():
+        if processes > 1:
+            return _in_processes(functools.partial(_job, work, options), processes, options)
+        with without_spinning():
+            return work(Run(**options))
+
+
+def _in_processes(
+    job: Callable[[ProcessGroup], Result], processes: int, options: dict[str, Any]
+) -> Result:
     if (place := torchrun_place()) is None:
         devices.pick_device(str(options.get("device", "auto")), processes - 1, processes)
         return _with_workers(job, processes)
@@ -92,7 +100,8 @@ def leave_together(world: ProcessGroup) -> None:
 
 def _job(work: Callable[[Run], Result], options: dict[str, Any], world: ProcessGroup) -> Result:
     run = Run(world=world, **options)
-    result = work(run)
+    with without_spinning():
+        result = work(run)
     counts = world.each("finished", lambda: (run.costs.own_images, run.costs.trained_images))
     for rank, (scored, trained) in enumerate(counts):
         more = f", and trained on {trained:,}" if trained else ""

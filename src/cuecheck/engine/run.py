@@ -4,7 +4,7 @@ import dataclasses
 import math
 import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cuecheck.core.errors import InputError
 from cuecheck.core.files import Arrays
 from cuecheck.core.hashing import derive_seed, fingerprint
 from cuecheck.core.spec import InputSpec
@@ -20,8 +21,8 @@ from cuecheck.data.batch import Batch
 from cuecheck.data.imageset import ATTRIBUTE, ImageSet
 from cuecheck.data.splitting import Index, chunks
 from cuecheck.edits.base import Edit, identity, seeds_from
+from cuecheck.engine import bf16, loading, tuning
 from cuecheck.engine import identity as identifying
-from cuecheck.engine import loading
 from cuecheck.engine.cache import Cache, code_fingerprint, default_folder
 from cuecheck.engine.engine import Encoded, Engine, NotFiniteError, outcomes
 from cuecheck.engine.features import ViewEncoder, Views, values_per_image
@@ -33,6 +34,7 @@ __all__ = ["NotFiniteError", "Run", "Views"]
 
 _BLOCK_PIXELS = 224 * 224 * 128  # the most of a pass that one cache entry holds
 _MOST_HELD = 64
+_TRIAL_IMAGES = 16
 
 Made = TypeVar("Made")
 Work = Callable[[Index, Batch], Arrays]
@@ -67,7 +69,25 @@ class Run(Engine):
         folder = default_folder() if cache is True else cache or None
         self.cache = Cache(folder, self.progress.warn, keep_pixels)
         self.keeps_patches = keep_patches or self.cache.takes_pixels
+        self.trial_data: ImageSet | None = None  # the user's images, on which to check precision
+        self._tries_bf16 = precision == "auto" and self.device.type == "cpu"
         self._held: dict[str, Any] = {}
+
+    def _tuned(self, model: Classifier, images: Tensor | None) -> tuning.Tuned:
+        """Any lower precision is checked on the user's own images, once the run has some."""
+        if not (self._tries_bf16 and bf16.is_worth_trying(model)):
+            if images is None and self.precision != "fp32":
+                images = self._trial_images(model)
+            return super()._tuned(model, images)
+        tuned, trial = super()._tuned(model, images), self._trial_images(model)
+        return tuned if trial is None else bf16.if_better(tuned, trial, self.cache)
+
+    def _trial_images(self, model: Classifier) -> Tensor | None:
+        if data := self.trial_data:
+            with suppress(InputError):  # tensors of another size than this model's
+                rows = identifying.spread(len(data), _TRIAL_IMAGES)
+                return data.without_masks().load(rows, model.spec).images
+        return None
 
     def hold(self, key: object, make: Callable[[], Made]) -> Made:
         """Return `make()`, and keep it in memory for the next audit of the same images.
@@ -104,11 +124,7 @@ class Run(Engine):
     def _loaded(
         self, data: ImageSet, spec: InputSpec, parts: Sequence[Index]
     ) -> Iterator[tuple[Index, Batch]]:
-        loaded = loading.in_order(
-            lambda rows: data.load(rows, spec), parts, ahead=self.device.type != "cpu"
-        )
-        for rows, batch in zip(parts, loaded, strict=True):
-            yield rows, batch.to(self.device)
+        return zip(parts, loading.batches(data, spec, parts, self.device), strict=True)
 
     def images(self, data: ImageSet, spec: InputSpec) -> Tensor:
         """Load all the images of a small set at once."""
@@ -240,14 +256,14 @@ class Run(Engine):
             counts = {start: len(next(iter(found[start].values()))) for start in sorted(found)}
             rows = np.concatenate([start + np.arange(count) for start, count in counts.items()])
             recalled = joined([found[start] for start in counts])
-            places = identifying.checked_rows(len(rows), edited=any(views.values()))
+            places = identifying.checked_rows(len(rows), few=any(views.values()))
             parts = chunks(rows[places], size)
             try:
                 fresh = joined(list(map(columns, parts, encoder.fresh(parts))))
             except Exception:  # the fresh pass will say why
                 return False
             kept = {column: recalled[column][places] for column in fresh}
-            return identifying.agree(fresh, kept, self.tolerance)
+            return identifying.agree(fresh, kept, self.prepared(model).tolerance)
 
         attributes = [data.table[name] for name in data.table if name.startswith(ATTRIBUTE)]
         key = "evaluate", self.identities(views), among, watched, keep_logits, data, attributes

@@ -4,7 +4,7 @@ import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class Tuned:
 
     model: Classifier
     layout: torch.memory_format
-    mixed: bool
+    autocast: Autocast | None  # for mixed precision
     description: str
 
 
@@ -81,7 +81,7 @@ def _tune(
     if isinstance(model.module, InferenceOnly):
         described = f"plain, by {model.module.runner}"
         described += ", which sets the precision" if autocast else ""
-        return Tuned(model.variant(), torch.contiguous_format, False, described)
+        return Tuned(model.variant(), torch.contiguous_format, None, described)
     images = images.to(device)
     tolerance = _TOLERANCE["exact" if device.type == home.type == "cpu" else "gpu"]
     try:
@@ -111,10 +111,23 @@ def _tune(
             if not _disagreement(leaner, images, expected, tolerance, nullcontext):
                 fast, description = leaner, f"{description}, ReLUs in place"
     if autocast is None:
-        return Tuned(fast, layout, False, description)
+        return Tuned(fast, layout, None, description)
     if problem := _disagreement(fast, images, expected, _TOLERANCE["mixed"], autocast):
-        return Tuned(fast, layout, False, f"{description}; fp32, because mixed precision {problem}")
-    return Tuned(fast, layout, True, f"{description}, mixed precision")
+        return Tuned(fast, layout, None, f"{description}; fp32, because mixed precision {problem}")
+    return Tuned(fast, layout, autocast, f"{description}, mixed precision")
+
+
+def mixed_disagreement(tuned: Tuned, images: Tensor, autocast: Autocast) -> str | None:
+    """Say how `autocast` changes the logits or answers of a model that is tuned without it."""
+    with suppress(_TooManyImagesError), torch.no_grad():
+        expected = tuned.model(images)
+        if problem := _disagreement(tuned.model, images, expected, _TOLERANCE["mixed"], autocast):
+            return problem
+        with autocast():
+            changed = int((tuned.model(images).argmax(1) != expected.argmax(1)).sum())
+        # One near tie may fall either way.
+        return f"changed {changed} of {len(images)} answers" if changed > 1 else None
+    return "ran out of memory"
 
 
 def _copy(model: Classifier) -> Classifier:

@@ -108,6 +108,8 @@ class Classifier(nn.Module):
         self._kept_outputs: list[int] | None = None
         self._full_vocabulary: Vocabulary | None = None
         self._info: ModuleInfo | None = None
+        self.head_paths: dict[Hashable, str | None] = {}  # what `find_head` found, for all variants
+        self._behaviours: dict[Hashable, Tensor] = {}  # shared by the variants of one inspection
         self._planes = 3  # the number of channels that the module takes
 
     @property
@@ -192,6 +194,8 @@ class Classifier(nn.Module):
         other = copy.copy(self)
         other._modules = {"module": self.module if module is None else module}
         other.training = False
+        if module is not None or spec is not None:
+            other._behaviours = {}
         if spec is not None:
             other.spec, other._info = spec, None
         if outputs is not None:
@@ -238,12 +242,14 @@ class Classifier(nn.Module):
 
     def behaviour(self) -> Tensor:
         """The logits for fixed images, which tell apart models that have the same weights."""
-        images = self.fixed_input()
-        with torch.no_grad():
-            logits = [self(images)]
-            with suppress(Exception):  # a model may refuse such pixels; a probe will then say so
-                logits.append(self(3 * images - 1).nan_to_num(0, 0, 0))
-        return torch.cat(logits).cpu()
+        if (key := self.wrapping()) not in self._behaviours:
+            images = self.fixed_input()
+            with torch.no_grad():
+                logits = [self(images)]
+                with suppress(Exception):  # a model may refuse such pixels; a probe will say so
+                    logits.append(self(3 * images - 1).nan_to_num(0, 0, 0))
+            self._behaviours[key] = torch.cat(logits).cpu()
+        return self._behaviours[key]
 
     def stages(self) -> Sequence[nn.Module]:
         """For each resolution above 1×1, shallowest first, the part that gives its last map.

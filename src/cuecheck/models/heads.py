@@ -118,6 +118,13 @@ def _hooked_logits(
 
 def find_head(model: Classifier) -> str | None:
     """The path of the linear layer whose outputs are the model's logits, if there is one."""
+    layers = tuple((path, type(layer).__name__) for path, layer in model.module.named_modules())
+    if (key := (layers, model.wrapping())) not in model.head_paths:
+        model.head_paths[key] = _searched_for_head(model)
+    return model.head_paths[key]
+
+
+def _searched_for_head(model: Classifier) -> str | None:
     with torch.no_grad():  # before the hooks, since a first call runs the module many times
         expected = model(model.fixed_input()).log_softmax(1)
     called: list[tuple[str, Tensor]] = []
@@ -191,7 +198,9 @@ def body_of(model: Classifier, path: str) -> Classifier:
 def with_head(
     model: Classifier, path: str, head: nn.Module, names: Sequence[str] | None = None
 ) -> Classifier:
-    other = model.variant(module=replace_layer(model.module, path, head), spec=model.spec)
+    alike = model.module.get_submodule(path).out_features == head.out_features
+    module = replace_layer(model.module, path, head)
+    other = model.variant(module=module, spec=None if alike else model.spec)  # which inspects anew
     if names is not None:
         other.vocabulary = Vocabulary(tuple(names))
     return other

@@ -12,7 +12,6 @@ from cuecheck.core.table import Table
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index, balanced_sample
 from cuecheck.edits.base import Edit
-from cuecheck.engine.engine import outcomes
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.results.finding import EXAMPLES
@@ -178,15 +177,10 @@ def examples(
 
     batch = part.load(range(len(part)), model.spec).to(run.device)
     images = torch.stack([run.edited(batch, edit).images for edit in edits.values()])
-
-    def answered() -> Arrays:
-        logits = run.logits(model, images.flatten(0, 1))
-        answers = outcomes(logits, batch.labels.repeat(len(edits)), among)["prediction"]
-        return {"answers": answers.reshape(len(edits), -1)}
-
     # The pictures are drawn afresh each time, so that none lies in the cache.
-    key = "examples", part.fingerprint(), run.identities(edits), among
-    answers = run.remember(model, key, answered)["answers"]
+    with run.progress.paused():
+        found = run.evaluate(model, part, edits, among=among)
+    answers = np.stack([outcome["prediction"] for outcome in found.values()])
     pixels = as_bytes(images)
     return {
         EXAMPLES: {

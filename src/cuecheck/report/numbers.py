@@ -1,5 +1,6 @@
 """How estimates and verdicts are written."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -124,7 +125,8 @@ def worst_first(result: ProbeResult) -> list[tuple[str, Judgement]]:
 
     def rank(item: tuple[str, Judgement]) -> tuple[int, float]:
         estimates, limits = item[1].estimates, rule.above if rule else {}
-        margins = [(estimates[name].value or 0) - limit for name, limit in limits.items()]
+        values = [(estimates[name].value, limit) for name, limit in limits.items()]
+        margins = [-math.inf if value is None else value - limit for value, limit in values]
         return VERDICT_ORDER.index(item[1].verdict), -deciding(margins, default=0)
 
     return sorted(result.classes.items(), key=rank)

@@ -92,6 +92,15 @@ class Subject(BaseModel):
     matched_by: str
     only_present_classes: bool
 
+    def class_titles(self) -> dict[str, str]:
+        """Each class as a person would name it: 'tench (n01440764)' for the folder n01440764."""
+        return {
+            match.name: match.name
+            if (match.model_name or match.name).casefold() == match.name.casefold()
+            else f"{match.model_name} ({match.name})"
+            for match in self.classes
+        }
+
 
 class ProbePlan(BaseModel):
     """All that settles a probe's numbers, apart from the model and the images."""
@@ -352,13 +361,7 @@ class AuditRecord(Results):
         return "image" if self.subject.model.preprocessing.size else "vector"
 
     def class_titles(self) -> dict[str, str]:
-        """Each class as a person would name it: 'tench (n01440764)' for the folder n01440764."""
-        return {
-            match.name: match.name
-            if (match.model_name or match.name).casefold() == match.name.casefold()
-            else f"{match.model_name} ({match.name})"
-            for match in self.subject.classes
-        }
+        return self.subject.class_titles()
 
 
 class ScanSubject(BaseModel):

@@ -46,7 +46,8 @@ class TrainingSetup:
         self.frozen = schedule.layers == "head"
         # bf16 has the range of fp32. A model may overflow in fp16, so it must pass the run's check.
         self.mixed = not self.frozen and (
-            run.precision == "bf16" or (run.precision == "fp16" and run.prepare(model).mixed)
+            run.precision == "bf16"
+            or (run.precision == "fp16" and bool(run.prepare(model).autocast))
         )
         body: nn.Module
         if self.frozen:

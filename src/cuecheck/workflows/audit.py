@@ -38,6 +38,7 @@ from cuecheck.workflows.budget import Budget
 from cuecheck.workflows.request import Request, environment
 from cuecheck.workflows.saved import Audit
 from cuecheck.workflows.settings import as_list, plan_of
+from cuecheck.workflows.telling import finding_line
 from cuecheck.workflows.vector_audit import audit_vectors
 
 # For each probe that flags the model and is followed up, the classes whose cause is unknown.
@@ -175,7 +176,7 @@ def examine(
     data = budget.worth_reading if budget else data
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.world)
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
-    sample = data
+    sample, run.trial_data = data, run.trial_data or data
     if budget:
         sample, warnings = budget.fit(data, lambda part: workloads(model, part, request, run))
         left_out += warnings
@@ -190,7 +191,7 @@ def examine(
         saved.check_unclaimed(request.out, bound.subject, plan)
 
     for_maps = 0.0
-    if request.answered and not request.no_images:
+    if request.answered and request.heat_maps and not request.no_images:
         for_maps = heat_maps.planned_passes(bound, run, budget.passes if budget else math.inf)
     for warning in () if request.brief else left_out:
         run.progress.warn(warning)
@@ -224,6 +225,8 @@ def examine(
         results[name].description = description(request.plugins[name])
         if guessing:
             answer.withhold_clear(results[name])
+        if not request.brief:
+            run.progress.say(finding_line(name, results[name], causes[name], bound))
     tuned = run.prepare(bound.model)
     record = Audit(
         guessing=guessing,
@@ -236,7 +239,7 @@ def examine(
         subject=bound.subject,
         plan=plan,
         environment=environment(
-            bound.model, request, plan, run, tuned.description, mixed=tuned.mixed
+            bound.model, request, plan, run, tuned.description, mixed=bool(tuned.autocast)
         ),
     )
     names = np.array(bound.data.class_names)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import torch
 
 from cuecheck.core.errors import InputError, listing
 from cuecheck.core.files import Arrays
 from cuecheck.core.text import counted, duration
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import scramble, turns
+from cuecheck.edits.matching import detail
+from cuecheck.engine.identity import spread
 from cuecheck.engine.loading import check_images
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -20,7 +21,7 @@ from cuecheck.results.record import Cost
 from cuecheck.workflows.preflight import passes
 
 _PLANNED_SHARE = 0.85  # the rest is for start-up, statistics and the report
-_EDIT_SECONDS = 1.5e-7  # to decode and edit a pixel, which is most of a small model's time
+_TIMINGS = 3
 _ENOUGH_A_CLASS = 30
 _FEWEST = 50
 
@@ -37,7 +38,8 @@ class Budget:
         few, _ = check_images(
             self._sample(data, _FEWEST), run.skip_unreadable, run.cache, run.progress, run.world
         )
-        self.pace = pace_of(bind(model, few, only_present_classes=False).model, run)
+        run.trial_data = few
+        self.pace = pace_of(bind(model, few, only_present_classes=False).model, few, run)
         self.passes = _PLANNED_SHARE * 60 * minutes / self.pace
         # No more than could go through the model twice, so that the rest is never decoded.
         self.worth_reading = self._sample(data, max(int(self.passes / 2), _FEWEST))
@@ -90,19 +92,26 @@ def _ladder(most: int) -> list[int]:
     return [round(most / 2 ** (n / 3)) for n in range(steps + 1)]
 
 
-def pace_of(model: Classifier, run: Run) -> float:
-    """Measures the seconds an image takes. It is cached, so a repeat gets the same plan."""
+def pace_of(model: Classifier, data: ImageSet, run: Run) -> float:
+    """Measures the seconds that an image of `data` takes to be decoded, edited and scored.
+
+    It is cached, so a repeat gets the same plan.
+    """
+    count = run.world.size * run.batch_size(model.spec)
+    few = data.without_masks().select(spread(len(data), count))
 
     def measure() -> Arrays:
-        images = torch.full(
-            (run.world.size * run.batch_size(model.spec), 3, *model.spec.shape), 0.5
-        )
-        paces = []
-        for _ in range(5):
+        began = time.perf_counter()
+        images = run.images(few, model.spec)
+        decoding, paces = (time.perf_counter() - began) / len(few) / run.world.size, []
+        images = images[np.arange(count) % len(few)]
+        for _ in range(_TIMINGS):
             began = time.perf_counter()
+            detail(images[:: run.world.size])  # which takes as long as a typical edit
             run.logits(model, images).cpu()
-            paces.append((time.perf_counter() - began) / len(images))
-        return {"pace": np.median(paces, keepdims=True)}
+            paces.append((time.perf_counter() - began) / count)
+        # A GPU's images are decoded while it works.
+        combined = sum if run.device.type == "cpu" else max
+        return {"pace": np.array(combined([decoding, float(np.median(paces))]))}
 
-    timed = run.remember(model, ("pace", run.world.size, run.batch_size(model.spec)), measure)
-    return float(timed["pace"][0]) + _EDIT_SECONDS * math.prod(model.spec.shape) / run.world.size
+    return float(run.remember(model, ("pace", count, few), measure)["pace"])

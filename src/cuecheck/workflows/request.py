@@ -44,6 +44,7 @@ class Request:
     no_images: bool = False
     brief: bool = False  # one of many, whose model and images have been announced
     answered: bool = True  # whether to fold the findings into one answer, which takes more passes
+    heat_maps: bool = True
     thorough: bool = False
     sparing: bool = False  # whether named probes spare the model, as the default audit's do
     budget: float | None = None  # minutes
@@ -128,6 +129,7 @@ def environment(
 ) -> Environment:
     """Records where and how the audit ran, and what the user gave."""
     weights = next(model.parameters(), torch.empty(0))
+    lower = "bf16" if run.precision == "fp32" else run.precision  # which a CPU may take unasked
     return Environment(
         versions={
             "cuecheck": __version__,
@@ -137,7 +139,7 @@ def environment(
             "pillow": PIL.__version__,
         },
         device=str(run.device),
-        precision=run.precision if mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
+        precision=lower if mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
         inference=inference,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=None if request.command is None else [printable(part) for part in request.command],

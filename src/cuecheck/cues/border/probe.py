@@ -279,9 +279,10 @@ class BorderSwaps:
         """For each image, whether another image of its class can lend it a border."""
         return np.asarray(self._lending(self.data.table, self.data.table["label"]) != donors.NOBODY)
 
-    @cached_property
-    def _clean(self) -> Table:
-        return paired.clean_table(self.model, self.data, self.run)
+    def _clean(self, rows: Index) -> Table:
+        """An audit has scored all its own images, but none that were equalised."""
+        part = self.data.select(rows)
+        return paired.clean_table(self.model, part if part.is_edited else self.data, self.run, part)
 
     def width(self, label: int) -> float:
         """The width to swap. It is thin for a frame, so that no scenery comes along with it."""
@@ -318,12 +319,18 @@ class BorderSwaps:
         if (key := (label, rows.tobytes())) not in self._seen:  # a first look may open a full test
             self._seen[key] = self._scored(rows, label, self.edits(rows, label))
         found = dict(self._seen[key])
-        known = {name: self._clean[name][rows] for name in ("id", "label", "unit", "clean")}
+        clean = self._clean(rows)
+        known = {name: clean[name] for name in ("id", "label", "unit", "clean")}
         shares = {
             f"{name}_share": found.pop(f"{name}_odds") / distance for name in ("edited", "control")
         }
         roles = {"target": np.full(len(rows), label), "own": np.zeros(len(rows), bool)}
         return Table({**known, **found, **shares, **roles})
+
+    def taken_for(self, label: int, rows: Index) -> float:
+        """The share of `rows` that are taken for the class once they have its border."""
+        edit = {"edited": self.edits(rows, label)["edited"]}
+        return float(np.mean(self._scored(rows, label, edit)["edited"] == label))
 
     def part_shares(self, label: int) -> dict[str, float]:
         """The share of the border's effect on the class's log-odds that each part carries."""
@@ -503,7 +510,10 @@ class BorderProbe(Planned):
         telling = sorted(telling, key=lambda c: -(found[c].auroc.low or 0))[:_MOST_PARTLY]
         rule, strong = Rule(above={"excess": max(_STRONG, self.tolerance)}), {}
         for label in telling:
-            table = known.get(label) or swaps.outcomes(label, 1.0, swaps.hosts(label, _FIRST_LOOK))
+            hosts = swaps.hosts(label, _FIRST_LOOK)
+            if label not in known and swaps.taken_for(label, hosts) <= _STRONG:
+                continue  # whatever the control would do
+            table = known.get(label) or swaps.outcomes(label, 1.0, hosts)
             if (_MEASURES["excess"].estimate(table).value or 0) > _STRONG:
                 level = rule.level(len(telling))
                 table = known.get(label) or self._tested(swaps, label, rule, level)

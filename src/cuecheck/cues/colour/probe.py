@@ -50,6 +50,7 @@ from cuecheck.stats.intervals import Estimate
 from cuecheck.stats.rules import Rule
 
 _MARGIN = 0.25
+_TELLING_SHARE = 0.4  # of the classes of ordinary photographs, whose casts may give them away
 _PULLS = paired.pulls("cast")
 _PLAIN, _VISIBLE = 0.9, 0.04  # the AUROC and size from which an unused cast is reported
 
@@ -166,6 +167,8 @@ class ColourProbe(Planned):
         probe = replace(self, thorough=thorough, sparing=self.sparing and not thorough)
         subsample = Subsample.of(data, run, thorough, self.sparing)
         first = int((pairs["turn"] < probe._first_look(pairs)).sum())
+        if probe.sparing:
+            first = max(round(_TELLING_SHARE * first), first // len(parts))
         return Job(
             probe,
             Cost(forward_images=2 * len(subsample.rows) + 2 * first),
@@ -209,6 +212,14 @@ class ColourProbe(Planned):
         casts = _class_casts(data.table.with_columns(colour=colours["whole"]), model.outputs)
         slopes = _slopes(data.table["label"], colours, casts)
 
+        aurocs = _cast_aurocs(data.table, colours, casts)
+        # Too few images may leave it open whether a cast gives its class away.
+        likely = [c for c, one in aurocs.items() if one.value is None or one.value > offers.PRESENT]
+        strongest = max(aurocs, key=lambda label: float(np.linalg.norm(casts[label])))
+        # Whatever the model answers, no other cast can be a shortcut in these images.
+        untested = sorted(aurocs.keys() - {*likely, strongest}) if self.sparing else []
+        pairs = pairs.select(~np.isin(pairs["target"], untested))
+
         def outcomes_of(some: Table) -> Table:
             with run.progress.task("Colour casts", 2 * some.row_count):
                 found = _under_casts(model, data, run, some, casts, slopes)
@@ -219,7 +230,6 @@ class ColourProbe(Planned):
         table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
         table = table.with_columns(own=table["label"] == table["target"])
 
-        strongest = int(np.linalg.norm(casts, axis=1).argmax())
         step = float(np.linalg.norm(casts[strongest])) / math.sqrt(3)
         slope = float(slopes[strongest])
         shown = {
@@ -227,12 +237,9 @@ class ColourProbe(Planned):
             "control": Cast((step,) * 3, slope),
         }
         foreign = data.select(data.table["label"] != strongest)
-        aurocs = _cast_aurocs(data.table, colours, casts)
         offered = {
             c: auroc for c, auroc in aurocs.items() if offers.surely_above(auroc, offers.PRESENT)
         }
-        # Too few images may leave it open whether a cast gives its class away.
-        likely = [c for c, one in aurocs.items() if one.value is None or one.value > offers.PRESENT]
         return CausalFinding(
             causes=partial(_causes, data, casts, slopes, offered),
             in_data=likely,
@@ -248,6 +255,7 @@ class ColourProbe(Planned):
             rule=self._rule,
             class_column="target",
             judged_on_others=True,
+            rulings=offers.untested_rulings(data.table, untested, {}),
             exhibits=examples(model, foreign, run, {"clean": None, **shown, **edits}),
             details=ColourDetails(
                 casts={

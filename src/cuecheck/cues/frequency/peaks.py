@@ -6,6 +6,7 @@ the same direction. So blur, noise and straight edges, which change whole ranges
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -35,15 +36,16 @@ OFFERED = 0.5  # the strength above which a class is worth a search
 class Prominence:
     """Measures how far each peak and ring stands above its neighbours, in log power."""
 
-    def __init__(self, shape: tuple[int, int]) -> None:
+    def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
         self._shape = shape
         down, across = (torch.tensor(windows.tukey(n, _TAPER), dtype=torch.float32) for n in shape)
-        self._taper = down[:, None] * across
+        self._taper = (down[:, None] * across).to(device)
         self._middle = torch.tensor(shape)[:, None] // 2
         bins = torch.cartesian_prod(*(torch.arange(n) for n in shape)).T - self._middle
         self._radius = bins.float().norm(dim=0)
-        self._ring = self._radius.round().long().clamp_max(min(shape) // 2)
-        self._places = [self._along_the_radius(bins, width) for width in _WIDTHS]
+        ring = self._radius.round().long().clamp_max(min(shape) // 2)
+        self._ring, self._ring_sizes = ring.to(device), ring.bincount().to(device)
+        self._places = [self._along_the_radius(bins, width).to(device) for width in _WIDTHS]
 
     def _along_the_radius(self, bins: Tensor, width: int) -> Tensor:
         """[3, peaks]: each peak's place in the flat spectrum, and those inside and outside it."""
@@ -67,8 +69,8 @@ class Prominence:
         power = waves.real.square() + waves.imag.square()
         power = power + power.flip(2, 3).roll((1, 1), (2, 3))
         logs = torch.fft.fftshift((power + _QUIET).log(), (2, 3))
-        rings = logs.new_zeros(*logs.shape[:2], int(self._ring.max()) + 1)
-        rings = rings.index_add(2, self._ring, logs.flatten(2)) / self._ring.bincount()
+        rings = logs.new_zeros(*logs.shape[:2], len(self._ring_sizes))
+        rings = rings.index_add(2, self._ring, logs.flatten(2)) / self._ring_sizes
         found = []
         for width, places in zip(_WIDTHS, self._places, strict=True):
             found.append(_smoothed(logs, width).flatten(2)[..., places])
@@ -81,10 +83,13 @@ class Prominence:
 
 def _smoothed(maps: Tensor, width: int) -> Tensor:
     """The mean of each square of an odd `width`. A spectrum wraps around."""
-    for axis in (2, 3) if width > 1 else ():
-        shifts = range(-(width // 2), width // 2 + 1)
-        maps = sum((maps.roll(shift, axis) for shift in shifts), torch.zeros(())) / width
-    return maps
+    if width == 1:
+        return maps
+    sums = functional.pad(maps, (width // 2,) * 4, mode="circular")
+    for axis in (2, 3):
+        first, second, *rest = sums.unfold(axis, width, 1).unbind(-1)
+        sums = reduce(Tensor.add_, rest, first + second)
+    return sums / width**2
 
 
 def offering(
@@ -118,24 +123,28 @@ def peak_strengths(
     table, labels, seed = data.table, data.table["label"], run.seed_for("spectral peaks")
 
     def measured() -> Arrays:
-        prominence = Prominence(spec.shape)
+        prominence = Prominence(spec.shape, run.device)
 
         def moments(rows: Index) -> Tensor:
             """The sums of both rises and of their mean's square, so that memory stays flat."""
-            total = torch.zeros((), dtype=torch.float64)
-            for part in chunks(rows, _AT_ONCE) if len(rows) else ():
-                rises = prominence(data.load(part, spec).images)
-                total = total + torch.cat([rises, rises.mean(0, True).square()]).sum(1).double()
-            return total
+            parts = chunks(rows, _AT_ONCE) if len(rows) else []
+
+            def sums(number: int) -> Tensor:
+                rises = prominence(data.load(parts[number], spec).images.to(run.device))
+                return torch.cat([rises, rises.mean(0, True).square()]).sum(1).cpu()
+
+            start = torch.zeros((), dtype=torch.float64)
+            return sum((one.double() for one in run.shared("peaks", len(parts), sums)), start)
 
         pooled = balanced_sample(table, np.arange(len(data)), _MOST_OTHERS, seed)
-        pool, strengths = moments(pooled), []
+        shared = {label: pooled[labels[pooled] == label] for label in classes}
+        both = {label: moments(rows) for label, rows in shared.items()}
+        pool, strengths = sum(both.values(), moments(pooled[~np.isin(labels[pooled], classes)])), []
         for label in classes:
             rows = balanced_sample(table, np.flatnonzero(labels == label), _MOST_OWN, seed)
-            shared = pooled[labels[pooled] == label]
-            rest, both = np.setdiff1d(rows, shared), moments(shared)
-            counts = len(shared) + len(rest), len(pooled) - len(shared)
-            strengths.append(_strength(both + moments(rest), pool - both, counts))
+            rest = np.setdiff1d(rows, shared[label])
+            counts = len(shared[label]) + len(rest), len(pooled) - len(shared[label])
+            strengths.append(_strength(both[label] + moments(rest), pool - both[label], counts))
         return {"strengths": np.array(strengths)}
 
     key = "spectral peaks", data.fingerprint(), classes, seed

@@ -29,7 +29,7 @@ from cuecheck.cues.marks.searching import (
     excess_of,
     unedited,
 )
-from cuecheck.cues.marks.varying import EraseFound, VaryingMark, find_varying
+from cuecheck.cues.marks.varying import CellReader, EraseFound, VaryingMark, find_varying
 from cuecheck.cues.marks.view import ArtefactsDetails, Region, VaryingRecord
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
@@ -175,7 +175,9 @@ class ArtefactsProbe(Planned):
             return Rule(above={"excess": _MARK_TOLERANCE}, clear_below=2 * _MARK_TOLERANCE)
         return Rule(above={"excess": _WIDE_TOLERANCE})
 
-    def _searched(self, search: searching.Search, test: MarkTest) -> _ClassResult:
+    def _searched(
+        self, search: searching.Search, cells: CellReader, test: MarkTest
+    ) -> _ClassResult:
         """Searches one class, tests what it finds, and picks the region that gives the verdict."""
         model, sample, level = test.model, test.sample, test.level
         regions: list[tuple[TestedRegion, Verdict]] = []
@@ -193,9 +195,7 @@ class ArtefactsProbe(Planned):
         share = max((tested.candidate.share for tested, _ in regions), default=0)
         rule = self._rule(model)
         sought = "drawn" in self.kinds and share < _MOST
-        mark = (
-            find_varying(model, search.data, search.run, sample, self.lenient) if sought else None
-        )
+        mark = find_varying(model, cells, search.run, sample, self.lenient) if sought else None
         if mark and mark.shares[0] > share + _COMMON:
             table = mark.tested(test, rule)
             if (its := verdict_of(table, MEASURES, rule, level)) == "relies" or verdict != "relies":
@@ -222,9 +222,17 @@ class ArtefactsProbe(Planned):
         model, run, labels = search.model, search.run, data.table["label"]
         rule, sizes = self._rule(model), np.bincount(labels)
         level, clean = rule.level(len(samples) + len(needed)), paired.clean_table(model, data, run)
+        cells = CellReader(search.data, model.spec, run)
+
+        def searched(number: int) -> _ClassResult:
+            test = MarkTest(model, data, run, clean, samples[number], level)
+            return self._searched(search, cells, test)
+
         with run.progress.task("Artefacts", cost.forward_images + cost.backward_images):
-            tests = (MarkTest(model, data, run, clean, sample, level) for sample in samples)
-            found = [self._searched(search, test) for test in tests]
+            if search.method == "data":  # the model does little, so processes take a class each
+                found = list(run.shared("artefacts", len(samples), searched))
+            else:
+                found = list(map(searched, range(len(samples))))
         tables = [unedited(clean, np.flatnonzero(labels == c), c) for c in needed]
         rulings = {c: Ruling("inconclusive", int(sizes[c]), more) for c, more in needed.items()}
         for sample, one in zip(samples, found, strict=True):

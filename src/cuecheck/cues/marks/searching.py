@@ -121,16 +121,18 @@ class Candidate:
 class _ClassImages:
     """A class's split, decoded and ready to be matched."""
 
-    def __init__(self, data: ImageSet, spec: InputSpec, sample: ClassSplit) -> None:
-        self._load, self._sample = partial(data.load, spec=spec), sample
-        self.batch = self._load(sample.own)
-        self.own = Matcher(self.batch.images)
-        self.others = Matcher(self._load(sample.negatives).images)
+    def __init__(self, data: ImageSet, spec: InputSpec, sample: ClassSplit, run: Run) -> None:
+        self._load, self._sample, self._device = partial(data.load, spec=spec), sample, run.device
+        self.batch, self.own = self._matched(sample.own)
+        self.others = self._matched(sample.negatives)[1]
+
+    def _matched(self, rows: Index) -> tuple[Batch, Matcher]:
+        batch = self._load(rows)
+        return batch, Matcher(batch.images.to(self._device))
 
     @cached_property
     def _held(self) -> tuple[Batch, Matcher]:
-        held = self._load(self._sample.held_own)
-        return held, Matcher(held.images)
+        return self._matched(self._sample.held_own)
 
     def repeating(self, windows: Sequence[Window]) -> list[Candidate]:
         """The marks that grow from those windows, and that held-out images confirm."""
@@ -159,7 +161,7 @@ class Search:
         A mark is a picture, so the cache holds only the windows that led to one.
         """
         spec = self.model.spec
-        images = cache(partial(_ClassImages, self.data, spec, sample))
+        images = cache(partial(_ClassImages, self.data, spec, sample, self.run))
 
         @cache
         def marks(windows: tuple[Window, ...]) -> list[Candidate]:
@@ -181,7 +183,7 @@ class Search:
 
     def _by_the_model(self, sample: ClassSplit) -> list[Candidate]:
         """The marks that repeat in the class, or else the window that pulls most towards it."""
-        images = _ClassImages(self.data, self.model.spec, sample)
+        images = _ClassImages(self.data, self.model.spec, sample, self.run)
         own, others = images.own, images.others
         kind, barred = _unclaimed(images.batch)
         windows = self._windows(sample, images.batch.images, others.images, barred)

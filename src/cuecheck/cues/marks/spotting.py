@@ -38,7 +38,7 @@ class Spot:
 
 def repeated_spots(own: Matcher, others: Matcher) -> list[Spot]:
     """The points of `own` that are most like its other images, and least like `others`."""
-    detail, count = torch.cat([own.detail, others.detail]), len(own)
+    detail, count = torch.cat([own.searched, others.searched]), len(own)
     reach = _REACH * edge_width(own.shape)
     points = _strongest_points(detail, reach)
     moving = _patches(detail, points, reach)
@@ -48,7 +48,7 @@ def repeated_spots(own: Matcher, others: Matcher) -> list[Spot]:
     nearest = [(one @ every).unflatten(1, moving.shape[:2]).amax(2) for one in moving[:count]]
 
     lines = (torch.linspace(reach, n - 1 - reach, n // (2 * reach) + 1).long() for n in own.shape)
-    grid = torch.cartesian_prod(*lines).expand(len(detail), -1, -1)
+    grid = torch.cartesian_prod(*lines).to(detail.device).expand(len(detail), -1, -1)
     fixed = _unit(_patches(detail, grid, reach) @ whitening).transpose(0, 1)
     in_place = (fixed[:, :count] @ fixed.mT).transpose(0, 1)
     return [
@@ -73,7 +73,8 @@ def _patches(detail: Tensor, points: Tensor, reach: int) -> Tensor:
     """[N, points, values]: the detail around each point."""
     steps, strides = torch.arange(-reach, reach + 1, reach // _REACH), (detail.shape[3], 1)
     middles, offsets = (
-        (x * torch.tensor(strides)).sum(-1) for x in (points, torch.cartesian_prod(steps, steps))
+        (x.to(detail.device) * points.new_tensor(strides)).sum(-1)
+        for x in (points, torch.cartesian_prod(steps, steps))
     )
     places = (middles[..., None] + offsets).flatten(1)[:, None].expand(-1, 3, -1)
     found: Tensor = detail.flatten(2).gather(2, places).unflatten(2, (points.shape[1], -1))
@@ -82,9 +83,9 @@ def _patches(detail: Tensor, points: Tensor, reach: int) -> Tensor:
 
 def _whitening(patches: Tensor) -> Tensor:
     """A map that shrinks the commonest patterns, since plain edges match in any two images."""
-    powers, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+    powers, axes = torch.linalg.eigh((patches.T @ patches / len(patches)).cpu())
     usual = powers.mean() + 1e-9
-    return torch.mul(axes, (usual / (powers.clamp_min(0) + usual)).sqrt())
+    return torch.mul(axes, (usual / (powers.clamp_min(0) + usual)).sqrt()).to(patches.device)
 
 
 def _unit(patches: Tensor) -> Tensor:
@@ -98,6 +99,8 @@ def _best(likeness: Tensor, points: Tensor, least: float) -> list[Spot]:
     copies = own.topk(fewest_alike(len(own))).values[..., 1:].mean(2)  # the first is itself
     # Not the very best of the others, since a few of them may hold the mark too.
     chance = others.topk(others.shape[2] // 10 + 1).values[..., -1]
-    leads, places = (copies - chance).max(1)
+    leads, places = (copies - chance).cpu().max(1)
     rows = leads.argsort(descending=True, stable=True)[:_SPOTS].tolist()
-    return [Spot(row, *points[row, places[row]].tolist()) for row in rows if leads[row] > least]
+    return [
+        Spot(row, *points[row, int(places[row])].tolist()) for row in rows if leads[row] > least
+    ]

@@ -1,6 +1,7 @@
 """Marks that differ in every image, such as rulers, lettering and ink: finding and testing them."""
 
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import ClassVar
 
 import numpy as np
@@ -11,11 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from cuecheck.core.files import Arrays
+from cuecheck.core.spec import InputSpec
 from cuecheck.core.table import Table, joined
 from cuecheck.cues.marks.searching import ClassSplit, MarkTest
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
-from cuecheck.data.splitting import Index
+from cuecheck.data.splitting import Index, chunks
 from cuecheck.edits.base import grey, picks, quick_uniform
 from cuecheck.edits.matching import inpainted
 from cuecheck.engine.run import Run
@@ -51,6 +53,7 @@ _SHIFTS = (0.12, 0.25)  # of a side
 _ELSEWHERE = 0.82  # above this AUROC away from the mark, it reads a texture or a scene
 _MOST_COVER = 0.2
 _COPIES, _SHOWN = 16, 6
+_AT_ONCE, _MOST_KEPT = 16, 512  # images; the cells of one take about 120 kB
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,29 @@ class Cells:
 
 
 def cells_of(images: Tensor) -> Cells:
-    parts = [_cells(part) for part in images.float().cpu().split(16)]
+    """Describes the images on their own device. The cells are on the CPU."""
+    parts = [[maps.cpu() for maps in _cells(part)] for part in images.float().split(_AT_ONCE)]
     features, visible, starts = zip(*parts, strict=True)
     return Cells(torch.cat(features), torch.cat(visible), torch.cat(starts, 1))
+
+
+class CellReader:
+    """Gives the cells of a set's images. It keeps the first ones, which other classes want too."""
+
+    def __init__(self, data: ImageSet, spec: InputSpec, run: Run) -> None:
+        self.data, self._spec, self._run = data, spec, run
+        self._kept: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def __call__(self, rows: Index) -> Cells:
+        new = np.setdiff1d(rows, list(self._kept))
+        read = dict(self._kept)
+        for part in chunks(new, _AT_ONCE) if len(new) else ():
+            one = cells_of(self.data.load(part, self._spec).images.to(self._run.device))
+            each = zip(one.features, one.visible, one.starts.unbind(1), strict=True)
+            read.update(zip(part.tolist(), each, strict=True))
+        self._kept = dict(islice(read.items(), _MOST_KEPT))
+        features, visible, starts = zip(*(read[row] for row in rows.tolist()), strict=True)
+        return Cells(torch.stack(features), torch.stack(visible), torch.stack(starts, 1))
 
 
 def _cells(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,7 +121,7 @@ def _cells(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         light, dark = light.sqrt(), dark.sqrt()
         features += [steep.sqrt(), flat, straight, (xx - yy).abs() / energy, two_toned, light, dark]
     rows, columns = (torch.arange(n).minimum(n - 2 - torch.arange(n)) for n in mean.shape[1:])
-    depth = torch.minimum(rows[:, None], columns).clamp(0, 5).float().expand_as(mean)
+    depth = torch.minimum(rows[:, None], columns).clamp(0, 5).to(mean).expand_as(mean)
     contrast, outer = ranges[:, 0], depth <= 3
     features += [mean, *most.unbind(1), contrast, depth]
     starts = [
@@ -315,12 +338,12 @@ class VaryingMark:
 
 
 def find_varying(
-    model: Classifier, data: ImageSet, run: Run, sample: ClassSplit, lenient: bool = False
+    model: Classifier, read: CellReader, run: Run, sample: ClassSplit, lenient: bool = False
 ) -> VaryingMark | None:
     """A small mark that held-out images of the class have and the others lack, if there is one."""
     if min(shape := model.spec.shape) < _SMALLEST:
         return None
-    more = min(_MORE_NEGATIVES, len(sample.held_others) // 3)
+    data, more = read.data, min(_MORE_NEGATIVES, len(sample.held_others) // 3)
     negatives = np.concatenate([sample.negatives, sample.held_others[:more]])
     training, units = np.concatenate([sample.own, negatives]), data.table["unit"]
     held = np.concatenate([sample.held_own, sample.held_others[more : more + _OTHERS_JUDGED]])
@@ -331,9 +354,8 @@ def find_varying(
 
     def learned() -> Arrays:
         is_own = torch.arange(len(training)) < len(sample.own)
-        cells = cells_of(data.load(training, model.spec).images)
-        detector = fit_detector(cells, is_own, run.seed_for("detector", sample.label))
-        cells = cells_of(data.load(held, model.spec).images)
+        detector = fit_detector(read(training), is_own, run.seed_for("detector", sample.label))
+        cells = read(held)
         judged = {"scores": detector.scores(cells), "elsewhere": detector.elsewhere(cells)}
         return {**detector.arrays(), **judged}
 
@@ -348,7 +370,7 @@ def find_varying(
         return None
 
     detector, batch = Detector(**arrays), data.load(sample.own, model.spec)
-    cells = cells_of(batch.images)
+    cells = read(sample.own)
     masks, best = detector.masks(cells, shape), np.argsort(-detector.scores(cells), kind="stable")
     covers = masks.float().mean((1, 2, 3)).numpy()
     copies = best[(covers[best] > 0) & (covers[best] < _MOST_COVER)][: min(_COPIES, len(best) // 2)]

@@ -24,7 +24,7 @@ def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
     """Says how long the run will take, and how much longer for each thing that it may find."""
     start, plan, run = trainer.start, trainer.plan, trainer.run
     schedule, seeds = start.schedule, plan.train.seeds
-    pace = pace_of(start.model, run) * run.world.size  # of one process
+    pace = pace_of(start.model, trainer.test, run) * run.world.size  # of one process
     follow_ups: Counter[str] = Counter()
 
     def audit(data: ImageSet, request: Request, first: bool = True) -> float:
@@ -62,7 +62,8 @@ def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
 def expected_audits(trainer: Trainer, model: Classifier) -> str:
     """How long the audits of a remedy's own network will take, which `expected` cannot know."""
     plan, run = trainer.plan, trainer.run
-    pace, sets = pace_of(model, run) * run.world.size, filter(None, (trainer.test, trainer.val))
+    pace = pace_of(model, trainer.test, run) * run.world.size
+    sets = filter(None, (trainer.test, trainer.val))
     costs = (_audit(model, data, plan.request_for(plan.probes, None), pace, run) for data in sets)
     return duration(sum(seconds for seconds, _ in costs) / run.world.size)
 

@@ -63,9 +63,10 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     if len(np.unique(splits.train.table["label"])) < 2:
         raise InputError(f"{splits.train.source} has one class. Training needs two.")
     model = model.asked_about(splits.train.class_order or splits.train.class_names)
+    model = model.variant(spec=model.spec)  # inspected anew, and once, since it may have changed
+    model.head_paths = {}
     stated, backbone = model.vocabulary, model.headless
     if backbone or model.untrained:  # any class names are for the head that it is about to get
-        model = model.variant(spec=model.spec)
         model.headless, model.vocabulary = False, None
     if model.spec.size is None:
         model = model.variant(
@@ -165,7 +166,7 @@ def _with_classes(
     why = "train.head asks for one."
     if settings.head != "new":
         try:
-            bound = bind(model, train, False)
+            bound = bind(model, train, False, inspected=True)
         except InputError as error:
             if settings.head == "keep" or (model.class_names and not path):
                 raise
@@ -205,7 +206,8 @@ def _with_new_head(
         fitted.recipe = None
     fitted.vocabulary = stated or Vocabulary(tuple(names))
     where = "" if path else f", on top of the model's {inputs:,} outputs"
-    return bind(fitted, train, False), [f"A new head is fitted for {listing(names)}{where}. {why}"]
+    note = f"A new head is fitted for {listing(names)}{where}. {why}"
+    return bind(fitted, train, False, inspected=True), [note]
 
 
 def _labelled_like(other: ImageSet, bound: Bound) -> ImageSet:

@@ -183,7 +183,7 @@ class Trainer:
     def examine(self, model: Classifier, data: ImageSet, out: Path | None) -> Examination:
         request = self.plan.request_for(self.plan.probes, out)
         if data is self.val:  # which may be too small for a probe that the test images allow
-            request.asked = set()
+            request.asked, request.heat_maps = set(), False
         with self.run.world.agreeing():
             done = examine(model, data, request, self.run, self._earlier.get(id(data), ()))
         self._earlier.setdefault(id(data), done.shortcuts)
