@@ -34,7 +34,10 @@ def network_input(images: Tensor, spec: InputSpec, planes: int = 3) -> Tensor:
     mean, std = images.new_tensor([spec.mean, spec.std])[:, :planes, None, None]
     if spec.channels == "grey":
         images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
-    inputs: Tensor = (images - mean) / std
+    if images.shape[1] == 3 and images.stride(1) == 1:
+        # With the channels last, only a whole row of these lets the arithmetic be vectorised.
+        mean, std = (one.flatten().repeat(images.shape[3], 1).T[:, None] for one in (mean, std))
+    inputs: Tensor = (images - mean).div_(std)
     return inputs.flip(1) if spec.channels == "bgr" else inputs
 
 

@@ -16,19 +16,22 @@ from cuecheck.workflows.saved import REPORT_FILE, load_audit
 
 _REMEDIES = ("background-swap", "auto")
 _PROBES = ("background", "region", "groups", "colour", "watermark")
+# As small as will still show the whole story.
+_IMAGES = TwoCues(size=28, train=2000, val=400, test=400)
+_TRAINING = {"train.steps": 500, "train.batch_size": 32, "train.learning_rate": 0.01}
 
 
 def run_demo(out: Path, run: Run, overwrite: bool = False) -> tuple[Comparison, str]:
     """The comparison, and what it shows in a few sentences. The images go into `out` too."""
     images = out / f"images-{run.seed}"
-    plan = MitigationPlan(_REMEDIES, _PROBES, out=out, overwrite=overwrite)
+    plan = MitigationPlan(_REMEDIES, _PROBES, _TRAINING, out=out, overwrite=overwrite)
     with locked(out):
         if not overwrite and any(out.glob("[!.]*")) and not images.exists():
             raise InputError(f"{out} is not empty. Choose another --out, or add --overwrite.")
         run.progress.say(
             "Drawing objects whose background and co-object each give the class away..."
         )
-        save_benchmark(TwoCues().make(run.seed), images, overwrite=overwrite)
+        save_benchmark(_IMAGES.make(run.seed), images, overwrite=overwrite)
         model = load_model("builtin:small-cnn", mean=0.5, std=0.25)
         comparison = run_mitigation(model, find_splits(images, None, None), plan, run)
         return comparison, _story(comparison, out / "audits")

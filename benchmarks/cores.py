@@ -1,0 +1,77 @@
+"""How commands use a machine's cores, each against a baseline in the same run.
+
+`busy` and `processes` go by the clock, so they need two cores that nothing else is using.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+
+from audit_speed import MODEL
+
+import common
+
+RELEASE = "a36ae6d"
+
+
+def timed(*words, threads, source=common.ROOT / "src"):
+    """The seconds and CPU seconds of one command, with its imports, from an empty cache."""
+    with tempfile.TemporaryDirectory(dir=common.OUTPUT) as home:
+        given = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(source)}
+        began = time.perf_counter()
+        child = subprocess.Popen(
+            [sys.executable, "-m", "cuecheck", *words, "--device", "cpu", "--quiet"],
+            env={**os.environ, **given, "CUECHECK_CACHE": f"{home}/cache"},
+            cwd=home,
+            stdout=subprocess.DEVNULL,
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - began
+    if status:
+        raise SystemExit(f"cuecheck {words[0]} failed.")
+    return {"seconds": seconds, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+
+
+def demo():
+    """Against the demo of the first release, which is read from the repository's history."""
+    archive = ["git", "archive", RELEASE, "src"]
+    released = subprocess.run(archive, cwd=common.ROOT, capture_output=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(released)) as tar:
+        tar.extractall(folder, filter="data")
+        baseline = timed("demo", threads=1, source=f"{folder}/src")
+    return {"baseline": baseline, "ours": timed("demo", threads=1)}
+
+
+def busy():
+    """The demo on two threads while another program keeps one of two cores busy."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            return {"baseline": timed("demo", threads=1), "ours": timed("demo", threads=2)}
+        finally:
+            other.kill()
+
+
+def processes():
+    """The default audit of ResNet-18 on Imagenette, in one process and two, on a core each."""
+    words = "audit", MODEL, common.unpacked("imagenette_val").resolve() / "images", "--crop", "1"
+    one = timed(*words, threads=1)
+    return {"baseline": one, "ours": timed(*words, "--processes", "2", threads=2)}
+
+
+def main():
+    parts = {part.__name__: part for part in (demo, busy, processes)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    part = parser.parse_args().part
+    print(figures := parts[part]())
+    common.save(part, figures)
+
+
+if __name__ == "__main__":
+    main()
