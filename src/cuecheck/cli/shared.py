@@ -118,7 +118,7 @@ OUTPUT: dict[str, object] = {"as_json": Json, "overwrite": Overwrite, "quiet": Q
 RUNNING: dict[str, object] = {
     "device": Device,
     "precision": Annotated[
-        str | None, option("Running", "fp32, bf16 or fp16. Default: mixed on a GPU.")
+        str | None, option("Running", "fp32, bf16 or fp16. Default: the fastest that agrees.")
     ],
     "batch_size": Annotated[
         int | None,

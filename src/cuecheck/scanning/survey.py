@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
+import joblib
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
@@ -258,7 +259,7 @@ def _read_all(read: Callable[[Index], _Block], count: int) -> Iterator[_Block]:
     head, *rest = chunks(np.arange(count), _BLOCK)
     yield (first := read(head))
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    workers = min(int(limit) if limit.isdecimal() else os.cpu_count() or 1, 8)
+    workers = min(int(limit) if limit.isdecimal() else joblib.cpu_count(), 8)
     if workers < 2 or not first.facts or first.facts["pixels"].mean() < _THREADED_FROM:
         yield from map(read, rest)
         return

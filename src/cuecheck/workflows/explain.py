@@ -26,6 +26,7 @@ from cuecheck.engine.engine import NotFiniteError
 from cuecheck.engine.identity import weights_fingerprint
 from cuecheck.engine.loading import check_images
 from cuecheck.engine.run import Run
+from cuecheck.engine.threads import within_quota, without_spinning
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.labels import as_number, normalised_name
 from cuecheck.probing.attribution import Occlusion, attribution_for
@@ -114,7 +115,7 @@ def explain(
     folder = None if out is None else Path(out).expanduser()
     audited = None if audit is None else _opened(audit)
     run = Run(device=device, precision=precision, batch_size=batch_size, cache=False, quiet=quiet)
-    with locked(folder):
+    with locked(folder), within_quota(), without_spinning():
         earlier = _earlier(folder) if folder else None
         ours = {(folder / name).resolve() for name in _files(earlier)} if folder else set()
         given = UnlabelledImages(images, Decoder.of(value_range, max_pixels, loader), ours)
