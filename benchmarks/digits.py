@@ -41,14 +41,13 @@ def mnist(folder, part):
 class ThreeLayers(nn.Module):
     """Three convolutions, averaged over the image into 32 features, and a linear head."""
 
-    def __init__(self, num_classes=2, batch_norm=True):
+    def __init__(self):
         super().__init__()
         layers = []
         for inputs, outputs in ((3, 16), (16, 32), (32, 32)):
-            layers.append(nn.Conv2d(inputs, outputs, 3, 2, 1, bias=not batch_norm))
-            layers += [nn.BatchNorm2d(outputs), nn.ReLU()] if batch_norm else [nn.ReLU()]
+            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.ReLU()]
         self.body = nn.Sequential(*layers)
-        self.head = nn.Linear(32, num_classes)
+        self.head = nn.Linear(32, 2)
 
     def forward(self, images):
         return self.head(self.body(images).mean((2, 3)))

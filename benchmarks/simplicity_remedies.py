@@ -4,7 +4,6 @@ Settings were chosen on other digits, as with `--digits 3 7`. Digits 0 and 1 onl
 """
 
 import argparse
-import statistics
 
 import torch
 
@@ -15,20 +14,12 @@ import common
 import digits
 
 STEPS = 600
-_HEAD = {"frr.finetune": False}
 ROWS = {
     "erm": ("erm", {}),
-    "erm, twice as long": ("erm", {"train.steps": 2 * STEPS}),
-    "plain head retraining": ("frr", {**_HEAD, "frr.strength": 0}),
-    "frr, first stage": ("frr", _HEAD),
-    "frr, both stages at λ = 0": ("frr", {"frr.strength": 0}),
-    "frr, decoding logits": ("frr", {"frr.finetune_from": "logits"}),
+    "plain head retraining": ("frr", {"frr.finetune": False, "frr.strength": 0}),
+    "frr at λ = 0": ("frr", {"frr.strength": 0}),
     "frr": ("frr", {}),
     "adversarial-head": ("adversarial-head", {}),
-    "adversarial-head, L∞ 0.1": (
-        "adversarial-head",
-        {"adversarial-head.norm": "linf", "adversarial-head.epsilon": 0.1},
-    ),
 }
 
 
@@ -38,10 +29,10 @@ def painted(classes, seed):
     return Coloured(classes=tuple(classes), paintings=4).make_from(parts, seed).in_memory().splits
 
 
-def trained(splits, remedy, settings, batch_norm, seed):
-    """Accuracy on the shifted test, and the seconds of each stage."""
+def shifted_accuracy(splits, remedy, settings, seed):
     torch.manual_seed(seed)
-    model = cuecheck.Classifier(digits.ThreeLayers(2, batch_norm), splits["train"].class_names)
+    model = cuecheck.Classifier(digits.ThreeLayers(), splits["train"].class_names)
+    model.untrained = True
     comparison = cuecheck.mitigate(
         model,
         splits["train"],
@@ -53,32 +44,20 @@ def trained(splits, remedy, settings, batch_norm, seed):
         seed=seed,
         quiet=True,
     )
-    row = comparison.rows[remedy]
-    return row.accuracy.value, {stage.name: stage.seconds for stage in row.training.stages}
+    return comparison.rows[remedy].accuracy.value
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--digits", nargs=2, default=["0", "1"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--batch-norm", action="store_true")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--set", action="append", default=[], metavar="REMEDY.SETTING=VALUE")
     options = parser.parse_args()
-    given = dict(setting.split("=") for setting in options.set)
-    sets, results = {seed: painted(options.digits, seed) for seed in options.seeds}, {}
-    for title in options.rows:
-        remedy, settings = ROWS[title]
-        settings = {**{k: v for k, v in given.items() if k.startswith(f"{remedy}.")}, **settings}
-        runs = [trained(sets[seed], remedy, settings, options.batch_norm, seed) for seed in sets]
-        accuracies, stages = zip(*runs, strict=True)
-        results[title] = {"accuracy": accuracies, "seconds": stages}
-        each = ", ".join(f"{100 * value:.1f}" for value in accuracies)
-        print(
-            f"| {title} | {100 * statistics.fmean(accuracies):.1f} | {each} |", stages, flush=True
-        )
-    name = "-".join(["simplicity_remedies", *options.digits, *["batch-norm"] * options.batch_norm])
-    common.save(name, results)
+    torch.set_flush_denormal(True)
+    sets, rows = {seed: painted(options.digits, seed) for seed in options.seeds}, {}
+    for title, (remedy, settings) in ROWS.items():
+        rows[title] = [shifted_accuracy(sets[seed], remedy, settings, seed) for seed in sets]
+        print(title, rows[title], flush=True)
+    common.save("colours", {"steps": STEPS, "rows": rows})
 
 
 if __name__ == "__main__":

@@ -7,8 +7,6 @@ training, so that all start near 100%.
 """
 
 import argparse
-import itertools
-import statistics
 
 import torch
 
@@ -22,17 +20,7 @@ import common
 import digits
 
 OVERLAPS = {"colour": 0.1, "colour-only": 0.0, "shape": 1.0}
-SGD = {"optimiser": "sgd", "shape": "constant", "learning_rate": 0.05, "weight_decay": 1e-4}
-# Whether the network has batch normalisation, and how it is trained.
-RECIPES = {
-    "sgd-short": (False, Schedule(steps=100, **SGD)),
-    "sgd": (False, Schedule(**SGD)),
-    "adam-short": (False, Schedule(steps=60)),
-    "adam": (False, Schedule()),
-    "normalised-adam": (True, Schedule()),
-    "normalised-adam-short": (True, Schedule(steps=60)),
-    "normalised-sgd": (True, Schedule(**SGD)),
-}
+SGD = Schedule(optimiser="sgd", shape="constant", learning_rate=0.05, weight_decay=1e-4)
 
 
 def painted(overlap, seed):
@@ -45,11 +33,10 @@ def painted(overlap, seed):
     return made.splits["train"], made.splits["test"], made.splits["val"]
 
 
-def trained(images, recipe, seed):
-    batch_norm, schedule = RECIPES[recipe]
+def trained(images, seed):
     torch.manual_seed(seed)
-    model = cuecheck.Classifier(digits.ThreeLayers(2, batch_norm), images.class_names, size=28)
-    return fit(model, Objective(), images, schedule, common.fresh_run(seed)).model
+    model = cuecheck.Classifier(digits.ThreeLayers(), images.class_names, size=28)
+    return fit(model, Objective(), images, SGD, common.fresh_run(seed)).model
 
 
 def audited(model, data, probe, seed, **settings):
@@ -70,36 +57,20 @@ def figures(model, shifted, familiar, seed):
         "dead": counts["dead"]["features"],
         **{name: features.estimates[f"{name}_accuracy"].value for name in ("own", "refit")},
         **{name: attacked.estimates[f"{name}_accuracy"].value for name in ("clean", "robust")},
-    }, features.details["head_fix"]
-
-
-def summary(rows):
-    """Each figure's mean over the seeds that have it."""
-    columns = {name: [row[name] for row in rows if row[name] is not None] for name in rows[0]}
-    return {name: round(statistics.fmean(own), 3) for name, own in columns.items() if own}
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--models", nargs="+", choices=OVERLAPS, default=list(OVERLAPS))
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    seeds, results = range(options.first_seed, options.first_seed + options.seeds), []
-    sets = {
-        (kind, seed): painted(OVERLAPS[kind], seed) for kind in options.models for seed in seeds
-    }
-    for recipe, kind in itertools.product(options.recipes, options.models):
-        rows, fixes = [], []
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    seeds, models = parser.parse_args().seeds, {kind: [] for kind in OVERLAPS}
+    torch.set_flush_denormal(True)
+    for kind, overlap in OVERLAPS.items():
         for seed in seeds:
-            train, shifted, familiar = sets[kind, seed]
-            row, fix = figures(trained(train, recipe, seed), shifted, familiar, seed)
-            rows.append(row)
-            fixes.append(fix)
-        print(f"{recipe:22}{kind:12}{summary(rows)} {fixes}", flush=True)
-        results.append({"model": kind, "recipe": recipe, "seeds": rows, "head_fix": fixes})
-    common.save("simplicity_replication", {"results": results})
+            train, shifted, familiar = painted(overlap, seed)
+            models[kind].append(figures(trained(train, seed), shifted, familiar, seed))
+            print(kind, models[kind][-1], flush=True)
+    common.save("replication", {"steps": SGD.steps, "models": models})
 
 
 if __name__ == "__main__":

@@ -171,9 +171,9 @@ def test_two_teacher_heads_share_one_pass(data):
     torch.testing.assert_close(found, [first(images).detach(), second(images).detach()])
 
 
-def mitigated(data, remedies, **given):
+def mitigated(data, remedies, model=None, **given):
     return cuecheck.mitigate(
-        small(),
+        model or small(),
         data,
         val=helpers.striped_images(4, seed=1),
         test=helpers.striped_images(4, seed=2),
@@ -213,6 +213,7 @@ def test_a_separate_teacher_is_trained_once_for_all_who_name_it(data, monkeypatc
         ),
         ("daft", {"daft.teacher_weights": "a.pt"}, "Set teacher too"),
         ("daft", {"daft.norm": "linf", "daft.epsilon": 8}, "write 8/255"),
+        ("adversarial", {"train.layers": "last-stage"}, "only the last stage"),
         ("frr", {"frr.finetune": True, "train.layers": "head"}, '"train.layers": "all"'),
     ],
 )
@@ -306,3 +307,42 @@ def test_swad_averages_every_step_remeasures_norms_and_resumes(data, tmp_path, m
     first_maps = body[0](helpers.quiet_run().images(data, fitted.model.spec))
     torch.testing.assert_close(body[1].running_mean, first_maps.mean((0, 2, 3)))
     assert fitted.notes == trained().notes == ["The weights of steps 3 to 8 were averaged."]
+
+
+def test_averaging_leaves_frozen_norms_and_a_fixed_head_as_they_were(data):
+    model, inner = small(), frr.BodyReconstructionLoss(1, math.inf, "probabilities", 3)
+    model.module.body[1].running_mean += 0.1
+    objective = baselines.WeightAveraging(baselines.Swad(), 3, inner)
+    schedule = Schedule(3, 8, norms="frozen")
+    tuned = fit(model, objective, data, schedule, helpers.quiet_run(), val=data).model.module
+    assert torch.equal(tuned.body[1].running_mean, model.module.body[1].running_mean)
+    assert torch.equal(tuned.head.weight, model.module.head.weight)
+    assert not torch.equal(tuned.body[0].weight, model.module.body[0].weight)
+    assert tuned.head.weight.requires_grad
+    assert inner.decoder.weight.any()
+
+
+def test_an_averaged_student_is_not_recalled_for_another_teacher(data):
+    def student(targets):
+        loss = distillation.DistillationLoss(targets.expand(len(data), 3), 4.0)
+        objective = baselines.WeightAveraging(baselines.Swad(), 1, loss)
+        return fit(small(), objective, data, Schedule(1, 8), run, val=data, key="daft").model.module
+
+    run, (one, other, _) = helpers.quiet_run(), 9 * torch.eye(3)
+    assert not torch.equal(student(one).head.bias, student(other).head.bias)
+
+
+@pytest.mark.parametrize(("pretrained", "strength"), [(True, 0.1), (False, 1.0)])
+def test_frr_and_daft_average_and_pull_gently_if_pretrained(
+    data, monkeypatch, pretrained, strength
+):
+    model, strengths, start = small(), set(), frr.ReconstructionLoss.start
+    model.module.body[1].running_mean += 0.1 * pretrained
+    monkeypatch.setattr(
+        frr.ReconstructionLoss, "start", lambda *a: strengths.add(a[0].strength) or start(*a)
+    )
+    train = {"steps": 2, "batch_size": 8, "layers": "last-stage", "head": "new"}
+    row = mitigated(data, ["frr-daft"], model, train=train).rows["frr-daft"]
+    assert strengths == {strength}
+    assert sum("averaged" in note for note in row.training.notes) == 2 * pretrained
+    assert row.training.stages[-1].layers == "last-stage"

@@ -4,7 +4,7 @@ SWAD is dense weight averaging within a valley of validation loss (Cha et al., 2
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -12,7 +12,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import parameters_to_vector
 from torch.optim.swa_utils import update_bn
 
 from cuecheck.core.errors import UnmetNeedError
@@ -23,8 +22,10 @@ from cuecheck.models.heads import ensemble_of
 from cuecheck.plugins import Need, register
 from cuecheck.training.context import Context, Unconditional
 from cuecheck.training.objective import Objective, Step, TrainableModel
+from cuecheck.training.schedule import AdamSchedule
 
 _SEGMENTS, _LONGEST_SEGMENT = 20, 100
+_FEWEST_SEGMENTS, _SHORT_SEGMENT = 10, 16  # over fewer steps, noise passes for a valley
 _BATCHES_FOR_NORMS = 50
 
 
@@ -61,7 +62,7 @@ class Ensemble(Unconditional):
     members: Annotated[int, Field(ge=2, le=32, description="With the control.")] = 3
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        members, whole = [context.control()], context.schedule.layers == "all"
+        members, whole = [context.control()], context.schedule.layers != "head"
         for number in range(2, self.members + 1):
             seed = derive_seed(context.record.seed, "member", number)
             start = redrawn(model, seed) if whole and context.from_scratch else model
@@ -154,35 +155,58 @@ class LossValley(nn.Module):
 
 
 class WeightAveraging(Objective):
-    validates = state_is_shared = True
+    """Trains on the loss of `objective`, and ends with the mean of the valley's weights."""
 
-    def __init__(self, settings: "Swad", steps: int) -> None:
+    validates = True
+
+    def __init__(self, settings: "Swad", steps: int, objective: Objective | None = None) -> None:
         super().__init__()
-        self.settings, self.steps = settings, steps
-        self.length = settings.segment or min(max(steps // _SEGMENTS, 1), _LONGEST_SEGMENT)
+        self.settings, self.steps, self.objective = settings, steps, objective or Objective()
+        length = max(steps // _SEGMENTS, min(steps // _FEWEST_SEGMENTS, _SHORT_SEGMENT), 1)
+        self.length = settings.segment or min(length, _LONGEST_SEGMENT)
+
+    def divisible(self) -> bool:
+        return self.objective.divisible()
+
+    def given(self) -> list[Tensor]:
+        return self.objective.given()
 
     def start(self, student: TrainableModel) -> None:
+        self.objective.start(student)
         size, given = sum(weight.numel() for weight in _learning(student)) + 1, self.settings
         self.segment: Tensor = nn.Buffer(torch.zeros(size))
         self.valley = LossValley(size, given.settle, given.patience, given.tolerance)
+
+    def forward(self, student: TrainableModel, step: Step) -> Tensor:
+        loss: Tensor = self.objective(student, step)
+        return loss
+
+    def own_schedules(self) -> Sequence[tuple[nn.Module, AdamSchedule]]:
+        return self.objective.own_schedules()
+
+    def final_head(self, head: nn.Module) -> nn.Module:
+        return self.objective.final_head(head)
 
     @torch.no_grad()
     def after_step(
         self, student: TrainableModel, step: Step, done: int, validation_loss: Callable[[], float]
     ) -> None:
         weights = _learning(student)
+        sizes = [weight.numel() for weight in weights]
         if not self.valley.ended:
-            self.segment[:-1] += parameters_to_vector(w.contiguous() for w in weights)
+            for weight, own in zip(weights, self.segment[:-1].split(sizes), strict=True):
+                own.view(weight.shape).add_(weight)
             self.segment[-1] += 1
             if done % self.length == 0 or done == self.steps:
                 self.valley.add(self.segment, validation_loss())
                 self.segment.zero_()
         if done == self.steps:
             total = self.valley.total()
-            means = (total[:-1] / total[-1]).split([weight.numel() for weight in weights])
+            means = (total[:-1] / total[-1]).split(sizes)
             for weight, mean in zip(weights, means, strict=True):
                 weight.copy_(mean.view(weight.shape))
-            _measure_norms(student, step)
+            if not student.steady:
+                _measure_norms(student, step)
 
     def notes(self) -> list[str]:
         if not self.valley.found:
@@ -214,7 +238,10 @@ class Swad:
 
     segment: Annotated[
         int | None,
-        Field(ge=1, description="Steps between validations. Default: a twentieth, up to 100."),
+        Field(
+            ge=1,
+            description="Steps between validations. Default: 5 to 10% of all, up to 100.",
+        ),
     ] = None
     settle: Annotated[
         int, Field(ge=1, le=10, description="It starts at a loss that is lowest of this many.")
@@ -235,5 +262,31 @@ class Swad:
             raise UnmetNeedError("It follows the loss on validation images. Add --val DATA.")
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
-        objective = WeightAveraging(self, context.schedule.steps)
-        return context.fit(model, objective, select="last", shape=self.schedule)
+        return self.fit(model, Objective(), context)
+
+    def fit(self, model: Classifier, objective: Objective, context: Context) -> Classifier:
+        averaging = WeightAveraging(self, context.schedule.steps, objective)
+        return context.fit(model, averaging, select="last", shape=self.schedule)
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """The setting of every remedy whose published figures include SWAD."""
+
+    average: Annotated[
+        bool | None,
+        Field(
+            description="Average the weights as swad does. Default: if more than the head of a "
+            "pretrained model is trained."
+        ),
+    ] = None
+
+    def check_averaging(self, model: Classifier, context: Context) -> None:
+        if self.average:
+            Swad().check(model, context, context.run)
+
+    def fit_averaged(self, model: Classifier, objective: Objective, context: Context) -> Classifier:
+        tuning = not context.from_scratch and context.schedule.layers != "head"
+        if self.average or (self.average is None and tuning and context.val is not None):
+            return Swad().fit(model, objective, context)
+        return context.fit(model, objective)

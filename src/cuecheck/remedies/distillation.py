@@ -20,6 +20,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.models.loading import load_model
 from cuecheck.plugins import Need, register
 from cuecheck.probing import features
+from cuecheck.remedies.baselines import Averaged
 from cuecheck.training.adversarial import RobustHead
 from cuecheck.training.context import Context
 from cuecheck.training.objective import Objective, Step, TrainableModel
@@ -86,12 +87,12 @@ class Distilling:
         key = "teacher", self.teacher, self.teacher_weights
         return own.reusing(key, lambda: own.fit(teacher, Objective(), stage="teacher")), own
 
-    def distilled(
+    def loss(
         self, model: Classifier, context: Context, logits: Tensor, teaching: Context
-    ) -> Classifier:
+    ) -> Objective:
         theirs, ours = (side.train.table["label"] for side in (teaching, context))
         targets = as_outputs(logits.cpu(), theirs, ours, model.outputs)
-        return context.fit(model, DistillationLoss(targets, self.temperature))
+        return DistillationLoss(targets, self.temperature)
 
 
 def as_outputs(logits: Tensor, theirs: np.ndarray, ours: np.ndarray, outputs: int) -> Tensor:
@@ -122,9 +123,9 @@ def right_or_standard(robust: Tensor, standard: Tensor, labels: Tensor) -> Tenso
     return torch.where((robust.argmax(1) == labels)[:, None], robust, standard)
 
 
-@register("daft", revision=1)
+@register("daft", revision=2)
 @dataclass(frozen=True)
-class Daft(RobustHead, Distilling):
+class Daft(Averaged, RobustHead, Distilling):
     """Distils from a teacher whose head was fine-tuned under attack, where that head is right."""
 
     smoothing: Annotated[
@@ -136,6 +137,7 @@ class Daft(RobustHead, Distilling):
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
         self.check_attack(context)
+        self.check_averaging(model, context)
         Distilling.check(self, model, context, run)
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
@@ -154,7 +156,8 @@ class Daft(RobustHead, Distilling):
         context.record.notes.append(
             f"The robust head taught {right:.0%} of the images. The standard head taught the rest."
         )
-        return self.distilled(model, context, right_or_standard(sturdy, standard, labels), own)
+        loss = self.loss(model, context, right_or_standard(sturdy, standard, labels), own)
+        return self.fit_averaged(model, loss, context)
 
 
 @register("distil", revision=1)
@@ -165,4 +168,4 @@ class Distil(Distilling):
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         teacher, own = self.trained_teacher(model, context)
         (logits,) = logits_of_heads([teacher], own)
-        return self.distilled(model, context, logits, own)
+        return context.fit(model, self.loss(model, context, logits, own))

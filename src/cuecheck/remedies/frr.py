@@ -4,7 +4,7 @@ The paper's settings were not to be had. docs/simplicity.md says how ours were c
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -17,6 +17,7 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.heads import as_logits
 from cuecheck.plugins import Need, register
+from cuecheck.remedies.baselines import Averaged
 from cuecheck.remedies.distillation import Daft
 from cuecheck.training.context import Context
 from cuecheck.training.objective import NewHead, Objective, Step, TrainableModel
@@ -25,7 +26,8 @@ from cuecheck.training.schedule import AdamSchedule
 Outputs = Literal["logits", "probabilities"]
 
 _DECODER_RATE = 0.01
-_BATCHES_JOINED = 5
+_BATCHES_JOINED, _FEWEST_HEAD_STEPS = 5, 100
+_STRENGTH, _PRETRAINED_STRENGTH = 1.0, 0.1  # a strong pull undoes what pretraining taught
 _NORMS = {"1": 1.0, "2": 2.0, "inf": torch.inf}
 
 
@@ -93,9 +95,9 @@ class BodyReconstructionLoss(ReconstructionLoss):
         return head.requires_grad_(True)
 
 
-@register("frr", revision=1)
+@register("frr", revision=2)
 @dataclass(frozen=True)
-class FeatureReconstruction:
+class FeatureReconstruction(Averaged):
     """Asks that the control's features can be decoded from its outputs.
 
     It fits a new head, and then fine-tunes the features under that head.
@@ -104,8 +106,9 @@ class FeatureReconstruction:
     needs: ClassVar[frozenset[Need]] = frozenset({Need.FEATURES})
 
     strength: Annotated[
-        float, Field(ge=0, description="λ. With 0, each stage is plain training of its layers.")
-    ] = 1.0
+        float | None,
+        Field(ge=0, description="λ; 0 is plain training. Default: 1, or 0.1 for a trained model."),
+    ] = None
     p: Annotated[
         Literal["1", "2", "inf"],
         Field(description="The norm of an image's reconstruction error."),
@@ -116,7 +119,7 @@ class FeatureReconstruction:
     ] = 0.01
     finetune: Annotated[
         bool | None,
-        Field(description="Run the second stage. Default: if the control trains all layers."),
+        Field(description="Run the second stage. Default: unless only heads are trained."),
     ] = None
     finetune_from: Annotated[
         Outputs, Field(description="What the second stage decodes. The paper decodes logits.")
@@ -124,8 +127,12 @@ class FeatureReconstruction:
     finetune_pace: Annotated[
         float, Field(gt=0, description="The second stage's learning rate, over the shared one.")
     ] = 0.4
+    finetune_share: Annotated[
+        float, Field(gt=0, le=10, description="The second stage's steps, over the shared budget.")
+    ] = 1.0
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
+        self.check_averaging(model, context)
         if self.finetune and context.schedule.layers == "head":
             raise UnmetNeedError(
                 "Its second stage trains the whole network, but the control would train only the "
@@ -137,31 +144,37 @@ class FeatureReconstruction:
 
     def reconstructed(self, model: Classifier, context: Context) -> Classifier:
         schedule, norm = context.schedule, _NORMS[self.p]
-        finetune = schedule.layers == "all" if self.finetune is None else self.finetune
+        deep = schedule.layers != "head"
+        finetune = deep if self.finetune is None else self.finetune
+        usual = _STRENGTH if context.from_scratch else _PRETRAINED_STRENGTH
+        strength = usual if self.strength is None else self.strength
         # On cached features, a step costs about the same whatever its batch.
-        joined = _BATCHES_JOINED if schedule.layers == "all" else 1
-        steps = max(schedule.steps // joined, 1)
+        joined = min(max(schedule.steps // _FEWEST_HEAD_STEPS, 1), _BATCHES_JOINED) if deep else 1
+        steps = schedule.steps // joined
         model = context.fit(
             model,
-            HeadReconstructionLoss(self.strength, norm, "logits", steps),
+            HeadReconstructionLoss(strength, norm, "logits", steps),
             stage="head" if finetune else None,
             layers="head",
             steps=steps,
             batch_size=schedule.batch_size * joined,
             learning_rate=self.head_rate * joined,
             optimiser="adamw",
+            shape="one-cycle",  # the head stays as this leaves it, so it must settle
         )
         if not finetune:
             context.record.notes.append("Only FRR's first stage ran, which trains the head.")
             return model
-        return context.fit(
+        steps = max(round(self.finetune_share * schedule.steps), 1)
+        rate = self.finetune_pace * schedule.learning_rate
+        return self.fit_averaged(
             model,
-            BodyReconstructionLoss(self.strength, norm, self.finetune_from, schedule.steps),
-            learning_rate=schedule.learning_rate * self.finetune_pace,
+            BodyReconstructionLoss(strength, norm, self.finetune_from, steps),
+            replace(context, schedule=replace(schedule, steps=steps, learning_rate=rate)),
         )
 
 
-@register("frr-daft", revision=1)
+@register("frr-daft", revision=2)
 @dataclass(frozen=True)
 class FrrDaft(FeatureReconstruction, Daft):
     """Distils a student as daft does, and then treats it as frr treats the control."""

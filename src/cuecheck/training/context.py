@@ -21,7 +21,7 @@ from cuecheck.training.feeds import Sampling, by_class, by_domain
 from cuecheck.training.findings import Findings
 from cuecheck.training.fit import Network, fit, fit_auxiliary
 from cuecheck.training.objective import Objective
-from cuecheck.training.schedule import Schedule
+from cuecheck.training.schedule import LAYERS, Schedule
 
 Made = TypeVar("Made")
 
@@ -213,13 +213,13 @@ def digests_of(sets: Iterable[ImageSet | None]) -> Digests:
 
 
 class WholeNetwork:
-    """A remedy that trains all layers, and so refuses a control that trains only the head."""
+    """A remedy that trains all layers, and so refuses a control that trains fewer."""
 
     needs: ClassVar[frozenset[Need]] = frozenset()
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:
-        if context.schedule.layers == "head":
+        if (layers := context.schedule.layers) != "all":
             raise UnmetNeedError(
-                "It trains the whole network, but the control would train only the head. Add "
-                "--set train.layers=all, which holds for both."
+                f"It trains the whole network, but the control would train only {LAYERS[layers]}. "
+                "Add --set train.layers=all, which holds for both."
             )

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,8 +23,10 @@ from cuecheck.engine import loading
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
+from cuecheck.training.last_stage import SplitBody
 
 _HELD_PIXELS = 40_000_000  # half a gigabyte
+_HELD_ACTIVATIONS = 250_000_000  # a gigabyte
 _LOADED_TOGETHER = 8
 _BATCHES_AHEAD = 2
 
@@ -179,6 +182,41 @@ class PixelFeed(Feed):
                 elif edit and len(chosen):
                     batch.images[chosen] = edit(batch.select(chosen), seeds[chosen]).images
         return self.encoded(batch.images)
+
+
+class ActivationFeed(PixelFeed):
+    """Gives what the frozen layers make of pixels. Those of unedited images are computed once."""
+
+    def __init__(
+        self,
+        data: ImageSet,
+        spec: InputSpec,
+        run: Run,
+        layout: torch.memory_format,
+        body: SplitBody,
+        mixed: bool,
+    ) -> None:
+        super().__init__(data, spec, run, layout)
+        self._body, self._mixed = body, mixed
+        self._holds = len(data) * body.shape.numel() <= _HELD_ACTIVATIONS
+
+    @cached_property
+    def _plain(self) -> Tensor:
+        """In fixed batches, so that a resumed run gets the same last digits."""
+        held = torch.empty(len(self.data), self._body.shape.numel(), device=self.device)
+        with torch.no_grad():
+            for rows, batch in self.run.batches(self.data.without_masks(), self.spec):
+                held[rows] = self.encoded(batch.images)
+        return held
+
+    def encoded(self, images: Tensor) -> Tensor:
+        with self.run.fabric.autocast() if self._mixed else nullcontext():
+            return self._body.activations(super().encoded(images)).float()
+
+    def inputs(self, rows: Index, edits: Sequence[Edit | None], which: Index, seed: int) -> Tensor:
+        if self._holds and not any(edits):
+            return self._plain[rows]
+        return super().inputs(rows, edits, which, seed)
 
 
 class FeatureFeed(Feed):

@@ -26,8 +26,8 @@ from cuecheck.engine.identity import identity_of, sample_outputs, weights_finger
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
-from cuecheck.training.feeds import FeatureFeed, Feed, PixelFeed, Sampling
-from cuecheck.training.last_stage import last_stage
+from cuecheck.training.feeds import ActivationFeed, FeatureFeed, Feed, PixelFeed, Sampling
+from cuecheck.training.last_stage import SplitBody, last_stage, split
 from cuecheck.training.loop import Loop, TrainingTask, own_randomness, packed, unpacked
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.schedule import AdamSchedule, Schedule
@@ -61,11 +61,14 @@ class TrainingSetup:
         )
         if not any(weight.requires_grad for weight in model.parameters()):
             body.requires_grad_(True)  # frozen whole for inference; a part stays frozen
-        if partly := schedule.layers == "last-stage":
+        if schedule.layers == "last-stage":
             stage = last_stage(self.model)
             body.requires_grad_(False)
             nn.ParameterList(stage).requires_grad_(True)
-        self.student = TrainableModel(body, head.float().requires_grad_(True), steady=partly)
+            if self.path and schedule.frozen_norms and isinstance(body, Classifier):
+                body = split(body) or body
+        head = head.float().requires_grad_(True)
+        self.student = TrainableModel(body, head, steady=schedule.frozen_norms)
         objective.start(self.student)
         self.parts = nn.ModuleList([self.student, objective]).to(run.device)
 
@@ -82,6 +85,9 @@ class TrainingSetup:
                 self.student.eval()(images)
         except RuntimeError:
             _lay_out(self.parts, layout := torch.contiguous_format)
+        body, schedule = self.student.body, self.schedule
+        if isinstance(body, SplitBody) and len(data) < schedule.steps * schedule.batch_size:
+            return ActivationFeed(data, self.model.spec, self.run, layout, body, self.mixed)
         return PixelFeed(data, self.model.spec, self.run, layout)
 
     def finished(self) -> Classifier:
@@ -204,7 +210,7 @@ def fit(
             ],
             [sampling.rows, sampling.weights, [identity(edit) for edit in objective.edits]],
             [str(torch.__version__), setup.frozen or training_behaviour(model)],
-            [tensor.cpu().numpy() for tensor in objective.buffers(recurse=False)],
+            [tensor.cpu().numpy() for tensor in objective.given()],
         )
         batches = sampling.batches(len(train), schedule.batch_size, seed)
         topic = fingerprint(weights_fingerprint(model), train, key) if run.world.size > 1 else ""

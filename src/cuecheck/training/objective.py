@@ -122,6 +122,10 @@ class Objective(nn.Module):
         own = dict(self.named_buffers(recurse=False))
         return self.state_is_shared or own.keys().isdisjoint(self.state_dict())
 
+    def given(self) -> list[Tensor]:
+        """For a cache key: the tensors that it was made with."""
+        return list(self.buffers(recurse=False))
+
     def start(self, student: TrainableModel) -> None:
         """Runs before training. It may give the student another head, or make a second network."""
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from cuecheck.plugins import Plugin
 
+LAYERS = {"all": "all layers", "last-stage": "the last stage", "head": "the head"}
+
 _WARM_UP = 0.3  # of one cycle
 
 
@@ -28,12 +30,17 @@ class Schedule:
     select: Literal["last", "accuracy", "worst-group"] = "last"
     copies: int = 4
     balance: Literal["classes"] | None = None
+    norms: Literal["trained", "frozen"] | None = None
+
+    @property
+    def frozen_norms(self) -> bool:
+        return self.norms == "frozen" if self.norms else self.layers == "last-stage"
 
     def optimising(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         if self.optimiser == "sgd":
             return torch.optim.SGD(parameters, momentum=0.9, weight_decay=self.weight_decay)
-        # With a head alone, the update is most of a step.
-        fused = self.layers == "head" or None
+        # In fine-tuning, the update is much of a step.
+        fused = self.layers == "head" or self.frozen_norms or None
         return torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=fused)
 
     def set_learning_rate(self, optimiser: torch.optim.Optimizer, step: int) -> None:
@@ -85,8 +92,15 @@ class TrainSettings:
         int, Field(ge=1, le=100, description="Runs of each. Above 1, intervals cover training too.")
     ] = 1
     layers: Annotated[
-        Literal["all", "head"] | None,
+        Literal["all", "last-stage", "head"] | None,
         Field(description="What is trained. Default: the head of a trained model above 64 px."),
+    ] = None
+    norms: Annotated[
+        Literal["trained", "frozen"] | None,
+        Field(
+            description="Frozen batch norms keep their statistics, and dropout is then off. "
+            "Default: frozen with layers=last-stage."
+        ),
     ] = None
     head: Annotated[
         Literal["keep", "new"] | None,

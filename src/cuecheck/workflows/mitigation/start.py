@@ -131,6 +131,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
         select=settings.select,
         copies=settings.copies,
         balance="classes" if _balances_classes(settings, bound.data) else None,
+        norms=settings.norms,
     )
     offers = bound.model.offers | ({Need.FEATURES} if path else set())
     knows_task = not (untrained or new_head)

@@ -22,6 +22,7 @@ from cuecheck.results.record import AuditRecord, TrainingRecord
 from cuecheck.training.context import Context, Remedy, digests_of
 from cuecheck.training.findings import Findings
 from cuecheck.training.loop import TrainingError
+from cuecheck.training.schedule import LAYERS
 from cuecheck.workflows.audit import Examination, examine, workloads
 from cuecheck.workflows.mitigation.plan import CONTROL, MitigationPlan
 from cuecheck.workflows.mitigation.searching import Searcher
@@ -209,7 +210,6 @@ def announce(
 ) -> None:
     """Prints what is about to be trained, and on what."""
     run, start, schedule = trainer.run, trainer.start, trainer.start.schedule
-    layers = "all layers" if schedule.layers == "all" else "the head"
     batch = min(schedule.batch_size, len(start.train))
     lines = {
         "Model": [
@@ -220,7 +220,7 @@ def announce(
         "Input": [start.model.spec.describe()],
         "Images": images,
         "Training": [
-            f"{layers}, {counted(schedule.steps, 'step')} of {batch}, "
+            f"{LAYERS[schedule.layers]}, {counted(schedule.steps, 'step')} of {batch}, "
             f"{schedule.optimiser} at {schedule.learning_rate:g}, on {run.device}; "
             f"{counted(trainer.plan.train.seeds, 'seed')}",
             *(["Each class is drawn equally often."] if schedule.balance else []),
