@@ -57,12 +57,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=int, default=48)
     (images, masks), (collages, quarters) = photographs(parser.parse_args().photos)
-    print("| Model | Method | Photo | Collage | Photo, random weights | Rank correlation |")
-    for name, found in (
-        ("The centre", [one[:, HALF, HALF].mean() for one in (masks, quarters)]),
-        ("A random point", [one.mean() for one in (masks, quarters)]),
-    ):
-        print(f"| {name} | | {found[0]:.0%} | {found[1]:.0%} | | |")
+    figures = {
+        "photographs": len(images),
+        "centre": [float(one[:, HALF, HALF].mean()) for one in (masks, quarters)],
+        "random_point": [float(one.mean()) for one in (masks, quarters)],
+        "models": {},
+    }
     for name, opaque in MODELS.items():
         run, model = common.fresh_run(), cuecheck.load_model(f"timm:{name}")
         torch.manual_seed(0)
@@ -75,10 +75,15 @@ def main():
         )
         pairs = zip(plain, control, strict=True)
         alike = np.mean([spearmanr(a.ravel(), b.ravel()).statistic for a, b in pairs])
-        print(
-            f"| `{name}` | {method.name} | {hits(plain, masks):.0%} | "
-            f"{hits(collaged, quarters):.0%} | {hits(control, masks):.0%} | {alike:.2f} |"
-        )
+        figures["models"][name] = {
+            "method": method.name,
+            "photograph": hits(plain, masks),
+            "collage": hits(collaged, quarters),
+            "random_weights": hits(control, masks),
+            "rank_correlation": float(alike),
+        }
+        print(name, figures["models"][name], flush=True)
+    common.save("heat-maps", figures)
 
 
 if __name__ == "__main__":

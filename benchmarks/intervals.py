@@ -8,6 +8,8 @@ from scipy.special import ndtr
 from cuecheck.core.table import Table
 from cuecheck.stats.measures import Auroc, Contrast, MeanRise, Ratio, Share, Spread, Weighted, Worst
 
+import common
+
 FIRST, SECOND = (Share(column=column, equals="yes") for column in ("first", "second"))
 SIDES = [FIRST.model_copy(update={"among": {"label": label}}) for label in (0, 1)]
 GROUPED = Share(column="grouped", equals="yes")
@@ -73,17 +75,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
     trials = parser.parse_args().trials
-    cases = [(images, per_unit, rate) for images, rate in CASES for per_unit in (1, 5)]
-    found = {case: coverage(*case, trials) for case in cases}
-    print(f"{'':18}{'all cases':16}rates of 0.3 to 0.7, on 200 images or more")
-    for name in truths(0.5):
-        every = [found[case][name] for case in cases]
-        middle = [found[case][name] for case in cases if case[0] >= 200 and case[2] < 0.9]
-        worst = cases[int(np.argmin(every))]
-        print(
-            f"{name:18}{min(every):.3f} to {max(every):.3f}  {min(middle):.3f} to {max(middle):.3f}"
-            f"  lowest at {worst}"
-        )
+    rows = [
+        {"images": images, "per_unit": per_unit, "rate": rate, "measure": name, "covered": covered}
+        for images, rate in CASES
+        for per_unit in (1, 5)
+        for name, covered in coverage(images, per_unit, rate, trials).items()
+    ]
+    print("Lowest:", min(rows, key=lambda row: row["covered"]))
+    common.save("intervals", {"trials": trials, "cases": rows})
 
 
 if __name__ == "__main__":

@@ -153,7 +153,8 @@ def planted(scratch):
                     "accuracy": result.classes["0"].estimates["balanced_accuracy"].value,
                     "flagged when shuffled": control.probes_with(["relies"]),
                 }
-                yield f"{name}, {classes} classes, {plant}", figures
+                about = {"data": name, "classes": classes, "plant": plant}
+                yield f"{name}, {classes} classes, {plant}", about | figures
 
 
 def copy_sets(data):

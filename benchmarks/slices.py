@@ -1,8 +1,7 @@
 """Whether the slices probe flags planted models and spares their twins.
 
 Each cue is planted on half of one CIFAR-10 class. The clean twin is trained without it, and the
-spread twin with it on as many images, drawn from all classes. All are audited on the planted
-images, and some also with the cue `everywhere`: on half of every class.
+spread twin with it on as many images, of all classes. All are audited on the planted images.
 
 `gain` is the recall that the cue adds to the images that carry it, which says whether a model uses
 it. `match` is the share of the class whose slice's commonest planted value is their own: 0.5 is
@@ -10,7 +9,7 @@ chance.
 """
 
 import argparse
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 import torch
@@ -21,7 +20,6 @@ from cuecheck.data.imageset import ATTRIBUTE, TensorImages
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.synthetic.benchmark import SPLITS
 from cuecheck.synthetic.planted import Planted
-from cuecheck.synthetic.two_cues import TwoCues
 from cuecheck.training.fit import fit
 from cuecheck.training.objective import Objective
 from cuecheck.training.schedule import Schedule
@@ -85,16 +83,12 @@ def spread(settings, data, share, seed):
 
 def cases(seed, cifar):
     """Each case's description, model and images."""
-    biased, fair = (TwoCues(share, share).make(seed).in_memory().splits for share in (0.95, 0.5))
-    for case, splits in (("planted", biased), ("spread twin", fair)):
-        yield {"cue": "two-cues", "case": case}, trained(splits["train"], seed), biased["test"]
     twin = None
     names = np.random.default_rng(seed).choice(cifar["train"].class_names, len(CUES), replace=False)
     for (cue, settings), name in zip(CUES.items(), names.tolist(), strict=True):
         made = Planted(classes=(name,), share=SHARE, **settings).make_from(cifar, seed).in_memory()
         if twin is None:
             twin = trained(made.clean["train"], seed)
-            yield {"cue": "none", "case": "clean twin"}, twin, made.clean["test"]
         mixed = spread(settings, made.clean["train"], SHARE / len(twin.class_names), seed)
         models = {
             "planted": trained(made.splits["train"], seed),
@@ -104,37 +98,17 @@ def cases(seed, cifar):
         for case, model in models.items():
             about = {"cue": cue, "case": case, "on": name, "gain": gain(model, made, name)}
             yield about, model, made.splits["test"]
-        if cue in ("colour", "background"):
-            everywhere = spread(settings, made.clean["test"], SHARE, seed)
-            for case in ("planted", "clean twin"):
-                yield (
-                    {"cue": f"{cue} everywhere", "case": case, "on": name},
-                    models[case],
-                    everywhere,
-                )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=4000, help="tuning used seeds 0 and 1")
-    parser.add_argument("--seeds", type=int, default=2)
-    options = parser.parse_args()
-    folder = common.unpacked("cifar10")
+    parser.add_argument("seed", type=int, help="tuning used seeds 0 and 1")
+    seed, folder, rows = parser.parse_args().seed, common.unpacked("cifar10"), []
     cifar = {split: cuecheck.load_images(folder / split) for split in ("train", "test")}
-    resnet = cuecheck.load_model("builtin:resnet20", **common.RESNET20)
-    found = audited(resnet, cifar["test"], options.first_seed)
-    rows = [{"cue": "none", "case": "cifar10_resnet20", **found}]
-    print(rows[-1], flush=True)
-    for seed in range(options.first_seed, options.first_seed + options.seeds):
-        for about, model, data in cases(seed, cifar):
-            rows.append({"seed": seed, **about, **audited(model, data, seed)})
-            print(rows[-1], flush=True)
-    verdicts = defaultdict(Counter)
-    for row in rows:
-        verdicts[row["case"], row["cue"]][row["verdict"]] += 1
-    for (case, cue), counts in sorted(verdicts.items()):
-        print(f"{case:18}{cue:23}{dict(counts)}")
-    common.save("slices", {"audits": rows})
+    for about, model, data in cases(seed, cifar):
+        rows.append({"seed": seed, **about, **audited(model, data, seed)})
+        print(rows[-1], flush=True)
+    common.save(f"slices-{seed}", {"audits": rows})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The quick form of benchmarks/cues.py."""
+"""Small networks with a planted cue are flagged, and their twins are spared."""
 
 import pytest
 import torch

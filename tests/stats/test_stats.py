@@ -186,7 +186,8 @@ def test_the_spread_of_two_groups_is_newcombes_difference():
 
 
 @pytest.mark.parametrize("images_per_unit", [1, 5])
-def test_every_kind_of_interval_covers_the_truth(images_per_unit):
+def test_every_kind_of_interval_covers_the_truth(images_per_unit, monkeypatch):
+    monkeypatch.syspath_prepend(helpers.TESTS.parent / "benchmarks")
     script = runpy.run_path(str(helpers.TESTS.parent / "benchmarks" / "intervals.py"))
     # With 400 trials, a true 95% falls below 92% less than once in a hundred.
     assert min(script["coverage"](200, images_per_unit, 0.7, 400).values()) >= 0.92
