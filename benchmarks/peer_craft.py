@@ -16,12 +16,15 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.nn import functional
-from xplique.concepts import CraftTorch
 
 import common
 import zoo
 from realistic import chosen
 from zoo import models
+
+# isort: split
+# Last, since the process crashes if TensorFlow, which Xplique imports, is loaded before timm.
+from xplique.concepts import CraftTorch
 
 BACKBONE = "mobilenet-v4"
 CONCEPTS, PATCH = 10, 48  # on two tuning tasks, 48 px did better than 36

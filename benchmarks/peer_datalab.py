@@ -15,12 +15,12 @@ from importlib import metadata
 import datasets
 import numpy as np
 from cleanlab import Datalab
-from scan import LEARNED
 
 import cuecheck
 
 import common
 import zoo
+from scan import LEARNED
 
 REAL = {"xray": "internal.csv", "bar": "usual.csv"}
 
