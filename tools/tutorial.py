@@ -18,7 +18,6 @@ def main():
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
     (home / "pets").symlink_to(common.unpacked("pets"))
-    seconds = {}
     for language, content in blocks((common.ROOT / "docs" / "tutorial.md").read_text("utf-8")):
         if language in ("python", "toml"):
             (home / content.splitlines()[0].removeprefix("# ")).write_text(content)
@@ -28,9 +27,8 @@ def main():
             status = subprocess.run(line, shell=True, cwd=home).returncode
             if status != ("# exits with 1" in line):
                 raise SystemExit(f"That exited with {status}.")
-            seconds[line] = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-            print(f"{seconds[line]:.0f} CPU seconds", flush=True)
-    common.save("tutorial", {"cpu_seconds": seconds})
+            seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+            print(f"{seconds:.0f} CPU seconds", flush=True)
 
 
 if __name__ == "__main__":

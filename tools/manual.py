@@ -1,6 +1,6 @@
 """Runs the manual's `cuecheck` commands and Python blocks, as written, on small stand-ins.
 
-    python benchmarks/manual.py [PAGE ...]
+    PYTHONPATH=benchmarks python tools/manual.py [PAGE ...]
 
 A command gains only options that lower its effort. It fails unless it exits with 0, or with 1 under
 `--fail-on`; an input with no stand-in in manual_inputs.py makes it exit with 2. Each page has a

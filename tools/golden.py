@@ -1,8 +1,8 @@
 """Shows that a change moves no number: save records before it and after it, then compare them.
 
-python benchmarks/golden.py save BEFORE
-python benchmarks/golden.py save AFTER
-python benchmarks/golden.py compare BEFORE AFTER
+PYTHONPATH=benchmarks python tools/golden.py save BEFORE
+PYTHONPATH=benchmarks python tools/golden.py save AFTER
+PYTHONPATH=benchmarks python tools/golden.py compare BEFORE AFTER
 """
 
 import argparse
