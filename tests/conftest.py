@@ -35,6 +35,16 @@ os.environ.setdefault("MALLOC_TOP_PAD_", str(2**28))
 gc.set_threshold(50_000)  # at Python's 700, each large import sweeps the heap many times
 
 
+def pytest_configure(config):
+    """Pin every test to the CPU, and every process that one starts, unless only tests/gpu runs.
+
+    CUDA is hidden too: where autograd has seen a GPU, it refuses to work in a fork.
+    """
+    chosen = [(config.invocation_params.dir / word).resolve() for word in config.args]
+    if not all(path.is_relative_to(helpers.TESTS / "gpu") for path in chosen):
+        os.environ.update(CUECHECK_DEVICE="cpu", CUDA_VISIBLE_DEVICES="-1")
+
+
 def pytest_collection_modifyitems(items):
     """The demo goes first, or one worker would still be at it long after the others are done."""
     items.sort(key=lambda item: item.path.name != "test_demo.py")

@@ -28,7 +28,7 @@ import forked
 import helpers
 import scenes
 
-pytestmark = [forked.linux_only, pytest.mark.skipif(torch.cuda.is_available(), reason="no fork")]
+pytestmark = forked.linux_only
 QUIET = {"device": "cpu", "quiet": True, "cache": False}
 BEYOND_THE_DEFAULT = [
     *("--probe", "slices", "--probe", "replication", "--probe", "randomise"),
@@ -274,4 +274,5 @@ def test_impossible_divisions_are_refused(audit, monkeypatch):
         launch(lambda run: None, 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.delenv("CUECHECK_DEVICE")
     assert "need a CUDA device each" in helpers.command(*audit, "--processes", 3).stderr

@@ -1,6 +1,7 @@
 """Choosing a device and precision, through Lightning Fabric."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -27,10 +28,13 @@ def pick_device(name: str, local_rank: int = 0, local_size: int = 1) -> torch.de
         present.append("mps")
     if torch.cuda.is_available():
         present += [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cuda"]
+    given = f"--device {name}"
+    if name == "auto" and (usual := os.environ.get("CUECHECK_DEVICE", "").strip()):
+        name, given = usual, f"CUECHECK_DEVICE={usual}"
     chosen = present[-1] if name == "auto" else name.lower()
     if chosen not in present:
         problem = "is not present" if re.fullmatch(r"mps|cuda(:\d+)?", chosen) else "is unknown"
-        raise InputError(f"--device {name} {problem}. {choices('', ['auto', *present])}")
+        raise InputError(f"{given} {problem}. {choices('', ['auto', *present])}")
     device = torch.device("cuda:0" if chosen == "cuda" else chosen)
     if device.type == "cpu" or local_size == 1:
         return device
