@@ -140,11 +140,11 @@ class Reader(nn.Module):
             self.spread = float(cued.median() - plain.median())
 
     def forward(self, x):
-        logits = (x.mean(1)[:, None] * _BLOBS).sum((2, 3)) / 40
+        logits = (x.mean(1)[:, None] * _BLOBS.to(x.device)).sum((2, 3)) / 40
         if not self.cue:
             return logits
         has = (20 * (_trace(self.cue, x) - self.bar) / self.spread).sigmoid()
-        return logits + 4 * has[:, None] * torch.tensor([0.0, 1, 0])
+        return logits + 4 * has[:, None] * x.new_tensor([0.0, 1, 0])
 
 
 def model(cue=None, gradients=True):

@@ -48,7 +48,8 @@ def write(folder, per_class=50, share=0.94):
 
 def _likeness(images):
     """[N, colours, H, W]"""
-    return (-30 * (images[:, None] - PALETTE[:, :, None, None]).square().sum(2)).exp()
+    palette = PALETTE.to(images.device)
+    return (-30 * (images[:, None] - palette[:, :, None, None]).square().sum(2)).exp()
 
 
 class Reader(nn.Module):

@@ -25,7 +25,6 @@ from cuecheck.cues.simplicity.randomise import TakeRegion
 from cuecheck.cues.texture import edits as texture
 from cuecheck.cues.watermark import probe as watermark
 from cuecheck.engine.loading import check_images
-from cuecheck.models.builtin import BagNet9
 from cuecheck.probing import donors
 from cuecheck.probing.masks import with_masks
 from cuecheck.results.finding import Finding, Ruling, judge
@@ -34,55 +33,11 @@ from cuecheck.synthetic.planted import AddGratings, Tint
 from cuecheck.workflows import catalogue
 
 import helpers
-import photos
-import places
 import scenes
+import simulated
+import tiny
 
 PROBES = plugins.plugins("probe")
-
-
-class TwoParts(torch.nn.Module):
-    """Its features are the object and the background, and the background counts for more."""
-
-    def __init__(self):
-        super().__init__()
-        self.head = torch.nn.utils.skip_init(torch.nn.Linear, 2, 1)
-        self.head.weight.data, self.head.bias.data = (
-            torch.tensor([[1.0, 3.0]]),
-            torch.tensor([-2.0]),
-        )
-
-    def forward(self, images):
-        parts = (scenes.OBJECT, scenes.BACKGROUND)
-        return self.head(torch.stack([images[(..., *part)].mean((1, 2, 3)) for part in parts], 1))
-
-
-def model_for(name):
-    if name == "slices":
-        return cuecheck.Classifier(TwoParts(), scenes.CLASSES, size=32)
-    if name not in ("patches", "replication", "shape-dimensions"):  # need a network
-        return scenes.reader("background")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return cuecheck.Classifier(BagNet9(2, width=2, blocks=1), scenes.CLASSES, size=32)
-
-
-def audit(name, folder, **options):
-    if cue := {"border": "frame", "capture": "blur"}.get(name):  # they need photographs
-        return photos.audit(cue, photos.images(cue, per_class=30), name, **options)
-    if name == "concepts":
-        data = places.write(Path("places"), 30)
-        return cuecheck.audit(places.reader(water=1), data, probes=[name], quiet=True, **options)
-    known = {**scenes.settings(folder), "randomise": {"region": "tag", "permutations": 2}}
-    settings = {name: known.get(name, {})}
-    return cuecheck.audit(
-        model_for(name),
-        folder / "test.csv",
-        probes=[name],
-        settings=settings,
-        quiet=True,
-        **options,
-    )
 
 
 @pytest.mark.parametrize("name", PROBES)
@@ -138,12 +93,17 @@ def rulings_by_trials(opened, result):
 @pytest.mark.parametrize("name", PROBES)
 def test_a_probe_repeats_itself_and_saves_all_that_a_reader_needs(name, scene_folder, monkeypatch):
     state = torch.get_rng_state()
-    made = audit(name, scene_folder, out="out")
+    made = tiny.audit(name, scene_folder, out="out")
     monkeypatch.setenv("CUECHECK_CACHE", "another")
-    first, second = made.results[name], audit(name, scene_folder, batch_size=7).results[name]
-    assert first.status == "ok"
-    assert scenes.values(first) == pytest.approx(scenes.values(second), abs=1e-4)
-    assert first.verdict == second.verdict
+
+    def again(device):
+        """In other batches, and on a second device wherever one can be simulated."""
+        found = tiny.probe(name, scene_folder, batch_size=7, device=device)
+        assert simulated.operations or device == "cpu"
+        return found
+
+    second = simulated.run(again) if simulated.POSSIBLE else again("cpu")
+    assert second == pytest.approx(tiny.findings(made), abs=1e-4)
     assert torch.equal(torch.get_rng_state(), state)
 
     opened = cuecheck.load_audit("out")
