@@ -53,7 +53,7 @@ def test_every_study_has_its_script(scorecard):
 def test_every_script_is_a_studys_or_is_imported_by_one(scorecard):
     scripts = {file.stem: file.read_text(encoding="utf-8") for file in BENCHMARKS.glob("*.py")}
     commands = [unit for units in scorecard.EXPERIMENTS.values() for unit in units.values()]
-    used = {"scorecard", *(Path(command.split()[0]).stem for command in commands)}
+    used = {"scorecard", "gpu", *(Path(command.split()[0]).stem for command in commands)}
     for source in scripts.values():
         used |= set(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE))
     assert set(scripts) - used == set()
