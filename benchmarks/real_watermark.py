@@ -1,32 +1,38 @@
-"""watermark-aug on ResNet-18's 1,000-way head: tuned on imagenet_sample, tested on Imagenette."""
-
-import argparse
+"""watermark-aug on ResNet-18's 1,000-way head: fitted on imagenet_sample, tested on Imagenette."""
 
 import cuecheck
 
 import common
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=("model", "labels"), default="model")
-    comparison = cuecheck.mitigate(
-        cuecheck.load_model("timm:resnet18.a1_in1k", crop=1),
+def compared(model, target, unlabelled=None):
+    return cuecheck.mitigate(
+        model,
         common.unpacked("imagenet_sample") / "images",
         test=common.unpacked("imagenette_val") / "images",
+        unlabelled=unlabelled,
         remedies=["watermark-aug"],
         probes=["watermark"],
-        settings={"train.copies": 2, "watermark-aug.target": parser.parse_args().target},
-        out=common.OUTPUT / "real-watermark",
-        overwrite=True,
+        settings={"train.copies": 1, "watermark-aug.target": target},
+        allow=["background"],  # so that no helper model gives a second opinion on the photographs
+        quiet=True,
     )
-    for name, row in comparison.rows.items():
-        cell, stages = row.measures["watermark.gap"], row.training.stages if row.training else []
-        print(
-            f"{name}: accuracy {common.written(row.accuracy)}; gap {cell.value:.3f}, change "
-            f"{common.written(cell.change)}, {cell.verdict}; "
-            f"trained in {sum(stage.seconds for stage in stages):.1f} s"
-        )
+
+
+def figures(row):
+    cell = row.measures["watermark.gap"]
+    change = cell.change.model_dump(include={"value", "low", "high"})
+    return {"accuracy": row.accuracy.value, "gap": cell.value, "change": change}
+
+
+def main():
+    model = cuecheck.load_model("timm:resnet18.a1_in1k", crop=1)
+    comparison = compared(model, "model", common.unpacked("bar") / "unusual.csv")
+    rows = {name: figures(row) for name, row in comparison.rows.items()}
+    print(rows)
+    for target in ("labels", "model"):
+        rows[target] = figures(compared(model, target).rows["watermark-aug"])
+    common.save("real-watermark", {"unlabelled": comparison.production.images, "rows": rows})
 
 
 if __name__ == "__main__":

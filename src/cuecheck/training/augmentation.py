@@ -18,7 +18,7 @@ from cuecheck.data.imageset import ImageSet
 from cuecheck.edits.base import Edit, Together
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
-from cuecheck.models.heads import as_logits
+from cuecheck.models.heads import as_logits, find_head, linear_form
 from cuecheck.plugins import Need
 from cuecheck.training.context import Context
 from cuecheck.training.equalising import Paired
@@ -26,6 +26,8 @@ from cuecheck.training.feeds import Sampling
 from cuecheck.training.objective import Objective, Step, TrainableModel
 
 _FEWEST_TO_REFIT = 10  # images of a class
+# A regression on cached features is cheap, and should be solved rather than stopped early.
+_HEAD_RATE, _HEAD_BATCH = 0.2, 256  # the rate is a share of the weights' deviation
 
 Chance = Annotated[float, Field(gt=0, le=1, description="The share of images that are edited.")]
 
@@ -192,3 +194,25 @@ class SelfDistillation(Objective):
             scale = (1 + self.edited_weight) * features.detach().var(0).mean()
             loss = loss + self.restraint * scale * change.square().sum(1).mean()
         return loss
+
+
+def fit_distilled(
+    model: Classifier,
+    objective: SelfDistillation,
+    context: Context,
+    train: ImageSet,
+    sampling: Sampling | None = None,
+    faster: float = 1.0,
+) -> Classifier:
+    """A head alone learns at a rate that suits its weights. Else the shared rate is made `faster`."""
+    schedule = context.schedule
+    rate, batch = faster * schedule.learning_rate, schedule.batch_size
+    if schedule.layers == "head" and schedule.optimiser == "adamw" and (path := find_head(model)):
+        weights = linear_form(model.module.get_submodule(path)).weight.detach()
+        rate, batch = _HEAD_RATE * float(weights.std()), max(batch, _HEAD_BATCH)
+    context.record.notes.append(
+        f"It matched the starting model, at a rate of {rate:.2g} in batches of up to {batch}."
+    )
+    return context.fit(
+        model, objective, train=train, sampling=sampling, learning_rate=rate, batch_size=batch
+    )

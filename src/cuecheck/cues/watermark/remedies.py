@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
+from cuecheck.core.errors import InputError
+from cuecheck.core.text import counted
 from cuecheck.cues.watermark.probe import random_texts
 from cuecheck.data.batch import Batch
+from cuecheck.data.joining import JoinedImages
 from cuecheck.edits.base import picks, quick_uniform
 from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
@@ -21,12 +24,15 @@ from cuecheck.training.augmentation import (
     Chance,
     EqualisingRemedy,
     SelfDistillation,
+    fit_distilled,
     training_images,
 )
 from cuecheck.training.context import Context
+from cuecheck.training.feeds import Sampling
 from cuecheck.training.repair import DrawnRepair
 
 _FASTER = 3.0  # than the shared rate: a fixed target cannot be overfitted as a few labels can
+_RESTRAINT = 0.7
 
 
 def watermark(model: Classifier, context: Context, font: Path | None = None) -> Augmentation:
@@ -35,7 +41,7 @@ def watermark(model: Classifier, context: Context, font: Path | None = None) -> 
     return Augmentation("watermark", edit, order=50)  # text lies on top of all else
 
 
-@register("watermark-aug", revision=3)
+@register("watermark-aug", revision=4)
 @dataclass(frozen=True)
 class WatermarkAug(EqualisingRemedy):
     """Writes random characters on images, at a random size, opacity and height."""
@@ -46,22 +52,33 @@ class WatermarkAug(EqualisingRemedy):
     ] = None
     target: Annotated[
         Literal["labels", "model"],
-        Field(description="model: learn the starting model's answers without the watermark."),
+        Field(
+            description="model: learn the starting model's answers without the watermark, on any "
+            "--unlabelled images too."
+        ),
     ] = "labels"
 
     def augmentations(self, model: Classifier, context: Context) -> list[Augmentation]:
+        if self.target == "model" and not context.knows_task:
+            raise InputError(
+                "watermark-aug.target=model needs a model that knows these classes, and "
+                f"{model.source} is untrained or has a new head. Leave the setting out."
+            )
         return [replace(watermark(model, context, self.font), chance=self.chance)]
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         if self.target == "labels":
             return super().apply(model, context, run)
         (augmentation,) = self.augmentations(model, context)
-        rate = _FASTER * context.schedule.learning_rate
-        context.record.notes.append(f"It matched the starting model, at a rate of {rate:g}.")
-        train = training_images([augmentation], context)
-        return context.fit(
-            model, SelfDistillation(augmentation.edit), train=train, learning_rate=rate
-        )
+        train, sampling = training_images([augmentation], context), None
+        if more := context.production_sample():
+            train = JoinedImages(train, more)
+            sampling = Sampling(weights=np.ones(len(train)))  # or their label, 0, would be balanced
+            context.record.notes.append(
+                f"It also learned from {counted(len(more), 'unlabelled image')}."
+            )
+        objective = SelfDistillation(augmentation.edit, restraint=_RESTRAINT)
+        return fit_distilled(model, objective, context, train, sampling, _FASTER)
 
 
 class WatermarkRepair(DrawnRepair):
