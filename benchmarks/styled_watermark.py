@@ -3,16 +3,17 @@
 The task is textured-shapes, with a watermark on every training cross and on no held-out image.
 """
 
-import argparse
-
 import cuecheck
 from cuecheck.synthetic.planted import Planted
 from cuecheck.synthetic.textured_shapes import TexturedShapes
 
 import common
 
+SEED, SEEDS = 1, 3  # of the images, and how many of training
 
-def figures(audit):
+
+def figures(folder):
+    audit = cuecheck.load_audit(folder)
     watermark = audit.results["watermark"]
     return {
         "shape_bias": audit.results["cue-conflict"].estimates["shape_bias"].value,
@@ -22,11 +23,8 @@ def figures(audit):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seed", type=int)
-    seed = parser.parse_args().seed
-    made = Planted("watermark").make_from(TexturedShapes().make(seed).splits, seed).in_memory()
-    out = common.OUTPUT / f"styled-watermark-{seed}"
+    made = Planted("watermark").make_from(TexturedShapes().make(SEED).splits, SEED).in_memory()
+    out = common.OUTPUT / "styled-watermark"
     comparison = cuecheck.mitigate(
         "builtin:small-cnn",
         made.splits["train"],
@@ -34,12 +32,16 @@ def main():
         test=made.clean["test"],
         remedies=["stylize"],
         probes=["cue-conflict", "watermark"],
-        seed=seed,
+        settings={"train.seeds": SEEDS},
+        seed=SEED,
         out=out,
         overwrite=True,
         quiet=True,
     )
-    rows = {name: figures(cuecheck.load_audit(out / "audits" / name)) for name in comparison.rows}
+    rows = {}
+    for name in comparison.rows:
+        first = out / "audits" / name
+        rows[name] = [figures(folder) for folder in (first, *sorted(first.glob("seed-*")))]
     common.save(out.name, {"rows": rows})
 
 

@@ -204,7 +204,7 @@ def fit_distilled(
     sampling: Sampling | None = None,
     faster: float = 1.0,
 ) -> Classifier:
-    """A head alone learns at a rate that suits its weights. Else the shared rate is made `faster`."""
+    """Train at `faster` times the shared rate, or a head alone at one that suits its weights."""
     schedule = context.schedule
     rate, batch = faster * schedule.learning_rate, schedule.batch_size
     if schedule.layers == "head" and schedule.optimiser == "adamw" and (path := find_head(model)):
