@@ -29,7 +29,6 @@ def main():
     model = cuecheck.load_model("timm:resnet18.a1_in1k", crop=1)
     comparison = compared(model, "model", common.unpacked("bar") / "unusual.csv")
     rows = {name: figures(row) for name, row in comparison.rows.items()}
-    print(rows)
     for target in ("labels", "model"):
         rows[target] = figures(compared(model, target).rows["watermark-aug"])
     common.save("real-watermark", {"unlabelled": comparison.production.images, "rows": rows})

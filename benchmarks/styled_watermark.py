@@ -23,7 +23,8 @@ def figures(folder):
 
 
 def main():
-    made = Planted("watermark").make_from(TexturedShapes().make(SEED).splits, SEED).in_memory()
+    shapes = TexturedShapes(train=2000, val=96, test=600).make(SEED)
+    made = Planted("watermark").make_from(shapes.splits, SEED).in_memory()
     out = common.OUTPUT / "styled-watermark"
     comparison = cuecheck.mitigate(
         "builtin:small-cnn",
@@ -32,7 +33,7 @@ def main():
         test=made.clean["test"],
         remedies=["stylize"],
         probes=["cue-conflict", "watermark"],
-        settings={"train.seeds": SEEDS},
+        settings={"train.seeds": SEEDS, "train.copies": 2},
         seed=SEED,
         out=out,
         overwrite=True,
