@@ -225,7 +225,7 @@ def examine(
         results[name].description = description(request.plugins[name])
         if guessing:
             answer.withhold_clear(results[name])
-        if not request.brief:
+        if not request.brief and results[name].status != "skipped":
             run.progress.say(finding_line(name, results[name], causes[name], bound))
     tuned = run.prepare(bound.model)
     record = Audit(
