@@ -223,3 +223,16 @@ def test_a_second_heads_audit_is_the_one_that_an_empty_cache_gives(passed, monke
         found.append(((audit.arrays, costs), sum(passed)))
     np.testing.assert_equal(found[1][0], found[2][0])
     assert found[1][1] < found[2][1] / 5
+
+
+def test_images_that_an_edit_leaves_alone_keep_their_features(passed):
+    def brighten(batch):
+        return batch.with_images(batch.images + 0.1 * (batch.ids < 30)[:, None, None, None])
+
+    run, model = helpers.quiet_run(cache=True), classifier(1)
+    run.predict(model, DATA)
+    passed.clear()
+    found = run.predict(model, DATA.edited(brighten, "brighter", np.arange(30)))
+    assert sum(passed) == 30
+    whole = run.predict(model, DATA.edited(brighten, "brighter"))
+    np.testing.assert_allclose(found["score"], whole["score"], atol=1e-5)

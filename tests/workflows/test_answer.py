@@ -149,7 +149,7 @@ def test_a_border_that_is_explained_is_not_followed_up(cue, monkeypatch):
 
 
 def test_a_crash_in_the_follow_up_loses_no_finding(monkeypatch):
-    monkeypatch.setattr(ImageSet, "edited", lambda self, edit, key: None)
+    monkeypatch.setattr(ImageSet, "edited", lambda self, *_: None)
     found = photos.audit("frame", photos.images("vignette"), "border", "capture")
     assert {shortcut.probe for shortcut in found.shortcuts} == {"border", "capture"}
 

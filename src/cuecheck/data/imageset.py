@@ -110,10 +110,16 @@ class ImageSet(ABC):
     def is_edited(self) -> bool:
         return bool(self._edits)
 
-    def edited(self, edit: Callable[[Batch], Batch], key: str) -> Self:
-        """Returns a copy whose images pass through `edit` as they load. `key` identifies it."""
-        keys = np.full(len(self), fingerprint(key, self.table.get(_EDITS, np.array([]))[:1]))
-        changed = self.with_table(self.table.with_columns(**{_EDITS: keys}))
+    def edited(self, edit: Callable[[Batch], Batch], key: str, only: Rows | None = None) -> Self:
+        """Returns a copy whose images pass through `edit` as they load. `key` identifies it.
+
+        If it changes `only` some rows, the others keep their fingerprints and cached features.
+        """
+        keys = self.table.get(_EDITS, np.full(len(self), "")).astype(object)
+        rows = slice(None) if only is None else only
+        after = {earlier: fingerprint(key, earlier) for earlier in set(keys)}
+        keys[rows] = [after[earlier] for earlier in keys[rows]]
+        changed = self.with_table(self.table.with_columns(**{_EDITS: keys.astype(str)}))
         changed._edits = (*self._edits, edit)
         return changed
 
@@ -152,9 +158,11 @@ class ImageSet(ABC):
     def row_fingerprints(self) -> NDArray[np.bytes_]:
         """Hashes all that a batch holds of each image, so that any subset gives the same hashes."""
         names = [*self._fingerprinted(), *(n for n in self.table if n.startswith(ATTRIBUTE))]
+        names = [name for name in names if name != _EDITS]
         rows = zip(*(self.table[name].tolist() for name in names), strict=True)
-        salt = fingerprint(names)
-        hashes = (hashlib.sha256(f"{salt}{row}".encode()).hexdigest()[:32] for row in rows)
+        salt, edits = fingerprint(names), self.table.get(_EDITS, [""] * len(self))
+        texts = (f"{salt}{row}{edit}" for row, edit in zip(rows, edits, strict=True))
+        hashes = (hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts)
         return np.fromiter(hashes, "S32", len(self))
 
     def _fingerprinted(self) -> list[str]:

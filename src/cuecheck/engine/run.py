@@ -72,6 +72,7 @@ class Run(Engine):
         self.trial_data: ImageSet | None = None  # the user's images, on which to check precision
         self._tries_bf16 = precision == "auto" and self.device.type == "cpu"
         self._held: dict[str, Any] = {}
+        self._checked: set[str] = set()  # results that this run has computed, or found to hold
 
     def _tuned(self, model: Classifier, images: Tensor | None) -> tuning.Tuned:
         """Any lower precision is checked on the user's own images, once the run has some."""
@@ -176,7 +177,7 @@ class Run(Engine):
             found, missing = store.recalled(size)
             costs = [arrays.pop(COST) for arrays in found.values()]
             with self.costs.unbilled():
-                if not (found and still_hold) or still_hold(found):
+                if not (found and still_hold) or name in self._checked or still_hold(found):
                     return found, missing, costs
             assert isinstance(model, Classifier), "only a model can change unseen"
             self.invalidate(model)
@@ -197,6 +198,7 @@ class Run(Engine):
                         store.add(span, arrays)
             finally:
                 store.save()
+        self._checked.add(name)
         return joined([found[start] for start in sorted(found)])
 
     def _may_keep(self, model: Subject, arrays: Arrays) -> bool:

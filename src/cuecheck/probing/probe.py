@@ -103,7 +103,8 @@ class Equaliser:
             edited = self.edit(part, seeds_from(part.ids.numpy(), seed)).images
             return batch.with_images(batch.images.index_copy(0, torch.tensor(places), edited))
 
-        return data.edited(equalise, fingerprint(identity(self.edit), self.images, seed))
+        edited = np.isin(data.table["id"], self.images.table["id"])
+        return data.edited(equalise, fingerprint(identity(self.edit), self.images, seed), edited)
 
 
 @dataclass(frozen=True)
