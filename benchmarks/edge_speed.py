@@ -15,7 +15,7 @@ from skimage import feature
 
 import cuecheck
 from cuecheck.core.spec import InputSpec
-from cuecheck.cues.texture import edge_generator, edits
+from cuecheck.cues.texture import edge_generator, edge_maps
 from cuecheck.edits.base import grey
 
 import common
@@ -56,7 +56,7 @@ def looped(images, seeds, floor):
 
 def batched(images, seeds, floor):
     return edge_generator.ThinPlateSpline(images, seeds, STRENGTH, GRID)(
-        edits.edge_map(images, floor)
+        edge_maps.edge_map(images, floor)
     )[:, 0].numpy()
 
 

@@ -28,6 +28,7 @@ def mitigated(request, scene_folder, tmp_path_factory):
         "train": {"steps": 4, "layers": request.param, "copies": 1, "batch_size": 16},
         "overlay.image": scene_folder / "stamp.png",
         "dfm-x.steps": 2,
+        "edge-deformation.pipeline": False,  # another network, with tests of its own
         "auto.rounds": 1,
         "auto.also": ["colour"],  # four steps learn no shortcut for it to find
         "cutout.chance": 0.5,

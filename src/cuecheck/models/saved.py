@@ -103,6 +103,17 @@ def save_model(model: Classifier, folder: Path) -> str | None:
     return f"The network cannot be traced ({reason}), so {folder} loads only with its code."
 
 
+def why_untraceable(model: Classifier) -> str | None:
+    """Why the model cannot be saved as a list of operations, or None if it can."""
+    model = model.variant(module=copy.deepcopy(model.module).cpu().eval())
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            _by_graph(_describe(model), model)
+    except Exception as error:  # the tracer raises many kinds
+        return brief(error)
+    return None
+
+
 def _require_alike(again: Classifier, model: Classifier) -> None:
     for count in (1, 4):
         found, expected = (one(model.fixed_input()[:count]).softmax(1) for one in (again, model))

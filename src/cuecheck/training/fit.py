@@ -225,7 +225,7 @@ def fit(
 def _task(setup: TrainingSetup, train: ImageSet, val: ImageSet | None) -> TrainingTask:
     student, objective, schedule = setup.student, setup.objective, setup.schedule
     feed = setup.feed(train, edited=True)
-    val_feed = None if val is None else setup.feed(val, edited=False)
+    val_feed = None if val is None else objective.validation_feed(setup.feed(val, edited=False))
     own = [
         (list(network.parameters()), schedule) for network, schedule in objective.own_schedules()
     ]

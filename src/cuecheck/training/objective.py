@@ -136,6 +136,10 @@ class Objective(nn.Module):
         """Its networks that do not follow the shared schedule, each with its own."""
         return ()
 
+    def validation_feed(self, feed: Feed) -> Feed:
+        """The validation images as the finished model will give them to the student."""
+        return feed
+
     def after_step(
         self, student: TrainableModel, step: Step, done: int, validation_loss: Callable[[], float]
     ) -> None:

@@ -48,7 +48,6 @@ def trained(data, run=None, schedule=(), **settings):
     """The model's weights as one vector, and the record."""
     remedy, model = EdgeDeformation(width=2, **settings), classifier()
     context = context_for(remedy, data, run, **dict(schedule))
-    remedy.check(model, context, context.run)
     fitted = remedy.apply(model, context, context.run)
     return nn.utils.parameters_to_vector(fitted.parameters()), context.record
 
@@ -81,15 +80,16 @@ def test_every_setting_changes_the_model_and_stage_one_is_shared(data, monkeypat
         assert not torch.equal(trained(data, run, **{name: value})[0], usual), name
     assert len(steps) == 3
     first_stage = {"edges": "canny", "floor": 2, "generator": "pix2pix", "pixel_weight": 0}
+    first_stage["standardise"] = False
     for name, value in first_stage.items():
         assert not torch.equal(trained(data, run, **{name: value})[0], usual), name
-    assert len(steps) == 3 * 5
+    assert len(steps) == 3 * 6
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
 def test_a_head_alone_can_be_trained(data, mode):
     before = nn.utils.parameters_to_vector(classifier().parameters())
-    changed = trained(data, schedule={"layers": "head"}, mode=mode)[0] != before
+    changed = trained(data, schedule={"layers": "head"}, mode=mode)[0][-len(before) :] != before
     assert changed[-15:].all()
     assert not changed[:-15].any()
 
@@ -113,6 +113,45 @@ def test_either_stage_resumes_to_the_same_model(data, monkeypatch, owner, name):
         trained(data, run)
     assert torch.equal(trained(data, run)[0], whole)
     assert len(calls) == 4
+
+
+def test_a_cached_pipeline_has_the_generator_of_stage_two(data):
+    run = helpers.quiet_run()
+    assert torch.equal(trained(data, run)[0], trained(data, run)[0])
+
+
+@pytest.mark.parametrize("settings", [{"pipeline": False}, {"generator": "none"}])
+def test_as_an_augmentation_it_leaves_the_classifier_alone(data, settings):
+    weights, record = trained(data, **settings)
+    assert len(weights) == len(nn.utils.parameters_to_vector(classifier().parameters()))
+    assert not record.notes
+    assert not torch.equal(trained(data, pgd_steps=1, **settings)[0], weights)
+
+
+@pytest.mark.parametrize("layers", ["all", "head"])
+def test_validation_scores_the_whole_pipeline(data, monkeypatch, layers):
+    remedy, seen = EdgeDeformation(width=2), []
+    context = context_for(remedy, data, steps=1, select="accuracy", layers=layers)
+
+    def score(student, feed, schedule):
+        seen.append(student(Step(feed, np.arange(8), 0).inputs()).detach())
+        return 1.0
+
+    monkeypatch.setattr(fitting, "validation_score", score)
+    fitted = remedy.apply(classifier(), dataclasses.replace(context, val=data), context.run)
+    torch.testing.assert_close(seen[0], fitted(first_step(data).batch.images))
+
+
+def test_a_network_that_cannot_be_traced_is_refused_only_as_a_pipeline(data):
+    class Branching(nn.Module):
+        def forward(self, images):
+            return images if images.sum() > 0 else -images
+
+    model = cuecheck.Classifier(nn.Sequential(Branching(), classifier().module), size=SIZE)
+    context = context_for(EdgeDeformation(), data)
+    EdgeDeformation(pipeline=False).check(model, context, context.run)
+    with pytest.raises(InputError, match=r"cannot be traced.*pipeline=false"):
+        EdgeDeformation().check(model, context, context.run)
 
 
 def test_offline_draws_each_copy_once_and_gives_it_back(data, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from scipy.interpolate import RBFInterpolator
 from skimage import data as pictures
 from skimage import feature, filters
 
-from cuecheck.cues.texture import edge_generator, edits
+from cuecheck.cues.texture import edge_generator, edge_maps, edits
 
 SEEDS, SIDES = st.integers(0, 2**31), st.integers(8, 70)
 
@@ -22,11 +22,11 @@ def noise(seed, *shape):
 )
 def test_robust_canny_is_scikit_images_with_raised_thresholds(floor, low, high):
     photos = np.stack([pictures.camera()[:450:3, ::4], pictures.coins()[::2, ::3][:150]]) / 255
-    ours = edits.robust_canny(torch.from_numpy(photos).float()[:, None], floor, low, high)
+    ours = edge_maps.robust_canny(torch.from_numpy(photos).float()[:, None], floor, low, high)
     for photo, found in zip(photos, ours[:, 0].numpy(), strict=True):
         theirs = feature.canny(photo, 1, max(low, floor), max(high, floor))
         assert theirs.sum() > 500
-        assert (found != theirs).sum() <= 2  # ties, in single precision
+        assert ((found > 0.5) != theirs).sum() <= 0.02 * theirs.sum()  # near ties, on the ramps
 
 
 @given(SEEDS, SIDES, SIDES, st.floats(0.5, 4))
@@ -45,6 +45,9 @@ def test_hysteresis_keeps_the_pieces_that_hold_a_strong_pixel(seed, height, widt
     levels = noise(seed, 3, 1, height, width)
     levels[1].clamp_(max=0.9)  # an image with nothing strong, between two that have
     ours = edits.hysteresis(levels > 0.6, levels > 0.97)
+    traceable = edge_maps.hysteresis((levels > 0.6).float(), (levels > 0.97).float())
+    assert (traceable <= ours).all()
+    assert traceable.sum() >= 0.95 * ours.sum()  # it follows a chain only so far
     for level, found in zip(levels[:, 0].numpy(), ours[:, 0].numpy(), strict=True):
         pieces, _ = ndimage.label(level > 0.6, np.ones((3, 3)))
         assert np.array_equal(found, np.isin(pieces, pieces[level > 0.97]))
@@ -69,7 +72,7 @@ def test_sobel_is_scikit_images_unnormalised():
 def test_self_information_is_its_definition_patch_by_patch():
     images = noise(0, 2, 1, 9, 13) * torch.tensor([1, 0.1]).view(2, 1, 1, 1)
     around = [(y, x) for y in range(-3, 4) for x in range(-3, 4) if 0 < y * y + x * x <= 9]
-    for image, ours in zip(images[:, 0], edits.self_information(images)[:, 0], strict=True):
+    for image, ours in zip(images[:, 0], edge_maps.self_information(images)[:, 0], strict=True):
         patches = np.lib.stride_tricks.sliding_window_view(np.pad(image, 4, "edge"), (3, 3))
         distances = np.zeros((9, 13, len(around)))
         for y, x, number in np.ndindex(distances.shape):
@@ -82,17 +85,26 @@ def test_self_information_is_its_definition_patch_by_patch():
 
 @given(st.floats(0, 1, width=32), SIDES, SIDES)
 def test_a_flat_image_has_no_edges(level, height, width):
-    assert not edits.edge_map(torch.full((2, 1, height, width), level)).any()
+    assert not edge_maps.edge_map(torch.full((2, 1, height, width), level)).any()
 
 
-def test_the_edge_map_joins_both_kinds_whatever_the_batch(monkeypatch):
+def test_the_edge_map_joins_both_kinds_whatever_the_batch():
     images = edits.blurred(noise(0, 5, 1, 20, 27), 0.6)
-    canny, informative = edits.robust_canny(images), edits.informative_pixels(images)
-    assert (canny & ~informative).any()
-    assert (informative & ~canny).any()
-    monkeypatch.setattr(edits, "_CACHED_PIXELS", 2 * 20 * 27)
-    assert torch.equal(edits.edge_map(images), (canny.float() + informative) / 2)
-    assert torch.equal(edits.edge_map(images, informative=False), canny.float())
+    canny, informative = edge_maps.robust_canny(images), edge_maps.informative_pixels(images)
+    assert (canny - informative).min() == -1
+    assert (canny - informative).max() == 1
+    apart = torch.cat([edge_maps.edge_map(part) for part in images.split(2)])
+    torch.testing.assert_close(apart, (canny + informative) / 2, atol=1e-3, rtol=0)
+    assert torch.equal(edge_maps.edge_map(images, informative=False), canny)
+
+
+@pytest.mark.parametrize("marked", [edge_maps.robust_canny, edge_maps.informative_pixels])
+def test_the_surrogate_gradient_leads_to_more_or_fewer_edges_in_a_chosen_half(marked):
+    images = edits.blurred(noise(0, 4, 1, 24, 24), 0.6).requires_grad_()
+    before = marked(images)[..., :12].sum()
+    step = 0.03 * torch.autograd.grad(before, images)[0].sign()
+    assert marked(images + step)[..., :12].sum() > 1.1 * before
+    assert marked(images - step)[..., :12].sum() < 0.9 * before
 
 
 def scipys_places(seed, strength, grid, height, width):

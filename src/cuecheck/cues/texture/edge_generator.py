@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
-from cuecheck.cues.texture.edits import blurred, edge_map, sobel
+from cuecheck.cues.texture.edge_maps import edge_map, soft_edges
 from cuecheck.data.splitting import Index
 from cuecheck.edits.base import grey, quick_uniform
 from cuecheck.training.feeds import full_precision
@@ -25,7 +25,8 @@ _LATTICE = 64
 _CACHED_VALUES = 250_000
 
 _SHRINK = 4
-_SOFTNESS = 0.1  # in Sobel's magnitude
+_CONTRAST, _FAINT = 0.25, 0.02  # deviations of the pixels
+_CACHED_PIXELS = 16_384  # whose many maps stay in the processor's cache
 
 _STRIDE = 8
 _RESIDUAL_BLOCKS = 4
@@ -154,29 +155,39 @@ class Deformation:
             )
 
 
+def standardised(images: Tensor) -> Tensor:
+    """Gives every image a mean of mid-grey and the same contrast, unless it is nearly flat."""
+    centred = images - images.mean((2, 3), keepdim=True)
+    variance = centred.square().mean((1, 2, 3), keepdim=True)
+    return (0.5 + _CONTRAST * centred / (variance + _FAINT**2).sqrt()).clamp(0, 1)
+
+
 @dataclass(frozen=True)
 class EdgeExtractor:
     """Reduces images to the generator's input."""
 
     floor: float
     informative: bool
+    standardise: bool = False
 
     def __call__(self, images: Tensor) -> GeneratorInput:
-        size = images.shape[2:]
+        if torch.compiler.is_exporting():  # a saved graph has no autocast, and takes any batch
+            return self._reduced(images, None)
+        together = max(_CACHED_PIXELS // images[0, 0].numel(), 1) if images.is_cpu else None
         with full_precision(images.device):
-            small = [side // _SHRINK for side in size]
-            shrunk = functional.interpolate(images, small, mode="bilinear", antialias=True)
-            texture = functional.interpolate(shrunk, size, mode="bilinear")
-            return GeneratorInput(
-                edge_map(grey(images), self.floor, self.informative), texture, images
-            )
+            return self._reduced(images, together)
+
+    def _reduced(self, images: Tensor, together: int | None) -> GeneratorInput:
+        images, size = standardised(images) if self.standardise else images, images.shape[2:]
+        small = [side // _SHRINK for side in size]
+        shrunk = functional.interpolate(images, small, mode="bilinear", antialias=True)
+        parts = grey(images).split(together) if together else [grey(images)]
+        edges = torch.cat([edge_map(part, self.floor, self.informative) for part in parts])
+        return GeneratorInput(edges, functional.interpolate(shrunk, size, mode="bilinear"), images)
 
     def soft_edges(self, images: Tensor) -> Tensor:
-        """From 0 to 1 and differentiable: how far Canny's gradient is above the floor."""
         with full_precision(images.device):
-            across, down = sobel(blurred(grey(images), 1.0))
-            magnitude = (across.square() + down.square() + 1e-8).sqrt()
-            return ((magnitude - self.floor) / _SOFTNESS).sigmoid()
+            return soft_edges(grey(images), self.floor)
 
 
 def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Module:
@@ -352,11 +363,11 @@ class EdgeGan(Auxiliary):
 
     def refuse_collapse(self, images: Tensor) -> None:
         given = self.extractor(images)
-        generated, contrast = self.generate(given), images.std((2, 3)).mean()
+        generated, contrast = self.generate(given), given.images.std((2, 3)).mean()
         within, between = generated.std((2, 3)).mean(), generated.std(0, correction=0).mean()
         if not (
             within >= _LEAST_CONTRAST * contrast
-            and between >= _LEAST_CONTRAST * images.std(0, correction=0).mean()
+            and between >= _LEAST_CONTRAST * given.images.std(0, correction=0).mean()
         ):
             raise TrainingError(f"The generator collapsed: its images are nearly constant. {_MEND}")
         change = (generated - self.generator(torch.zeros_like(given.edges), given.texture)).abs()

@@ -7,7 +7,7 @@ import dataclasses
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, Annotated, ClassVar, Literal
 
 import numpy as np
@@ -26,6 +26,7 @@ from cuecheck.cues.texture.edge_generator import (
     generator_batch,
     sample_rows,
 )
+from cuecheck.cues.texture.pipeline import RepaintedFeed, Repainter, behind
 from cuecheck.cues.texture.styles import styles_from
 from cuecheck.cues.texture.transfer import OutsideStyles, Stylise, StylisedCopies
 from cuecheck.data.splitting import Index
@@ -33,6 +34,7 @@ from cuecheck.edits.base import seeds_from
 from cuecheck.engine.run import Run
 from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
+from cuecheck.models.saved import why_untraceable
 from cuecheck.plugins import Need, register
 from cuecheck.results.record import AuditRecord
 from cuecheck.stats.intervals import Estimate
@@ -45,6 +47,7 @@ from cuecheck.training.augmentation import (
     training_images,
 )
 from cuecheck.training.context import Context
+from cuecheck.training.feeds import Feed
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import Repair
@@ -172,9 +175,10 @@ class BatchSettings:
     """How each batch is deformed and attacked before the classifier sees it."""
 
     deformation: Deformation
-    real: float  # the share of each batch that stays as it is
+    real: float  # the share of each batch that is not deformed
     pgd_steps: int
     epsilon: float
+    pipeline: bool = False  # whether the finished model repaints its images too
 
 
 class Deforming(Objective, ABC):
@@ -183,6 +187,16 @@ class Deforming(Objective, ABC):
     def __init__(self, gan: EdgeGan | None, settings: BatchSettings) -> None:
         super().__init__()
         self.gan, self.settings = gan, settings
+        self.repainter = (
+            Repainter(gan.extractor, gan.generator) if gan and settings.pipeline else None
+        )
+
+    def start(self, student: TrainableModel) -> None:
+        if self.repainter:  # only the student's weights are cached, from the step that is chosen
+            student.add_module("repainter", self.repainter)
+
+    def validation_feed(self, feed: Feed) -> Feed:
+        return RepaintedFeed(feed, self.repainter) if self.repainter else feed
 
     @abstractmethod
     def drawn(self, step: Step, rows: Index) -> tuple[Tensor, Tensor | float]:
@@ -191,11 +205,22 @@ class Deforming(Objective, ABC):
     def forward(self, student: TrainableModel, step: Step) -> Tensor:
         settings, real = self.settings, int(self.settings.real * len(step.rows))
         drawn, losses = self.drawn(step, step.rows[real:])
-        inputs = torch.cat([step.inputs()[:real], drawn])
-        if settings.pgd_steps:
-            attacked = perturbed(student, inputs, step.labels, settings.epsilon, settings.pgd_steps)
+        inputs = torch.cat([self._undeformed(step, real), drawn]) if real else drawn
+        labels, attack = step.labels, (settings.epsilon, settings.pgd_steps)
+        if settings.pgd_steps and self.repainter:  # an attacker reaches only the pixels before it
+            whole = TrainableModel(nn.Sequential(self.repainter, student.body), student.head)
+            attacked = self.repainter(perturbed(whole, step.batch.images, labels, *attack))
+            inputs, labels = torch.cat([inputs, step.encoded(attacked)]), labels.repeat(2)
+        elif settings.pgd_steps:
+            attacked = perturbed(student, inputs, labels, *attack)
             inputs = inputs + (attacked - inputs).detach()  # gradients still reach the generator
-        return functional.cross_entropy(student(inputs), step.labels) + losses
+        return functional.cross_entropy(student(inputs), labels) + losses
+
+    @torch.no_grad()
+    def _undeformed(self, step: Step, count: int) -> Tensor:
+        if self.repainter is None:
+            return step.inputs()[:count]
+        return step.encoded(self.repainter(step.batch.images[:count]))
 
 
 class Online(Deforming):
@@ -277,13 +302,24 @@ class Offline(Deforming):
             ) from error
 
 
-@register("edge-deformation", revision=1)
+@register("edge-deformation", revision=2)
 @dataclass(frozen=True)
 class EdgeDeformation:
-    """Trains on images that a generator repaints from their bent edges and blurred colours."""
+    """Trains on images that a generator repaints from their bent edges and blurred colours.
+
+    The edges and the generator stay in the saved model, so its classifier never sees raw pixels.
+    """
 
     needs: ClassVar[frozenset[Need]] = frozenset()
 
+    pipeline: Annotated[
+        bool,
+        Field(description="false only augments the training images, and saves the classifier."),
+    ] = field(default=True, kw_only=True)
+    standardise: Annotated[
+        bool,
+        Field(description="For pipeline: first remove each image's mean colour and contrast."),
+    ] = field(default=True, kw_only=True)
     mode: Annotated[
         Literal["online", "offline"],
         Field(description="online draws anew at each step, and goes on training the generator."),
@@ -297,7 +333,7 @@ class EdgeDeformation:
     ] = 0.05
     grid: Annotated[int, Field(ge=1, le=16, description="Cells along each side.")] = 4
     real: Annotated[
-        float, Field(ge=0, lt=1, description="The share of each batch that stays as it is.")
+        float, Field(ge=0, lt=1, description="The share of each batch that is not deformed.")
     ] = 0.25
     edges: Annotated[
         Literal["both", "canny"], Field(description="both adds self-information to Robust Canny.")
@@ -353,27 +389,43 @@ class EdgeDeformation:
                     f"No edges were found in {len(sample)} images of {context.train.source}. If "
                     "they are faint, set edge-deformation.edges=both."
                 )
+            if self.pipeline and (reason := why_untraceable(model)):
+                raise UnmetNeedError(
+                    f"{model.source} cannot be traced ({reason}), so it could not be saved with "
+                    "the generator. Add --set edge-deformation.pipeline=false."
+                )
 
     def apply(self, model: Classifier, context: Context, run: Run) -> Classifier:
         record = context.record
         record.edits = sorted({*record.edits, *self._cues()})
         record.probe_edits += [_ATTACKS] * bool(self.pgd_steps)
         gan = None if self.generator == "none" else self._trained_gan(model, context)
+        deformation = Deformation(self.strength, self.grid)
         settings = BatchSettings(
-            Deformation(self.strength, self.grid), self.real, self.pgd_steps, self.epsilon
+            deformation, self.real, self.pgd_steps, self.epsilon, self.pipeline
         )
         if self.mode == "online":
-            steps = context.schedule.steps
-            return context.fit(model, Online(gan, settings, self.edge_weight, steps))
+            online = Online(gan, settings, self.edge_weight, context.schedule.steps)
+            return self._fitted(model, online, context)
         with tempfile.TemporaryFile() as file:
             seed = derive_seed(record.seed, "deformations")
-            return context.fit(model, Offline(gan, settings, self.copies, seed, file))
+            return self._fitted(model, Offline(gan, settings, self.copies, seed, file), context)
+
+    def _fitted(self, model: Classifier, objective: Deforming, context: Context) -> Classifier:
+        fitted = context.fit(model, objective)
+        if objective.repainter is None:
+            return fitted
+        context.record.notes.append(
+            "The edges and the generator are part of the model. Attacks pass the edges by a "
+            "surrogate gradient, so a stronger one may exist."
+        )
+        return behind(objective.repainter, fitted)
 
     def _cues(self) -> list[str]:
         return ["texture", *[_ATTACKS] * bool(self.pgd_steps)]
 
     def _extractor(self) -> EdgeExtractor:
-        return EdgeExtractor(self.floor, self.edges == "both")
+        return EdgeExtractor(self.floor, self.edges == "both", self.pipeline and self.standardise)
 
     def _trained_gan(self, model: Classifier, context: Context) -> EdgeGan:
         """Trains the GAN. Its cache key omits stage 2's settings, so that variants share it."""
