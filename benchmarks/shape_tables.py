@@ -21,7 +21,7 @@ import common
 EDGES = "edge-deformation"
 ON_CIFAR = [EDGES, "stylize", "augmix", "augmax", "pixmix", "mixstyle", "adversarial"]
 GARMENTS = "top trouser pullover dress coat sandal shirt sneaker bag boot".split()  # noqa: SIM905
-STEPS, TRAINING, TESTING, CORRUPTED, ATTACKED = 400, 5000, 2000, 200, 200
+TRAINING, TESTING, CORRUPTED, ATTACKED = 5000, 2000, 200, 200
 FAINT, POISONED = 25 / 255, 0.2
 # mitigate audits the validation images too. No row is chosen by them here, so a few will do.
 VALIDATING = 20
@@ -54,7 +54,7 @@ def cifar_splits():
 
 
 def compared(name, splits, remedies, probes, settings):
-    """Yields each row's name, its audit and its saved model."""
+    """Yields each row's name, its figures and its saved model."""
     out = common.OUTPUT / "shape-tables" / name
     rows = cuecheck.mitigate(
         "builtin:small-cnn",
@@ -62,8 +62,12 @@ def compared(name, splits, remedies, probes, settings):
         val=splits["val"],
         test=splits["test"],
         remedies=remedies,
-        probes=probes,
-        settings={"train.steps": STEPS, "train.copies": 2, **settings},
+        probes=["corruptions", "attacks", *probes],
+        settings={
+            "corruptions": {"images": CORRUPTED, "names": BENCHMARK},
+            "attacks.images": ATTACKED,
+            **settings,
+        },
         out=out,
         overwrite=True,
         quiet=True,
@@ -71,55 +75,41 @@ def compared(name, splits, remedies, probes, settings):
     for remedy, row in rows.items():
         if row.failure:
             raise RuntimeError(f"{remedy}: {row.failure}")
-        yield remedy, cuecheck.load_audit(out / "audits" / remedy), out / "models" / remedy
-
-
-def robustness(name, splits, remedies, epsilon, settings=None):
-    settings = {
-        "attacks": {"epsilon": epsilon, "images": ATTACKED},
-        "corruptions": {"images": CORRUPTED, "names": BENCHMARK},
-        **(settings or {}),
-    }
-    probes = ["corruptions", "attacks"]
-    for remedy, audit, model in compared(name, splits, remedies, probes, settings):
-        attacks = audit.results["attacks"]
+        audit = cuecheck.load_audit(out / "audits" / remedy)
+        found = {probe: result.estimates for probe, result in audit.results.items()}
         figures = {
             "clean": audit.accuracy.value,
-            "corrupted": 1 - audit.results["corruptions"].estimates["mean_error"].value,
-            "pgd": attacks.estimates["pgd_accuracy"].value,
-            "masked": attacks.details["masked_gradients"],
+            "corrupted": 1 - found["corruptions"]["mean_error"].value,
+            "pgd": found["attacks"]["pgd_accuracy"].value,
+            "masked": audit.results["attacks"].details["masked_gradients"],
         }
+        if "backdoor" in found:
+            figures |= {key: found["backdoor"][key].value for key in ("success_rate", "clean_rate")}
         print(name, remedy, figures, flush=True)
-        yield remedy, figures, model
+        yield remedy, figures, out / "models" / remedy
 
 
-def fashion(folder):
-    rows = robustness("fashion", fashion_splits(folder), [EDGES], 25 / 255)
-    common.save("fashion", {"rows": {remedy: figures for remedy, figures, _ in rows}})
+def fashion(folder, name="fashion", pipeline=True):
+    splits, trigger = fashion_splits(folder), {"target": GARMENTS[1], "strength": FAINT}
+    poisoning = Planted("backdoor", poisoned=POISONED, **trigger)
+    splits["train"] = poisoning.make_from(splits).in_memory().splits["train"]
+    settings = {
+        "train.steps": 400,
+        "attacks.epsilon": 25 / 255,
+        "backdoor": trigger,
+        f"{EDGES}.pipeline": pipeline,
+    }
+    rows = compared(name, splits, [EDGES], ["backdoor"], settings)
+    common.save(name, {"rows": {remedy: figures for remedy, figures, _ in rows}})
 
 
 def augmenting(folder):
-    settings = {f"{EDGES}.pipeline": False}
-    rows = robustness("augmenting", fashion_splits(folder), [EDGES], 25 / 255, settings)
-    common.save("augmenting", {"rows": {remedy: figures for remedy, figures, _ in rows}})
-
-
-def backdoor(folder):
-    splits, target = fashion_splits(folder), GARMENTS[1]
-    poisoning = Planted("backdoor", target=target, strength=FAINT, poisoned=POISONED)
-    splits["train"] = poisoning.make_from(splits).in_memory().splits["train"]
-    settings, rows = {"backdoor": {"target": target, "strength": FAINT}}, {}
-    for remedy, audit, _ in compared("backdoor", splits, [EDGES], ["backdoor"], settings):
-        found = audit.results["backdoor"].estimates
-        rows[remedy] = {key: found[key].value for key in ("success_rate", "clean_rate")}
-        rows[remedy]["clean"] = audit.accuracy.value
-        print("backdoor", remedy, rows[remedy], flush=True)
-    common.save("backdoor", {"rows": rows})
+    fashion(folder, "augmenting", pipeline=False)
 
 
 def cifar(_):
-    splits = cifar_splits()
-    found = list(robustness("cifar", splits, ON_CIFAR, 8 / 255))
+    splits, settings = cifar_splits(), {"train.steps": 300, "train.copies": 2}
+    found = list(compared("cifar", splits, ON_CIFAR, [], settings))
     for method in ("drape", "adain"):  # stylize trains on the first, so the second is its test
         made = CueConflict(method=method).make_from({k: splits[k] for k in ("train", "test")})
         images = made.in_memory().splits["test"]
@@ -132,7 +122,7 @@ def cifar(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (fashion, augmenting, backdoor, cifar)}
+    parts = {part.__name__: part for part in (fashion, augmenting, cifar)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--fashion", type=Path, default=common.FASHION)

@@ -20,13 +20,20 @@ def noise(seed, *shape):
 @pytest.mark.parametrize(
     ("floor", "low", "high"), [(0.3, 0.2, 0.3), (0.2, 0.1, 0.2), (0, 0.1, 0.4)]
 )
-def test_robust_canny_is_scikit_images_with_raised_thresholds(floor, low, high):
+def test_robust_canny_is_scikit_images_with_raised_thresholds(monkeypatch, floor, low, high):
     photos = np.stack([pictures.camera()[:450:3, ::4], pictures.coins()[::2, ::3][:150]]) / 255
-    ours = edge_maps.robust_canny(torch.from_numpy(photos).float()[:, None], floor, low, high)
-    for photo, found in zip(photos, ours[:, 0].numpy(), strict=True):
-        theirs = feature.canny(photo, 1, max(low, floor), max(high, floor))
-        assert theirs.sum() > 500
-        assert ((found > 0.5) != theirs).sum() <= 0.02 * theirs.sum()  # near ties, on the ramps
+    images = torch.from_numpy(photos).float()[:, None]
+    theirs = np.stack([feature.canny(p, 1, max(low, floor), max(high, floor)) for p in photos])
+
+    def differing():
+        ours = edge_maps.robust_canny(images, floor, low, high)[:, 0].numpy()
+        return ((ours > 0.5) != theirs).sum()
+
+    assert theirs.sum() > 1000
+    assert differing() <= 0.03 * theirs.sum()  # on the ramps, and at the ends of long chains
+    monkeypatch.setattr(edge_maps, "_RAMP", 1e-7)
+    monkeypatch.setattr(edge_maps, "_LONGEST_CHAIN", 150)
+    assert differing() <= 4  # ties, in single precision
 
 
 @given(SEEDS, SIDES, SIDES, st.floats(0.5, 4))

@@ -15,11 +15,11 @@ from cuecheck.models.saved import save_model
 import helpers
 import scenes
 
-SIZE = 17, 22
+SIZE = 29, 35
 
 
 def network(planes=3):
-    layers = nn.Conv2d(planes, 4, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(320, 3)
+    layers = nn.Conv2d(planes, 4, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4 * 14 * 17, 3)
     return nn.Sequential(*layers)
 
 
