@@ -21,7 +21,7 @@ import common
 EDGES = "edge-deformation"
 ON_CIFAR = [EDGES, "stylize", "augmix", "augmax", "pixmix", "mixstyle", "adversarial"]
 GARMENTS = "top trouser pullover dress coat sandal shirt sneaker bag boot".split()  # noqa: SIM905
-TRAINING, TESTING, CORRUPTED, ATTACKED = 5000, 2000, 200, 200
+TRAINING, TESTING, CORRUPTED, ATTACKED = 5000, 2000, 150, 150
 FAINT, POISONED = 25 / 255, 0.2
 # mitigate audits the validation images too. No row is chosen by them here, so a few will do.
 VALIDATING = 20
@@ -95,6 +95,7 @@ def fashion(folder, name="fashion", pipeline=True):
     splits["train"] = poisoning.make_from(splits).in_memory().splits["train"]
     settings = {
         "train.steps": 400,
+        "train.balance": "images",  # drawing classes equally would thin out the poison
         "attacks.epsilon": 25 / 255,
         "backdoor": trigger,
         f"{EDGES}.pipeline": pipeline,
@@ -110,14 +111,13 @@ def augmenting(folder):
 def cifar(_):
     splits, settings = cifar_splits(), {"train.steps": 300, "train.copies": 2}
     found = list(compared("cifar", splits, ON_CIFAR, [], settings))
-    for method in ("drape", "adain"):  # stylize trains on the first, so the second is its test
-        made = CueConflict(method=method).make_from({k: splits[k] for k in ("train", "test")})
-        images = made.in_memory().splits["test"]
-        for remedy, figures, model in found:
-            audit = cuecheck.audit(model, images, probes=["cue-conflict"], quiet=True)
-            estimates = audit.results["cue-conflict"].estimates
-            figures[method] = {key: estimates[key].value for key in ("shape_bias", "shape_rate")}
-            print(method, remedy, figures[method], flush=True)
+    made = CueConflict().make_from({split: splits[split] for split in ("train", "test")})
+    images = made.in_memory().splits["test"]
+    for remedy, figures, model in found:
+        audit = cuecheck.audit(model, images, probes=["cue-conflict"], quiet=True)
+        estimates = audit.results["cue-conflict"].estimates
+        figures |= {key: estimates[key].value for key in ("shape_bias", "shape_rate")}
+        print(remedy, figures, flush=True)
     common.save("cifar", {"rows": {remedy: figures for remedy, figures, _ in found}})
 
 
