@@ -1,6 +1,6 @@
 """Whether an audit's memory, time and report stay in hand as images and classes grow.
 
-`images` audits 5,000 and 50,000 photographs at 224 px, each in a fresh process with an empty cache.
+`images` runs the default audit on 2,000 and 20,000 photographs at 224 px, from an empty cache.
 `classes` runs the default audit on 1,000 classes, with a short frequency search.
 """
 
@@ -56,7 +56,7 @@ def audited(network, data, *options):
     return usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime, time.perf_counter() - began
 
 
-def images(counts=(5000, 50_000)):
+def images(counts=(2000, 20_000)):
     photos, costs = sorted((common.unpacked("imagenette_val") / "images").glob("*/*")), []
     for count in counts:
         with tempfile.TemporaryDirectory(dir=HOME) as folder:
@@ -64,7 +64,7 @@ def images(counts=(5000, 50_000)):
                 photo = photos[number % len(photos)]
                 (target := Path(folder, photo.parent.name)).mkdir(exist_ok=True)
                 os.link(photo, target / f"{number}.jpg")
-            options = "--size", "224", "--probe", "watermark", "--out", HOME / f"audit-{count}"
+            options = "--size", "224", "--out", HOME / f"audit-{count}"
             costs.append(audited("tiny", folder, *options))
     figures = {}
     for name, few, many in zip(("peak MB", "CPU seconds", "seconds"), *costs, strict=True):

@@ -1,8 +1,9 @@
 """The input pipeline's ceiling: images a second into a model that costs nothing.
 
-The baseline only decodes, resizes and crops the same files with Pillow, on as many threads. The
-pipeline also makes floats, joins batches, normalises, and keeps each image's outcome. It goes by
-the clock, so it needs cores that nothing else is using. The three take turns.
+The baseline only decodes, resizes and crops the same files with Pillow, on as many threads. On a
+CPU, the pipeline also makes floats, normalises them and keeps each image's outcome. Towards a GPU
+it stops at the floats, since the GPU does the rest. The three take turns. It goes by the clock, so
+it needs cores that nothing else is using.
 """
 
 import time

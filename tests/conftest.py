@@ -58,6 +58,14 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def no_bf16():
+    """So that a large model gives the reference values on a CPU that has bf16 too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cuecheck.engine.bf16.in_hardware", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
 def no_helper_download():
     """As on a machine without a network, so that no default audit fetches a helper model."""
 

@@ -123,9 +123,27 @@ def test_a_cpu_takes_bf16_if_it_is_faster_and_keeps_to_that_choice(gains, gain, 
 
 def test_bf16_must_agree_on_the_users_own_images(gains):
     gains.append(2.0)
-    environment = audited(Delicate())
-    assert environment.precision == "fp32"
-    assert "fp32, because bf16 changed a logit" in environment.inference
+    assert helpers.quiet_run(precision="bf16").prepare(helpers.stripe_model(Delicate())).autocast
+    assert audited(Delicate()).precision == "fp32"
+
+
+def test_all_processes_take_the_first_ones_choice(gains):
+    model, data = helpers.stripe_model(linear()), helpers.striped_images(6)
+
+    def work(run):
+        gains.append(1.1 if run.world.rank else 1.8)
+        run.try_on(model, data)
+        return run.world.each("test", lambda: bool(run.prepare(model).autocast))
+
+    assert launch(work, 2, quiet=True) == [True, True]
+
+
+def test_an_audit_in_fp32_does_not_replace_one_in_bf16_unasked(gains):
+    gains.append(2.0)
+    module = linear()
+    audited(module, out="audit")
+    with pytest.raises(cuecheck.InputError, match="precision"):
+        audited(module, out="audit", precision="fp32")
 
 
 def test_a_small_model_or_a_cpu_without_bf16_is_not_even_timed(monkeypatch):

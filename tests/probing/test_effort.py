@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,7 +75,9 @@ def test_a_sparing_colour_probe_tests_the_strongest_cast_and_those_that_tell(spa
     data._images += 0.03 * torch.randn(120, 3, 1, 1)
     data._images += 0.1 * red * torch.eye(3)[data.table["label"], :, None, None]
     options = {"probes": "colour", "settings": {"colour.sparing": sparing}, **QUICK}
-    classes = cuecheck.audit(stripe_model(size=LARGE), data, **options).results["colour"].classes
+    audit = cuecheck.audit(stripe_model(size=LARGE), data, out="audit", **options)
+    classes, page = audit.results["colour"].classes, Path("audit/report.html").read_text("utf-8")
+    assert ("was not tested on the model" in page) == (tested < 3)
     assert [one.verdict for one in classes.values()] == ["clear"] * 3
     assert sum(one.estimates["excess"].value is not None for one in classes.values()) == tested
 

@@ -4,7 +4,6 @@ import functools
 import platform
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from cuecheck.core.hashing import fingerprint
 from cuecheck.engine.cache import Cache
-from cuecheck.engine.tuning import Autocast, Tuned, mixed_disagreement
+from cuecheck.engine.tuning import Autocast, tune
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.outputs import InferenceOnly
 
@@ -20,12 +19,13 @@ _FEWEST_WEIGHTS, _SMALL_IMAGE = 1_000_000, 64 * 64  # below either, the model is
 _WORTHWHILE = 1.25  # times as fast
 _TIMED_IMAGES, _ROUNDS = 8, 3
 
-_BF16: Autocast = functools.partial(torch.autocast, "cpu", torch.bfloat16)
+AUTOCAST: Autocast = functools.partial(torch.autocast, "cpu", torch.bfloat16)
+_INSTRUCTIONS = "_is_avx512_bf16_supported", "_is_amx_tile_supported"  # torch has no public test
 
 
 def in_hardware() -> bool:
     """Whether this CPU multiplies in bf16. Any other emulates it, and is slower for it."""
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return any(getattr(torch.cpu, name, bool)() for name in _INSTRUCTIONS)
 
 
 def is_worth_trying(model: Classifier) -> bool:
@@ -39,21 +39,25 @@ def is_worth_trying(model: Classifier) -> bool:
     )
 
 
-def if_better(tuned: Tuned, images: Tensor, cache: Cache) -> Tuned:
-    """`tuned` in bf16 if that agrees with it on `images` and is faster, or else as it is.
+def is_better(model: Classifier, images: Tensor, cache: Cache) -> bool:
+    """Whether bf16 is faster, and gives the same logits and answers for `images`.
 
-    The timing is cached, so that a repeat resumes and every head on a backbone gets the same.
+    The timing is cached, so that a repeat makes the same choice and can resume.
     """
-    images = images.contiguous(memory_format=tuned.layout)
-    if problem := mixed_disagreement(tuned, images, _BF16):
-        return replace(tuned, description=f"{tuned.description}; fp32, because bf16 {problem}")
-    layers = [tuple(w.shape[1:]) for w in tuned.model.module.parameters()]  # whatever its classes
+    tuned = tune(model, images, torch.device("cpu"), AUTOCAST)
+    if not tuned.autocast:
+        return False
+    fast, images = tuned.model, images.contiguous(memory_format=tuned.layout)
+    with torch.inference_mode():
+        answers = fast(images).argmax(1)
+        with AUTOCAST():
+            if (fast(images).argmax(1) != answers).sum() > 1:  # one near tie may fall either way
+                return False
+    layers = [tuple(weight.shape[1:]) for weight in fast.parameters()]  # whatever its classes
     key = fingerprint("bf16", layers, list(images.shape[1:]), platform.node(), torch.__version__)
     if (timed := cache.get(key)) is None:
-        cache.put(key, timed := {"gain": np.array(_gain(tuned.model, images[:_TIMED_IMAGES]))})
-    if timed["gain"] < _WORTHWHILE:
-        return tuned
-    return replace(tuned, autocast=_BF16, description=f"{tuned.description}, bf16")
+        cache.put(key, timed := {"gain": np.array(_gain(fast, images[:_TIMED_IMAGES]))})
+    return bool(timed["gain"] >= _WORTHWHILE)
 
 
 def _gain(model: Classifier, images: Tensor) -> float:
@@ -65,5 +69,5 @@ def _gain(model: Classifier, images: Tensor) -> float:
             model(images)
         return time.perf_counter() - began
 
-    plain, mixed = np.min([[seconds(nullcontext), seconds(_BF16)] for _ in range(_ROUNDS)], 0)
+    plain, mixed = np.min([[seconds(nullcontext), seconds(AUTOCAST)] for _ in range(_ROUNDS)], 0)
     return float(plain / mixed)

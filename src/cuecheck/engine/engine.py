@@ -108,7 +108,8 @@ class Engine:
         tuned = self._tuned(model, images)
         trial = model.fixed_input().to(self.device).contiguous(memory_format=tuned.layout)
         path = heads.separable_head(tuned.model, trial)
-        setup = tuned.description, self.precision, self.device.type, str(torch.__version__)
+        form = tuned.description.partition(" because ")[0]  # the reason differs from head to head
+        setup = form, self.precision, self.device.type, str(torch.__version__)
         identity = Identity(*(fingerprint(part, setup) for part in identity_of(model, path)))
         return Prepared(
             tuned,

@@ -69,26 +69,37 @@ class Run(Engine):
         folder = default_folder() if cache is True else cache or None
         self.cache = Cache(folder, self.progress.warn, keep_pixels)
         self.keeps_patches = keep_patches or self.cache.takes_pixels
-        self.trial_data: ImageSet | None = None  # the user's images, on which to check precision
+        self.scoring_precision = self.precision  # training keeps to `precision`
         self._tries_bf16 = precision == "auto" and self.device.type == "cpu"
+        self._trial_data: ImageSet | None = None
         self._held: dict[str, Any] = {}
         self._checked: set[str] = set()  # results that this run has computed, or found to hold
 
-    def _tuned(self, model: Classifier, images: Tensor | None) -> tuning.Tuned:
-        """Any lower precision is checked on the user's own images, once the run has some."""
-        if not (self._tries_bf16 and bf16.is_worth_trying(model)):
-            if images is None and self.precision != "fp32":
-                images = self._trial_images(model)
-            return super()._tuned(model, images)
-        tuned, trial = super()._tuned(model, images), self._trial_images(model)
-        return tuned if trial is None else bf16.if_better(tuned, trial, self.cache)
+    def try_on(self, model: Classifier, data: ImageSet) -> None:
+        """Settle the run's precision on the user's model and images. Only the first call counts.
 
-    def _trial_images(self, model: Classifier) -> Tensor | None:
-        if data := self.trial_data:
+        Every model that is scored in a lower precision is then checked on those images.
+        """
+        if self._trial_data is not None:
+            return
+        self._trial_data = data.without_masks().select(identifying.spread(len(data), _TRIAL_IMAGES))
+        if self._tries_bf16 and all(self.world.each("bf16", lambda: bf16.is_worth_trying(model))):
+            images = self._trial_images(model)
+            if self.world.lead("bf16", lambda: bf16.is_better(model, images, self.cache)):
+                self.scoring_precision = "bf16"
+
+    def _tuned(self, model: Classifier, images: Tensor | None) -> tuning.Tuned:
+        if self.scoring_precision != self.precision and bf16.is_worth_trying(model):
+            return tuning.tune(model, self._trial_images(model), self.device, bf16.AUTOCAST)
+        if images is None and self.precision != "fp32":
+            images = self._trial_images(model)
+        return super()._tuned(model, images)
+
+    def _trial_images(self, model: Classifier) -> Tensor:
+        if data := self._trial_data:
             with suppress(InputError):  # tensors of another size than this model's
-                rows = identifying.spread(len(data), _TRIAL_IMAGES)
-                return data.without_masks().load(rows, model.spec).images
-        return None
+                return data.load(range(len(data)), model.spec).images
+        return model.fixed_input()
 
     def hold(self, key: object, make: Callable[[], Made]) -> Made:
         """Return `make()`, and keep it in memory for the next audit of the same images.

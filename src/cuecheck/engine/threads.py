@@ -50,6 +50,8 @@ def without_spinning() -> Iterator[None]:
             yield
     finally:
         done.set()
+        if watcher.is_alive():
+            watcher.join()
 
 
 def _watch(pools: ThreadpoolController, done: threading.Event) -> None:

@@ -4,7 +4,7 @@ import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,19 +115,6 @@ def _tune(
     if problem := _disagreement(fast, images, expected, _TOLERANCE["mixed"], autocast):
         return Tuned(fast, layout, None, f"{description}; fp32, because mixed precision {problem}")
     return Tuned(fast, layout, autocast, f"{description}, mixed precision")
-
-
-def mixed_disagreement(tuned: Tuned, images: Tensor, autocast: Autocast) -> str | None:
-    """Say how `autocast` changes the logits or answers of a model that is tuned without it."""
-    with suppress(_TooManyImagesError), torch.no_grad():
-        expected = tuned.model(images)
-        if problem := _disagreement(tuned.model, images, expected, _TOLERANCE["mixed"], autocast):
-            return problem
-        with autocast():
-            changed = int((tuned.model(images).argmax(1) != expected.argmax(1)).sum())
-        # One near tie may fall either way.
-        return f"changed {changed} of {len(images)} answers" if changed > 1 else None
-    return "ran out of memory"
 
 
 def _copy(model: Classifier) -> Classifier:

@@ -201,7 +201,8 @@ def fit(
     with own_randomness(seed, run):
         setup = TrainingSetup(model, objective, schedule, run)
         name = key and fingerprint(
-            [code_fingerprint(), key, seed, run.seed, run.device.type, run.precision],
+            [code_fingerprint(), key, seed, run.seed, run.device.type],
+            [run.precision, run.scoring_precision],
             [identity_of(model).whole, sample_outputs(model, train)],
             [
                 train,

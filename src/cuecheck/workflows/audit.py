@@ -176,17 +176,18 @@ def examine(
     data = budget.worth_reading if budget else data
     data, skipped = check_images(data, run.skip_unreadable, run.cache, run.progress, run.world)
     left_out = [f"Left out {counted(len(skipped), 'unreadable image')}."] if skipped else []
-    sample, run.trial_data = data, run.trial_data or data
+    sample = data
     if budget:
         sample, warnings = budget.fit(data, lambda part: workloads(model, part, request, run))
         left_out += warnings
     bound = bind(model, sample, request.only_present_classes, inspected=request.brief)
+    run.try_on(bound.model, bound.data)
     followed: dict[str, set[int]] = {}
     jobs, results = _jobs(bound, request, run, followed)
     plans = {
         name: plan_of(request.plugins[name], job.probe, job.inputs) for name, job in jobs.items()
     }
-    plan = Plan(seed=run.seed, precision=run.precision, probes=plans, allowed=allowed)
+    plan = Plan(seed=run.seed, precision=run.scoring_precision, probes=plans, allowed=allowed)
     if request.out and not request.overwrite:
         saved.check_unclaimed(request.out, bound.subject, plan)
 

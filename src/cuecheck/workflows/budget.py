@@ -38,8 +38,9 @@ class Budget:
         few, _ = check_images(
             self._sample(data, _FEWEST), run.skip_unreadable, run.cache, run.progress, run.world
         )
-        run.trial_data = few
-        self.pace = pace_of(bind(model, few, only_present_classes=False).model, few, run)
+        model = bind(model, few, only_present_classes=False).model
+        run.try_on(model, few)
+        self.pace = pace_of(model, few, run)
         self.passes = _PLANNED_SHARE * 60 * minutes / self.pace
         # No more than could go through the model twice, so that the rest is never decoded.
         self.worth_reading = self._sample(data, max(int(self.passes / 2), _FEWEST))

@@ -129,7 +129,6 @@ def environment(
 ) -> Environment:
     """Records where and how the audit ran, and what the user gave."""
     weights = next(model.parameters(), torch.empty(0))
-    lower = "bf16" if run.precision == "fp32" else run.precision  # which a CPU may take unasked
     return Environment(
         versions={
             "cuecheck": __version__,
@@ -139,7 +138,7 @@ def environment(
             "pillow": PIL.__version__,
         },
         device=str(run.device),
-        precision=lower if mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
+        precision=run.scoring_precision if mixed else _WEIGHT_TYPES.get(weights.dtype, "fp32"),
         inference=inference,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=None if request.command is None else [printable(part) for part in request.command],

@@ -166,7 +166,7 @@ class ColourProbe(Planned):
         thorough = effort.is_thorough(self.thorough, model)
         probe = replace(self, thorough=thorough, sparing=self.sparing and not thorough)
         subsample = Subsample.of(data, run, thorough, self.sparing)
-        first = int((pairs["turn"] < probe._first_look(pairs)).sum())
+        first = int((pairs["turn"] < probe._first_look(self._rule.level(len(parts)))).sum())
         if probe.sparing:
             first = max(round(_TELLING_SHARE * first), first // len(parts))
         return Job(
@@ -180,23 +180,23 @@ class ColourProbe(Planned):
     def _rule(self) -> Rule:
         return rule_with_margin(self, _MARGIN, ["excess"])
 
-    def _first_look(self, pairs: Table) -> float:
+    def _first_look(self, level: float) -> float:
         """How many images get each class's cast before any verdict is drawn."""
-        level = self._rule.level(len(np.unique(pairs["target"])))
         bar = self._rule.clear_below or self.tolerance
         return math.inf if self.thorough else effort.first_look(bar, level)
 
-    def _until_settled(self, pairs: Table, outcomes_of: Callable[[Table], Table]) -> Table:
+    def _until_settled(
+        self, pairs: Table, outcomes_of: Callable[[Table], Table], level: float
+    ) -> Table:
         """Tests the first pairs of every class, and ever more for classes that stay unsettled.
 
         All classes share each look, so that an image is decoded once for all its casts.
         """
-        first, rule = self._first_look(pairs), self._rule
+        first, rule = self._first_look(level), self._rule
         looks = np.searchsorted([first, 2 * first], pairs["turn"], "right")
         seen = outcomes_of(pairs.select(looks == 0))
         for look in (1, 2):
             classes = seen.with_columns(own=np.zeros(seen.row_count, bool)).split("target")
-            level = rule.level(len(classes))
             still = [c for c in classes if not effort.is_settled(classes[c], _PULLS, rule, level)]
             if (rest := (looks == look) & np.isin(pairs["target"], still)).any():
                 seen = Table(joined([seen, outcomes_of(pairs.select(rest))]))
@@ -216,8 +216,10 @@ class ColourProbe(Planned):
         # Too few images may leave it open whether a cast gives its class away.
         likely = [c for c, one in aurocs.items() if one.value is None or one.value > offers.PRESENT]
         strongest = max(aurocs, key=lambda label: float(np.linalg.norm(casts[label])))
-        # Whatever the model answers, no other cast can be a shortcut in these images.
-        untested = sorted(aurocs.keys() - {*likely, strongest}) if self.sparing else []
+        # Whatever the model answers, a cast that tells so little is no shortcut in these images.
+        slight = {c for c, one in aurocs.items() if (one.high or 1) <= offers.PLAIN}
+        untested = sorted(slight - {*likely, strongest}) if self.sparing else []
+        level = self._rule.level(len(aurocs))
         pairs = pairs.select(~np.isin(pairs["target"], untested))
 
         def outcomes_of(some: Table) -> Table:
@@ -225,7 +227,7 @@ class ColourProbe(Planned):
                 found = _under_casts(model, data, run, some, casts, slopes)
             return own.select(some["row"]).with_columns(target=some["target"], **found)
 
-        others = self._until_settled(pairs, outcomes_of)
+        others = self._until_settled(pairs, outcomes_of, level)
         blank = paired.not_run(others, len(data))
         table = Table(joined([{**blank, **own, "target": own["label"]}, others]))
         table = table.with_columns(own=table["label"] == table["target"])

@@ -127,7 +127,6 @@ def run_mitigation(model: Classifier, splits: Splits, plan: MitigationPlan, run:
     """Checks the splits and the remedies, then trains, audits and compares them."""
     require_trainable(model)
     set_aside, splits = splits.val is None, checked(splits, run)
-    run.trial_data = splits.train
     trainer = Trainer(model, start_from(model, splits, plan.train, run), splits, plan, run)
     trainer.check_audit()
     left_out: list[str] = []

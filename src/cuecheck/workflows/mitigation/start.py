@@ -103,6 +103,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
                 f"train.select=worst-group cannot use {val.source}. {error}"
             ) from error
 
+    run.try_on(bound.model, bound.data)
     if not new_head and _has_seen_data(bound.model) is not False:
         check_order_before_training(bound, run)
     untrained = _is_untrained(bound, new_head, run)

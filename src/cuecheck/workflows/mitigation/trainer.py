@@ -96,7 +96,7 @@ class Trainer:
             "weights or preprocessing": fingerprint(
                 weights_fingerprint(self.given), spec, self.start.model.class_names
             ),
-            "seed or precision": [self.run.seed, self.run.precision],
+            "seed or precision": [self.run.seed, self.run.scoring_precision],
             "images": [identity(data) for data in sets],
         }
 
