@@ -10,13 +10,13 @@ from cuecheck.cues.robustness.corruptions import BENCHMARK
 import common
 
 SETTINGS = {
-    "train.steps": 80,
+    "train.steps": 60,
     "train.optimiser": "sgd",  # the paper's, at its rate
     "train.learning_rate": 0.01,
     "train.seeds": 2,
     "dfm-x.steps": 40,
     "corruptions.names": BENCHMARK,
-    "corruptions.images": 150,
+    "corruptions.images": 120,
     "attacks.images": 300,
     "attacks.epsilon": 1 / 255,  # at 8/255, nothing withstands PGD without training under attack
     "attacks.steps": 10,
