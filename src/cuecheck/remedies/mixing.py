@@ -243,10 +243,17 @@ def chain(levels: Tensor, severity: int) -> Tensor:
     return levels
 
 
+class _AugMix(v2.AugMix):  # type: ignore[misc]
+    """Draws its blending weights on the CPU, so that the device changes none."""
+
+    def _sample_dirichlet(self, params: Tensor) -> Tensor:
+        return torch._sample_dirichlet(params.cpu()).to(params.device)
+
+
 class AugMixLoss(Objective):
     def __init__(self, severity: int, weight: float) -> None:
         super().__init__()
-        self.augment, self.weight = v2.AugMix(severity, all_ops=False), weight
+        self.augment, self.weight = _AugMix(severity, all_ops=False), weight
 
     def forward(self, student: TrainableModel, step: Step) -> Tensor:
         images = step.batch.images
