@@ -1,6 +1,6 @@
-"""What `cuecheck scan` finds in real images, and how long it takes.
+"""What `cuecheck scan` finds in real images.
 
-python benchmarks/scan.py [speed] [natural] [planted] [copies] [low-detail]
+python benchmarks/scan.py [natural] [planted] [copies] [low-detail]
 """
 
 import csv
@@ -8,7 +8,6 @@ import io
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,6 @@ import cuecheck
 from common import FASHION, fashion_mnist, save, unpacked
 
 LEARNED = ("file-properties", "borders", "colour-statistics", "noise", "spectrum")
-PHOTOS = {"imagenette_val": "images", "pets": "images", "imagenet_sample": "images"}
 SUFFIXES = {".jpg", ".jpeg", ".webp", ".png"}
 
 
@@ -45,50 +43,6 @@ def shuffled_labels(count, classes, seed=0):
 
 def flagged(result):
     return [name for name, found in result.classes.items() if found.verdict == "relies"]
-
-
-def cpu_seconds(work):
-    began = time.process_time()
-    work()
-    return time.process_time() - began
-
-
-def timed(data, files, scratch, repeats=3):
-    """The least CPU time of decoding with plain Pillow, and of a whole scan with its report."""
-    decoding, scanning = [], []
-    for _ in range(repeats):
-        decoding.append(cpu_seconds(lambda: [np.asarray(opened(file)).shape for file in files]))
-        options = {"out": scratch / "out", "overwrite": True, "quiet": True}
-        scanning.append(cpu_seconds(lambda: cuecheck.scan(data, **options)))  # noqa: B023
-    seconds = {"decode": min(decoding), "scan": min(scanning)}
-    return {"images": len(files), **seconds, "ratio": seconds["scan"] / seconds["decode"]}
-
-
-def speed(scratch):
-    """Imports are left out: they cost the same for any number of images."""
-    cifar = unpacked("cifar10")
-    small = files_in(cifar)
-    yield "32 px WebP", timed(cifar, small, scratch)
-    photos = [file for name, part in PHOTOS.items() for file in files_in(unpacked(name) / part)]
-    listed = manifest(scratch / "photos.csv", photos, shuffled_labels(len(photos), 10))
-    yield "photos", timed(listed, photos, scratch)
-    folder = unpacked("imagenette_val") / "images"
-    yield "imagenette", timed(folder, files_in(folder), scratch)
-
-    # Turns and flips make different images of the same kind, so the search for copies is real.
-    many = []
-    for turn in (None, *list(Image.Transpose)[:3]):
-        for index, file in enumerate(small):
-            many.append(scratch / "many" / file.parent.name / f"{turn}-{index}.png")
-            many[-1].parent.mkdir(parents=True, exist_ok=True)
-            image = opened(file)
-            (image if turn is None else image.transpose(turn)).save(many[-1], compress_level=1)
-    seconds = []
-    for files in (many[::10], many):
-        listed = manifest(scratch / "many.csv", files, [file.parent.name for file in files])
-        seconds.append(timed(listed, files, scratch, repeats=2))
-        yield f"32 px PNG, {len(files)}", seconds[-1]
-    yield "ten times the images", {"ratio": seconds[1]["scan"] / seconds[0]["scan"]}
 
 
 def natural(scratch):
@@ -197,9 +151,7 @@ def low_detail(scratch):
     yield "fashion", {"images": len(files), "taken for copies": len(files) - len({*sets.values()})}
 
 
-PARTS = {
-    part.__name__.replace("_", "-"): part for part in (speed, natural, planted, copies, low_detail)
-}
+PARTS = {part.__name__.replace("_", "-"): part for part in (natural, planted, copies, low_detail)}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
