@@ -85,7 +85,6 @@ def test_a_mark_follows_its_figure(scorecard, tmp_path):
 
 
 def test_a_page_without_results_says_so(scorecard, tmp_path):
-    shutil.copytree(BENCHMARKS / "results" / "transcribed", tmp_path / "transcribed")
     assert "Not measured yet: `--only rates`" in scorecard.page.drawn(tmp_path)
 
 
