@@ -57,8 +57,6 @@ def drawn(folder):
     results = Results(folder)
     templates.globals |= {
         "results": results,
-        "cell": results.cell,
-        "figure": results.figure,
         "rate": rate,
         "experiments": EXPERIMENTS,
     }

@@ -46,25 +46,20 @@ def collected(files):
 def measure(command, file):
     """Whether it succeeded. A failure leaves any earlier result in place."""
     script, *words = shlex.split(command)
-    commit, before, printed = _commit(), _cpu_seconds(), []
+    commit, before = _commit(), _cpu_seconds()
     store.OUTPUT.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=store.OUTPUT) as output:
         given = {store.OUTPUT_VARIABLE: output, "CUECHECK_CACHE": str(Path(output, "cache"))}
-        with subprocess.Popen(
+        process = subprocess.run(
             [sys.executable, store.BENCHMARKS / script, *words],
             env={"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **given},
-            stdout=subprocess.PIPE,
-            text=True,
-        ) as process:
-            for line in process.stdout:
-                print(line, end="", flush=True)
-                printed.append(line.rstrip().replace(output, "OUTPUT"))
-        if process.returncode:
-            return False
+        )
         found = collected(Path(output).glob("*.json"))
+        if process.returncode or not found["saved"]:
+            return False
     about = {"command": command, "commit": commit, "date": date.today().isoformat()}
     about["machine"] = store.machine(int(os.environ.get("OMP_NUM_THREADS", 1)))
     about["torch"] = metadata.version("torch")
     about["cpu_seconds"] = round(_cpu_seconds() - before)
-    store.write(file, about | found | {"printed": printed})
+    store.write(file, about | found)
     return True
