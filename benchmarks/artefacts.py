@@ -6,8 +6,6 @@ the saved stamp has a cosine above 0.5 with the true one. Seeds below 2000 serve
 
 import argparse
 import io
-import subprocess
-import sys
 
 import numpy as np
 from PIL import Image
@@ -70,42 +68,13 @@ def trial(case, search):
     return row
 
 
-def mitigated(case):
-    """The true artefact's pull after `cuecheck mitigate`, which gets class folders and no more."""
-    model, splits, planted, truth = built(case)
-    home = HOME / f"fixes-{case.seed}"
-    for part in ("train", "test"):
-        data = splits[part]
-        for row, image in enumerate(data.load(range(len(data)), model.spec).images):
-            folder = home / "images" / part / data.class_names[data.table["label"][row]]
-            folder.mkdir(parents=True, exist_ok=True)
-            pixels = (255 * image.permute(1, 2, 0)).round().byte().numpy()
-            Image.fromarray(pixels).save(folder / f"{row}.png")
-    weights = HOME / f"{case.source}-{case.seed}.pt"
-    command = ["mitigate", "builtin:small-cnn", home / "images", "--weights", weights]
-    command += ["--mean", "0.5", "--std", "0.25", "--out", home / "results", "--overwrite"]
-    subprocess.run([sys.executable, "-m", "cuecheck", *command], check=True)
-    for name in ("erm", "auto"):
-        found = audited(
-            home / "results" / "models" / name, home / "images" / "test", "overlay", **truth
-        )
-        pull = found.results["overlay"].classes[planted].estimates["pull"]
-        print(
-            f"{case}: {name} has pull {common.written(pull)}, accuracy {found.accuracy.value:.3f}"
-        )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--only", nargs="+", type=int, help="cases, by their place in the list")
     parser.add_argument("--search", default="auto")
-    parser.add_argument("--mitigate", type=int, help="instead, mitigate the case at this place")
     options = parser.parse_args()
     every, rows = cases(options.first_seed), []
-    if options.mitigate is not None:
-        mitigated(every[options.mitigate])
-        return
     for case in [every[place] for place in options.only] if options.only else every:
         rows.append(trial(case, options.search))
         print(*(f"{name} {value}," for name, value in rows[-1].items()), flush=True)

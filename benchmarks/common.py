@@ -77,10 +77,6 @@ def eager_rate(module, images, batch_size, passes):
     return done / (time.perf_counter() - began)
 
 
-def written(estimate):
-    return f"{estimate.value:.4f} ({estimate.low:.3f} to {estimate.high:.3f})"
-
-
 def save(name, figures):
     OUTPUT.mkdir(exist_ok=True)
     record = {"machine": store.machine(torch.get_num_threads()), "torch": torch.__version__}

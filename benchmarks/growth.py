@@ -61,8 +61,10 @@ def images(counts=(2000, 20_000)):
     for count in counts:
         with tempfile.TemporaryDirectory(dir=HOME) as folder:
             for number in range(count):
-                photo = photos[number % len(photos)]
-                (target := Path(folder, photo.parent.name)).mkdir(exist_ok=True)
+                # Each copy joins another class, or the copies would be that class's mark.
+                copy, place = divmod(number, len(photos))
+                photo = photos[place]
+                (target := Path(folder, f"class-{(place + copy) % 10}")).mkdir(exist_ok=True)
                 os.link(photo, target / f"{number}.jpg")
             options = "--size", "224", "--out", HOME / f"audit-{count}"
             costs.append(audited("tiny", folder, *options))
