@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import tarfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -62,19 +61,6 @@ def bound(model, folder):
     data, _ = check_images(cuecheck.load_images(folder), False, run.cache, run.progress)
     both = bind(model, data, only_present_classes=False)
     return both.model, both.data
-
-
-def eager_rate(module, images, batch_size, passes):
-    """Images a second of a bare loop over normalised images already in memory."""
-    batches = [batch.contiguous() for batch in images.split(batch_size)]
-    with torch.inference_mode():
-        module(batches[0])
-        done, began = 0, time.perf_counter()
-        while done < passes:
-            for batch in batches:
-                module(batch)
-                done += len(batch)
-    return done / (time.perf_counter() - began)
 
 
 def save(name, figures):
