@@ -12,6 +12,7 @@ from torch import nn
 import cuecheck
 from cuecheck.data.imageset import TensorImages
 from cuecheck.engine import bf16, loading, threads
+from cuecheck.engine.gathering import Gathered
 from cuecheck.engine.launch import launch
 
 import helpers
@@ -153,3 +154,15 @@ def test_a_small_model_or_a_cpu_without_bf16_is_not_even_timed(monkeypatch):
     assert not bf16.is_worth_trying(cuecheck.Classifier(linear(), size=224))
     monkeypatch.setattr(bf16, "in_hardware", lambda: False)
     assert not bf16.is_worth_trying(large)
+
+
+@pytest.mark.parametrize("skipped", [(), (0, 500, 501)])
+def test_a_long_pass_keeps_few_arrays_and_loses_no_row(skipped):
+    gathered, starts = Gathered(), [8 * n for n in range(1000) if n not in skipped]
+    for start in starts:
+        gathered.add(range(start, start + 8), {"row": np.arange(start, start + 8)})
+    runs = gathered.by_start()
+    assert len(runs) <= 20
+    assert all(arrays["row"][0] == start for start, arrays in runs.items())
+    rows = np.concatenate([arrays["row"] for arrays in runs.values()])
+    assert rows.tolist() == [start + n for start in starts for n in range(8)]

@@ -26,6 +26,7 @@ from cuecheck.engine import identity as identifying
 from cuecheck.engine.cache import Cache, code_fingerprint, default_folder
 from cuecheck.engine.engine import Encoded, Engine, NotFiniteError, outcomes
 from cuecheck.engine.features import ViewEncoder, Views, values_per_image
+from cuecheck.engine.gathering import Gathered
 from cuecheck.engine.processes import ProcessGroup
 from cuecheck.engine.resuming import COST, LoopCheckpoints, PartialResults, Spent
 from cuecheck.models.classifier import Classifier
@@ -199,17 +200,19 @@ class Run(Engine):
         for cost in costs:
             self.costs.credit(cost)
         store.restart_clock()
+        fresh = Gathered()
         with closing(pieces(missing[self.world.rank :: self.world.size])) as own:
             try:
                 results = self.shared(topic, len(missing), lambda _: next(own))
                 for span, result in zip(missing, results, strict=True):
-                    # A small tensor that stayed would pin the heap where a whole batch had lain.
-                    found[span.start] = arrays = {name: a.copy() for name, a in result.items()}
+                    # Copied, since a view would keep its tensor.
+                    fresh.add(span, arrays := {name: a.copy() for name, a in result.items()})
                     if self.world.rank == 0 and self._may_keep(model, arrays):
                         store.add(span, arrays)
             finally:
                 store.save()
         self._checked.add(name)
+        found |= fresh.by_start()
         return joined([found[start] for start in sorted(found)])
 
     def _may_keep(self, model: Subject, arrays: Arrays) -> bool:
@@ -305,7 +308,10 @@ class Run(Engine):
             def piece(_: int) -> Arrays:
                 return {n: one.features.cpu().numpy().copy() for n, one in next(passed).items()}
 
-            found = joined(list(self.shared(topic, len(parts), piece)))
+            gathered = Gathered()
+            for number, arrays in enumerate(self.shared(topic, len(parts), piece)):
+                gathered.add(range(number, number + 1), arrays)
+        found = joined(list(gathered.by_start().values()))
         if not all(np.isfinite(values).all() for values in found.values()):
             raise NotFiniteError("The model's last layer is not given features of every image.")
         return found
