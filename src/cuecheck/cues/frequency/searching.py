@@ -195,8 +195,8 @@ def _mask_search(settings: FrequencySettings, task: SearchTask, trial: int) -> S
 def core_searches(settings: FrequencySettings, task: SearchTask) -> list[Search]:
     """Prepares the search for cores, and its control with wrong labels.
 
-    The papers define no core. So whichever search finds the masks, the verdict rests on one of the
-    two whose error rates have been measured.
+    The papers define no core. So whichever search finds the masks, the verdict rests on
+    `gradient` or `surrogate`.
     """
     assert settings.steps
     gradients = Need.GRADIENTS in task.model.offers and settings.search != "surrogate"
