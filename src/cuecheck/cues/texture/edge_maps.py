@@ -118,7 +118,7 @@ def self_information(images: Tensor) -> Tensor:
     first, span = _RADIUS * row + _RADIUS, height * row  # the first pixel's patch starts here
 
     def as_image(values: Tensor) -> Tensor:
-        return values.unflatten(1, (height, row))[:, None, :, :width]
+        return torch.unflatten(values, 1, (height, row))[:, None, :, :width]
 
     usual = as_image(patches[..., first : first + span].mean(1)).mean((2, 3), keepdim=True)
     alike = (patches * (-0.5 / math.log(2) / usual[:, 0].clamp(min=_FLAT))).exp2()  # exp is slower

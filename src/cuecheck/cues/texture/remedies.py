@@ -32,7 +32,6 @@ from cuecheck.cues.texture.transfer import OutsideStyles, Stylise, StylisedCopie
 from cuecheck.data.splitting import Index
 from cuecheck.edits.base import seeds_from
 from cuecheck.engine.run import Run
-from cuecheck.models import heads
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.saved import why_untraceable
 from cuecheck.plugins import Need, register
@@ -43,6 +42,7 @@ from cuecheck.training.augmentation import (
     Augmentation,
     AugmentingRemedy,
     SelfDistillation,
+    fit_distilled,
     refuse_allowed,
     training_images,
 )
@@ -57,8 +57,6 @@ _EVEN_BIAS = 0.5
 _FEW_IMAGES = 10  # a class; a head that is fitted to fewer labels learns them by heart
 _WEAKEST = 0.7  # a frozen network sees little of the object through a style at full strength
 _LEAST_PLAIN = 0.01
-# A regression on cached features is cheap, and should be solved rather than stopped early.
-_HEAD_RATE, _HEAD_BATCH = 0.2, 256  # the rate is a share of the weights' deviation
 
 _RATE = 1e-4
 
@@ -128,16 +126,7 @@ class Stylize(Stylising, AugmentingRemedy):
         weight = self.chance / max(1 - self.chance, _LEAST_PLAIN)
         edit = replace(augmentation.edit, weakest=_WEAKEST)
         objective = SelfDistillation(edit, weight, self.restraint, self.gain)
-        rate, batch = context.schedule.learning_rate, context.schedule.batch_size
-        solving = context.schedule.layers == "head" and context.schedule.optimiser == "adamw"
-        if solving and (path := heads.find_head(model)):
-            weights = heads.linear_form(model.module.get_submodule(path)).weight.detach()
-            rate, batch = _HEAD_RATE * float(weights.std()), max(batch, _HEAD_BATCH)
-        context.record.notes.append(
-            f"It matched the starting model, at a rate of {rate:.2g} in batches of up to {batch}."
-        )
-        train = training_images([augmentation], context)
-        return context.fit(model, objective, train=train, learning_rate=rate, batch_size=batch)
+        return fit_distilled(model, objective, context, training_images([augmentation], context))
 
 
 class TextureRepair(Repair):
