@@ -35,4 +35,7 @@ app.command()(demo)
 
 def main() -> None:
     gc.set_threshold(50_000)  # at Python's 700, importing torch sweeps the heap many times
-    app(prog_name="cuecheck")
+    try:
+        app(prog_name="cuecheck")
+    finally:
+        gc.freeze()  # or Python would sweep all of torch once more as it exits

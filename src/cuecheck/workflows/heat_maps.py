@@ -23,6 +23,7 @@ from cuecheck.workflows.preflight import passes
 _MOST_CLASSES, _MOST_A_CLASS = 10, 4
 _SHARE_OF_A_PASS, _LEAST_PASSES = 0.2, 250
 _SHARE_OF_A_BUDGET = 0.05  # within what a budget sets aside, so that no probe loses images
+_AT_ONCE = 4  # images that one process maps
 _SIDE = 128  # pixels, as saved
 
 
@@ -61,7 +62,10 @@ def _drawn(audit: AuditRecord, bound: Bound, clean: Table, run: Run, planned: fl
     rows = np.concatenate([_shown(clean, one, each, seed) for one in labels[: affordable // each]])
     images = bound.data.without_masks().load(rows, model.spec).images
     with run.progress.task("Drawing heat maps", len(rows) * method.cost.forward_images):
-        heat = method(model, images, torch.from_numpy(clean["prediction"][rows]))
+        answers = torch.from_numpy(clean["prediction"][rows])
+        parts = list(zip(images.split(_AT_ONCE), answers.split(_AT_ONCE), strict=True))
+        maps = run.shared("heat maps", len(parts), lambda n: method(model, *parts[n]))
+        heat = torch.cat(list(maps))
     if (scale := _SIDE / max(model.spec.shape)) < 1:
         size = [max(round(scale * side), 1) for side in model.spec.shape]
         images = functional.interpolate(images, size, mode="bilinear", antialias=True)
