@@ -36,7 +36,8 @@ def unpacked(name):
         if not archive.exists():
             raise SystemExit(f"{archive} is missing. Set CUECHECK_DATA to the reference data.")
         with tarfile.open(archive) as tar:
-            tar.extractall(folder.parent, filter="data")
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+            tar.extractall(folder.parent)
     return folder
 
 

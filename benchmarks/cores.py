@@ -42,7 +42,8 @@ def demo():
     archive = ["git", "archive", RELEASE, "src"]
     released = subprocess.run(archive, cwd=common.ROOT, capture_output=True, check=True).stdout
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(released)) as tar:
-        tar.extractall(folder, filter="data")
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        tar.extractall(folder)
         baseline = timed("demo", threads=1, source=f"{folder}/src")
     return {"baseline": baseline, "ours": timed("demo", threads=1)}
 

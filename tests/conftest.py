@@ -118,7 +118,8 @@ def reference(tmp_path_factory):
         folder = tmp_path_factory.getbasetemp() / "reference"
         if not (folder / name).exists():
             with tarfile.open(archive) as tar:
-                tar.extractall(folder, filter="data")
+                tar.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+                tar.extractall(folder)
         return folder / name
 
     return unpack
