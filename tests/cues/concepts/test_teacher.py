@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,10 @@ def folder(places_file, tmp_path_factory):
     """The usual scenes in train.csv, val.csv and test.csv, and others in the class folders of
     `production`, where `b` and `c` lie on water and `a` has a ball beside it."""
     home = tmp_path_factory.mktemp("teacher")
+    # Draws follow the listed paths, so these must not hold the temporary folder's name.
+    shutil.copytree(places_file.parent, home / "places")
     for name, numbers in {"train": range(38), "val": range(38, 41), "test": range(41, 47)}.items():
-        rows = [f"{places_file.parent}/{c}{n}.png,{c}" for c in places.CLASSES for n in numbers]
+        rows = [f"places/{c}{n}.png,{c}" for c in places.CLASSES for n in numbers]
         (home / f"{name}.csv").write_text("\n".join(["path,label", *rows]))
     for label, name in enumerate(places.CLASSES):
         (home / "production" / name).mkdir(parents=True)
