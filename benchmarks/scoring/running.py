@@ -54,9 +54,10 @@ def measure(command, file):
             [sys.executable, store.BENCHMARKS / script, *words],
             env={"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **given},
         )
-        found = collected(Path(output).glob("*.json"))
-        if process.returncode or not found["saved"]:
+        files = list(Path(output).glob("*.json"))
+        if process.returncode or not files:  # a script that failed may have left half a file
             return False
+        found = collected(files)
     about = {"command": command, "commit": commit, "date": date.today().isoformat()}
     about["machine"] = store.machine(int(os.environ.get("OMP_NUM_THREADS", 1)))
     about["torch"] = metadata.version("torch")

@@ -228,8 +228,9 @@ class Engine:
         with (tuned.autocast or nullcontext)():
             logits: Tensor = tuned.model(images.contiguous(memory_format=tuned.layout))
         if not logits.isfinite().all():
-            mend = "Filtered images can leave [0, 1]."
-            mend = "Try --precision fp32." if tuned.autocast else mend
+            mend = (
+                "Try --precision fp32." if tuned.autocast else "Filtered images can leave [0, 1]."
+            )
             raise NotFiniteError(f"The model gave NaN or infinite logits. {mend}")
         return logits
 

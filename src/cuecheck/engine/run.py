@@ -105,8 +105,8 @@ class Run(Engine):
     def hold(self, key: object, make: Callable[[], Made]) -> Made:
         """Return `make()`, and keep it in memory for the next audit of the same images.
 
-        It is for small results that are pictures, which the cache must not hold. Each process
-        holds the same ones, so all skip the same calls.
+        It is for small results that are pictures, which the cache must not hold. Processes may
+        hold different ones, so `make` must not wait for the others.
         """
         if (name := fingerprint(key)) not in self._held:
             if len(self._held) == _MOST_HELD:
