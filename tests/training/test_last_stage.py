@@ -7,6 +7,7 @@ from torch import nn
 
 import cuecheck
 from cuecheck.models import heads
+from cuecheck.models.saved import save_model
 from cuecheck.training import feeds
 from cuecheck.training.fit import fit
 from cuecheck.training.last_stage import last_stage, split
@@ -71,3 +72,17 @@ def test_held_activations_train_as_pixels_do_and_are_computed_once(monkeypatch):
     changed = {name for name, was in model.state_dict().items() if not was.equal(held[name])}
     assert {name.split(".")[1] for name in changed} == {"layer4", "fc"}
     assert not any("running" in name for name in changed)
+
+
+def test_a_saved_graph_trains_the_same_last_stage_as_its_network(tmp_path):
+    model, data = cuecheck.Classifier(resnet().eval(), size=32), helpers.striped_images(4)
+    save_model(model, tmp_path)
+    graph = cuecheck.load_model(tmp_path)
+    schedule = Schedule(2, 8, 0.05, optimiser="sgd", layers="last-stage")
+    wanted, found = (
+        fit(one, Objective(), data, schedule, helpers.quiet_run()).model.state_dict()
+        for one in (model, graph)
+    )
+    torch.testing.assert_close(found, wanted)
+    changed = {name for name, was in graph.state_dict().items() if not was.equal(found[name])}
+    assert {name.split(".")[1] for name in changed} == {"layer4", "fc"}

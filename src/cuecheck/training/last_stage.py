@@ -3,9 +3,11 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from cuecheck.models.classifier import Classifier
 
@@ -14,16 +16,34 @@ _SHARE = 0.25  # of the weight layers: a ResNet-18's layer4, or the last three b
 
 def last_stage(model: Classifier) -> list[nn.Parameter]:
     """The parameters from the last quarter of the weight layers on, in the order that they run."""
-    called: list[nn.Module] = []
-    with torch.no_grad(), ExitStack() as hooks:
-        for layer in model.module.modules():
-            if not any(layer.children()) or isinstance(layer, nn.MultiheadAttention):
-                hooks.enter_context(layer.register_forward_hook(lambda m, *_: called.append(m)))
+    modules = model.module.modules()
+    leaves = [m for m in modules if not any(m.children()) or isinstance(m, nn.MultiheadAttention)]
+    with torch.no_grad(), ExitStack() as hooks, _LayersInUse(leaves) as used:
+        for layer in leaves:
+            hooks.enter_context(layer.register_forward_hook(lambda m, *_: used.layers.append(m)))
         model(model.fixed_input())
-    layers = list(dict.fromkeys(called))
+    layers = list(dict.fromkeys(used.layers))
     weighted = [n for n, one in enumerate(layers) if any(p.ndim > 1 for p in one.parameters())]
     first = weighted[-max(round(_SHARE * len(weighted)), 1)] if weighted else len(layers)
     return [weight for layer in layers[first:] for weight in layer.parameters()]
+
+
+class _LayersInUse(TorchFunctionMode):
+    """Lists layers as their weights are used. A saved graph uses them without calling the layer."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.layers: list[nn.Module] = []
+        self._owners = {id(weight): layer for layer in layers for weight in layer.parameters()}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):  # not a look at a weight's type or shape
+            given = map(id, (*args, *(kwargs or {}).values()))
+            self.layers += [self._owners[one] for one in given if one in self._owners]
+        return result
 
 
 class SplitBody(nn.Module):
@@ -54,7 +74,7 @@ class SplitBody(nn.Module):
 def split(body: Classifier) -> SplitBody | None:
     """Cuts a `body_of` at the last place before its learning layers that one tensor crosses.
 
-    It returns None if the body cannot be traced, or if the parts give other features.
+    It returns None if the body cannot be traced or cut, or if the parts give other features.
     """
     module, images = body.module.eval(), body.fixed_input()
     try:
@@ -63,6 +83,8 @@ def split(body: Classifier) -> SplitBody | None:
         while len(crossing := _read_after(nodes, end)) > 1:
             end -= 1
         frozen = _part(module, nodes[0], nodes[1:end], *crossing)
+        if not list(frozen.parameters()):  # as in a saved graph: only pixels would be held
+            return None
         learning = _part(module, crossing[0], nodes[end:-1], *nodes[-1].all_input_nodes)
         with torch.no_grad():
             shape = frozen(body.network_input(images)).shape[1:]
