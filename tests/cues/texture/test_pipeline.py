@@ -1,11 +1,15 @@
 """The model that edge deformation saves, with its edges and generator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import cuecheck
+from cuecheck.core.spec import framed_pixels
 from cuecheck.cues.texture import edge_maps
 from cuecheck.cues.texture.edge_generator import EdgeExtractor, Generator, standardised
 from cuecheck.cues.texture.pipeline import Repainter, behind
@@ -41,7 +45,18 @@ def saved(tmp_path_factory):
 def test_the_network_gets_the_repainted_image_with_its_own_preprocessing(channels, planes):
     front, images = repainter(), torch.rand(3, 3, *SIZE)
     model = cuecheck.Classifier(network(planes), size=SIZE, mean=0.4, std=0.2, channels=channels)
-    torch.testing.assert_close(behind(front, model)(images), model(front(images)))
+    torch.testing.assert_close(
+        behind(front, model)(images), model(front(images)), atol=1e-4, rtol=0
+    )
+
+
+def test_the_pipeline_pads_with_the_colour_that_it_was_trained_on():
+    model = cuecheck.Classifier(network(), size=SIZE, mean=(0.2, 0.4, 0.6), std=0.2)
+    model = model.variant(spec=replace(model.spec, pad=True, squash=False))
+    front, images = repainter(), torch.rand(3, 3, *SIZE)
+    whole = behind(front, model)
+    assert framed_pixels(Image.new("RGB", (35, 9)), whole.spec)[0, 0].tolist() == [51, 102, 153]
+    torch.testing.assert_close(whole(images), model(front(images)), atol=1e-4, rtol=0)
 
 
 def test_standardising_removes_tint_and_contrast_and_leaves_a_flat_image_flat():

@@ -28,7 +28,7 @@ class Repainter(nn.Module):
 
 
 class Pipeline(nn.Module):
-    """Takes pixels, and normalises the repainted image as the network expects."""
+    """Takes pixels less the mean, and normalises the repainted image as the network expects."""
 
     def __init__(self, repainter: Repainter, model: Classifier) -> None:
         super().__init__()
@@ -36,14 +36,16 @@ class Pipeline(nn.Module):
         self.planes, self.spec = model.network_input(model.fixed_input()).shape[1], model.spec
 
     def forward(self, images: Tensor) -> object:
-        inputs = network_input(self.repainter(images), self.spec, self.planes)
+        pixels = images + images.new_tensor(self.spec.mean)[:, None, None]
+        inputs = network_input(self.repainter(pixels), self.spec, self.planes)
         # A network that calls `view` may refuse the generator's layout.
         return self.network(inputs.contiguous())
 
 
 def behind(repainter: Repainter, model: Classifier) -> Classifier:
     """A classifier that runs `model` on repainted images. No library names it."""
-    spec = replace(model.spec, mean=(0.0,) * 3, std=(1.0,) * 3, channels="rgb")
+    # The mean stays, since images are padded with it and probes fill and filter around it.
+    spec = replace(model.spec, std=(1.0,) * 3, channels="rgb")
     whole = model.variant(module=Pipeline(repainter.requires_grad_(False), model), spec=spec)
     whole.recipe = None
     return whole.eval()
