@@ -16,8 +16,9 @@ from cuecheck.cues.colour.remedies import RandomColour
 from cuecheck.cues.scene import remedies
 from cuecheck.data.groups import equal_rows, equal_weights
 from cuecheck.models import heads
-from cuecheck.remedies import mixing
+from cuecheck.remedies import lle, mixing
 from cuecheck.remedies.groups import LffLoss, WorstGroupLoss, scale_gradient, weights_and_loss
+from cuecheck.results.record import TrainingRecord
 from cuecheck.synthetic.planted import Tint
 from cuecheck.training import augmentation
 from cuecheck.training.adversarial import RobustHead
@@ -25,7 +26,7 @@ from cuecheck.training.augmentation import Edited
 from cuecheck.training.feeds import Sampling
 from cuecheck.training.fit import fit
 from cuecheck.training.loop import TrainingError
-from cuecheck.training.objective import Objective
+from cuecheck.training.objective import Objective, TrainableModel
 from cuecheck.training.schedule import Schedule
 
 import helpers
@@ -127,6 +128,31 @@ def test_matching_the_starting_model_moves_edited_logits_towards_its_own(model, 
         for one in (model, trained)
     )
     assert after < before / 3
+
+
+def test_one_logit_is_restrained_like_the_two_that_it_stands_for():
+    def loss(rows):
+        student = TrainableModel(nn.Identity(), nn.Linear(2, len(rows), bias=False))
+        objective = augmentation.SelfDistillation(None, edited_weight=0, restraint=1)
+        nn.init.zeros_(student.head.weight)
+        objective.start(student)
+        student.head.weight.data = torch.tensor(rows)
+        features = torch.tensor([[0.0, 1.0], [0.0, -1.0]])  # which the change does not reach
+        return objective(student, SimpleNamespace(inputs=lambda edits=(): features)).item()
+
+    assert loss([[2.0, 0.0]]) == loss([[-1.0, 0.0], [1.0, 0.0]]) == pytest.approx(2 / 3)
+
+
+def test_the_joint_head_of_lle_borrows_from_other_classes_too(model, data):
+    swaps = remedies.Recompose(None, True), remedies.Recompose(None, False, ("sign",))
+    context = SimpleNamespace(
+        record=TrainingRecord(remedy="lle"), train=data, fit=lambda _, loss, **__: loss.edits
+    )
+    given = [augmentation.Augmentation("scene", swap) for swap in swaps]
+    assert lle.fit_ensemble(model, given, context, other_class=True) == tuple(
+        remedies.Recompose(None, background, regions, other_class=True)
+        for background, regions in ((True, ()), (False, ("sign",)), (True, ("sign",)))
+    )
 
 
 def test_a_diverged_loss_says_so(model, data):

@@ -62,20 +62,19 @@ def fit_ensemble(
     joint: bool = True,
     stage: str | None = None,
 ) -> Classifier:
-    edits = [
-        t.edit.from_other_classes() if other_class and isinstance(t.edit, Swap) else t.edit
-        for t in augmentations
-    ]
+    edits = [augmentation.edit for augmentation in augmentations]
     shares = [1] * (1 + len(edits))
     swaps = [augmentation for augmentation in augmentations if isinstance(augmentation.edit, Swap)]
     if joint and len(swaps) > 1:  # they touch different pixels, so they cannot interfere
         edits.append(combined(swaps)[0])
         shares.append(len(swaps))
+    if other_class:
+        edits = [edit.from_other_classes() if isinstance(edit, Swap) else edit for edit in edits]
     objective = HeadForEachShift(edits, shares, stop_gradient)
     return context.fit(model, objective, train=training_images(augmentations, context), stage=stage)
 
 
-@register("lle", revision=2)
+@register("lle", revision=3)
 @dataclass(frozen=True)
 class LastLayerEnsemble:
     """Fits a head for each kind of edit and one for none, and a router that mixes them."""

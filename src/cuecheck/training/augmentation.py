@@ -192,6 +192,7 @@ class SelfDistillation(Objective):
         if self.restraint and isinstance(student.head, nn.Linear):
             change = student.head.weight - self.teacher.head.get_parameter("weight")
             scale = (1 + self.edited_weight) * features.detach().var(0).mean()
+            change = change / 2 if len(change) == 1 else change  # it stands for two, at ±half
             loss = loss + self.restraint * scale * change.square().sum(1).mean()
         return loss
 

@@ -263,6 +263,7 @@ def test_a_collapse_in_stage_two_is_caught(data, monkeypatch):
         ({"grid": 10}, (29, 40), {}, "29x40 are too small"),
         ({}, SIZE, {"allowed": ["texture"]}, "--allow keeps"),
         ({"pgd_steps": 1}, SIZE, {"layers": "head"}, "train.layers=all"),
+        ({"pgd_steps": 1, "pipeline": False}, SIZE, {"layers": "last-stage"}, "the last stage"),
         ({"edges": "canny", "floor": 4}, SIZE, {}, "No edges were found"),
     ],
 )

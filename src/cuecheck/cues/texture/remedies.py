@@ -51,7 +51,7 @@ from cuecheck.training.feeds import Feed
 from cuecheck.training.loop import TrainingError
 from cuecheck.training.objective import Objective, Step, TrainableModel
 from cuecheck.training.repair import Repair
-from cuecheck.training.schedule import AdamSchedule
+from cuecheck.training.schedule import LAYERS, AdamSchedule
 
 _EVEN_BIAS = 0.5
 _FEW_IMAGES = 10  # a class; a head that is fitted to fewer labels learns them by heart
@@ -89,7 +89,7 @@ def texture(model: Classifier, context: Context, style: Stylising | None = None)
     return Augmentation("texture", edit, chosen.chance, order=-30, style_method=chosen.method)
 
 
-@register("stylize", revision=1)
+@register("stylize", revision=2)
 @dataclass(frozen=True)
 class Stylize(Stylising, AugmentingRemedy):
     """Gives each image a texture from outside the task, so that only its shape tells the class."""
@@ -291,7 +291,7 @@ class Offline(Deforming):
             ) from error
 
 
-@register("edge-deformation", revision=2)
+@register("edge-deformation", revision=3)
 @dataclass(frozen=True)
 class EdgeDeformation:
     """Trains on images that a generator repaints from their bent edges and blurred colours.
@@ -366,10 +366,10 @@ class EdgeDeformation:
                 f"Images of {height}x{width} are too small to deform on a grid of {self.grid}. Use "
                 f"a --size of {_SMALLEST_CELL * self.grid} or more, or lower edge-deformation.grid."
             )
-        if self.pgd_steps and context.schedule.layers == "head":
+        if self.pgd_steps and (layers := context.schedule.layers) != "all":
             raise UnmetNeedError(
-                "edge-deformation.pgd_steps attacks the whole network, but only the head would "
-                "be trained. Add --set train.layers=all."
+                f"edge-deformation.pgd_steps attacks the whole network, but only {LAYERS[layers]} "
+                "would be trained. Add --set train.layers=all."
             )
         if self.generator != "none":
             sample = context.train.load(sample_rows(len(context.train)), model.spec).images

@@ -41,7 +41,7 @@ def watermark(model: Classifier, context: Context, font: Path | None = None) -> 
     return Augmentation("watermark", edit, order=50)  # text lies on top of all else
 
 
-@register("watermark-aug", revision=4)
+@register("watermark-aug", revision=5)
 @dataclass(frozen=True)
 class WatermarkAug(EqualisingRemedy):
     """Writes random characters on images, at a random size, opacity and height."""
