@@ -145,10 +145,11 @@ def test_a_companion_is_left_out_and_an_allowed_concept_is_kept(folder):
     trainer = trainer_for(folder)
     splits, backbone = trainer.splits, load_backbone("helper", "", trainer.run)
     search, labels = Search.of(backbone, splits.train, 200, [0, 1, 2])
-    ids = {concept.role: f"concepts:{concept.id}" for concept, _, _ in search.telling(labels[:2])}
+    # By class too, since in some draws one of the grounds also passes for a place of `b`.
+    ids = {(c.class_name, c.role): f"concepts:{c.id}" for c, _, _ in search.telling(labels[:2])}
     ball, water, plain = 3, 4, teacher()
-    assert share(plain, ball) < 0.2 < share(teacher(ids["companion"]), ball)
-    assert share(plain, water) < 0.3 < 0.8 < share(teacher(ids["place"]), water)
+    assert share(plain, ball) < 0.2 < share(teacher(ids["b", "companion"]), ball)
+    assert share(plain, water) < 0.3 < 0.8 < share(teacher(ids["a", "place"]), water)
     with pytest.raises(InputError, match="not found in the training images"):
         teacher("concepts:c-000000000000")
 
