@@ -1,4 +1,6 @@
-"""watermark-aug on ResNet-18's 1,000-way head: fitted on imagenet_sample, tested on Imagenette."""
+"""watermark-aug on an ImageNet model's head: fitted on imagenet_sample, tested on Imagenette."""
+
+import argparse
 
 import cuecheck
 
@@ -26,12 +28,15 @@ def figures(row):
 
 
 def main():
-    model = cuecheck.load_model("timm:resnet18.a1_in1k", crop=1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="Its name in timm.")
+    name = parser.parse_args().model
+    model = cuecheck.load_model(f"timm:{name}", crop=1)
     comparison = compared(model, "model", common.unpacked("bar") / "unusual.csv")
-    rows = {name: figures(row) for name, row in comparison.rows.items()}
+    rows = {remedy: figures(row) for remedy, row in comparison.rows.items()}
     for target in ("labels", "model"):
         rows[target] = figures(compared(model, target).rows["watermark-aug"])
-    common.save("real-watermark", {"unlabelled": comparison.production.images, "rows": rows})
+    common.save(name, {"unlabelled": comparison.production.images, "rows": rows})
 
 
 if __name__ == "__main__":
