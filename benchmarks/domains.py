@@ -23,7 +23,7 @@ from cuecheck.probing import backbone
 
 import common
 
-STUDENT, STUDENT_SIDE, TEACHER_SIDE = "mobilenetv3_small_100.lamb_in1k", 128, 98
+STUDENT, STUDENT_SIDE, TEACHER_SIDE = "mobilenetv3_small_100.lamb_in1k", 128, 168
 ACTIVATIONS, FEATURES = (96, 4, 4), 768
 STUDENT_SHAPE, TEACHER_SHAPE = (32, 32), (28, 28)  # of the pictures that hold those
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -36,8 +36,8 @@ PROTOCOL = {
     "train.batch_size": 32,
     "train.learning_rate": 5e-4,
 }
-REMEDIES = ("swad", "daft", "frr", "frr-daft")
-SECOND_STAGE = 0.4  # of the steps; by default, FRR's second stage takes as many again
+REMEDIES = ("swad", "distil", "daft", "frr", "frr-daft")
+TEACHING = {"teacher": f"{__file__}:teacher", "temperature": 2}
 
 
 class Activations(ImageSet):
@@ -149,8 +149,7 @@ def main():
     frozen, tail = student()
     images = activations(options.data, frozen)
     settings = PROTOCOL | {"train.steps": options.steps, "train.seeds": options.seeds}
-    settings |= {f"{name}.teacher": f"{__file__}:teacher" for name in ("daft", "frr-daft")}
-    settings |= {f"{name}.finetune_share": SECOND_STAGE for name in ("frr", "frr-daft")}
+    settings |= dict.fromkeys(("distil", "daft", "frr-daft"), TEACHING)
     record = cuecheck.mitigate(
         tail,
         images,

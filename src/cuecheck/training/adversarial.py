@@ -149,6 +149,7 @@ class RobustHead:
             select="last",  # clean validation images would choose the head that it started from
             learning_rate=self.robust_rate,
             optimiser="adamw",
+            shape="one-cycle",  # at a constant rate, the last step's noise would stay in the head
         )
 
 

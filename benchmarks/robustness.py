@@ -1,4 +1,4 @@
-"""DFM-X against plain training, under corruptions and attacks: ResNet-20 tuned on CIFAR-10."""
+"""Remedies against plain training, under corruptions and attacks: ResNet-20 tuned on CIFAR-10."""
 
 import argparse
 
@@ -9,17 +9,25 @@ from cuecheck.cues.robustness.corruptions import BENCHMARK
 
 import common
 
-SETTINGS = {
-    "train.steps": 60,
-    "train.optimiser": "sgd",  # the paper's, at its rate
-    "train.learning_rate": 0.01,
-    "train.seeds": 2,
-    "dfm-x.steps": 40,
+SHARED = {
     "corruptions.names": BENCHMARK,
     "corruptions.images": 120,
     "attacks.images": 300,
-    "attacks.epsilon": 1 / 255,  # at 8/255, nothing withstands PGD without training under attack
-    "attacks.steps": 10,
+}
+PARTS = {
+    "dfm-x": (
+        ["dfm-x"],
+        {
+            "train.steps": 60,
+            "train.optimiser": "sgd",  # the paper's, at its rate
+            "train.learning_rate": 0.01,
+            "train.seeds": 2,
+            "dfm-x.steps": 40,
+            "attacks.epsilon": 1 / 255,  # at 8/255, nothing withstands PGD without training for it
+            "attacks.steps": 10,
+        },
+    ),
+    "edges": (["edge-deformation", "adversarial"], {"train.steps": 300}),
 }
 
 
@@ -35,20 +43,22 @@ def accuracies(folder, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
     parser.add_argument("--tuning", action="store_true", help="test on 500 other images")
     parser.add_argument("--set", action="append", default=[])
     options, folder = parser.parse_args(), common.unpacked("cifar10")
     test = cuecheck.load_images(folder / "test")
-    settings = SETTINGS | dict(item.split("=") for item in options.set)
+    remedies, own = PARTS[options.part]
+    settings = SHARED | own | dict(item.split("=") for item in options.set)
     comparison = cuecheck.mitigate(
         cuecheck.load_model("builtin:resnet20", **common.RESNET20),
         folder / "train",
         test=test.select(np.arange(int(options.tuning), len(test), 6)),
         val=test.select(np.arange(2, len(test), 300)),  # nothing is chosen on these
-        remedies=["dfm-x"],
+        remedies=remedies,
         probes=["corruptions", "attacks"],
         settings=settings,
-        out=(out := common.OUTPUT / "dfm-x"),
+        out=(out := common.OUTPUT / options.part),
         overwrite=True,
         quiet=True,
     )
@@ -57,7 +67,7 @@ def main():
         for name, row in comparison.rows.items()
     }
     print(rows)
-    common.save("dfm-x", {"settings": settings, "rows": rows})
+    common.save(options.part, {"settings": settings, "rows": rows})
 
 
 if __name__ == "__main__":
