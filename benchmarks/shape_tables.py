@@ -121,8 +121,14 @@ def cifar(_):
     common.save("cifar", {"rows": {remedy: figures for remedy, figures, _ in found}})
 
 
+def longer(_):
+    settings = {"train.steps": 1200, "attacks.images": 500}
+    rows = compared("longer", cifar_splits(), [EDGES, "adversarial"], [], settings)
+    common.save("longer", {"rows": {remedy: figures for remedy, figures, _ in rows}})
+
+
 def main():
-    parts = {part.__name__: part for part in (fashion, augmenting, cifar)}
+    parts = {part.__name__: part for part in (fashion, augmenting, cifar, longer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--fashion", type=Path, default=common.FASHION)
