@@ -322,6 +322,20 @@ def test_averaging_leaves_frozen_norms_and_a_fixed_head_as_they_were(data):
     assert inner.decoder.weight.any()
 
 
+def test_averaging_keeps_the_norms_that_a_network_freezes_itself(data):
+    class Frozen(nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = small()
+    model.module.body[1].__class__ = Frozen
+    model.module.body[1].running_var.fill_(0.4)
+    objective = baselines.WeightAveraging(baselines.Swad(), 3)
+    tuned = fit(model, objective, data, Schedule(3, 8), helpers.quiet_run(), val=data).model.module
+    assert (tuned.body[1].running_var == 0.4).all()
+    assert (tuned.body[4].num_batches_tracked, tuned.body[4].momentum) == (50, 0.1)
+
+
 def test_an_averaged_student_is_not_recalled_for_another_teacher(data):
     def student(targets):
         loss = distillation.DistillationLoss(targets.expand(len(data), 3), 4.0)

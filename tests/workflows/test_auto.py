@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import cuecheck
-from cuecheck.workflows.mitigation import auto
+from cuecheck.workflows.mitigation import auto, expecting
 from cuecheck.workflows.mitigation.trainer import Trainer
 
 import photos
@@ -87,3 +87,18 @@ def test_a_gap_leads_to_the_last_stage_unless_layers_are_named(monkeypatch, laye
     stages = found.rows["auto"].training.stages
     assert [stage.layers for stage in stages if stage.layers != "head"] == tuned
     assert not any(stage.layers != "head" and not stage.extra for stage in stages)
+
+
+def test_the_expected_time_counts_a_frozen_backbone_that_runs_at_every_step(monkeypatch):
+    def expected(remedy):
+        with pytest.raises(KeyboardInterrupt) as stopped:
+            mitigate(Network(), photos.images(), monkeypatch, remedies=[remedy], settings=settings)
+        return stopped.value.args[0]
+
+    def stop(seconds):
+        raise KeyboardInterrupt(seconds)
+
+    monkeypatch.setattr(expecting, "pace_of", lambda *_: 1.0)
+    monkeypatch.setattr(expecting, "duration", stop)
+    settings = {"train.layers": "head", "train.steps": 100, "train.batch_size": 10}
+    assert expected("augmix") - expected("mixup") == pytest.approx(2 * 100 * 10)

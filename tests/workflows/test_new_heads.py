@@ -10,10 +10,11 @@ from torch import nn
 
 import cuecheck
 from cuecheck import InputError, load_model
+from cuecheck.data.imageset import TensorImages
 from cuecheck.models.builtin import SmallCnn
 from cuecheck.probing.binding import bind
 from cuecheck.training.schedule import TrainSettings
-from cuecheck.workflows.mitigation.splits import checked, find_splits
+from cuecheck.workflows.mitigation.splits import Splits, checked, find_splits
 from cuecheck.workflows.mitigation.start import start_from
 
 import helpers
@@ -146,3 +147,21 @@ def test_clip_takes_the_datas_classes_in_audits_and_in_training(clip, striped_fo
     assert (start.notes, start.offers) == ([], {"gradients", "features"})
     with pytest.raises(InputError, match="needs class names"):
         model(IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("right", "source", "scratch"),
+    [(8, "net.py:build", False), (0, "net.py:build", True), (0, "timm:vit", False)],
+)
+def test_a_weak_model_with_many_outputs_is_not_trained_as_from_scratch(right, source, scratch):
+    labels = torch.arange(40) % 20
+    answers = torch.where(torch.arange(40) < right, labels, 50 + labels)
+    pixels = torch.zeros(40, 3072).scatter(1, answers[:, None], 1).view(40, 3, 32, 32)
+    module = nn.Sequential(nn.Flatten(), nn.Linear(3072, 100, bias=False))
+    module[1].weight.data = torch.eye(100, 3072)
+    names = [f"class {number}" for number in range(100)]
+    model = cuecheck.Classifier(module, names, size=32)
+    model.recipe, model.keep_order = (source, {}), True
+    data = TensorImages(pixels, labels, names)
+    start = start_from(model, Splits(data, None, data), TrainSettings(), helpers.quiet_run())
+    assert (start.from_scratch, start.knows_task) == (scratch, not scratch)

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.swa_utils import update_bn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from cuecheck.core.errors import UnmetNeedError
 from cuecheck.core.hashing import derive_seed
@@ -205,8 +205,7 @@ class WeightAveraging(Objective):
             means = (total[:-1] / total[-1]).split(sizes)
             for weight, mean in zip(weights, means, strict=True):
                 weight.copy_(mean.view(weight.shape))
-            if not student.steady:
-                _measure_norms(student, step)
+            _measure_norms(student, step)
 
     def notes(self) -> list[str]:
         if not self.valley.found:
@@ -223,10 +222,17 @@ def _learning(student: TrainableModel) -> list[nn.Parameter]:
 
 
 def _measure_norms(student: TrainableModel, step: Step) -> None:
-    """Measures batch norms' statistics again, since they belong to the last weights."""
+    """Measures the statistics of unfrozen batch norms again, as they fit only the last weights."""
+    norms = {m: m.momentum for m in student.modules() if isinstance(m, _BatchNorm) and m.training}
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None  # a plain mean over the batches
     draws, count = step.draws("norms"), len(step.feed.data)
-    rows = (draws.choice(count, len(step.rows), replace=False) for _ in range(_BATCHES_FOR_NORMS))
-    update_bn((Step(step.feed, part, step.seed).inputs() for part in rows), student)
+    for _ in range(_BATCHES_FOR_NORMS if norms else 0):
+        rows = draws.choice(count, len(step.rows), replace=False)
+        student(Step(step.feed, rows, step.seed).inputs())
+    for norm, momentum in norms.items():
+        norm.momentum = momentum
 
 
 @register("swad", revision=1)

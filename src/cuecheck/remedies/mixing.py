@@ -62,6 +62,8 @@ class SoftLabelLoss(Objective):
 class MixUp(Unconditional):
     """Blends each image, and its label, with another."""
 
+    views: ClassVar[int] = 1
+
     alpha: Annotated[
         float, Field(gt=0, description="Of the Beta distribution that the blend is drawn from.")
     ] = 0.2
@@ -76,6 +78,8 @@ class MixUp(Unconditional):
 @dataclass(frozen=True)
 class CutMix(Unconditional):
     """Pastes in a box of another image, and mixes their labels by area."""
+
+    views: ClassVar[int] = 1
 
     alpha: Annotated[
         float, Field(gt=0, description="Of the Beta distribution that the area is drawn from.")
@@ -267,6 +271,8 @@ class AugMixLoss(Objective):
 class AugMix(Unconditional):
     """Asks for the same answer on an image and on two random blends of its augmentations."""
 
+    views: ClassVar[int] = 3
+
     severity: Severity = 1
     consistency: Consistency = 12.0
 
@@ -392,6 +398,8 @@ class PixMixLoss(Objective):
 @dataclass(frozen=True)
 class PixMix(Unconditional):
     """Mixes each image a few times with fractals and with augmented copies of itself."""
+
+    views: ClassVar[int] = 1
 
     rounds: Annotated[int, Field(ge=1, le=20, description="The most times an image is mixed.")] = 4
     beta: Annotated[float, Field(gt=0, description="Higher keeps more of the image.")] = 3.0

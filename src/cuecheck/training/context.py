@@ -187,6 +187,8 @@ class Context:
 
 
 class Remedy(Protocol):
+    """One that runs even a frozen backbone at every step gives its passes an image as `views`."""
+
     needs: ClassVar[frozenset[Need]]
 
     def check(self, model: Classifier, context: Context, run: Run) -> None:

@@ -55,6 +55,10 @@ class AdversarialHead(RobustHead):
     The head leans away from fragile features. That cannot help if the shortcut is the sturdier cue.
     """
 
+    @property
+    def views(self) -> int:
+        return 1 + 2 * self.attack_steps
+
     def check(self, model: Classifier, context: Context, run: Run) -> None:
         self.check_attack(context)
 

@@ -300,6 +300,7 @@ class EdgeDeformation:
     """
 
     needs: ClassVar[frozenset[Need]] = frozenset()
+    views: ClassVar[int] = 1
 
     pipeline: Annotated[
         bool,

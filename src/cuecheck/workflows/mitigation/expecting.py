@@ -10,7 +10,7 @@ from cuecheck.models.classifier import Classifier
 from cuecheck.probing.probe import FollowUp
 from cuecheck.workflows.audit import workloads
 from cuecheck.workflows.budget import pace_of
-from cuecheck.workflows.mitigation.plan import DEFAULT_REMEDY
+from cuecheck.workflows.mitigation.plan import CONTROL, DEFAULT_REMEDY
 from cuecheck.workflows.mitigation.trainer import Trainer
 from cuecheck.workflows.preflight import passes
 from cuecheck.workflows.request import Request
@@ -42,11 +42,16 @@ def expected(trainer: Trainer, remedies: Sequence[str]) -> list[str]:
     else:
         plain, again = _STEP_PASSES * schedule.steps * schedule.batch_size * pace, 1.0
         features, edited = 0.0, plain * seeds
+
+    def beyond_plain(name: str) -> float:
+        views = getattr(trainer.remedies[name], "views", 0) if schedule.layers == "head" else 0
+        return seeds * schedule.steps * schedule.batch_size * views * pace or edited
+
     sets = filter(None, (trainer.test, trainer.val))
     audits = sum(audit(data, plan.request_for(plan.probes, None)) for data in sets)
-    row, named = seeds * (plain + again * audits), len({*remedies} - {DEFAULT_REMEDY})
+    row, named = seeds * (plain + again * audits), {*remedies} - {DEFAULT_REMEDY}
     sure = features + (1 if start.knows_task else 1 - again) * audits
-    sure += named * row + (named - 1) * edited
+    sure += len(named) * row + sum(map(beyond_plain, named - {CONTROL}))
     more: dict[str, float] = {}
     if DEFAULT_REMEDY in remedies:
         sure += searches(first=True)

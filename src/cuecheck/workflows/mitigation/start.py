@@ -29,6 +29,7 @@ from cuecheck.workflows.preflight import check_order_before_training
 
 _EPOCHS, _FEWEST_STEPS = 10, 300
 _SAMPLE = 64
+_PRETRAINED = ("timm:", "torchvision:", "hf:", "clip:")
 _NEW_HEAD_RATE = 1e-2
 _LABELLED_WEIGHT = 10  # at most, and no more than makes them half of all images
 _UNEQUAL = 3  # times as many images in one class as in another
@@ -235,11 +236,14 @@ def _is_untrained(bound: Bound, new_head: bool, run: Run) -> bool:
     model = bound.model
     if (trained := _has_seen_data(model)) is not None:
         return not trained
-    if new_head:
-        return False  # too low a rate wastes a run, but too high a one wrecks a backbone
+    # Too low a rate wastes a run, but too high a one wrecks a backbone.
+    if new_head or (model.recipe and model.recipe[0].startswith(_PRETRAINED)):
+        return False
     sample = bound.data.select(paired.sampled(bound.data, _SAMPLE, run, "start"))
-    right = (run.predict(model, sample)["prediction"] == sample.table["label"]).mean()
-    return bool(right < 1 / model.outputs + 0.25 * (1 - 1 / model.outputs))
+    answers, labels = run.predict(model, sample)["prediction"], sample.table["label"]
+    chance = max((answers[:, None] == labels).mean(), 1 / model.outputs)
+    # Among many outputs, a weak model is still right several times as often as by chance.
+    return bool((answers == labels).mean() < chance + min(0.25 * (1 - chance), 2 * chance + 0.05))
 
 
 def _steps(settings: TrainSettings, images: int) -> int:
