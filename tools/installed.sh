@@ -1,19 +1,21 @@
 #!/usr/bin/env bash
-# Installs the committed package outside the checkout, from a wheel and from a git URL, and runs the demo.
+# Runs the README's two commands on the committed package, installed from a wheel and from a git URL.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-python3 -m venv venv
-venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels "git+file://$repository"
+git clone --quiet "$repository" clone
+python3 -m pip wheel --quiet --no-deps --wheel-dir wheels ./clone
+rm -rf clone/src clone/build # so that only the installed package can be tested
 
-turn=0
-for source in wheels/*.whl "git+file://$repository"; do
-    turn=$((turn + 1))
-    venv/bin/pip install --quiet "$source"
-    CUECHECK_CACHE="cache-$turn" venv/bin/cuecheck demo --out "demo-$turn"
-    test -s "demo-$turn/report.html"
-    venv/bin/pip uninstall --quiet --yes cuecheck
-    echo "The demo ran from $source."
+for source in "file://$(echo "$scratch"/wheels/*.whl)" "git+file://$repository"; do
+    rm -rf venv cache demo
+    python3 -m venv venv
+    venv/bin/pip install --quiet "cuecheck @ $source"
+    CUECHECK_CACHE=cache venv/bin/cuecheck demo --out demo
+    test -s demo/report.html
+    venv/bin/pip install --quiet "cuecheck[test] @ $source"
+    (cd clone && ../venv/bin/pytest)
+    echo "The demo and the tests ran from $source."
 done
