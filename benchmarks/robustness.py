@@ -1,4 +1,4 @@
-"""Remedies against plain training, under corruptions and attacks: ResNet-20 tuned on CIFAR-10."""
+"""Remedies against plain training, by their accuracy on CIFAR-10 under corruptions and attacks."""
 
 import argparse
 
@@ -14,20 +14,17 @@ SHARED = {
     "corruptions.images": 120,
     "attacks.images": 300,
 }
+# At 8/255, nothing withstands PGD without training under attack.
+DFM_X = {"dfm-x.steps": 40, "attacks.epsilon": 1 / 255, "attacks.steps": 10}
+SGD = {"train.optimiser": "sgd", "train.learning_rate": 0.01}  # as in the paper
+TRAINED, UNTRAINED = (
+    {"model": "builtin:resnet20", **common.RESNET20},
+    {"model": "builtin:small-cnn"},
+)
 PARTS = {
-    "dfm-x": (
-        ["dfm-x"],
-        {
-            "train.steps": 60,
-            "train.optimiser": "sgd",  # the paper's, at its rate
-            "train.learning_rate": 0.01,
-            "train.seeds": 2,
-            "dfm-x.steps": 40,
-            "attacks.epsilon": 1 / 255,  # at 8/255, nothing withstands PGD without training for it
-            "attacks.steps": 10,
-        },
-    ),
-    "edges": (["edge-deformation", "adversarial"], {"train.steps": 300}),
+    "dfm-x": (UNTRAINED, ["dfm-x"], DFM_X | {"train.steps": 1500, "train.seeds": 3}),
+    "dfm-x-tuned": (TRAINED, ["dfm-x"], DFM_X | SGD | {"train.steps": 60, "train.seeds": 2}),
+    "edges": (TRAINED, ["edge-deformation", "adversarial"], {"train.steps": 300}),
 }
 
 
@@ -48,10 +45,10 @@ def main():
     parser.add_argument("--set", action="append", default=[])
     options, folder = parser.parse_args(), common.unpacked("cifar10")
     test = cuecheck.load_images(folder / "test")
-    remedies, own = PARTS[options.part]
+    model, remedies, own = PARTS[options.part]
     settings = SHARED | own | dict(item.split("=") for item in options.set)
     comparison = cuecheck.mitigate(
-        cuecheck.load_model("builtin:resnet20", **common.RESNET20),
+        cuecheck.load_model(**model),
         folder / "train",
         test=test.select(np.arange(int(options.tuning), len(test), 6)),
         val=test.select(np.arange(2, len(test), 300)),  # nothing is chosen on these
