@@ -3,7 +3,11 @@
 import gzip
 import json
 import os
+import subprocess
+import sys
 import tarfile
+import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +66,25 @@ def bound(model, folder):
     data, _ = check_images(cuecheck.load_images(folder), False, run.cache, run.progress)
     both = bind(model, data, only_present_classes=False)
     return both.model, both.data
+
+
+def timed(*words, threads=1, source=ROOT / "src"):
+    """The time and peak memory of one command, with its imports, from an empty cache."""
+    with tempfile.TemporaryDirectory(dir=OUTPUT) as home:
+        given = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(source)}
+        began = time.perf_counter()
+        child = subprocess.Popen(
+            [sys.executable, "-m", "cuecheck", *words, "--device", "cpu", "--quiet"],
+            env={**os.environ, **given, "CUECHECK_CACHE": f"{home}/cache"},
+            cwd=home,
+            stdout=subprocess.DEVNULL,
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - began
+    if status:
+        raise SystemExit(f"cuecheck {words[0]} failed.")
+    cpu_seconds, megabytes = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "megabytes": megabytes}
 
 
 def save(name, figures):

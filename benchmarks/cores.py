@@ -10,31 +10,13 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 
 from audit_speed import MODEL
 
 import common
+from common import timed
 
 RELEASE = "a36ae6d"
-
-
-def timed(*words, threads, source=common.ROOT / "src"):
-    """The seconds and CPU seconds of one command, with its imports, from an empty cache."""
-    with tempfile.TemporaryDirectory(dir=common.OUTPUT) as home:
-        given = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(source)}
-        began = time.perf_counter()
-        child = subprocess.Popen(
-            [sys.executable, "-m", "cuecheck", *words, "--device", "cpu", "--quiet"],
-            env={**os.environ, **given, "CUECHECK_CACHE": f"{home}/cache"},
-            cwd=home,
-            stdout=subprocess.DEVNULL,
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - began
-    if status:
-        raise SystemExit(f"cuecheck {words[0]} failed.")
-    return {"seconds": seconds, "cpu_seconds": usage.ru_utime + usage.ru_stime}
 
 
 def demo():

@@ -2,16 +2,14 @@
 
 `images` runs the default audit on 2,000 and 20,000 photographs at 224 px, from an empty cache.
 `classes` runs the default audit on 1,000 classes, with a short frequency search.
+`production` gives `mitigate` a ResNet-18, with 200 and with 2,000 unlabelled photographs.
 """
 
 import argparse
 import csv
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -43,17 +41,9 @@ def matcher():
 
 
 def audited(network, data, *options):
-    """Peak memory in MB, CPU seconds and seconds of one command."""
-    command = [sys.executable, "-m", "cuecheck", "audit", f"{__file__}:{network}", data, *options]
-    with tempfile.TemporaryDirectory(dir=HOME) as cache:
-        began = time.perf_counter()
-        child = subprocess.Popen(
-            [*command, "--overwrite"], env={**os.environ, "CUECHECK_CACHE": cache}
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"The audit of {data} failed.")
-    return usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime, time.perf_counter() - began
+    """Peak memory in MB, CPU seconds and seconds of one audit."""
+    cost = common.timed("audit", f"{__file__}:{network}", data, *options, "--overwrite")
+    return cost["megabytes"], cost["cpu_seconds"], cost["seconds"]
 
 
 def images(counts=(2000, 20_000)):
@@ -95,8 +85,24 @@ def classes():
     common.save("growth-classes", sizes)
 
 
+def production(counts=(200, 2000)):
+    photos = sorted((common.unpacked("imagenette_val") / "images").glob("*/*"))
+    others = sorted((common.unpacked("bar") / "images").glob("*/**/*.jpg"))
+    words = ["mitigate", "timm:resnet18.a1_in1k", listed("train", photos[::10])]
+    words += ["--test", listed("test", photos[1::10]), "--remedy", "erm", "--probe", "watermark"]
+    words += ["--allow", "background"]  # so that no helper model reads the photographs
+    costs = [common.timed(*words, "--unlabelled", listed("others", others[:n])) for n in counts]
+    common.save("growth-production", {"images": counts, "MB": [c["megabytes"] for c in costs]})
+
+
+def listed(name, files):
+    with (table := HOME / f"{name}.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label"), *((one, one.parent.name) for one in files)])
+    return table
+
+
 def main():
-    parts = {part.__name__: part for part in (images, classes)}
+    parts = {part.__name__: part for part in (images, classes, production)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     HOME.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import cuecheck
 from cuecheck.data.imageset import TensorImages
-from cuecheck.engine import bf16, loading, threads
+from cuecheck.engine import bf16, heap, loading, threads
 from cuecheck.engine.gathering import Gathered
 from cuecheck.engine.launch import launch
 
@@ -166,3 +167,19 @@ def test_a_long_pass_keeps_few_arrays_and_loses_no_row(skipped):
     assert all(arrays["row"][0] == start for start, arrays in runs.items())
     rows = np.concatenate([arrays["row"] for arrays in runs.values()])
     assert rows.tolist() == [start + n for start in starts for n in range(8)]
+
+
+@pytest.mark.skipif(not heap._trim, reason="needs glibc")
+def test_a_pass_hands_back_the_room_between_what_it_keeps(monkeypatch):
+    def work(_):
+        blocks = [np.ones(8_000) for _ in range(1000)]  # 64 MB, each too small to be mapped
+        kept.extend(blocks[::100])
+        return resident()
+
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    monkeypatch.setattr(heap, "_SECONDS", 0)
+    kept, steps = [], [work, lambda _: resident()]
+    before, after = helpers.quiet_run().shared("topic", 2, lambda n: steps[n](n))
+    assert before - after > 50e6

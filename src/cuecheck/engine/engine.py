@@ -19,6 +19,7 @@ from cuecheck.core.hashing import fingerprint
 from cuecheck.core.spec import InputSpec
 from cuecheck.engine import devices, tuning
 from cuecheck.engine.devices import ran_out
+from cuecheck.engine.heap import Heap
 from cuecheck.engine.identity import Identity, identity_of, weights_fingerprint
 from cuecheck.engine.processes import ProcessGroup
 from cuecheck.engine.progress import Progress
@@ -82,7 +83,7 @@ class Engine:
         self.progress = Progress(quiet or not world.leads)
         self.costs = CostCounter(self.progress)
         self.seconds_in_model = 0.0
-        self._batch_size = batch_size
+        self._batch_size, self._heap = batch_size, Heap()
         self._prepared: WeakKeyDictionary[Classifier, Prepared] = WeakKeyDictionary()
         self._recent: dict[Hashable, Prepared] = {}  # oldest first, and alike in every process
         self._written: dict[str, set[str]] = {}  # by backbone
@@ -215,6 +216,7 @@ class Engine:
         """Yield `work(0)` to `work(count - 1)`. One process does each, and all count its cost."""
 
         def metered(number: int) -> tuple[Result, Spent]:
+            self._heap.trim_if_due()
             start = self.costs.reading()
             return work(number), self.costs.reading() - start
 
