@@ -8,7 +8,6 @@ import jinja2
 
 from cuecheck.stats.intervals import wilson
 
-from scoring.experiments import EXPERIMENTS
 from scoring.reading import Results
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -55,9 +54,5 @@ def drawn(folder):
     filters = (fixed, points, flagged, where, hardware, statistics.median, statistics.stdev)
     templates.filters |= {each.__name__: each for each in filters} | {"mean": statistics.fmean}
     results = Results(folder)
-    templates.globals |= {
-        "results": results,
-        "rate": rate,
-        "experiments": EXPERIMENTS,
-    }
+    templates.globals |= {"results": results, "rate": rate}
     return re.sub(r"\n{3,}", "\n\n", templates.get_template("page.md").render()).strip() + "\n"

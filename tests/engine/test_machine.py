@@ -100,7 +100,7 @@ def gains(monkeypatch):
     left = []
     monkeypatch.setattr(bf16, "in_hardware", lambda: True)
     monkeypatch.setattr(bf16, "_FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(bf16, "_SMALL_IMAGE", 0)
+    monkeypatch.setattr(bf16, "is_small", lambda _: False)
     monkeypatch.setattr(bf16, "_gain", lambda *_: left.pop(0))
     return left
 

@@ -18,12 +18,18 @@ CHANNELS = ("rgb", "bgr", "grey")
 
 _FIRST_FIELDS = 6  # all that version 1 of the saved formats knows
 _WIDEST_CROP = 4
+_SMALL_IMAGE = 64 * 64
 
 SizeLike = int | str | Sequence[int]
 ColourLike = float | str | Sequence[float]
 Colour = tuple[float, float, float]
 
 _MOST_ENLARGED = 64  # times the crop's area, above which only the crop is resized
+
+
+def is_small(shape: Sequence[int]) -> bool:
+    """Whether an image of this height and width is cheap enough for every search in full."""
+    return math.prod(shape) <= _SMALL_IMAGE
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from cuecheck.core.hashing import fingerprint
+from cuecheck.core.spec import is_small
 from cuecheck.engine.cache import Cache
 from cuecheck.engine.tuning import Autocast, tune
 from cuecheck.models.classifier import Classifier
 from cuecheck.models.outputs import InferenceOnly
 
-_FEWEST_WEIGHTS, _SMALL_IMAGE = 1_000_000, 64 * 64  # below either, the model is little of the time
+_FEWEST_WEIGHTS = 1_000_000  # with fewer, or on small images, the model is little of the time
 _WORTHWHILE = 1.25  # times as fast
 _TIMED_IMAGES, _ROUNDS = 8, 3
 
@@ -35,7 +36,7 @@ def is_worth_trying(model: Classifier) -> bool:
         and not isinstance(model.module, InferenceOnly)
         and all(weight.dtype == torch.float32 for weight in weights)
         and sum(weight.numel() for weight in weights) >= _FEWEST_WEIGHTS
-        and model.spec.shape[0] * model.spec.shape[1] > _SMALL_IMAGE
+        and not is_small(model.spec.shape)
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 from scipy.special import ndtri
 
+from cuecheck.core.spec import is_small
 from cuecheck.core.table import Table, joined
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.splitting import Index
@@ -49,12 +50,10 @@ PullTolerance = Annotated[
     float, Field(ge=0, lt=1, description="The excess pull above which a class relies.")
 ]
 
-SMALL_IMAGE = 64 * 64
-
 
 def is_thorough(given: bool | None, model: Classifier) -> bool:
     """The user's `thorough` setting, which by default is on for images of up to 64 px."""
-    return math.prod(model.spec.shape) <= SMALL_IMAGE if given is None else given
+    return is_small(model.spec.shape) if given is None else given
 
 
 def interim_level(level: float) -> float:

@@ -7,12 +7,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from cuecheck.core.spec import is_small
 from cuecheck.cues.colour.probe import hue_turned
 from cuecheck.data.batch import Batch
 from cuecheck.edits.base import quick_uniform
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import register
-from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.probing.probe import Found
 from cuecheck.results.record import AuditRecord
 from cuecheck.training.augmentation import Augmentation, Chance, EqualisingRemedy
@@ -48,7 +48,7 @@ class ColourRepair(DrawnRepair):
     def target(self, found: Found, audit: AuditRecord) -> str | None:
         # In a small image, the colour that a cast stands for may be the object's own.
         size = audit.subject.model.preprocessing.shape
-        return found.key if size[0] * size[1] > SMALL_IMAGE else None
+        return None if is_small(size) else found.key
 
     def augmentation(self, target: str, model: Classifier, context: Context) -> Augmentation:
         return colour()

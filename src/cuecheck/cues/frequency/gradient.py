@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cuecheck.core.files import Arrays
+from cuecheck.core.spec import is_small
 from cuecheck.cues.frequency.task import FrequencyGrid, Goal, SearchResult, SearchTask, foreign
 from cuecheck.engine.resuming import LoopCheckpoints
-from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.training.loop import restore, state_of
 
 ROUNDS = 12
@@ -66,7 +66,7 @@ GENTLE = Recipe(
 
 
 def recipe_for(grid: FrequencyGrid, goal: Goal) -> Recipe:
-    large = grid.shape[0] * grid.shape[1] > SMALL_IMAGE
+    large = not is_small(grid.shape)
     if large and not (goal.necessary or goal.wrong_label):
         return GENTLE
     return BOLD if goal.spare_others else BRISK

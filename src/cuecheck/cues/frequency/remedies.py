@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from cuecheck.core.spec import Colour
+from cuecheck.core.spec import Colour, is_small
 from cuecheck.cues.frequency.gradient import gradient_images, gradient_search
 from cuecheck.cues.frequency.task import Goal, SearchTask
 from cuecheck.data.batch import Batch
@@ -21,7 +21,6 @@ from cuecheck.engine.run import Run
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need, register
 from cuecheck.probing import paired
-from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.results.record import AuditRecord, Stage
 from cuecheck.training.augmentation import Augmentation, fit_augmented, refuse_allowed
 from cuecheck.training.context import Context
@@ -101,7 +100,7 @@ class DfmX:
         sample = train.select(paired.sampled(train, _SEARCH_IMAGES * len(classes), run, "dfm-x"))
         task = SearchTask(context.control(), sample, classes, run)
         goal = Goal(task.grid.paper_coverage)
-        steps = self.steps or (160 if task.pixels <= SMALL_IMAGE else 40)
+        steps = self.steps or (160 if is_small(task.grid.shape) else 40)
         images = 2 * len(classes) * gradient_images(task, goal, steps)
         with run.progress.task("Searching for masks", images), run.meter() as cost:
             masks = gradient_search(task, goal, steps).masks

@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from cuecheck.core.errors import InputError
+from cuecheck.core.spec import is_small
 from cuecheck.cues.frequency import outcomes
 from cuecheck.cues.frequency.gradient import (
     classes_together,
@@ -26,7 +27,7 @@ from cuecheck.cues.frequency.task import FrequencyGrid, Goal, SearchResult, Sear
 from cuecheck.edits.spectrum import read_masks
 from cuecheck.models.classifier import Classifier
 from cuecheck.plugins import Need
-from cuecheck.probing.effort import SMALL_IMAGE, Margin, Sparing, Thorough, is_thorough
+from cuecheck.probing.effort import Margin, Sparing, Thorough, is_thorough
 from cuecheck.results.record import Cost
 
 _FEWEST_CORE_STEPS = 40
@@ -127,7 +128,7 @@ class FrequencySettings:
             thorough=thorough,
             sparing=self.sparing and not thorough and not is_thorough(None, model),
             search=search,
-            steps=self.steps or (160 if grid.shape[0] * grid.shape[1] <= SMALL_IMAGE else 40),
+            steps=self.steps or (160 if is_small(grid.shape) else 40),
             coverage=self.coverage or grid.paper_coverage,
             search_images=self.search_images or (30 if search in ("hfss", "single") else 100),
             patch=self.patch or max(min(grid.shape) // 32, 1),

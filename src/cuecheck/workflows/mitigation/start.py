@@ -1,7 +1,6 @@
 """The model that every remedy starts from, and the schedule that they all follow."""
 
 import dataclasses
-import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from cuecheck.core.errors import InputError, listing
+from cuecheck.core.spec import is_small
 from cuecheck.data.groups import attributes_of
 from cuecheck.data.imageset import ImageSet
 from cuecheck.data.joining import JoinedImages
@@ -22,7 +22,6 @@ from cuecheck.plugins import Need
 from cuecheck.probing import paired
 from cuecheck.probing.binding import Bound, bind, common_size
 from cuecheck.probing.donors import outputs_of, relabelled
-from cuecheck.probing.effort import SMALL_IMAGE
 from cuecheck.training.schedule import Schedule, TrainSettings
 from cuecheck.workflows.mitigation.splits import Splits
 from cuecheck.workflows.preflight import check_order_before_training
@@ -108,7 +107,7 @@ def start_from(model: Classifier, splits: Splits, settings: TrainSettings, run: 
     if not new_head and _has_seen_data(bound.model) is not False:
         check_order_before_training(bound, run)
     untrained = _is_untrained(bound, new_head, run)
-    small = math.prod(model.spec.shape) <= SMALL_IMAGE
+    small = is_small(model.spec.shape)
     layers = settings.layers or ("all" if untrained or small or not path else "head")
     if layers == "head" and not path:
         raise InputError(
