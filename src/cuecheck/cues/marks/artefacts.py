@@ -29,7 +29,7 @@ from cuecheck.cues.marks.searching import (
     excess_of,
     unedited,
 )
-from cuecheck.cues.marks.varying import CellReader, EraseFound, VaryingMark, find_varying
+from cuecheck.cues.marks.varying import CellReader, EraseFound, VaryingMark, find_varying, holders
 from cuecheck.cues.marks.view import ArtefactsDetails, Region, VaryingRecord
 from cuecheck.data.batch import OBJECT, Batch
 from cuecheck.data.imageset import ImageSet
@@ -353,10 +353,10 @@ class _FoundMarks:
                 yield replace(cause, pull=pull, remover=Erase(mark))
 
     def _varying(self, result: ProbeResult) -> Iterator[Cause]:
-        for mark in self.varying:
+        found = holders(self.varying, self.model, self.data, self.run) if self.varying else ()
+        for mark, held in zip(self.varying, found, strict=True):
             judgement = result.classes[self.data.class_names[mark.sample.label]]
             relies = judgement.verdict == "relies"
-            held = mark.holders(self.model, self.data, self.run)
             what = "a small mark, such as a ruler, lettering or ink,"
             yield replace(
                 self._cause(mark.sample.label, relies, held, mark.paste, what),

@@ -1,5 +1,6 @@
 """Marks that differ in every image, such as rulers, lettering and ink: finding and testing them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import islice
 from typing import ClassVar
@@ -320,14 +321,6 @@ class VaryingMark:
         erased = test.outcomes({"removed": EraseFound(self.detector)}, self.sample.held_own)
         return Table(joined([erased, pasted]))
 
-    def holders(self, model: Classifier, data: ImageSet, run: Run) -> NDArray[np.bool_]:
-        """For each image, whether the detector finds the mark in it."""
-
-        def work(rows: Index, batch: Batch) -> Arrays:
-            return {"held": self.detector.scores(cells_of(batch.images)) > 0}
-
-        return run.map(model.spec, data, work, ("holders", self.detector.arrays()))["held"]
-
     def gallery(self, model: Classifier, data: ImageSet, run: Run) -> Arrays:
         """Copies of it in their dimmed images, and other classes' images with it pasted on."""
         layers = torch.from_numpy(self.paste.layers[:_SHOWN])
@@ -335,6 +328,19 @@ class VaryingMark:
         edits = {"clean": None, "edited": self.paste, "control": self.control}
         pasted = examples(model, data.select(self.sample.held_others), run, edits, count=2)
         return {"copies": as_bytes(lit), **pasted[EXAMPLES]}
+
+
+def holders(
+    marks: Sequence[VaryingMark], model: Classifier, data: ImageSet, run: Run
+) -> NDArray[np.bool_]:
+    """[marks, N]: whether each mark's detector finds it in each image, from one pass."""
+
+    def work(rows: Index, batch: Batch) -> Arrays:
+        cells = cells_of(batch.images)
+        return {"held": np.stack([mark.detector.scores(cells) > 0 for mark in marks], 1)}
+
+    key = "holders", [mark.detector.arrays() for mark in marks]
+    return run.map(model.spec, data, work, key)["held"].T
 
 
 def find_varying(
