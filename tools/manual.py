@@ -34,6 +34,7 @@ ELSEWHERE = ("tutorial", "scorecard", "benchmarks")
 LIBRARIES = {"cuecheck": "", "torchvision": "", "onnxruntime": "", "safetensors": ".torch"}
 BRIEF_TRAINING = {"train.steps": 2, "train.copies": 1}
 BRIEF_AUDIT = {"frequency.steps": 2}
+PACKAGED = re.compile(r"(?:#|<!--) (\w+/\w+\.\w+)")
 FEW_DRAWN = {"train": 80, "val": 32, "test": 32}
 
 
@@ -46,7 +47,9 @@ def pages():
 
 def examples(page):
     for language, content in blocks(page.read_text("utf-8")):
-        if language == "python":
+        if PACKAGED.match(content):
+            yield add_to_package, content
+        elif language == "python":
             yield run_python, content
         for line in content.replace("\\\n", " ").splitlines() if language == "sh" else ():
             words = shlex.split(line, comments=True)
@@ -63,6 +66,8 @@ def provide(example, named):
     """Links a stand-in to each input that an earlier example of the page has not written."""
     for link in [path for path in Path().rglob("*") if path.is_symlink()]:
         link.unlink()
+        with contextlib.suppress(OSError):
+            link.parent.rmdir()  # if it was made only for the link
     files = meanings(example, inputs.FILES)
     for word in named:
         fitting = [name for name in files if f"{word}/".startswith(f"{name}/")]
@@ -95,6 +100,8 @@ def lower_effort(words):
 
 def run_command(line):
     words = shlex.split(line)[1:]
+    if "--labelled" in words:
+        inputs.fill_in(Path(words[words.index("--labelled") + 1]))
     # Examples without --out are alternatives, and would otherwise refuse each other's folder.
     for default in Path().glob("cuecheck-*"):
         shutil.rmtree(default)
@@ -141,6 +148,15 @@ def run_python(source):
         )
         with mock.patch.object(cuecheck, "mitigate", briefly(cuecheck.mitigate)):
             exec(code, vars(module))
+
+
+def add_to_package(content):
+    """Writes a plug-in's file, and imports its package as its entry point would."""
+    file = Path(PACKAGED.match(content)[1]).absolute()
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(content, encoding="utf-8")
+    with mock.patch.object(sys, "path", [str(file.parents[1]), *sys.path]):
+        importlib.import_module(file.parent.name)
 
 
 def fresh(folder):

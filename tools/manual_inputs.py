@@ -4,6 +4,7 @@ import csv
 import functools
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -163,6 +164,14 @@ def scans():
             np.save(file, random.integers(4096, size=(32, 32), dtype=np.uint16))
         rows.append(f"{STORE / f'{index}.npy'},{CLASSES[index % 2]}")
     return written("scans.csv", "\n".join(rows))
+
+
+def fill_in(listed):
+    """Labels the first 30 production images in a list that `mitigate` wrote, by their folders."""
+    with listed.open(newline="", encoding="utf-8-sig") as file:
+        paths = [Path(row["path"]) for row in csv.DictReader(file)]
+    rows = (f"{path.resolve()},{path.parent.name * (n < 30)}" for n, path in enumerate(paths))
+    listed.write_text("\n".join(["path,label", *rows]), encoding="utf-8")
 
 
 def cars():
