@@ -172,8 +172,8 @@ def gaps(seconds):
     }
     put, saves, figures = Cache.put, [], {}
 
-    def timed(cache, key, arrays):
-        put(cache, key, arrays)
+    def timed(*given, **options):
+        put(*given, **options)
         saves.append(time.perf_counter())
         if saves[-1] - saves[0] > seconds:
             raise KeyboardInterrupt
