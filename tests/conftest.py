@@ -24,9 +24,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
+torch.set_num_threads(1)
 
 # glibc would hand each large tensor's pages back, and fault them in again. Workers inherit these.
 os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
@@ -53,6 +52,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # an earlier test may have left more, and last digits depend on them
     monkeypatch.setenv("CUECHECK_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
