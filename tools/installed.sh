@@ -9,7 +9,8 @@ git clone --quiet "$repository" clone
 python3 -m pip wheel --quiet --no-deps --wheel-dir wheels ./clone
 rm -rf clone/src clone/build # so that only the installed package can be tested
 
-for source in "file://$(echo "$scratch"/wheels/*.whl)" "git+file://$repository"; do
+# The pip that comes with Python 3.11 refuses a git URL without a host.
+for source in "file://$(echo "$scratch"/wheels/*.whl)" "git+file://localhost$repository"; do
     rm -rf venv cache demo
     python3 -m venv venv
     venv/bin/pip install --quiet "cuecheck @ $source"
